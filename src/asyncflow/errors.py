@@ -1,0 +1,64 @@
+"""The exceptions that users catch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+
+class Location(NamedTuple):
+    """Where an op came from: a line of Python, or a named node of an imported model."""
+
+    file: str
+    line: int = 0
+    name: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place} ({self.name})" if self.name else place
+
+
+class Error(Exception):
+    """The base of every error that asyncflow raises."""
+
+
+class TraceError(Error):
+    """A function does something that can't be compiled."""
+
+
+class SignatureError(Error):
+    """A call's arguments fit nothing that the function accepts."""
+
+
+class FormatError(Error):
+    """A file is damaged, or too new."""
+
+
+class UnsupportedError(Error):
+    """A model needs ops or kernels that are missing. The message lists them all."""
+
+
+class OpError(Error):
+    """An op failed while running. The kernel's exception is `__cause__`."""
+
+    def __init__(self, op: str, location: Location | None, reason: str) -> None:
+        super().__init__(f"{op} failed{f' at {location}' if location else ''}: {reason}")
+        self.op = op
+        self.location = location
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpError, (self.op, self.location, self.reason)
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Wraps the import of an optional dependency, so that its absence says how to add it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("asyncflow"):
+            raise
+        raise Error(
+            f"{purpose} needs the package '{error.name}'. "
+            f'In a clone of asyncflow, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,85 @@
+"""The element types, and their names in files."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+
+STRING: DType = np.dtype(object)  # Each element is `bytes`.
+BOOL: DType = np.dtype(bool)
+INT64: DType = np.dtype(np.int64)
+
+_NUMPY_NAMES = [
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "float32", "float64", "complex64", "complex128",
+]  # fmt: skip
+_NARROW_NAMES = [
+    "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+    "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4", "int2", "uint2",
+]  # fmt: skip
+
+DTYPES: dict[str, DType] = {
+    **{name: np.dtype(name) for name in _NUMPY_NAMES},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW_NAMES},
+    "string": STRING,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(dtype: DType) -> str:
+    return _NAMES[dtype]
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The supported dtype for a name, a Python type or a NumPy dtype."""
+    if isinstance(dtype, str) and dtype in DTYPES:
+        return DTYPES[dtype]
+    dtype = np.dtype(dtype)
+    if dtype.kind in "OSUT":
+        return STRING
+    name = _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    if name is None:
+        raise TypeError(f"dtype {dtype} is not supported; convert it to a number or a string")
+    return DTYPES[name]
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in _NAMES[dtype]
+
+
+def is_integer(dtype: DType) -> bool:
+    return "int" in _NAMES[dtype]
+
+
+def as_array(data: Any) -> Array:
+    """`data` as an array of a supported dtype, without a copy where possible. Text becomes UTF-8."""
+    array = np.asarray(data)
+    if array.dtype.kind not in "OSUT":
+        return array if array.dtype in _NAMES else array.astype(as_dtype(array.dtype))
+    # NumPy's own string dtypes drop trailing NULs, so go back to the objects.
+    items = np.asarray(data, object)
+    return np.array([_as_bytes(item) for item in items.flat], object).reshape(items.shape)
+
+
+def _as_bytes(item: object) -> bytes:
+    if isinstance(item, bytes):
+        return bytes(item)
+    if isinstance(item, str):
+        return item.encode("utf-8", "surrogateescape")
+    raise TypeError(f"a string array may hold only str and bytes, not {type(item).__name__}")
+
+
+def frozen(array: Array) -> Array:
+    """A contiguous array that nothing can write to: `array` itself if that is so already."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        owner = owner.base
+    immutable = owner is None or isinstance(owner, bytes)
+    if immutable and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    array = np.array(array, order="C")
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,132 @@
+"""Functions as straight-line lists of ops over values that are each assigned once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from asyncflow.errors import Location
+from asyncflow.ir.dtypes import Array, DType
+from asyncflow.ir.types import Shape, TensorType, Type
+
+# An attribute is None, a bool, int, float, str or bytes, a dtype, an array, a Type, a Graph,
+# a Resource, or a tuple of attributes.
+Attributes: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A parameter, or an op's result. `constant` and `sizes` are derived, never stored in a file."""
+
+    type: Type
+    constant: Array | None = None
+    # The elements of a small integer or boolean tensor that is computed from shapes: an object array
+    # of ints, `Dim`s, and None where unknown. This is how a reshape's result gets its type.
+    sizes: Array | None = None
+
+    @property
+    def tensor(self) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            raise TypeError(f"expected an array, got a {self.type}")
+        return self.type
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def ranked(self) -> bool:
+        return self.tensor.shape is not None
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.tensor.shape
+        if shape is None:
+            raise TypeError("the operand's rank must be known; give its input a shape")
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    operands: tuple[Value, ...]
+    attributes: Attributes
+    results: tuple[Value, ...]
+    location: Location | None = None
+    device: str | None = None
+    # The chains that order this op among effects. They are derived at load, never stored in a file.
+    waits: tuple[Value, ...] = ()
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands + self.waits
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """The functions that this op calls."""
+        return tuple(item for item in flat_attributes(self.attributes.values()) if isinstance(item, Graph))
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    """A function. It sees only its parameters, and the names of its sizes are its own."""
+
+    name: str
+    parameters: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Value, ...]
+    attributes: Attributes = field(default_factory=dict)
+    # Facts that passes derive from the whole function, kept so that nested calls stay linear.
+    derived: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(eq=False)
+class Resource:
+    """State that outlives a call: a variable holds one array, a table its keys and its values.
+
+    The arrays are never written: an update replaces `state`, under `lock` if it reads it first.
+    """
+
+    kind: Literal["variable", "table"]
+    types: tuple[TensorType, ...]
+    state: tuple[Array, ...]
+    name: str = ""
+    lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+    # A table's hash index, with the keys that it was built from.
+    index: tuple[Array, dict[Any, int]] | None = field(default=None, repr=False)
+
+
+def flat_attributes(attributes: Iterable[Any]) -> Iterator[Any]:
+    for attribute in attributes:
+        if isinstance(attribute, tuple):
+            yield from flat_attributes(attribute)
+        else:
+            yield attribute
+
+
+def reachable(roots: Iterable[Graph]) -> list[Graph]:
+    """The roots and every function that they refer to, each after those that it needs."""
+    order: dict[Graph, None] = {}
+
+    def visit(graph: Graph) -> None:
+        if graph not in order:
+            for attributes in (graph.attributes, *(op.attributes for op in graph.ops)):
+                for item in flat_attributes(attributes.values()):
+                    if isinstance(item, Graph):
+                        visit(item)
+            order[graph] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)

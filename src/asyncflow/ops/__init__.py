@@ -1,0 +1,56 @@
+"""The op registry, and the core primitives. Rarer families are imported from their own modules."""
+
+from asyncflow.ops.control import after, call, check, fail, join, loop, python, recover, switch
+from asyncflow.ops.elementwise import UFUNCS, bitcast, cast, erf, erfc, imag, real, where
+from asyncflow.ops.indexing import (
+    argwhere,
+    concatenate,
+    gather,
+    pad,
+    scatter,
+    slice_axis,
+    take,
+    take_along_axis,
+    update_slice,
+)
+from asyncflow.ops.products import matmul
+from asyncflow.ops.reductions import (
+    argmax,
+    argmin,
+    argsort,
+    cumprod,
+    cumsum,
+    reduce_all,
+    reduce_any,
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+    sort,
+)
+from asyncflow.ops.registry import Effects, Form, OpDef, define, definition_of, effects_of
+from asyncflow.ops.shapes import (
+    broadcast_to,
+    constant,
+    dim,
+    ensure_shape,
+    expand_dims,
+    iota,
+    reshape,
+    reshape_to,
+    shape,
+    squeeze,
+    transpose,
+)
+from asyncflow.ops.state import table_lookup, variable_assign, variable_read
+from asyncflow.ops.windows import conv, conv_transpose, pool
+
+__all__ = [
+    "UFUNCS", "Effects", "Form", "OpDef", "after", "argmax", "argmin", "argsort", "argwhere", "bitcast",
+    "broadcast_to", "call", "cast", "check", "concatenate", "constant", "conv", "conv_transpose", "cumprod",
+    "cumsum", "define", "definition_of", "dim", "effects_of", "ensure_shape", "erf", "erfc", "expand_dims",
+    "fail", "gather", "imag", "iota", "join", "loop", "matmul", "pad", "pool", "python", "real", "recover",
+    "reduce_all", "reduce_any", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reshape",
+    "reshape_to", "scatter", "shape", "slice_axis", "sort", "squeeze", "switch", "table_lookup", "take",
+    "take_along_axis", "transpose", "update_slice", "variable_assign", "variable_read", "where",
+]  # fmt: skip

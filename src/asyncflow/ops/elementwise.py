@@ -1,0 +1,194 @@
+"""Ops that work element by element, with NumPy's broadcasting. Each ufunc is the op of its name.
+
+Operands must already have the dtypes of one of the ufunc's loops: promotion is the tracer's job.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from asyncflow.ir import BOOL, STRING, Array, Dim, DType, Size, TensorType, Value, dims
+from asyncflow.ir.dtypes import as_dtype, dtype_name, is_float
+from asyncflow.ops.registry import OpDef, define
+from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, contents, require, same_dtype
+
+_UFUNC_NAMES = """
+    absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_count bitwise_or
+    bitwise_xor cbrt ceil conjugate copysign cos cosh deg2rad degrees divide divmod equal exp exp2 expm1 fabs
+    float_power floor floor_divide fmax fmin fmod frexp gcd greater greater_equal heaviside hypot invert
+    isfinite isinf isnan lcm ldexp left_shift less less_equal log log10 log1p log2 logaddexp logaddexp2
+    logical_and logical_not logical_or logical_xor maximum minimum modf multiply negative nextafter not_equal
+    positive power rad2deg radians reciprocal remainder right_shift rint sign signbit sin sinh spacing sqrt
+    square subtract tan tanh trunc
+"""
+_STRING_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+def _at_least(a: Size, b: Size) -> int | None:
+    return 1 if dims.is_nonnegative(a - b) else 0 if dims.is_nonnegative(b - a - 1) else None
+
+
+def _equal(a: Size, b: Size) -> int | None:
+    return 1 if a == b else 0 if 0 in (_at_least(a, b), _at_least(b, a)) else None
+
+
+def _negated(truth: int | None) -> int | None:
+    return None if truth is None else 1 - truth
+
+
+# What the ufuncs that turn up in shape arithmetic do to one element. Booleans are 0 and 1.
+_ON_SIZES: dict[str, Callable[..., Size | None]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "floor_divide": lambda a, b: None if b == 0 else a // b,
+    "remainder": lambda a, b: None if b == 0 else a % b,
+    "absolute": lambda a: dims.maximum(a, -a),
+    "maximum": dims.maximum,
+    "minimum": dims.minimum,
+    "equal": _equal,
+    "not_equal": lambda a, b: _negated(_equal(a, b)),
+    "greater_equal": _at_least,
+    "less_equal": lambda a, b: _at_least(b, a),
+    "greater": lambda a, b: _at_least(a, b + 1),
+    "less": lambda a, b: _at_least(b, a + 1),
+}
+
+
+def _each_size(function: Callable[..., Size | None], *operands: Value) -> Array | None:
+    known = [contents(operand) for operand in operands]
+    if any(item is None for item in known):
+        return None
+    return np.asarray(np.frompyfunc(function, len(known), 1)(*known), object)
+
+
+def _fitted(size: Size | None, dtype: DType) -> Size | None:
+    """Forgets a number that would wrap around."""
+    if isinstance(size, int) and dtype != BOOL and not np.iinfo(dtype).min <= size <= np.iinfo(dtype).max:
+        return None
+    return size
+
+
+def _ufunc_sizes(function: Callable[..., Size | None]) -> Callable[..., Array | None]:
+    def rule(*operands: Value) -> Array | None:
+        dtype = operands[0].dtype
+        if dtype == BOOL or all(operand.sizes is None for operand in operands):
+            return None
+        return _each_size(lambda *a: None if None in a else _fitted(function(*a), dtype), *operands)
+
+    return rule
+
+
+@cache
+def _result_dtypes(ufunc: np.ufunc, dtypes: tuple[DType, ...]) -> tuple[DType, ...]:
+    if len(dtypes) == ufunc.nin:
+        if STRING not in dtypes:
+            loop = ufunc.resolve_dtypes(dtypes + (None,) * ufunc.nout)
+            if loop[: ufunc.nin] == dtypes:
+                return tuple(map(as_dtype, loop[ufunc.nin :]))
+        elif set(dtypes) == {STRING} and ufunc in (np.add, *_STRING_COMPARISONS):
+            return (STRING if ufunc is np.add else BOOL,)
+    raise TypeError(f"{ufunc.__name__} doesn't take ({', '.join(map(dtype_name, dtypes))})")
+
+
+def _define_ufunc(name: str) -> OpDef:
+    ufunc: np.ufunc = getattr(np, name)
+
+    def infer(*operands: Value) -> TensorType | tuple[TensorType, ...]:
+        dtypes = _result_dtypes(ufunc, tuple(operand.dtype for operand in operands))
+        shape = broadcast_shapes(*(operand.tensor.shape for operand in operands))
+        types = tuple(TensorType(shape, dtype) for dtype in dtypes)
+        return types if ufunc.nout > 1 else types[0]
+
+    sizes = _ufunc_sizes(_ON_SIZES[name]) if name in _ON_SIZES else None
+    return define(name, infer, ufunc, multiple=ufunc.nout > 1, sizes=sizes, rows=broadcast_rows)
+
+
+UFUNCS: dict[np.ufunc, OpDef] = {getattr(np, name): _define_ufunc(name) for name in _UFUNC_NAMES.split()}
+
+
+def define_real_function(name: str, function: Callable[[float], float]) -> OpDef:
+    """An op for a function of one real number that NumPy lacks."""
+
+    def infer(x: Value) -> TensorType:
+        require(is_float(x.dtype), f"{name} takes floats, not {dtype_name(x.dtype)}")
+        return x.tensor
+
+    def kernel(x: Array) -> Array:
+        results = np.fromiter(map(function, x.astype(np.float64).ravel().tolist()), np.float64, x.size)
+        return results.astype(x.dtype).reshape(x.shape)
+
+    return define(name, infer, kernel, rows=broadcast_rows)
+
+
+erf = define_real_function("erf", math.erf)
+erfc = define_real_function("erfc", math.erfc)
+
+
+def _where_type(condition: Value, yes: Value, no: Value) -> TensorType:
+    require(condition.dtype == BOOL, f"the condition must be bool, not {dtype_name(condition.dtype)}")
+    shape = broadcast_shapes(condition.tensor.shape, yes.tensor.shape, no.tensor.shape)
+    return TensorType(shape, same_dtype(yes, no))
+
+
+def _choose(condition: Size | None, yes: Size | None, no: Size | None) -> Size | None:
+    return yes if condition == 1 or yes == no else no if condition == 0 else None
+
+
+where = define(
+    "where",
+    _where_type,
+    np.where,
+    sizes=lambda *operands: _each_size(_choose, *operands),
+    rows=broadcast_rows,
+)
+
+
+def _cast_type(x: Value, *, dtype: DType) -> TensorType:
+    require((x.dtype == STRING) == (dtype == STRING), "cast doesn't convert between strings and numbers")
+    return TensorType(x.tensor.shape, dtype)
+
+
+def _cast(x: Array, *, dtype: DType) -> Array:
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = x.real  # As `astype` does, without its warning.
+    if not np.can_cast(x.dtype, dtype, "unsafe"):
+        x = x.astype(np.float32)  # Narrow types don't all convert to each other directly.
+    return x.astype(dtype)
+
+
+def _cast_sizes(x: Value, *, dtype: DType) -> Array | None:
+    def convert(size: Any) -> Size | None:
+        if dtype == BOOL and size is not None:
+            return _negated(_equal(size, 0))
+        return size if isinstance(size, Dim) else _fitted(size, dtype)
+
+    return None if x.sizes is None else _each_size(convert, x)
+
+
+# NumPy's `astype`.
+cast = define("cast", _cast_type, _cast, sizes=_cast_sizes, rows=broadcast_rows)
+
+
+def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
+    plain = not {STRING, BOOL} & {x.dtype, dtype}
+    require(plain and x.dtype.itemsize == dtype.itemsize, f"can't view {x.type} as {dtype_name(dtype)}")
+    return TensorType(x.tensor.shape, dtype)
+
+
+# The same bits as another dtype of the same width.
+bitcast = define("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype), rows=broadcast_rows)
+
+
+def _part_type(x: Value) -> TensorType:
+    require(x.dtype.kind == "c", f"expected complex numbers, not {dtype_name(x.dtype)}")
+    return TensorType(x.tensor.shape, np.finfo(x.dtype).dtype)
+
+
+real = define("real", _part_type, np.real, rows=broadcast_rows)
+imag = define("imag", _part_type, np.imag, rows=broadcast_rows)

@@ -1,0 +1,49 @@
+"""The matrix product."""
+
+import numpy as np
+
+from asyncflow.ir import STRING, Array, Op, Size, TensorType, Value, dims
+from asyncflow.ops.registry import define
+from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require, same_dtype, same_size
+
+# Vector units do about this many multiply-adds in the time of one elementwise step.
+MULTIPLY_ADDS_PER_STEP = 8
+
+
+def _matmul_type(a: Value, b: Value) -> TensorType:
+    dtype = same_dtype(a, b)
+    require(dtype != STRING, "matmul takes numbers, not strings")
+    if not (a.ranked and b.ranked):
+        return TensorType(None, dtype)
+    require(min(a.ndim, b.ndim) >= 2, f"matmul takes matrices or stacks of them, not {a.type} and {b.type}")
+    try:
+        same_size(a.shape[-1], b.shape[-2])
+    except ValueError:
+        raise ValueError(f"can't multiply {a.shape} by {b.shape}: the inner sizes differ") from None
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2]) or ()
+    return TensorType((*stack, a.shape[-2], b.shape[-1]), dtype)
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    dtype = a.dtype
+    if dtype.kind not in "biuc" and dtype.itemsize < 4:
+        a, b = a.astype(np.float32), b.astype(np.float32)  # BLAS has no narrow floats.
+    if a.ndim > 2 and b.ndim == 2 and a.size:
+        # One large product is faster than a stack of small ones.
+        result = (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+    else:
+        result = a @ b
+    return np.asarray(result, dtype)
+
+
+def _matmul_cost(op: Op) -> Size:
+    depth = (op.operands[0].tensor.shape or (1,))[-1]
+    return dims.product(op.result.tensor.shape or (dims.symbol(),)) * (depth // MULTIPLY_ADDS_PER_STEP + 1)
+
+
+def _matmul_rows(op: Op, index: int, axis: int) -> int | None:
+    contracted = op.operands[index].ndim - 1 - index
+    return None if axis == contracted else broadcast_rows(op, index, axis)
+
+
+matmul = define("matmul", _matmul_type, _matmul, cost=_matmul_cost, rows=_matmul_rows)
