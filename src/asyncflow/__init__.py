@@ -1,0 +1,18 @@
+"""An async dataflow runtime for tensor programs."""
+
+from asyncflow.errors import Error, FormatError, OpError, SignatureError, TraceError, UnsupportedError
+from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
+from asyncflow.frontend.control import map_rows as map
+from asyncflow.frontend.function import Function
+from asyncflow.frontend.module import Module
+from asyncflow.frontend.spec import Spec
+from asyncflow.frontend.traced_function import function
+from asyncflow.loading import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error", "FormatError", "Function", "Module", "OpError", "SignatureError", "Spec", "TraceError",
+    "UnsupportedError", "after", "check", "cond", "constant", "function", "load", "map", "recover", "save",
+    "switch", "while_loop",
+]  # fmt: skip

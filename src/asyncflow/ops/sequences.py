@@ -105,4 +105,6 @@ def _unstack_type(x: Value) -> SequenceType:
     return SequenceType(loosened(TensorType(x.shape[1:] if x.ranked else None, x.dtype)))
 
 
-sequence_unstack = define("sequence_unstack", _unstack_type, lambda x: tuple(x[i, ...] for i in range(len(x))))
+sequence_unstack = define(
+    "sequence_unstack", _unstack_type, lambda x: tuple(x[i, ...] for i in range(len(x)))
+)

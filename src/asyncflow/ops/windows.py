@@ -134,7 +134,9 @@ def _conv_transpose(x: Array, filters: Array, *, strides: Steps, dilations: Step
 
 
 # Adds each pixel times the filters (laid out as for `conv`) into its window. Nothing is cropped.
-conv_transpose = define("conv_transpose", _conv_transpose_type, _conv_transpose, cost=_conv_cost, rows=leading_rows)
+conv_transpose = define(
+    "conv_transpose", _conv_transpose_type, _conv_transpose, cost=_conv_cost, rows=leading_rows
+)
 
 Pooling = Literal["max", "sum"]
 

@@ -1,0 +1,66 @@
+"""A loaded program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from asyncflow import bytecode
+from asyncflow.errors import Error, SignatureError
+from asyncflow.frontend.function import Function, signature_of
+from asyncflow.ir import Program
+from asyncflow.runtime import Executable, Options
+
+
+class NoSuchSignature(SignatureError, KeyError):
+    __str__ = Error.__str__  # KeyError would quote the message.
+
+
+class Module(Mapping[str, Function]):
+    """A read-only mapping from signature name to function."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        for initialiser in program.initialisers:
+            Executable(initialiser, Options(jit=False)).call(())
+        self._options = options
+        self._functions = {
+            name: Function(name, signature, options) for name, signature in program.signatures.items()
+        }
+
+    def __getitem__(self, name: str) -> Function:
+        if name not in self._functions:
+            raise NoSuchSignature(f"there is no signature {name!r}; this module has {list(self._functions)}")
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def __repr__(self) -> str:
+        return f"<asyncflow module with signatures {list(self._functions)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (bytecode.encode(program_of(self)), self._options)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hex digest of the program and its weights, variables included, the same in every process."""
+        return bytecode.fingerprint(program_of(self))
+
+
+def program_of(functions: Mapping[str, Function]) -> Program:
+    """The initialisers have run, and what they did is in the resources, so they are left out."""
+    signatures = {}
+    for name, function in functions.items():
+        if not isinstance(name, str) or not isinstance(function, Function):
+            raise Error(f"expected a dict from name to @af.function, but {name!r} maps to {function!r:.80}")
+        signatures[name] = signature_of(function)
+        if not signatures[name].traces:
+            raise SignatureError(f"'{name}' has no trace yet: call it, or use .trace(af.Spec(...), ...)")
+    return Program(signatures)
+
+
+def _unpickle(data: bytes, options: Options) -> Module:
+    return Module(bytecode.decode(data), options)

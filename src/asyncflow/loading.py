@@ -1,0 +1,89 @@
+"""`af.load` and `af.save`: which reader a path needs."""
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from asyncflow import bytecode
+from asyncflow.errors import Error, FormatError, needs_extra
+from asyncflow.frontend.function import Function
+from asyncflow.frontend.module import Module, program_of
+from asyncflow.ir import Program
+from asyncflow.ops.registry import RECORDER
+from asyncflow.runtime import Options
+
+# By suffix: the importer, the extra that it needs, and the options of `load` that it takes.
+_SAVED_MODEL = ("tensorflow.saved_model", "tensorflow", {"tags"})
+_GRAPH_DEF = ("tensorflow.graph_def", "tensorflow", {"inputs", "outputs"})
+_IMPORTERS: dict[str, tuple[str, str, set[str]]] = {
+    ".onnx": ("onnx", "onnx", set()),
+    ".pb": _GRAPH_DEF,
+    ".pbtxt": _GRAPH_DEF,
+    ".tflite": ("tflite", "tensorflow", set()),
+    ".mlir": ("mlir", "tensorflow", set()),
+}
+
+
+class MissingFile(Error, FileNotFoundError):
+    pass
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    jit: bool = True,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    tags: Sequence[str] | None = None,
+) -> Module:
+    """Opens bytecode, its text form, or an ONNX, TensorFlow, TFLite or TF-dialect MLIR model.
+
+    `inputs` and `outputs` are a GraphDef's feeds and fetches; `tags` choose a SavedModel's graph.
+    """
+    options = Options(device, threads, jit)
+    given = {"inputs": inputs, "outputs": outputs, "tags": tags}
+    chosen = {
+        name: [items] if isinstance(items, str) else list(items)
+        for name, items in given.items()
+        if items is not None
+    }
+    # A model that is loaded while a function is being traced is no part of that trace.
+    token = RECORDER.set(None)
+    try:
+        return Module(_read(Path(path), chosen), options)
+    finally:
+        RECORDER.reset(token)
+
+
+def _read(path: Path, options: dict[str, Any]) -> Program:
+    if not path.exists():
+        raise MissingFile(f"{path}: there is no such file or folder")
+    if path.name in ("saved_model.pb", "saved_model.pbtxt"):
+        path = path.parent
+    suffix = path.suffix.lower()
+    importer = _SAVED_MODEL if path.is_dir() else _IMPORTERS.get(suffix)
+    if importer is None and suffix not in (".afb", ".aft"):
+        known = ", ".join([".afb", ".aft", *_IMPORTERS])
+        raise FormatError(f"{path}: expected a SavedModel folder, or a file that ends in one of {known}")
+    for name in options.keys() - (importer[2] if importer else set()):
+        raise Error(f"{path}: '{name}' doesn't apply to this kind of model")
+    if importer is None:
+        return bytecode.read(path)
+    with needs_extra(importer[1], f"Loading {path}"):
+        module = importlib.import_module(f"asyncflow.importers.{importer[0]}")
+    program: Program = module.read(path, **options)
+    return program
+
+
+def save(path: str | os.PathLike[str], functions: Mapping[str, Function] | Function) -> None:
+    """Writes a module, or a dict of functions, to one `.afb` or `.aft` file. A lone function is "main".
+
+    Variables are saved with their current values, and Python kernels by name only.
+    """
+    if not isinstance(functions, Mapping):
+        functions = {"main": functions}
+    bytecode.write(Path(path), program_of(functions))
