@@ -1,0 +1,99 @@
+"""Checks that a trace's argument and result trees are well formed, and fit its function."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow.ir import Fixed, Graph, Node, Parameter, TensorType, Trace, Tree, Value
+from asyncflow.ir.program import count_leaves
+from asyncflow.ir.stored import INTEGERS, MAX_NESTING, stored_attribute
+from asyncflow.ir.types import ChainType, SequenceType, conflicts, loosened
+from asyncflow.ops.rules import require
+
+# In the order that they must come in.
+PARAMETER_KINDS = ("positional", "*args", "keyword", "**kwargs")
+
+
+def checked_trace(trace: Trace, graph: Graph) -> Trace:
+    """`trace`, over the verified form of its function. Raises ValueError."""
+    _check_order(trace.parameters)
+    for parameter in trace.parameters:
+        _check_tree(parameter.tree, f"the argument {parameter.name!r}")
+    _check_tree(trace.results, "the result")
+    counts = [count_leaves(parameter.tree) for parameter in trace.parameters]
+    for what, leaves, values in (
+        ("arguments", sum(counts), graph.parameters),
+        ("results", count_leaves(trace.results), graph.results),
+    ):
+        require(
+            leaves == len(values), f"it has {leaves} {what}, but function {graph.name!r} has {len(values)}"
+        )
+    parameters, start = [], 0
+    for parameter, count in zip(trace.parameters, counts):
+        parameters.append(_with_checked_default(parameter, graph.parameters[start : start + count]))
+        start += count
+    return Trace(graph, tuple(parameters), trace.results)
+
+
+def _check_order(parameters: tuple[Parameter, ...]) -> None:
+    kinds = [parameter.kind for parameter in parameters]
+    require(
+        all(type(kind) is str and kind in PARAMETER_KINDS for kind in kinds), "an argument's kind is unknown"
+    )
+    ordered = kinds == sorted(kinds, key=PARAMETER_KINDS.index)
+    require(
+        ordered and max(kinds.count("*args"), kinds.count("**kwargs")) < 2, "its arguments are out of order"
+    )
+    require(len({parameter.name for parameter in parameters}) == len(kinds), "two arguments have one name")
+    for parameter in parameters:
+        needed = {"*args": "tuple", "**kwargs": "dict"}.get(parameter.kind)
+        fits = needed is None or (isinstance(parameter.tree, Node) and parameter.tree.kind == needed)
+        require(fits, f"the argument {parameter.name!r} must be a {needed}")
+
+
+def _with_checked_default(parameter: Parameter, values: tuple[Value, ...]) -> Parameter:
+    if parameter.default is None:
+        return parameter
+    what = f"the default of {parameter.name!r}"
+    require(len(parameter.default) == len(values), f"{what} must have {len(values)} tensors")
+    default = tuple(stored_attribute(np.asarray(array)) for array in parameter.default)
+    for array, value in zip(default, values):
+        given = TensorType(array.shape, array.dtype)
+        require(not conflicts(loosened(value.type), given), f"{what} is {given}, not {value.type}")
+    return Parameter(parameter.name, parameter.tree, parameter.kind, default)
+
+
+def _check_tree(tree: Tree, what: str, depth: int = 0) -> None:
+    if isinstance(tree, Fixed):
+        check_fixed(tree.value, what)
+    elif isinstance(tree, Node):
+        require(depth < MAX_NESTING, f"{what} nests over {MAX_NESTING} deep")
+        require(tree.kind in ("tuple", "list", "dict", "namedtuple"), f"{what} has an unknown container")
+        keys = tree.keys
+        if tree.kind == "namedtuple":
+            valid = all(type(key) is str and key.isidentifier() for key in keys)
+        else:
+            valid = all(isinstance(key, str) or (type(key) is int and key in INTEGERS) for key in keys)
+        expected = len(tree.children) if tree.kind in ("dict", "namedtuple") else 0
+        require(
+            valid and len(set(keys)) == len(keys) == expected, f"{what} has a {tree.kind} with wrong keys"
+        )
+        for child in tree.children:
+            _check_tree(child, what, depth + 1)
+
+
+def check_fixed(value: Any, what: str, depth: int = 0) -> None:
+    """A call is matched against a fixed value, so that must come back as the very same kind of thing."""
+    if type(value) is tuple and depth < MAX_NESTING:
+        for item in value:
+            check_fixed(item, what, depth + 1)
+    elif not (
+        value is None
+        or type(value) in (bool, float, str, bytes, np.ndarray, TensorType, SequenceType, ChainType)
+        or (type(value) is int and value in INTEGERS)
+        or (isinstance(value, np.dtype) and stored_attribute(value) == value)
+    ):
+        raise ValueError(
+            f"{what} is fixed to a {type(value).__name__}, which a file can't hold. "
+            "Use None, a bool, a 64-bit int, a float, a str, bytes, a dtype, or a tuple of those"
+        )
