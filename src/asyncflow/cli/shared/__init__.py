@@ -1,0 +1,1 @@
+"""What the subcommands have in common."""

@@ -1,0 +1,137 @@
+"""MODEL, and the options that say how to open it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+import asyncflow as af
+from asyncflow import bytecode
+from asyncflow.cli.shared.imports import import_ops, import_source, ops_option
+from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.module import program_of
+from asyncflow.frontend.traced_function import TracedFunction
+from asyncflow.ir import Program
+from asyncflow.runtime import Options
+
+signature_option = click.option(
+    "--signature", metavar="NAME", help="The function to use. By default serving_default, or the only one."
+)
+
+_READING = (
+    click.argument("source", metavar="MODEL"),
+    ops_option,
+    click.option(
+        "--input", "feeds", multiple=True, metavar="NAME", help="A GraphDef's feed. May be repeated."
+    ),
+    click.option(
+        "--output", "fetches", multiple=True, metavar="NAME", help="A GraphDef's fetch. May be repeated."
+    ),
+    click.option("--tag", "tags", multiple=True, metavar="TAG", help="A SavedModel's tag. May be repeated."),
+)
+_RUNNING = (
+    click.option("--device", metavar="NAME", help="cpu (the default), cuda:N or stream:N."),
+    click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default, one for each core."),
+    click.option("--no-jit", is_flag=True, help="Run the NumPy kernels alone."),
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    """What the command line says of a model. It pickles, so that a worker can open the model too."""
+
+    source: str
+    ops: tuple[str, ...] = ()
+    feeds: tuple[str, ...] = ()
+    fetches: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    device: str | None = None
+    threads: int | None = None
+    no_jit: bool = False
+
+    @property
+    def options(self) -> Options:
+        return Options(self.device or "cpu", self.threads, not self.no_jit)
+
+    def open(self) -> Mapping[str, af.Function]:
+        """Its functions by name. One from `file.py:function` has that name, and may have no trace yet."""
+        import_ops(self.ops)
+        file, _, name = self.source.rpartition(":")
+        if self.source.endswith(".py"):
+            raise af.Error(f"name the function too, as in {self.source}:predict")
+        if not file.endswith(".py"):
+            return af.load(
+                self.source,
+                device=self.options.device,
+                threads=self.threads,
+                jit=not self.no_jit,
+                inputs=self.feeds or None,
+                outputs=self.fetches or None,
+                tags=self.tags or None,
+            )
+        if self.feeds or self.fetches or self.tags:
+            raise af.Error("--input, --output and --tag don't apply to a Python function")
+        return {name: self._configured(name, each) for name, each in _functions_in(file, name).items()}
+
+    def program(self) -> Program:
+        """What a file of it would hold. Bytecode and text are read as they stand, with nothing run."""
+        plain = not (self.feeds or self.fetches or self.tags)
+        if plain and Path(self.source).suffix.lower() in (".afb", ".aft"):
+            import_ops(self.ops)
+            return bytecode.read(self.source)
+        return program_of(self.open())
+
+    def _configured(self, name: str, function: af.Function) -> af.Function:
+        if self.device is None and self.threads is None and not self.no_jit:
+            return function
+        if isinstance(function, TracedFunction) and not signature_of(function).traces:
+            return TracedFunction(function._python, function._static, self.options)
+        return af.Function(name, signature_of(function), self.options)
+
+
+def _functions_in(file: str, name: str) -> Mapping[str, af.Function]:
+    module = import_source(file)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, Mapping) and all(isinstance(each, af.Function) for each in found.values()):
+        return found
+    if not callable(found):
+        known = [name for name, value in vars(module).items() if isinstance(value, af.Function)]
+        raise af.Error(f"{file} has no function {name!r}" + (f"; it has {', '.join(known)}" if known else ""))
+    return {name: found if isinstance(found, af.Function) else af.function(found)}
+
+
+def model_argument(*, runs: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Adds MODEL and its options to a command, which gets them as one `model`.
+
+    Without `runs`, it leaves out --device, --threads and --no-jit.
+    """
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def with_model(**given: Any) -> Any:
+            own = {field.name: given.pop(field.name) for field in fields(Model) if field.name in given}
+            return command(model=Model(**own), **given)
+
+        decorated: Callable[..., Any] = with_model
+        for option in reversed(_READING + _RUNNING * runs):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def chosen_signature(names: Mapping[str, Any], name: str | None) -> str:
+    """The signature that `--signature` means."""
+    listed = ", ".join(names) or "none"
+    if name is None:
+        if "serving_default" not in names and len(names) != 1:
+            raise af.Error(f"choose a function with --signature. The model has: {listed}")
+        return "serving_default" if "serving_default" in names else next(iter(names))
+    if name not in list(names):
+        raise af.Error(f"there is no signature {name!r}. The model has: {listed}")
+    return name
