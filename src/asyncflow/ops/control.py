@@ -11,7 +11,7 @@ from asyncflow.ir.types import bind_sizes, conflicts, loosened, substituted
 from asyncflow.ir.types import join as join_types
 from asyncflow.ops.registry import CHECKS, Effects, Form, define
 from asyncflow.ops.rules import require, scalar_of
-from asyncflow.ops.sequences import stacked_type
+from asyncflow.ops.sequences import stacked_type, zeros_like
 
 
 def _no_kernel(*operands: Any, **attributes: Any) -> NoReturn:
@@ -71,11 +71,18 @@ def _loop_types(go: Value, *arguments: Value, body: Graph, carried: int, window:
 # iterations are in flight.
 loop = define("loop", _loop_types, _no_kernel, multiple=True, form=Form.LOOP)
 
+
+def _recover_gradient(g: Any, result: Any, value: Any, default: Any) -> tuple[Any, Any]:
+    # Where `value` is an error, so is its cotangent. `default` may then have another shape.
+    return after(g, value), lambda: recover(after(zeros_like(default), value), g)
+
+
 # The first operand, or the second if the first is an error.
 recover = define(
     "recover",
     lambda value, default: join_types(value.type, default.type),
     lambda value, default: value,
+    gradient=_recover_gradient,
     form=Form.RECOVER,
 )
 
@@ -88,6 +95,7 @@ after = define(
     lambda value, *others: value.type,
     lambda value, *others: value,
     rows=lambda op, index, axis: axis if index == 0 else None,
+    gradient=lambda g, result, value, *others: (g, *[None] * len(others)),
     cost=lambda op: 0,
 )
 

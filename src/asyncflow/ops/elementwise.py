@@ -14,7 +14,15 @@ import numpy as np
 from asyncflow.ir import BOOL, STRING, Array, Dim, DType, Size, TensorType, Value, dims
 from asyncflow.ir.dtypes import as_dtype, dtype_name, is_float
 from asyncflow.ops.registry import OpDef, define
-from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, contents, require, same_dtype
+from asyncflow.ops.rules import (
+    broadcast_rows,
+    broadcast_shapes,
+    contents,
+    require,
+    same_dtype,
+    same_gradient,
+    zero_gradient,
+)
 
 _UFUNC_NAMES = """
     absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_count bitwise_or
@@ -57,6 +65,78 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "less_equal": lambda a, b: _at_least(b, a),
     "greater": lambda a, b: _at_least(a, b + 1),
     "less": lambda a, b: _at_least(b, a + 1),
+}
+
+
+def _power_gradient(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    # The guards keep 0 * inf out of the derivatives of `0 ** 0` and `0 ** b`.
+    return (
+        lambda: g * b * a ** np.where((b == 0) & (a == 0), b, b - 1),
+        lambda: g * y * np.log(np.where(a == 0, 1, a)),
+    )
+
+
+def _chosen_gradient(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """For a result that is one of the operands. A tie is shared, and a NaN hands `g` to both."""
+    share = np.where(a == b, g * 0.5, g)
+    return np.where((y == b) & (y != a), 0, share), np.where((y == a) & (y != b), 0, share)
+
+
+def _absolute_gradient(g: Any, y: Any, x: Any) -> Any:
+    return g * np.conjugate(x) / np.where(y == 0, 1, y) if x.dtype.kind == "c" else g * np.sign(x)
+
+
+_STEP_FUNCTIONS = ("ceil", "floor", "floor_divide", "rint", "spacing", "trunc")
+_GRADIENTS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_STEP_FUNCTIONS, zero_gradient),
+    **dict.fromkeys(("absolute", "fabs"), _absolute_gradient),
+    **dict.fromkeys(("deg2rad", "radians"), lambda g, y, x: g * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda g, y, x: g * (180 / math.pi)),
+    **dict.fromkeys(("maximum", "minimum", "fmax", "fmin"), _chosen_gradient),
+    **dict.fromkeys(("power", "float_power"), _power_gradient),
+    **dict.fromkeys(("remainder", "fmod"), lambda g, y, a, b: (g, -g * np.rint((a - y) / b))),
+    "add": lambda g, y, a, b: (g, g),
+    "arccos": lambda g, y, x: -g / np.sqrt(1 - x * x),
+    "arccosh": lambda g, y, x: g / np.sinh(y),
+    "arcsin": lambda g, y, x: g / np.sqrt(1 - x * x),
+    "arcsinh": lambda g, y, x: g / np.cosh(y),
+    "arctan": lambda g, y, x: g / (1 + x * x),
+    "arctan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "arctanh": lambda g, y, x: g / (1 - x * x),
+    "cbrt": lambda g, y, x: g / (3 * y * y),
+    "conjugate": lambda g, y, x: np.conjugate(g),
+    "copysign": lambda g, y, a, b: (g * np.sign(a) * np.sign(y), None),
+    "cos": lambda g, y, x: -g * np.sin(x),
+    "cosh": lambda g, y, x: g * np.sinh(x),
+    "divide": lambda g, y, a, b: (g / b, -g * y / b),
+    "divmod": lambda g, y, a, b: (g[1], -g[1] * y[0]),
+    "exp": lambda g, y, x: g * y,
+    "exp2": lambda g, y, x: g * y * math.log(2),
+    "expm1": lambda g, y, x: g * np.exp(x),
+    "frexp": lambda g, y, x: np.ldexp(g[0], -y[1]),
+    "heaviside": lambda g, y, x, at_zero: (None, np.where(x == 0, g, 0)),
+    "hypot": lambda g, y, a, b: (g * a / np.where(y == 0, 1, y), g * b / np.where(y == 0, 1, y)),
+    "ldexp": lambda g, y, x, exponent: np.ldexp(g, exponent),
+    "log": lambda g, y, x: g / x,
+    "log10": lambda g, y, x: g / (x * math.log(10)),
+    "log1p": lambda g, y, x: g / (1 + x),
+    "log2": lambda g, y, x: g / (x * math.log(2)),
+    "logaddexp": lambda g, y, a, b: (g * np.exp(a - y), g * np.exp(b - y)),
+    "logaddexp2": lambda g, y, a, b: (g * np.exp2(a - y), g * np.exp2(b - y)),
+    "modf": lambda g, y, x: g[0],
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "negative": lambda g, y, x: -g,
+    "nextafter": lambda g, y, a, b: (g, None),
+    "positive": same_gradient,
+    "reciprocal": lambda g, y, x: -g * y * y,
+    "sign": lambda g, y, x: NotImplemented if x.dtype.kind == "c" else None,
+    "sin": lambda g, y, x: g * np.cos(x),
+    "sinh": lambda g, y, x: g * np.cosh(x),
+    "sqrt": lambda g, y, x: g / (2 * y),
+    "square": lambda g, y, x: g * (2 * x),
+    "subtract": lambda g, y, a, b: (g, -g),
+    "tan": lambda g, y, x: g * (1 + y * y),
+    "tanh": lambda g, y, x: g * (1 - y * y),
 }
 
 
@@ -106,13 +186,23 @@ def _define_ufunc(name: str) -> OpDef:
         return types if ufunc.nout > 1 else types[0]
 
     sizes = _ufunc_sizes(_ON_SIZES[name]) if name in _ON_SIZES else None
-    return define(name, infer, ufunc, multiple=ufunc.nout > 1, sizes=sizes, rows=broadcast_rows)
+    return define(
+        name,
+        infer,
+        ufunc,
+        multiple=ufunc.nout > 1,
+        sizes=sizes,
+        rows=broadcast_rows,
+        gradient=_GRADIENTS.get(name),
+    )
 
 
 UFUNCS: dict[np.ufunc, OpDef] = {getattr(np, name): _define_ufunc(name) for name in _UFUNC_NAMES.split()}
 
 
-def define_real_function(name: str, function: Callable[[float], float]) -> OpDef:
+def define_real_function(
+    name: str, function: Callable[[float], float], gradient: Callable[..., Any] | None = None
+) -> OpDef:
     """An op for a function of one real number that NumPy lacks."""
 
     def infer(x: Value) -> TensorType:
@@ -123,11 +213,15 @@ def define_real_function(name: str, function: Callable[[float], float]) -> OpDef
         results = np.fromiter(map(function, x.astype(np.float64).ravel().tolist()), np.float64, x.size)
         return results.astype(x.dtype).reshape(x.shape)
 
-    return define(name, infer, kernel, rows=broadcast_rows)
+    return define(name, infer, kernel, rows=broadcast_rows, gradient=gradient)
 
 
-erf = define_real_function("erf", math.erf)
-erfc = define_real_function("erfc", math.erfc)
+def _erf_slope(x: Any) -> Any:
+    return np.exp(-x * x) * (2 / math.sqrt(math.pi))
+
+
+erf = define_real_function("erf", math.erf, lambda g, y, x: g * _erf_slope(x))
+erfc = define_real_function("erfc", math.erfc, lambda g, y, x: -g * _erf_slope(x))
 
 
 def _where_type(condition: Value, yes: Value, no: Value) -> TensorType:
@@ -145,6 +239,7 @@ where = define(
     _where_type,
     np.where,
     sizes=lambda *operands: _each_size(_choose, *operands),
+    gradient=lambda g, y, condition, yes, no: (None, np.where(condition, g, 0), np.where(condition, 0, g)),
     rows=broadcast_rows,
 )
 
@@ -172,7 +267,7 @@ def _cast_sizes(x: Value, *, dtype: DType) -> Array | None:
 
 
 # NumPy's `astype`.
-cast = define("cast", _cast_type, _cast, sizes=_cast_sizes, rows=broadcast_rows)
+cast = define("cast", _cast_type, _cast, sizes=_cast_sizes, rows=broadcast_rows, gradient=same_gradient)
 
 
 def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
@@ -190,5 +285,5 @@ def _part_type(x: Value) -> TensorType:
     return TensorType(x.tensor.shape, np.finfo(x.dtype).dtype)
 
 
-real = define("real", _part_type, np.real, rows=broadcast_rows)
-imag = define("imag", _part_type, np.imag, rows=broadcast_rows)
+real = define("real", _part_type, np.real, rows=broadcast_rows, gradient=same_gradient)
+imag = define("imag", _part_type, np.imag, rows=broadcast_rows, gradient=lambda g, y, x: g * -1j)

@@ -1,11 +1,13 @@
 """Ops that pick, place and join elements. Negative indices count from the end; others out of range fail."""
 
+import math
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
 from asyncflow.ir import INT64, Array, Op, Shape, Size, TensorType, Value, dims, tensor
-from asyncflow.ops.registry import define
+from asyncflow.ops.registry import OpDef, define
 from asyncflow.ops.rules import (
     axis_of,
     broadcast_shapes,
@@ -20,6 +22,7 @@ from asyncflow.ops.rules import (
     size_of,
     with_axis,
 )
+from asyncflow.ops.shapes import broadcast_to, dim, expand_dims, iota, reshape
 
 # Slice bounds that lie beyond any array, for "to the end" and "back through the start".
 END = 2**63 - 1
@@ -62,8 +65,14 @@ def _slice(x: Array, start: Array, stop: Array, *, axis: int, step: int) -> Arra
     return x[_along(axis, x.ndim, slice(int(start), int(stop), step))]
 
 
+def _slice_gradient(g: Any, result: Any, x: Any, start: Any, stop: Any, *, axis: int, step: int) -> Any:
+    return update_slice(np.zeros_like(x), g, start, stop, axis=axis, step=step)
+
+
 # Python's `start:stop:step` along one axis, so bounds are clamped.
-slice_axis = define("slice", _slice_type, _slice, sizes=moved_sizes(_slice), rows=rows_beside_axis)
+slice_axis = define(
+    "slice", _slice_type, _slice, sizes=moved_sizes(_slice), rows=rows_beside_axis, gradient=_slice_gradient
+)
 
 
 def _concatenate_type(first: Value, *others: Value, axis: int) -> TensorType:
@@ -85,11 +94,17 @@ def _concatenate(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
 
+def _concatenate_gradient(g: Any, result: Any, *parts: Any, axis: int) -> tuple[Any, ...]:
+    ends = list(accumulate(dim(part, axis=axis) for part in parts))
+    return tuple(slice_axis(g, start, end, axis=axis, step=1) for start, end in zip([0, *ends], ends))
+
+
 concatenate = define(
     "concatenate",
     _concatenate_type,
     _concatenate,
     sizes=moved_sizes(_concatenate, data=None),
+    gradient=_concatenate_gradient,
     rows=rows_beside_axis,
 )
 
@@ -120,8 +135,21 @@ def _pad_rows(op: Op, index: int, axis: int) -> int | None:
     return axis if all(scalar_of(width) == 0 for width in op.operands[2 + 2 * axis :][:2]) else None
 
 
+def _pad_gradient(g: Any, result: Any, x: Any, fill: Any, *widths: Any, mode: PadMode) -> tuple[Any, Any]:
+    inner = g
+    for axis, (size, before, after) in enumerate(zip(x.shape, widths[::2], widths[1::2])):
+        if mode == "constant":
+            inner = slice_axis(inner, before, before + size, axis=axis, step=1)
+        else:
+            sources = pad(iota(size), 0, before, after, mode=mode)
+            inner = _added_along(inner, sources, with_axis(inner.shape, axis, size), axis)
+    if mode != "constant":
+        return inner, None
+    return inner, lambda: np.where(pad(np.zeros_like(x, bool), True, *widths, mode=mode), g, 0)
+
+
 # `np.pad`, with the widths flat: before and after axis 0, before and after axis 1, and so on.
-pad = define("pad", _pad_type, _pad, rows=_pad_rows)
+pad = define("pad", _pad_type, _pad, rows=_pad_rows, gradient=_pad_gradient)
 
 
 def _signed(indices: Array) -> Array:
@@ -161,7 +189,25 @@ def _result_elements(op: Op) -> Size:
     return dims.product(op.result.tensor.shape or ())
 
 
-take = define("take", _take_type, _take, sizes=_take_sizes, rows=_take_rows, cost=_result_elements)
+def _added_along(taken: Any, indices: Any, shape: tuple[Any, ...], axis: int) -> Any:
+    """Zeros of `shape`, with each element of `taken` added where `take` would have found it."""
+    axis, rank = axis_of(axis, len(shape)), indices.ndim
+    zeros = broadcast_to(np.zeros((), taken.dtype), shape[axis], *with_axis(shape, axis))
+    if axis == 0:
+        return scatter(zeros, taken, indices, combine="add")
+    updates = np.moveaxis(taken, tuple(range(axis, axis + rank)), tuple(range(rank)))
+    return np.moveaxis(scatter(zeros, updates, indices, combine="add"), 0, axis)
+
+
+take = define(
+    "take",
+    _take_type,
+    _take,
+    sizes=_take_sizes,
+    rows=_take_rows,
+    gradient=lambda g, result, x, indices, *, axis: _added_along(g, indices, x.shape, axis),
+    cost=_result_elements,
+)
 
 
 def _take_along_axis_type(x: Value, indices: Value, *, axis: int) -> TensorType:
@@ -172,11 +218,20 @@ def _take_along_axis_type(x: Value, indices: Value, *, axis: int) -> TensorType:
     return tensor(broadcast_shapes(with_axis(x.shape, axis, 1), indices.shape), x.dtype)
 
 
+def _take_along_axis_gradient(g: Any, result: Any, x: Any, indices: Any, *, axis: int) -> Any:
+    # The zeros are as large as `x` once it is broadcast against the indices.
+    shape: Any = with_axis(g.shape, axis, x.shape[axis])
+    grid = [expand_dims(iota(size), axes=tuple(range(1, x.ndim - at))) for at, size in enumerate(shape)]
+    grid[axis] = indices
+    return scatter(broadcast_to(np.zeros((), g.dtype), *shape), g, *grid, combine="add")
+
+
 take_along_axis = define(
     "take_along_axis",
     _take_along_axis_type,
     lambda x, indices, *, axis: np.take_along_axis(x, _signed(indices), axis),
     rows=lambda op, index, axis: axis if index == 1 else rows_beside_axis(op, index, axis),
+    gradient=_take_along_axis_gradient,
     cost=_result_elements,
 )
 
@@ -198,11 +253,12 @@ def _gather_rows(op: Op, index: int, axis: int) -> int | None:
 
 
 # `x[i, j, ...]`, for integer arrays that broadcast together and index the leading axes.
-gather = define(
+gather: OpDef = define(
     "gather",
     lambda x, *indices: tensor(_picked_shape(x, indices), x.dtype),
     lambda x, *indices: x[(*map(_signed, indices), ...)],
     rows=_gather_rows,
+    gradient=lambda g, result, x, *indices: scatter(np.zeros_like(x), g, *indices, combine="add"),
     cost=_result_elements,
 )
 
@@ -223,8 +279,36 @@ def _scatter(x: Array, updates: Array, *indices: Array, combine: Combine) -> Arr
     return result
 
 
+def _scatter_rows(op: Op, index: int, axis: int) -> int | None:
+    """Only the axes that no index picks from."""
+    if index > 1:
+        return None
+    axis += op.result.ndim - op.operands[index].ndim
+    return axis if axis >= len(op.operands) - 2 else None
+
+
+def _scatter_gradient(g: Any, result: Any, x: Any, updates: Any, *indices: Any, combine: Combine) -> Any:
+    picked = gather(g, *indices)
+    if combine == "add":
+        return g, picked
+    if combine == "set":
+        order = reshape(iota(math.prod(picked.shape)), *picked.shape)
+        last = scatter(np.full_like(x, -1, INT64), order, *indices, combine="set")
+        return np.where(last < 0, g, 0), np.where(gather(last, *indices) == order, picked, 0)
+    if combine == "multiply":
+        # The product of the other factors, without dividing by a zero.
+        is_zero = (updates == 0).astype(INT64)
+        factors = np.where(updates == 0, 1, updates)
+        zeros = gather(scatter(np.zeros_like(x, INT64), is_zero, *indices, combine="add"), *indices)
+        others = gather(scatter(x, factors, *indices, combine=combine), *indices) / factors
+        return scatter(g, updates, *indices, combine=combine), np.where(zeros > is_zero, 0, picked * others)
+    kept, won = (x == result).astype(g.dtype), (updates == gather(result, *indices)).astype(g.dtype)
+    share = g / scatter(kept, won, *indices, combine="add")
+    return share * kept, gather(share, *indices) * won
+
+
 # A copy of `x` with `updates` combined into what `gather` would pick, in order: the last "set" wins.
-scatter = define("scatter", _scatter_type, _scatter)
+scatter = define("scatter", _scatter_type, _scatter, rows=_scatter_rows, gradient=_scatter_gradient)
 
 
 def _update_slice_type(
@@ -246,8 +330,18 @@ def _update_slice_rows(op: Op, index: int, axis: int) -> int | None:
     return None if axis == op.attributes["axis"] % op.result.ndim else axis
 
 
+def _update_slice_gradient(g: Any, result: Any, x: Any, updates: Any, *bounds: Any, **along: int) -> Any:
+    return update_slice(g, np.zeros((), g.dtype), *bounds, **along), slice_axis(g, *bounds, **along)
+
+
 # A copy of `x` with `updates` broadcast into what `slice` would pick.
-update_slice = define("update_slice", _update_slice_type, _update_slice, rows=_update_slice_rows)
+update_slice = define(
+    "update_slice",
+    _update_slice_type,
+    _update_slice,
+    rows=_update_slice_rows,
+    gradient=_update_slice_gradient,
+)
 
 # The indices of the true elements, one row each: `np.argwhere`.
 argwhere = define(

@@ -1,5 +1,7 @@
 """The matrix product."""
 
+from typing import Any
+
 import numpy as np
 
 from asyncflow.ir import STRING, Array, Op, Size, TensorType, Value, dims
@@ -46,4 +48,17 @@ def _matmul_rows(op: Op, index: int, axis: int) -> int | None:
     return None if axis == contracted else broadcast_rows(op, index, axis)
 
 
-matmul = define("matmul", _matmul_type, _matmul, cost=_matmul_cost, rows=_matmul_rows)
+def _matmul_gradient(g: Any, result: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    def of_b() -> Any:
+        if b.ndim > 2 or a.ndim == 2:
+            return matmul(np.swapaxes(a, -1, -2), g)
+        # One product over all the rows, where a stack of them would have to be summed.
+        rows = dims.product(a.shape[:-1])
+        return matmul(np.reshape(a, (rows, a.shape[-1])).T, np.reshape(g, (rows, g.shape[-1])))
+
+    return lambda: matmul(g, np.swapaxes(b, -1, -2)), of_b
+
+
+matmul = define(
+    "matmul", _matmul_type, _matmul, cost=_matmul_cost, rows=_matmul_rows, gradient=_matmul_gradient
+)

@@ -74,9 +74,16 @@ class OpDef:
     # (*operand Values, **attributes) -> the result's `Value.sizes`, or None.
     sizes: Callable[..., Array | None] | None = None
     # (op, operand index, axis) -> the result axis that runs along that operand axis, if each slice of
-    # the results along it depends only on the same slice of the operand. Otherwise None.
+    # the results along it depends only on the same slice of the operand. Otherwise None. An operand
+    # that says None for every axis, such as a size or a bound, must be the same for all rows.
     rows: Callable[[Op, int, int], int | None] | None = None
-    # The reverse-mode rule.
+    # (g, result, *operands, **attributes) -> the cotangent of the first operand, or a tuple of those of
+    # the leading operands. `g` is the result's cotangent; if `multiple`, it and `result` are tuples.
+    # It is ordinary traced code: NumPy and ops, with sizes from `x.shape`. A cotangent may be
+    #   - larger than its operand by broadcasting, or of another dtype: it is summed and cast to fit;
+    #   - None for zero, or a function of no arguments, which is called only if it is needed;
+    #   - left out or NotImplemented, which is an error that names the op if the gradient needs it.
+    # Only floats and complex numbers have cotangents. That of a holomorphic `f` is `g * f'(z)`.
     gradient: Callable[..., Any] | None = None
     form: Form = Form.KERNEL
 

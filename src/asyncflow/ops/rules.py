@@ -133,3 +133,13 @@ def rows_beside_axis(op: Op, index: int, axis: int) -> int | None:
 
 def ints(operands: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(int, operands))
+
+
+def same_gradient(g: Any, result: Any, *operands: Any, **attributes: Any) -> Any:
+    """The gradient rule of an op that at most broadcasts or converts its first operand."""
+    return g
+
+
+def zero_gradient(g: Any, result: Any, *operands: Any, **attributes: Any) -> tuple[None, ...]:
+    """The gradient rule of a step function."""
+    return (None,) * len(operands)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir import INT64, Array, SequenceType, TensorType, Type, Value, tensor
+from asyncflow.ir import INT64, STRING, Array, SequenceType, TensorType, Type, Value, tensor
 from asyncflow.ir.types import join, loosened
-from asyncflow.ops.registry import boxed, define
-from asyncflow.ops.rules import require, scalar_of
+from asyncflow.ops.registry import OpDef, boxed, define
+from asyncflow.ops.rules import broadcast_rows, require, scalar_of, zero_gradient
+from asyncflow.ops.shapes import reshape_to, shape
 
 Items = tuple[Any, ...]
 
@@ -24,7 +25,13 @@ def _make_type(*items: Value, item: Type, optional: bool) -> SequenceType:
     return SequenceType(loosened(reduce(join, (value.type for value in items), item)), optional)
 
 
-sequence = define("sequence", _make_type, lambda *items, item, optional: tuple(map(boxed, items)))
+def _make_gradient(g: Any, result: Any, *items: Any, **attributes: Any) -> tuple[Any, ...]:
+    return tuple(sequence_get(g, at) for at in range(len(items)))
+
+
+sequence = define(
+    "sequence", _make_type, lambda *items, item, optional: tuple(map(boxed, items)), gradient=_make_gradient
+)
 
 
 def _length_type(items: Value) -> TensorType:
@@ -47,7 +54,18 @@ def _get_type(items: Value, index: Value) -> Type:
     return loosened(sequence_type(items).item)
 
 
-sequence_get = define("sequence_get", _get_type, lambda items, index: items[_position(index, len(items))])
+def _get_gradient(g: Any, result: Any, items: Any, index: Any) -> Any:
+    if items.type.optional:
+        return sequence(g, item=items.type.item, optional=True)
+    return sequence_set(zeros_like(items), index, g)
+
+
+sequence_get = define(
+    "sequence_get",
+    _get_type,
+    lambda items, index: items[_position(index, len(items))],
+    gradient=_get_gradient,
+)
 
 
 def _changed_type(items: Value, index: Value, item: Value) -> SequenceType:
@@ -75,9 +93,60 @@ def _erase(items: Items, index: Array) -> Items:
     return items[:at] + items[at + 1 :]
 
 
-sequence_set = define("sequence_set", _changed_type, _set)
-sequence_insert = define("sequence_insert", _changed_type, _insert)
-sequence_erase = define("sequence_erase", _erase_type, _erase)
+def _from_start(index: Any, items: Any) -> Any:
+    return np.where(index < 0, index + sequence_length(items), index)
+
+
+def _set_gradient(g: Any, result: Any, items: Any, index: Any, item: Any) -> tuple[Any, ...]:
+    return sequence_set(g, index, zeros_like(sequence_get(items, index))), None, sequence_get(g, index)
+
+
+def _insert_gradient(g: Any, result: Any, items: Any, index: Any, item: Any) -> tuple[Any, ...]:
+    at = _from_start(index, items)
+    return sequence_erase(g, at), None, sequence_get(g, at)
+
+
+def _erase_gradient(g: Any, result: Any, items: Any, index: Any) -> Any:
+    return sequence_insert(g, _from_start(index, items), zeros_like(sequence_get(items, index)))
+
+
+sequence_set = define("sequence_set", _changed_type, _set, gradient=_set_gradient)
+sequence_insert = define("sequence_insert", _changed_type, _insert, gradient=_insert_gradient)
+sequence_erase = define("sequence_erase", _erase_type, _erase, gradient=_erase_gradient)
+
+
+def _zeros_like(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(map(_zeros_like, x))
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+
+def _zeros_type(x: Value) -> Type:
+    item = x.type
+    while isinstance(item, SequenceType):
+        item = item.item
+    require(isinstance(item, TensorType) and item.dtype != STRING, f"expected numbers, not {x.type}")
+    return x.type
+
+
+# Zeros in the form of a sequence, or of an array whose rank may be unknown.
+zeros_like = define("zeros_like", _zeros_type, _zeros_like, rows=broadcast_rows, gradient=zero_gradient)
+
+
+def _add(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple):
+        require(len(a) == len(b), f"sequences of {len(a)} and {len(b)} items can't be added")
+        return tuple(map(_add, a, b))
+    require(a.shape == b.shape, f"items of shapes {a.shape} and {b.shape} can't be added")
+    return boxed(a + b)
+
+
+def _add_type(a: Value, b: Value) -> Type:
+    return join(sequence_type(a), _zeros_type(b))
+
+
+# Item by item.
+sequence_add = define("sequence_add", _add_type, _add, gradient=lambda g, result, a, b: (g, g))
 
 
 def stacked_type(item: Type) -> TensorType:
@@ -97,7 +166,12 @@ def _stack_type(items: Value, *, item: TensorType) -> TensorType:
 
 
 # `item` gives the dtype and shape of the result when the sequence is empty.
-sequence_stack = define("sequence_stack", _stack_type, lambda items, *, item: stack_items(items, item))
+sequence_stack = define(
+    "sequence_stack",
+    _stack_type,
+    lambda items, *, item: stack_items(items, item),
+    gradient=lambda g, result, items, *, item: sequence_unstack(g),
+)
 
 
 def _unstack_type(x: Value) -> SequenceType:
@@ -105,6 +179,14 @@ def _unstack_type(x: Value) -> SequenceType:
     return SequenceType(loosened(TensorType(x.shape[1:] if x.ranked else None, x.dtype)))
 
 
-sequence_unstack = define(
-    "sequence_unstack", _unstack_type, lambda x: tuple(x[i, ...] for i in range(len(x)))
+def _unstack_gradient(g: Any, result: Any, x: Any) -> Any:
+    # An empty sequence has forgotten the other sizes.
+    return reshape_to(sequence_stack(g, item=result.type.item), shape(x))
+
+
+sequence_unstack: OpDef = define(
+    "sequence_unstack",
+    _unstack_type,
+    lambda x: tuple(x[i, ...] for i in range(len(x))),
+    gradient=_unstack_gradient,
 )

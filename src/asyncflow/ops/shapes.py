@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncflow.ir import INT64, Array, Op, Size, TensorType, Value, dims, tensor
 from asyncflow.ir.types import differ
-from asyncflow.ops.registry import define
+from asyncflow.ops.registry import OpDef, define
 from asyncflow.ops.rules import (
     axes_of,
     axis_of,
@@ -16,6 +16,7 @@ from asyncflow.ops.rules import (
     moved_sizes,
     require,
     require_integers,
+    same_gradient,
     same_size,
     scalar_of,
     size_of,
@@ -88,7 +89,12 @@ def _ensure_shape(x: Array, *sizes: Array) -> Array:
 
 # `x`, checked to have these sizes. A negative size allows any.
 ensure_shape = define(
-    "ensure_shape", _ensure_shape_type, _ensure_shape, rows=lambda op, index, axis: axis, cost=_free
+    "ensure_shape",
+    _ensure_shape_type,
+    _ensure_shape,
+    rows=lambda op, index, axis: axis,
+    gradient=same_gradient,
+    cost=_free,
 )
 
 
@@ -127,12 +133,17 @@ def _reshape_rows(op: Op, index: int, axis: int) -> int | None:
     return matches[0] if matches and index == 0 else None
 
 
+def _reshape_gradient(g: Any, result: Any, x: Any, *sizes: Any) -> Any:
+    return reshape_to(g, shape(x)) if x.type.shape is None else reshape(g, *x.shape)
+
+
 # One size may be -1.
 reshape = define(
     "reshape",
     lambda x, *sizes: _reshaped(x, [scalar_of(size) for size in sizes]),
     _reshape,
     sizes=moved_sizes(_reshape),
+    gradient=_reshape_gradient,
     rows=_reshape_rows,
     cost=_free,
 )
@@ -146,7 +157,14 @@ def _reshape_to_type(x: Value, sizes: Value) -> TensorType:
 
 
 # `reshape` with the sizes in one vector, for when even their number is known only at run time.
-reshape_to = define("reshape_to", _reshape_to_type, lambda x, sizes: _reshape(x, *sizes), cost=_free)
+reshape_to = define(
+    "reshape_to",
+    _reshape_to_type,
+    lambda x, sizes: _reshape(x, *sizes),
+    rows=_reshape_rows,
+    gradient=_reshape_gradient,
+    cost=_free,
+)
 
 
 def _expand_dims_type(x: Value, *, axes: tuple[int, ...]) -> TensorType:
@@ -166,6 +184,7 @@ expand_dims = define(
     _expand_dims_type,
     _expand_dims,
     sizes=moved_sizes(_expand_dims),
+    gradient=lambda g, result, x, *, axes: squeeze(g, axes=axes),
     rows=_reshape_rows,
     cost=_free,
 )
@@ -184,8 +203,14 @@ def _squeeze(x: Array, *, axes: tuple[int, ...]) -> Array:
     return np.squeeze(x, axes)
 
 
-squeeze = define(
-    "squeeze", _squeeze_type, _squeeze, sizes=moved_sizes(_squeeze), rows=_reshape_rows, cost=_free
+squeeze: OpDef = define(
+    "squeeze",
+    _squeeze_type,
+    _squeeze,
+    sizes=moved_sizes(_squeeze),
+    gradient=lambda g, result, x, *, axes: expand_dims(g, axes=axes),
+    rows=_reshape_rows,
+    cost=_free,
 )
 
 
@@ -201,12 +226,13 @@ def _transpose(x: Array, *, axes: tuple[int, ...]) -> Array:
     return x.transpose(axes)
 
 
-transpose = define(
+transpose: OpDef = define(
     "transpose",
     _transpose_type,
     _transpose,
     sizes=moved_sizes(_transpose),
     rows=lambda op, index, axis: op.attributes["axes"].index(axis),
+    gradient=lambda g, result, x, *, axes: transpose(g, axes=tuple(map(axes.index, range(len(axes))))),
 )
 
 
@@ -225,5 +251,10 @@ def _broadcast_to(x: Array, *sizes: Array) -> Array:
 
 
 broadcast_to = define(
-    "broadcast_to", _broadcast_to_type, _broadcast_to, sizes=moved_sizes(_broadcast_to), rows=broadcast_rows
+    "broadcast_to",
+    _broadcast_to_type,
+    _broadcast_to,
+    sizes=moved_sizes(_broadcast_to),
+    rows=broadcast_rows,
+    gradient=same_gradient,
 )

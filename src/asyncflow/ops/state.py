@@ -51,7 +51,13 @@ def _assign(value: Array, *, resource: Resource, combine: Update) -> Array:
 
 
 # Returns the new value.
-variable_assign = define("variable_assign", _assign_type, _assign, effects=writes)
+variable_assign = define(
+    "variable_assign",
+    _assign_type,
+    _assign,
+    effects=writes,
+    gradient=lambda g, result, value, *, resource, combine: -g if combine == "subtract" else g,
+)
 
 
 def _lookup_type(keys: Value, default: Value, *, resource: Resource) -> TensorType:

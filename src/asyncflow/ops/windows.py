@@ -5,15 +5,18 @@ Images are `[batch, *spatial, channels]`. `padding` has a (before, after) pair f
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from asyncflow.ir import STRING, Array, Op, Size, TensorType, Value, dims, tensor
 from asyncflow.ir.dtypes import is_float
+from asyncflow.ops.indexing import concatenate, pad, slice_axis
 from asyncflow.ops.products import MULTIPLY_ADDS_PER_STEP, matmul
+from asyncflow.ops.reductions import argmax
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import leading_rows, require, same_dtype, same_size
+from asyncflow.ops.shapes import reshape
 
 Steps = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
@@ -106,8 +109,61 @@ def _conv_cost(op: Op) -> Size:
     return dims.product(op.result.shape) * (depth // MULTIPLY_ADDS_PER_STEP + 1)
 
 
+def _padded(x: Any, padding: Padding, fill: float) -> Any:
+    widths = (width for pair in ((0, 0), *padding, (0, 0)) for width in pair)
+    return pad(x, np.array(fill, x.dtype), *widths, mode="constant")
+
+
+def _taps(x: Any, window: Sequence[Any], counts: Sequence[Any], strides: Steps, dilations: Steps) -> Any:
+    """The traced pixels that each position in the window meets."""
+    for _, spans in tap_slices([int(size) for size in window], counts, strides, dilations):
+        pixels = x
+        for axis, span in enumerate(spans[1:], 1):
+            pixels = slice_axis(pixels, span.start, span.stop, axis=axis, step=span.step)
+        yield pixels
+
+
+def _unpadded(spread: Any, spatial: Sequence[Any], padding: Padding) -> Any:
+    """The part of a `conv_transpose` that lies over the image, with zeros where no window reached."""
+    for axis, (size, (before, _)) in enumerate(zip(spatial, padding), 1):
+        widths = [0] * (2 * spread.ndim)
+        widths[2 * axis + 1] = np.maximum(before + size - spread.shape[axis], 0)
+        spread = pad(spread, np.zeros((), spread.dtype), *widths, mode="constant")
+        spread = slice_axis(spread, before, before + size, axis=axis, step=1)
+    return spread
+
+
+def _swapped(filters: Any, groups: int) -> Any:
+    """Filters that lead from the outputs back to the channels."""
+    *window, inner, outer = filters.shape
+    grouped = reshape(filters, *window, inner, groups, outer // groups)
+    return reshape(np.swapaxes(grouped, -1, -3), *window, outer // groups, groups * inner)
+
+
+def _filter_gradient(
+    image: Any, outputs: Any, window: Sequence[Any], strides: Steps, dilations: Steps, groups: int
+) -> Any:
+    """For each filter element, the sum over the windows of its pixel times its output."""
+    count, inner, outer = math.prod(outputs.shape[:-1]), image.shape[-1] // groups, outputs.shape[-1]
+    right = reshape(outputs, count, groups, outer // groups).transpose(1, 0, 2)
+    products = [
+        matmul(reshape(pixels, count, groups, inner).transpose(1, 2, 0), right).transpose(1, 0, 2)
+        for pixels in _taps(image, window, outputs.shape[1:-1], strides, dilations)
+    ]
+    return reshape(concatenate(*products, axis=0), *window, inner, outer)
+
+
+def _conv_gradient(g: Any, result: Any, x: Any, filters: Any, *, padding: Padding, **steps: Any) -> Any:
+    return (
+        lambda: _unpadded(
+            conv_transpose(g, _swapped(filters, steps["groups"]), **steps), x.shape[1:-1], padding
+        ),
+        lambda: _filter_gradient(_padded(x, padding, 0), g, filters.shape[:-2], **steps),
+    )
+
+
 # Cross-correlation with filters `[*window, channels / groups, outputs]`.
-conv = define("conv", _conv_type, _conv, cost=_conv_cost, rows=leading_rows)
+conv = define("conv", _conv_type, _conv, cost=_conv_cost, rows=leading_rows, gradient=_conv_gradient)
 
 
 def _spread(spatial: Sequence[Size], window: Sequence[Size], strides: Steps, dilations: Steps) -> list[Size]:
@@ -133,9 +189,22 @@ def _conv_transpose(x: Array, filters: Array, *, strides: Steps, dilations: Step
     return np.asarray(result, x.dtype)
 
 
+def _conv_transpose_gradient(g: Any, result: Any, x: Any, filters: Any, **steps: Any) -> Any:
+    groups = steps["groups"]
+    return (
+        lambda: conv(g, _swapped(filters, groups), padding=((0, 0),) * (x.ndim - 2), **steps),
+        lambda: _swapped(_filter_gradient(g, x, filters.shape[:-2], **steps), groups),
+    )
+
+
 # Adds each pixel times the filters (laid out as for `conv`) into its window. Nothing is cropped.
 conv_transpose = define(
-    "conv_transpose", _conv_transpose_type, _conv_transpose, cost=_conv_cost, rows=leading_rows
+    "conv_transpose",
+    _conv_transpose_type,
+    _conv_transpose,
+    cost=_conv_cost,
+    rows=leading_rows,
+    gradient=_conv_transpose_gradient,
 )
 
 Pooling = Literal["max", "sum"]
@@ -163,5 +232,22 @@ def _pool(
     return np.asarray(result, x.dtype)
 
 
+def _pool_gradient(
+    g: Any, result: Any, x: Any, *, reduce: Pooling, window: Steps, padding: Padding, **steps: Steps
+) -> Any:
+    """Each window's share goes to its first maximum, or to all of its pixels."""
+    counts, taps = g.shape[1:-1], math.prod(window)
+    shares, filters = g[..., None], np.ones((*window, 1, 1), g.dtype)
+    if reduce == "max":
+        pixels = np.stack(list(_taps(_padded(x, padding, -np.inf), window, counts, **steps)), -1)
+        shares = np.where(argmax(pixels, axis=-1, keepdims=True) == np.arange(taps), shares, 0)
+        filters = np.eye(taps, dtype=g.dtype).reshape(*window, taps, 1)
+    # Channels join the batch, so that their number need not be static.
+    batch, channels = x.shape[0], x.shape[-1]
+    images = reshape(np.moveaxis(shares, -2, 1), batch * channels, *counts, filters.shape[-2])
+    spread = _unpadded(conv_transpose(images, filters, groups=1, **steps), x.shape[1:-1], padding)
+    return np.moveaxis(reshape(spread, batch, channels, *x.shape[1:-1]), 1, -1)
+
+
 # Padding never wins a maximum, and adds nothing to a sum.
-pool = define("pool", _pool_type, _pool, rows=leading_rows)
+pool = define("pool", _pool_type, _pool, rows=leading_rows, gradient=_pool_gradient)
