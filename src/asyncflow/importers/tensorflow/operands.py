@@ -1,0 +1,171 @@
+"""What converters ask of their inputs: ranks, sizes and constants."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend.tracer import Tracer, as_operand, type_of
+from asyncflow.importers.tensorflow.model import Tensor
+from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.ir import INT64, STRING, Array, DType, Shape, Value, dims
+from asyncflow.ops.guards import ensure
+from asyncflow.ops.indexing import END
+from asyncflow.ops.rules import axis_of
+
+INT32: DType = np.dtype(np.int32)
+FLOAT32: DType = np.dtype(np.float32)
+
+
+def symbolic_shape(x: Tensor) -> Shape | None:
+    return Value(type_of(x)).tensor.shape
+
+
+def is_ranked(x: Tensor) -> bool:
+    return symbolic_shape(x) is not None
+
+
+def rank_of(x: Tensor) -> int:
+    shape = symbolic_shape(x)
+    if shape is None:
+        raise Unsupported("an input's rank is unknown; export the model with a shape for each of its inputs")
+    return len(shape)
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """`x`, which the op requires to have this rank."""
+    if not is_ranked(x):
+        return ops.ensure_shape(x, *[-1] * rank)
+    if x.ndim != rank:
+        raise ValueError(f"expected rank {rank}, got {type_of(x)}")
+    return x
+
+
+def with_shape(x: Tensor, sizes: Sequence[Any] | None) -> Tensor:
+    """`x`, checked to have these sizes unless its type says so. None allows any."""
+    if sizes is None:
+        return x
+    x = with_rank(x, len(sizes))
+    wanted = [-1 if want is None or _same(want, have) else want for want, have in zip(sizes, x.shape)]
+    return x if all(_same(want, -1) for want in wanted) else ops.ensure_shape(x, *wanted)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tracer) and isinstance(b, Tracer):
+        return a.value is b.value
+    return not (isinstance(a, Tracer) or isinstance(b, Tracer)) and bool(a == b)
+
+
+def is_constant(*values: Tensor) -> bool:
+    return not any(isinstance(value, Tracer) for value in values)
+
+
+def constant(x: Tensor, what: str) -> Array:
+    if not is_constant(x):
+        raise Unsupported(f"{what} must be a constant")
+    return np.asarray(x)
+
+
+def constant_int(x: Tensor, what: str) -> int:
+    return int(constant(x, what).item())
+
+
+def constant_ints(x: Tensor, what: str) -> tuple[int, ...]:
+    return tuple(constant(x, what).ravel().tolist())
+
+
+def constant_axis(axis: Tensor, x: Tensor) -> int:
+    """An axis of `x`, counted from the start if its rank is known."""
+    given = constant_int(axis, "the axis")
+    return axis_of(given, x.ndim) if is_ranked(x) else given
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    x = as_operand(x)
+    if x.dtype != dtype:
+        return ops.cast(x, dtype=dtype)
+    return Tracer(x.tracing, x.value) if isinstance(x, Tracer) else x
+
+
+def like(number: Any, x: Tensor) -> Array:
+    """A number in the dtype of `x`. NumPy would widen a narrow float that meets a Python number."""
+    return np.array(number, x.dtype)
+
+
+def zero(dtype: DType) -> Array:
+    return np.array(b"", object) if dtype == STRING else np.zeros((), dtype)
+
+
+def scalar(x: Tensor) -> Tensor:
+    """The one element of `x`."""
+    return x if symbolic_shape(x) == () else ops.reshape(x)
+
+
+def integer(x: Tensor) -> Any:
+    """The one element of `x`, as an int if it is known, and otherwise as an int64 scalar."""
+    x = cast(scalar(x), INT64)
+    return x if isinstance(x, Tracer) else int(x)
+
+
+def length_is_known(vector: Tensor) -> bool:
+    shape = symbolic_shape(vector)
+    return shape is not None and all(isinstance(size, int) for size in shape)
+
+
+def integers(vector: Tensor, count: int | None = None) -> list[Any]:
+    """The elements of a short tensor, such as a shape, each as `integer` gives it."""
+    if is_constant(vector):
+        return list(np.ravel(vector).tolist())
+    if not length_is_known(vector):
+        if count is None:
+            raise Unsupported("the length of a shape is unknown; export the model with shapes for its inputs")
+        vector = ops.reshape(vector, count)
+    flat = vector if vector.ndim == 1 else ops.reshape(vector, -1)
+    return [integer(ops.take(flat, at, axis=0)) for at in range(flat.shape[0])]
+
+
+def vector(items: Iterable[Any], dtype: DType = INT64) -> Tensor:
+    """The inverse of `integers`."""
+    parts = [ops.reshape(cast(item, dtype), 1) for item in items]
+    return ops.concatenate(*parts, axis=0) if parts else np.zeros(0, dtype)
+
+
+def size_along(x: Tensor, axis: int) -> Any:
+    return x.shape[axis] if is_ranked(x) else ops.dim(x, axis=axis)
+
+
+def product(sizes: Iterable[Any]) -> Any:
+    total: Any = 1
+    for size in sizes:
+        total = size if _same(total, 1) else total * size
+    return total
+
+
+def sliced(x: Tensor, axis: int, start: Any = 0, stop: Any = END) -> Tensor:
+    return ops.slice_axis(x, start, stop, axis=axis, step=1)
+
+
+def filled(value: Tensor, sizes: Sequence[Any]) -> Tensor:
+    return ops.broadcast_to(value, *sizes)
+
+
+def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`x`, or a failure at run time unless `condition` is true everywhere."""
+    if is_constant(condition) and np.all(condition):
+        return x
+    return ensure(x, condition, message=message)
+
+
+def is_nonnegative(x: Any) -> bool:
+    """Whether every element is known to be at least zero."""
+    if is_constant(x):
+        return bool(np.all(np.asarray(x) >= 0))
+    sizes = x.value.sizes
+    known = sizes is not None and all(size is not None and dims.is_nonnegative(size) for size in sizes.flat)
+    return known or x.dtype.kind == "u"
+
+
+def nonnegative(indices: Tensor, what: str = "an index") -> Tensor:
+    """TensorFlow refuses the negative indices that NumPy counts from the end."""
+    return indices if is_nonnegative(indices) else checked(indices, indices >= 0, f"{what} is negative")

@@ -1,0 +1,102 @@
+"""From a model's entry points to a program."""
+
+from collections.abc import Iterable, Mapping
+
+from asyncflow.errors import Error, UnsupportedError
+from asyncflow.frontend.tracer import Tracer
+from asyncflow.frontend.tracing import Tracing
+from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
+from asyncflow.importers.tensorflow.model import Entry, Function
+from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
+from asyncflow.importers.tensorflow.resources import dereferenced
+from asyncflow.importers.tensorflow.schedule import needed, roots
+from asyncflow.ir import Array, Leaf, Node, Parameter, Program, Signature, Trace
+from asyncflow.ir.dtypes import frozen
+
+import numpy as np
+
+# Attributes that hold functions which run when their node does.
+_CALLEES = ("f", "then_branch", "else_branch", "branches", "cond", "body")
+_OUTSIDE_WORLD = frozenset({
+    "EagerPyFunc", "ImmutableConst", "MatchingFiles", "MergeV2Checkpoints", "PyFunc", "PyFuncStateless",
+    "Restore", "RestoreSlice", "Save", "SaveSlices", "SaveV2", "WriteFile",
+})  # fmt: skip
+# These have converters, which work only while the model is being initialised.
+_INITIALISERS_ONLY = frozenset({"ReadFile", "RestoreV2"})
+
+
+def build_program(conversion: Conversion, entries: Mapping[str, Entry]) -> Program:
+    """Traces each entry. Variables and tables that none of them writes are constants."""
+    while True:
+        written = _written(conversion)
+        signatures: dict[str, Signature] = {}
+        failures: list[Error] = []
+        for name, entry in entries.items():
+            try:
+                signatures[name] = Signature((_traced(conversion, name, entry),), entry.attributes)
+            except Error as error:
+                failures.append(error)
+        # Otherwise something that was folded as a constant has turned out not to be one.
+        if _written(conversion) == written:
+            break
+    if failures:
+        raise _explained(conversion, entries.values(), failures)
+    return Program(signatures)
+
+
+def _written(conversion: Conversion) -> int:
+    return sum(handle.is_written for handle in conversion.handles.values())
+
+
+def _traced(conversion: Conversion, name: str, entry: Entry) -> Trace:
+    tracing = Tracing(name)
+    with tracing.active(), conversion.blaming(f"the signature '{name}'"):
+        arguments = [tracing.parameter(type) for type in entry.inputs.values()]
+        results = [dereferenced(result) for result in conversion.call(entry.function, arguments)]
+        for output, result in zip(entry.outputs, results):
+            if not isinstance(result, Tracer | np.ndarray):
+                raise Unsupported(f"its output '{output}' is a resource or a variant, not an array")
+        graph = tracing.finish(results)
+    parameters = tuple(Parameter(key, default=_default(entry.defaults.get(key))) for key in entry.inputs)
+    return Trace(graph, parameters, Node("dict", (Leaf(),) * len(entry.outputs), entry.outputs))
+
+
+def _default(value: Array | None) -> tuple[Array] | None:
+    return None if value is None else (frozen(value),)
+
+
+def _explained(conversion: Conversion, entries: Iterable[Entry], failures: list[Error]) -> Error:
+    """One error for all that is unsupported. An op in a branch that can't run is no obstacle by itself."""
+    if not any(isinstance(failure, UnsupportedError) for failure in failures):
+        return failures[0]
+    missing = {failure.op for failure in failures if isinstance(failure, MissingOp)}
+    missing |= _missing_ops(entry.function for entry in entries)
+    refused = missing & (_OUTSIDE_WORLD | _INITIALISERS_ONLY)
+    lines = [str(failure) for failure in failures if type(failure) is UnsupportedError]
+    if missing - refused:
+        lines.append(f"{conversion.file}: these ops are not supported: {', '.join(sorted(missing - refused))}")
+    if refused:
+        lines.append(
+            f"{conversion.file}: these ops use files or call Python, which a model may not do: "
+            f"{', '.join(sorted(refused))}"
+        )
+    remedy = "Export the model without that part, and do its work in an @af.function or an @af.op"
+    return UnsupportedError(".\n".join([*dict.fromkeys(lines), *[remedy] * bool(missing)]))
+
+
+def _missing_ops(functions: Iterable[Function]) -> set[str]:
+    waiting, seen, used = list(functions), set(), set()
+    while waiting:
+        function = waiting.pop()
+        if function in seen:
+            continue
+        seen.add(function)
+        try:
+            for node in needed(function.nodes, roots(function), frozenset(function.parameters)).values():
+                used.add(node.op)
+                for callee in (node.attributes.get(name) for name in _CALLEES):
+                    callees = callee if isinstance(callee, tuple) else [callee]
+                    waiting += (item for item in callees if isinstance(item, Function))
+        except (ValueError, Unsupported):
+            continue  # That fault is reported when the missing ops are out of the way.
+    return used - (all_converters().keys() - _INITIALISERS_ONLY)

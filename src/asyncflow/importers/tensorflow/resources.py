@@ -1,0 +1,103 @@
+"""Variables and tables. Their handles are resolved at import, so none is left in the program."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend.tracing import current_tracing
+from asyncflow.importers.tensorflow.model import Tensor
+from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.ir import Array, Resource, TensorType, tensor
+from asyncflow.ir.dtypes import frozen
+from asyncflow.ir.types import conflicts
+from asyncflow.ops.registry import RECORDER
+from asyncflow.ops.state import Update
+
+
+class Handle:
+    """A resource. Outside a trace the model is being initialised, and ops act on it at once."""
+
+    def __init__(self, resource: Resource) -> None:
+        self._resource = resource
+        # The steps that restore and initialise it. They run only if a signature uses it.
+        self.steps: deque[Callable[[], Any]] = deque()
+        self.has_value = False
+        # Until a signature is seen to write it, it is taken to be constant.
+        self.is_written = False
+
+    @property
+    def resource(self) -> Resource:
+        """The resource, initialised."""
+        token = RECORDER.set(None)
+        try:
+            while self.steps:
+                self.steps.popleft()()
+        finally:
+            RECORDER.reset(token)
+        return self._resource
+
+    def for_writing(self) -> Resource:
+        resource = self.resource
+        self.has_value = True
+        self.is_written |= current_tracing() is not None
+        return resource
+
+    def for_reading(self) -> Resource:
+        resource = self.resource
+        if not self.has_value:
+            raise Unsupported(
+                f"the {resource.kind} '{resource.name}' has no value in this file; "
+                "export a SavedModel, or freeze the graph"
+            )
+        return resource
+
+
+class Variable(Handle):
+    def __init__(self, name: str, type: TensorType, is_reference: bool) -> None:
+        sizes = [size if isinstance(size, int) else 0 for size in type.shape or ()]
+        blank = np.array(b"", object) if type.dtype.hasobject else np.zeros((), type.dtype)
+        super().__init__(Resource("variable", (type,), (np.broadcast_to(blank, sizes),), name))
+        # TensorFlow 1's kind, which any op may take in place of its value.
+        self.is_reference = is_reference
+
+    def read(self) -> Tensor:
+        resource = self.for_reading()
+        return ops.variable_read(resource=resource) if self.is_written else resource.state[0]
+
+    def write(self, value: Tensor, combine: Update = "set") -> Tensor:
+        if combine != "set":
+            self.for_reading()
+        resource = self.for_writing()
+        if current_tracing() is None and combine == "set":
+            _restore(resource, value)
+            return value
+        return ops.variable_assign(value, resource=resource, combine=combine)
+
+
+def _restore(resource: Resource, value: Array) -> None:
+    declared, given = resource.types[0], TensorType(value.shape, value.dtype)
+    if declared.dtype != given.dtype:
+        raise ValueError(f"the variable '{resource.name}' is {declared}, but its saved value is {given}")
+    if conflicts(declared, given):
+        # Old graphs write an unknown shape as a scalar's, and an assignment may skip the check.
+        if declared.shape != ():
+            raise ValueError(f"the variable '{resource.name}' is {declared}, but its saved value is {given}")
+        resource.types = (tensor(None, given.dtype),)
+    resource.state = (frozen(value),)
+
+
+class Table(Handle):
+    def __init__(self, name: str, keys: TensorType, values: TensorType, is_mutable: bool) -> None:
+        row = [size for size in values.shape or () if isinstance(size, int)]
+        empty = frozen(np.empty(0, keys.dtype)), frozen(np.empty((0, *row), values.dtype))
+        super().__init__(Resource("table", (keys, values), empty, name))
+        self.has_value = self.is_mutable = is_mutable
+        # The keys that mark the free slots of a dense table's saved form.
+        self.reserved_keys: list[Any] = []
+
+
+def dereferenced(value: Tensor) -> Tensor:
+    return value.read() if isinstance(value, Variable) and value.is_reference else value

@@ -1,0 +1,56 @@
+"""Which nodes a function needs, and in what order."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
+
+from asyncflow.importers.tensorflow.model import Edge, Function, Node
+
+# An op of our own that hands on its inputs untouched. Rewritten nodes become this, and so keep their names.
+FORWARD = "<forward>"
+
+
+def sources(node: Node, fed: frozenset[Edge]) -> Iterator[str]:
+    """The nodes that must run before `node`. A node that is fed counts as having run."""
+    yield from (edge.node for edge in node.inputs if edge not in fed)
+    yield from (name for name in node.after if Edge(name) not in fed)
+
+
+def roots(function: Function) -> list[str]:
+    fed = frozenset(function.parameters)
+    return list(sources(Node("", "", function.results, after=function.effects), fed))
+
+
+def needed(nodes: Mapping[str, Node], names: Iterable[str], fed: frozenset[Edge]) -> dict[str, Node]:
+    """The named nodes and all that they depend on, in the order of `nodes`."""
+    waiting, seen = list(names), set()
+    while waiting:
+        name = waiting.pop()
+        if name not in seen:
+            if name not in nodes:
+                raise ValueError(f"the graph refers to a node '{name}' that it doesn't have")
+            seen.add(name)
+            waiting += sources(nodes[name], fed)
+    return {name: node for name, node in nodes.items() if name in seen}
+
+
+def in_order(nodes: Mapping[str, Node], fed: frozenset[Edge]) -> list[Node]:
+    """Each node after its sources, and otherwise as early as in the file, which is the program's order."""
+    listed = list(nodes.values())
+    unmet = [0] * len(listed)
+    users: dict[str, list[int]] = {name: [] for name in nodes}
+    for position, node in enumerate(listed):
+        for name in sources(node, fed):
+            users[name].append(position)
+            unmet[position] += 1
+    ready = [position for position, count in enumerate(unmet) if not count]
+    ordered = []
+    while ready:
+        ordered.append(listed[heapq.heappop(ready)])
+        for position in users[ordered[-1].name]:
+            unmet[position] -= 1
+            if not unmet[position]:
+                heapq.heappush(ready, position)
+    if len(ordered) < len(listed):
+        stuck = next(node for node, count in zip(listed, unmet) if count)
+        raise ValueError(f"the node '{stuck.name}' depends on a cycle that is not a loop")
+    return ordered

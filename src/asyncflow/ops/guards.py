@@ -1,0 +1,36 @@
+"""A check that belongs to one value."""
+
+import numpy as np
+
+from asyncflow.ir import BOOL, Array, Op, TensorType, Value
+from asyncflow.ops.registry import define
+from asyncflow.ops.rules import require
+
+
+def _ensure_type(x: Value, condition: Value, *, message: str) -> TensorType:
+    require(condition.dtype == BOOL, f"the condition must be bool, not {condition.type}")
+    return x.tensor
+
+
+def _ensure(x: Array, condition: Array, *, message: str) -> Array:
+    if not np.asarray(condition).all():
+        raise ValueError(message)
+    return x
+
+
+def _ensure_rows(op: Op, index: int, axis: int) -> int | None:
+    """A condition's rows are those of `x` where their sizes are the same."""
+    same = op.operands[index].shape[: axis + 1] == op.result.shape[: axis + 1]
+    return axis if same else None
+
+
+# `x`, or a failure unless the condition is true everywhere. Unlike `check`, it is pure: it fails only what
+# depends on it, and doesn't run if nothing does.
+ensure = define(
+    "ensure",
+    _ensure_type,
+    _ensure,
+    sizes=lambda x, condition, *, message: x.sizes,
+    rows=_ensure_rows,
+    gradient=lambda g, result, x, condition, *, message: g,
+)
