@@ -1,0 +1,8 @@
+"""Reads ONNX models.
+
+`model` makes the signature, `graphs` walks the nodes, and `converters` says what each op means.
+"""
+
+from asyncflow.importers.onnx.model import convert, read
+
+__all__ = ["convert", "read"]

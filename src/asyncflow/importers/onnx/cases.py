@@ -1,0 +1,95 @@
+"""Turns what a converter needs now, but the model gives only at run time, into a choice among cases."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.errors import FormatError, TraceError, UnsupportedError
+from asyncflow.frontend import control
+from asyncflow.frontend.tracer import Tracer, type_of
+from asyncflow.importers.onnx.values import integers, is_static, runnable, vector_of
+from asyncflow.ir import Type
+from asyncflow.ir.types import loosened
+from asyncflow.ops.builder import RULE_ERRORS
+from asyncflow.ops.rules import axes_of
+
+# An array whose rank the model leaves open may have this many axes, at an op that depends on the rank.
+MAX_OPEN_RANK = 6
+# Enough for any order of the axes of a rank-6 array.
+MAX_CASES = 720
+
+# What a converter raises about inputs that don't fit it.
+MISFITS = (TraceError, ZeroDivisionError, *RULE_ERRORS)
+
+Case = Callable[[], Sequence[Any]]
+
+
+class _NoTypesYet(Exception):
+    pass
+
+
+def choose(index: Any, cases: Sequence[Case], otherwise: str | None = None) -> Sequence[Any]:
+    """The results of `cases[index]`. An index past the end fails, with the message `otherwise`.
+
+    A case that doesn't fit its inputs fails only if it is chosen.
+    """
+    types: list[Type] = []
+    errors: dict[int, Exception] = {len(cases): ValueError(otherwise)}
+
+    def branch(at: int) -> Any:
+        try:
+            if at not in errors:
+                results = [runnable(result) for result in cases[at]()]
+                types[:] = [loosened(type_of(result)) for result in results]
+                return results
+        except (*MISFITS, FormatError) as error:
+            errors[at] = error
+            if not types:
+                raise _NoTypesYet from None
+        return list(ops.fail(index, message=str(errors[at]), results=tuple(types), op="choice"))
+
+    count = len(cases) + (otherwise is not None)
+    # A failing case borrows its result types from one that fits, which has to be traced before it.
+    for first in range(len(cases)):
+        order = [*range(first, count), *range(first)]
+        try:
+            position = (np.minimum(index, count - 1) - first) % count if first else index
+            results: Sequence[Any] = control.switch(position, [partial(branch, at) for at in order])
+            return results
+        except _NoTypesYet:
+            continue
+    raise errors[len(cases) - 1]
+
+
+def with_rank(x: Tracer, convert: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
+    """`convert(x)`, for each rank that `x` may have."""
+
+    def case(rank: int) -> Sequence[Any]:
+        return convert(ops.ensure_shape(x, *[-1] * rank))
+
+    cases = [partial(case, rank) for rank in range(MAX_OPEN_RANK + 1)]
+    remedy = (
+        f"an array of undeclared rank may have at most {MAX_OPEN_RANK} axes; give the model's inputs shapes"
+    )
+    return choose(ops.dim(ops.shape(x), axis=0), cases, remedy)
+
+
+def with_axes(axes: Any, rank: int, convert: Callable[[tuple[int, ...]], Any]) -> Any:
+    """`convert(axes)`, with the axes static, counted from the front, and in ascending order."""
+    given = integers(axes, "the axes")
+    if is_static(*given):
+        return convert(tuple(sorted(axes_of(dict.fromkeys(given), rank))))
+    if not 0 < math.comb(rank, len(given)) <= MAX_CASES:
+        raise UnsupportedError(f"{len(given)} of {rank} axes can't be chosen at run time; make them constant")
+    options = list(itertools.combinations(range(rank), len(given)))
+    wanted = vector_of(given)
+    wanted = ops.sort(np.where(wanted < 0, wanted + rank, wanted), axis=0)
+    matches = ops.reduce_all(wanted == np.array(options), axes=(1,), keepdims=False)
+    index = ops.argmax(ops.concatenate(matches, np.array([True]), axis=0), axis=0, keepdims=False)
+    cases = [partial(lambda option: [convert(option)], option) for option in options]
+    return choose(index, cases, f"the axes repeat, or are out of range for rank {rank}")[0]

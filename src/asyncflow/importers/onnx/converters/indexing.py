@@ -1,0 +1,147 @@
+"""Ops that pick, place and order elements."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend import control
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.importers import layers
+from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.values import along, integer, is_size, is_static, part, positions, static
+from asyncflow.ir import INT64
+from asyncflow.ops.rules import axis_of, require
+
+_COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@converts("Gather")
+def gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    return ops.take(x, indices, axis=axis)
+
+
+@converts("GatherElements")
+def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    # Along the other axes, the indices may cover only the start of `x`.
+    for other in range(x.ndim):
+        if other != axis_of(axis, x.ndim) and not is_size(x.shape[other] == indices.shape[other], 1):
+            x = part(x, 0, indices.shape[other], other)
+    return ops.ensure_shape(ops.take_along_axis(x, indices, axis=axis), *indices.shape)
+
+
+def _coordinates(indices: Any) -> list[Any]:
+    count = static(indices.shape[-1], "the last size of the indices")
+    return [ops.take(indices, at, axis=-1) for at in range(count)]
+
+
+@converts("GatherND")
+def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+    batch = [along(ops.iota(indices.shape[axis]), axis, indices.ndim - 1) for axis in range(batch_dims)]
+    picks = [*batch, *_coordinates(indices)]
+    if len(picks) > batch_dims:
+        return ops.gather(x, *picks)
+    whole = ops.expand_dims(x, axes=tuple(range(batch_dims, indices.ndim - 1)))
+    return ops.broadcast_to(whole, *indices.shape[:-1], *x.shape[batch_dims:])
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none") -> Any:
+    picks = [indices if at == axis_of(axis, x.ndim) else positions(indices, at) for at in range(x.ndim)]
+    return ops.scatter(x, updates, *picks, combine=chosen(_COMBINES, reduction, "reduction"))
+
+
+@converts("ScatterND")
+def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    # A new leading axis lets indices of no coordinates stand for the whole array.
+    first = ops.broadcast_to(np.int64(0), *indices.shape[:-1])
+    combine = chosen(_COMBINES, reduction, "reduction")
+    if coordinates := _coordinates(indices):
+        return ops.scatter(x, updates, *coordinates, combine=combine)
+    return ops.squeeze(ops.scatter(ops.expand_dims(x, axes=(0,)), updates, first, combine=combine), axes=(0,))
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    cache: Any, update: Any, starts: Any = None, *, axis: int = -2, mode: str = "linear"
+) -> Any:
+    axis = axis_of(axis, cache.ndim)
+    picks = [along(ops.iota(update.shape[at]), at, axis + 1) for at in range(axis + 1)]
+    if starts is not None:
+        picks[axis] = picks[axis] + along(starts, 0, axis + 1)
+    if chosen({"linear": False, "circular": True}, mode, "mode"):
+        picks[axis] = picks[axis] % cache.shape[axis]
+    return ops.scatter(cache, update, *picks, combine="set")
+
+
+@converts("NonZero")
+def nonzero(x: Any) -> Any:
+    flags = x != b"" if x.dtype.hasobject else astype(x, bool)
+    return ops.transpose(ops.argwhere(ops.reshape(flags, 1) if x.ndim == 0 else flags), axes=(1, 0))
+
+
+@converts("Compress")
+def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
+    x = ops.reshape(x, -1) if axis is None else x
+    condition = part(condition, 0, ops.dim(x, axis=axis or 0))
+    return ops.take(x, ops.reshape(ops.argwhere(condition), -1), axis=axis or 0)
+
+
+@converts("OneHot")
+def one_hot(node: Node, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+    indices, depth = astype(indices, INT64), integer(depth)
+    if node.opset >= 11:
+        indices = np.where(indices < 0, indices + depth, indices)
+    return layers.one_hot(indices, depth, ops.take(values, 1, axis=0), ops.take(values, 0, axis=0), axis)
+
+
+@converts("TopK")
+def top_k(x: Any, given: Any = None, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: int = 1) -> Any:
+    count = k if given is None else integer(given)
+    fits, message = (
+        (count >= 0) & (count <= ops.dim(x, axis=axis)),
+        "k must be from 0 to the size of the axis",
+    )
+    if is_static(fits):
+        require(fits, message)
+    else:
+        x = control.after(x, control.check(fits, message))
+    sizes = [count if at == axis_of(axis, x.ndim) else -1 for at in range(x.ndim)]
+    return [ops.ensure_shape(result, *sizes) for result in layers.top_k(x, count, axis, bool(largest))]
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
+    steps, ends = positions(x, time_axis), along(astype(lengths, INT64), batch_axis, x.ndim)
+    return ops.take_along_axis(x, np.where(steps < ends, ends - 1 - steps, steps), axis=time_axis)
+
+
+@converts("Unique")
+def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
+    if axis is None:
+        x, axis = ops.reshape(x, -1), 0
+    others = [at for at in range(x.ndim) if at != axis_of(axis, x.ndim)]
+    count, width = x.shape[axis], layers.element_count([x.shape[at] for at in others])
+    rows = ops.reshape(ops.transpose(layers.widened(x), axes=(axis % x.ndim, *others)), count, width)
+
+    # Stable sorts, from the last column to the first, put the rows in dictionary order.
+    def sort_by(column: Any, order: Any) -> tuple[Any, Any, Any]:
+        keys = ops.take(ops.take(rows, column, axis=1), order, axis=0)
+        return column > 0, (column - 1, ops.take(order, ops.argsort(keys, axis=0), axis=0)), ()
+
+    if is_size(width, 1):
+        order = ops.argsort(ops.reshape(rows, count), axis=0)
+    else:
+        _, order = control.loop(width > 0, sort_by, (width - 1, ops.iota(count)), 1)[0]
+    ordered, places = ops.take(rows, order, axis=0), ops.iota(count)
+    changes = ordered != ops.take(ordered, places - 1, axis=0)
+    is_first = ops.reduce_any(changes, axes=(1,), keepdims=False) | (places == 0)
+    starts = ops.reshape(ops.argwhere(is_first), -1)
+    firsts = ops.take(order, starts, axis=0)
+    counts = part(ops.pad(starts, astype(count, INT64), 0, 1, mode="constant"), 1, ops.indexing.END) - starts
+    inverse = ops.take(ops.cumsum(astype(is_first, INT64), axis=0) - 1, ops.argsort(order, axis=0), axis=0)
+    if not sorted:
+        arrival = ops.argsort(firsts, axis=0)
+        firsts, counts = ops.take(firsts, arrival, axis=0), ops.take(counts, arrival, axis=0)
+        inverse = ops.take(ops.argsort(arrival, axis=0), inverse, axis=0)
+    return ops.take(x, firsts, axis=axis), firsts, inverse, counts

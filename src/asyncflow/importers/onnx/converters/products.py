@@ -1,0 +1,33 @@
+"""Matrix products."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.importers.onnx.registry import converts
+from asyncflow.ir.dtypes import is_float
+
+
+@converts("MatMul")
+def matmul(a: Any, b: Any) -> Any:
+    vectors = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
+    a = ops.expand_dims(a, axes=(0,)) if a.ndim == 1 else a
+    b = ops.expand_dims(b, axes=(1,)) if b.ndim == 1 else b
+    return ops.squeeze(ops.matmul(a, b), axes=vectors) if vectors else ops.matmul(a, b)
+
+
+@converts("Gemm", widens=True)
+def gemm(
+    a: Any, b: Any, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+) -> Any:
+    result = ops.matmul(np.swapaxes(a, -1, -2) if transA else a, np.swapaxes(b, -1, -2) if transB else b)
+    result = _scaled(result, alpha)
+    return astype(result if c is None or beta == 0 else result + _scaled(c, beta), a.dtype)
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    if factor == 1:
+        return x
+    return x * (int(factor) if factor.is_integer() and not is_float(x.dtype) else factor)

@@ -1,0 +1,243 @@
+"""Walks a graph's nodes, tracing each through its converter or its function body."""
+
+from __future__ import annotations
+
+import heapq
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from asyncflow.errors import Error, FormatError, Location, UnsupportedError
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.frontend.tracer import Tracer, type_of
+from asyncflow.frontend.tracing import located
+from asyncflow.importers import layers
+from asyncflow.importers.onnx import tensors
+from asyncflow.importers.onnx.cases import MISFITS, with_rank
+from asyncflow.importers.onnx.functions import Functions, domain_of, opsets_of, subgraphs_of
+from asyncflow.importers.onnx.registry import Converter, Node, converter_for
+from asyncflow.importers.onnx.values import Items, is_unranked, runnable
+from asyncflow.ir import TensorType, Type
+from asyncflow.ir.dtypes import as_array
+
+# Hints from the first opsets, which never changed a result.
+_IGNORED_ATTRIBUTES = ("consumed_inputs",)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the nodes of one graph or function body can see."""
+
+    file: str
+    path: Path | None
+    functions: Functions
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Any]
+    # Inside a function: the attributes that its caller gave, and the node that errors are blamed on.
+    attributes: Mapping[str, Any] | None = None
+    caller: str | None = None
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it traces its nodes into the current graph, and returns its outputs."""
+
+    graph: onnx.GraphProto
+    scope: Scope
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        constants = initialisers_of(self.graph, self.scope.path)
+        names = [value.name for value in self.graph.input]
+        if len(names) != len(arguments):
+            names = [name for name in names if name not in constants]
+        if len(names) != len(arguments):
+            raise ValueError(f"its graph takes {len(names)} inputs, and is given {len(arguments)}")
+        return trace_graph(self.graph, self.scope, constants | dict(zip(names, arguments)))
+
+
+class NodeError(FormatError):
+    """A node doesn't fit its inputs. The message names it."""
+
+
+def initialisers_of(graph: onnx.GraphProto, path: Path | None) -> dict[str, Any]:
+    dense = {proto.name: tensors.array_of(proto, path) for proto in graph.initializer}
+    return dense | {p.values.name: tensors.dense_array_of(p, path) for p in graph.sparse_initializer}
+
+
+def trace_graph(graph: onnx.GraphProto, outer: Scope, given: dict[str, Any]) -> list[Any]:
+    scope = replace(outer, values=outer.values.new_child(dict(given)))
+    return _trace_nodes(graph.node, [value.name for value in graph.output], scope)
+
+
+def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope) -> list[Any]:
+    for node in _in_order(nodes):
+        name = scope.caller or f"{node.op_type} {node.name or next(iter(node.output), '')}"
+        location = Location(scope.file, 0, name)
+        try:
+            with located(location):
+                inputs = [_value(input, scope) if input else None for input in node.input]
+                results = _trace_node(node, inputs, scope, name)
+            if any(node.output[len(results) :]):
+                raise ValueError(f"it gives {len(results)} outputs, not {len(node.output)}")
+        except NodeError:
+            raise
+        except (Error, *MISFITS) as error:
+            kind = UnsupportedError if isinstance(error, UnsupportedError) else NodeError
+            reason = str(error)
+            raise kind(reason if reason.startswith(scope.file) else f"{location}: {reason}") from error
+        scope.values.update(zip(node.output, results))
+    return [_value(name, scope) for name in outputs]
+
+
+def _value(name: str, scope: Scope) -> Any:
+    if name not in scope.values:
+        raise FormatError(f"nothing in the model computes '{name}'")
+    return scope.values[name]
+
+
+def _names_used(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in subgraphs_of(node):
+        own = {value.name for values in (graph.input, graph.initializer) for value in values}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [value.name for value in graph.output]
+        used += [name for inner in graph.node for name in _names_used(inner)]
+        yield from (name for name in used if name not in own)
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The file's order, but each node after those that it needs: graph editors leave nodes unsorted."""
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    users: list[list[int]] = [[] for _ in nodes]
+    waiting = []
+    for at, node in enumerate(nodes):
+        needed = {makers[name] for name in _names_used(node) if name in makers}
+        waiting.append(len(needed))
+        for maker in needed:
+            users[maker].append(at)
+    ready = [at for at, count in enumerate(waiting) if not count]
+    while ready:
+        at = heapq.heappop(ready)
+        yield nodes[at]
+        for user in users[at]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, user)
+    for node, count in zip(nodes, waiting):
+        if count:
+            raise FormatError(f"the node '{node.name or node.op_type}' is part of a cycle, or follows one")
+
+
+def _trace_node(node: onnx.NodeProto, inputs: list[Any], scope: Scope, name: str) -> Sequence[Any]:
+    domain = domain_of(node)
+    opset = scope.opsets.get(domain, 1)
+    attributes = dict(_attributes(node.attribute, scope))
+    converter = converter_for(domain, node.op_type, opset)
+    function = scope.functions.local(node)
+    if function is not None and converter is None:
+        return _trace_function(function, inputs, attributes, scope, scope.caller)
+    if converter is not None:
+        return _convert(converter, Node(opset, tuple(map(bool, node.output))), inputs, attributes)
+    types: list[Type | None] = [None if value is None else type_of(runnable(value)) for value in inputs]
+    body, defaults = scope.functions.standard(_resolved(node, scope), opset, types)
+    attributes = dict(_attributes(defaults, scope)) | attributes
+    return _trace_function(body, inputs, attributes, scope, name)
+
+
+def _trace_function(
+    function: onnx.FunctionProto, inputs: list[Any], given: dict[str, Any], outer: Scope, caller: str | None
+) -> list[Any]:
+    values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+    attributes = dict(_attributes(function.attribute_proto, outer)) | given
+    opsets = {**outer.opsets, **opsets_of(function)}
+    scope = replace(outer, opsets=opsets, values=ChainMap(values), attributes=attributes, caller=caller)
+    made = {*values, *(name for node in function.node for name in node.output)}
+    results = _trace_nodes(function.node, [name for name in function.output if name in made], scope)
+    remaining = iter(results)
+    return [next(remaining) if name in made else None for name in function.output]
+
+
+def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
+    """The node, with the attributes that it takes from its function's caller written out."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    copy = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            copy.attribute.append(attribute)
+        elif (value := (scope.attributes or {}).get(attribute.ref_attr_name)) is not None:
+            copy.attribute.append(onnx.helper.make_attribute(attribute.name, value, attr_type=attribute.type))
+    return copy
+
+
+def _convert(converter: Converter, node: Node, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
+    known = attributes.keys() if converter.attributes is None else converter.attributes
+    for unknown in attributes.keys() - known:
+        raise UnsupportedError(f"the attribute '{unknown}' is not supported at opset {node.opset}")
+    try:
+        return _apply(converter, node, inputs, attributes)
+    except (*MISFITS, UnsupportedError):
+        # Most converters work whatever the rank, so only those that turn out to need it pay for the cases.
+        at = next((at for at, value in enumerate(inputs) if is_unranked(value)), None)
+        if at is None:
+            raise
+
+    def with_input(ranked: Any) -> list[Any]:
+        results = _convert(converter, node, [*inputs[:at], ranked, *inputs[at + 1 :]], attributes)
+        return [result for result, wanted in zip(results, node.outputs) if wanted]
+
+    results = iter(with_rank(inputs[at], with_input))
+    return [next(results, None) if wanted else None for wanted in node.outputs]
+
+
+def _apply(converter: Converter, node: Node, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
+    while inputs and inputs[-1] is None:
+        inputs = inputs[:-1]
+    narrow = inputs[0].dtype if converter.widens and layers.is_narrow_float(inputs[0].dtype) else None
+    if narrow is not None:
+        inputs = [value if value is None else layers.widened(value) for value in inputs]
+    with np.errstate(all="ignore"):
+        returned = converter.function(*([node] if converter.takes_node else []), *inputs, **attributes)
+    results = [
+        _settled(result) for result in (returned if isinstance(returned, tuple | list) else [returned])
+    ]
+    if narrow is None:
+        return results
+    return [astype(x, narrow) if x is not None and x.dtype == np.float32 else x for x in results]
+
+
+def _settled(result: Any) -> Any:
+    """An output with a dtype of its own, which a Python number and a traced size don't have."""
+    if isinstance(result, Tracer):
+        return astype(result, result.dtype) if result.weak and isinstance(result.type, TensorType) else result
+    return result if result is None or isinstance(result, Items) else as_array(result)
+
+
+def _attributes(protos: Iterable[AttributeProto], scope: Scope) -> Iterator[tuple[str, Any]]:
+    for proto in protos:
+        if proto.ref_attr_name:
+            if proto.ref_attr_name in (scope.attributes or {}):
+                yield proto.name, (scope.attributes or {})[proto.ref_attr_name]
+        elif proto.name not in _IGNORED_ATTRIBUTES and not proto.name.startswith("__"):
+            yield proto.name, _decoded(onnx.helper.get_attribute_value(proto), scope)
+
+
+def _decoded(value: Any, scope: Scope) -> Any:
+    if isinstance(value, list):
+        is_numeric = not value or isinstance(value[0], int | float)
+        return tuple(value if is_numeric else (_decoded(item, scope) for item in value))
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    if isinstance(value, onnx.TensorProto):
+        return tensors.array_of(value, scope.path)
+    if isinstance(value, onnx.SparseTensorProto):
+        return tensors.dense_array_of(value, scope.path)
+    if isinstance(value, onnx.TypeProto):
+        return tensors.declared_type(value)
+    return Subgraph(value, scope) if isinstance(value, onnx.GraphProto) else value

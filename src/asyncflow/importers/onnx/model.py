@@ -1,0 +1,133 @@
+"""A model as a program: its inputs, its outputs, and the forms in which it can be called."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from asyncflow import ops
+from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.frontend.tracing import Tracing
+from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
+from asyncflow.importers.onnx.functions import Functions, opsets_of
+from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
+from asyncflow.importers.onnx.values import runnable
+from asyncflow.ir import Dim, Graph, Leaf, Node, Parameter, Program, Signature, Trace, Type, dims
+from asyncflow.ir.stored import MAX_SIZE_NAME
+from asyncflow.ir.types import conflicts, map_dims
+
+# What exporters write as a `dim_param` to mean "any size".
+_PLACEHOLDERS = ("", "?", "*", "-1", "None", "unknown")
+# Before this version of the format, every initialiser had to be listed as an input.
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+def read(path: Path) -> Program:
+    try:
+        model = onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise FormatError(f"{path}: can't read it: {error.strerror}") from error
+    except DecodeError as error:
+        raise FormatError(f"{path}: it is damaged, cut short, or not an ONNX model") from error
+    return convert(model, path)
+
+
+def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:
+    """`path` is the file that the model came from, beside which its external data lies."""
+    file = path.name if path else "model"
+    try:
+        if not model.HasField("graph") or not model.opset_import:
+            raise FormatError("it is not an ONNX model, or is cut short: it has no graph or no opset")
+        functions = Functions(model)
+        scope = Scope(file, path, functions, opsets_of(model), ChainMap())
+        functions.require_supported(model.graph, scope.opsets)
+        return Program({"main": Signature(_traces(model, scope))})
+    except (FormatError, UnsupportedError) as error:
+        kind = FormatError if isinstance(error, FormatError) else UnsupportedError
+        raise kind(str(error) if str(error).startswith(file) else f"{file}: {error}") from error.__cause__
+
+
+def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
+    """The model as it is declared; then, for calls that don't fit that, the more general forms.
+
+    Exporters give one name to sizes that differ, and list weights among the inputs. Most calls need
+    neither freedom, and run faster without it.
+    """
+    graph = model.graph
+    constants = initialisers_of(graph, scope.path)
+    declared = {value.name: value.type for value in graph.input}
+    named = {name: _input_type(name, proto) for name, proto in declared.items() if name not in constants}
+    untied = _untied(named)
+    outputs = tuple(dict.fromkeys(value.name for value in graph.output))
+    results = Node("dict", (Leaf(),) * len(outputs), outputs)
+    parameters = tuple(map(Parameter, named))
+
+    general = _graph("main" if untied == named else "model", graph, scope, constants, untied)
+    traces = [Trace(general, parameters, results)]
+    if untied != named:
+        traces.insert(0, Trace(_specialised(general, named), parameters, results))
+
+    listed = [name for name in declared if name in constants]
+    if listed and model.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+        # If an op needs one of them to be a constant, they all stay so, and a call that gives one is refused.
+        with suppress(UnsupportedError, FormatError):
+            types = untied | {name: _default_type(declared[name], constants[name]) for name in listed}
+            defaults = (Parameter(name, kind="keyword", default=(constants[name],)) for name in listed)
+            overridable = _graph("with_initialisers", graph, scope, constants, types)
+            traces.append(Trace(overridable, (*parameters, *defaults), results))
+    return tuple(traces)
+
+
+def _input_type(name: str, proto: onnx.TypeProto) -> Type:
+    def size(label: str) -> Dim | None:
+        is_name = isinstance(label, str) and label not in _PLACEHOLDERS and len(label) < MAX_SIZE_NAME // 2
+        return dims.symbol(label) if is_name else None
+
+    try:
+        return tensors.declared_type(proto, size)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"input '{name}': {error}") from None
+
+
+def _default_type(proto: onnx.TypeProto, default: Any) -> Type:
+    own = ops.constant.infer(value=default)
+    declared = tensors.declared_type(proto)
+    return own if conflicts(declared, own) else declared
+
+
+def _untied(types: Mapping[str, Type]) -> dict[str, Type]:
+    """The types, with each repeat of a size's name made a size of its own."""
+    seen: set[Dim] = set()
+
+    def once(size: Dim) -> Dim | None:
+        if size in seen:
+            return None
+        seen.add(size)
+        return size
+
+    return {name: map_dims(type, once) if hasattr(type, "shape") else type for name, type in types.items()}
+
+
+def _graph(
+    name: str, graph: onnx.GraphProto, scope: Scope, constants: dict[str, Any], inputs: Mapping[str, Type]
+) -> Graph:
+    tracing = Tracing(name)
+    with tracing.active():
+        arguments = {input: tracing.parameter(type) for input, type in inputs.items()}
+        results = dict(
+            zip((value.name for value in graph.output), trace_graph(graph, scope, constants | arguments))
+        )
+        for output, result in results.items():
+            if result is None:
+                raise FormatError(f"nothing in the model computes '{output}'")
+        return tracing.finish([runnable(result) for result in results.values()])
+
+
+def _specialised(general: Graph, inputs: Mapping[str, Type]) -> Graph:
+    tracing = Tracing("main")
+    with tracing.active():
+        return tracing.finish(ops.call(*map(tracing.parameter, inputs.values()), function=general))

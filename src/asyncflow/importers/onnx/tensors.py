@@ -1,0 +1,129 @@
+"""ONNX's tensors and types, as arrays and IR types."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.ir import STRING, Array, DType, SequenceType, Size, Type, tensor
+from asyncflow.ir.dtypes import DTYPES, dtype_name, frozen
+from asyncflow.ir.stored import string_tensor
+
+# In the order of `TensorProto.DataType`, from 1.
+_ELEMENT_NAMES = """
+    float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 complex64 complex128
+    bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4 float4_e2m1fn float8_e8m0fnu
+    uint2 int2 float6_e2m3fn float6_e3m2fn
+"""
+_ELEMENTS = {code: DTYPES[name] for code, name in enumerate(_ELEMENT_NAMES.split(), 1)}
+_CODES = {dtype: code for code, dtype in _ELEMENTS.items()}
+# A sparse tensor is made dense, so a few bytes of file could otherwise ask for any amount of memory.
+MAX_SPARSE_ELEMENTS = 2**31
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _ELEMENTS:
+        raise UnsupportedError(f"the ONNX element type {code} is not supported")
+    return _ELEMENTS[code]
+
+
+def declared_type(proto: onnx.TypeProto, named: Callable[[str], Size | None] = lambda name: None) -> Type:
+    """`named` gives the size for a `dim_param`, or None for one that equals no other."""
+    kind = proto.WhichOneof("value")
+    if kind == "sequence_type":
+        return SequenceType(declared_type(proto.sequence_type.elem_type))
+    if kind == "optional_type":
+        return SequenceType(declared_type(proto.optional_type.elem_type), optional=True)
+    if kind != "tensor_type":
+        raise UnsupportedError(f"a value of {kind or 'no declared type'} is not supported; use a tensor")
+    dtype = dtype_of(proto.tensor_type.elem_type)
+    if not proto.tensor_type.HasField("shape"):
+        return tensor(None, dtype)
+    # Some exporters write an unknown size as -1.
+    sizes = (
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else named(size.dim_param)
+        for size in proto.tensor_type.shape.dim
+    )
+    return tensor(sizes, dtype)
+
+
+def type_proto(type: Type) -> onnx.TypeProto:
+    if isinstance(type, SequenceType):
+        wrap = onnx.helper.make_optional_type_proto if type.optional else onnx.helper.make_sequence_type_proto
+        return wrap(type_proto(type.item))
+    shape = getattr(type, "shape", None)
+    sizes = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+    return onnx.helper.make_tensor_type_proto(_CODES[getattr(type, "dtype", STRING)], sizes)
+
+
+def array_of(proto: onnx.TensorProto, model_path: Path | None) -> Array:
+    """`model_path` is where external data is looked for."""
+    dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+    try:
+        if min(shape, default=0) < 0:
+            raise ValueError(f"its shape is {shape}")
+        if dtype == STRING:
+            return string_tensor(list(proto.string_data), shape)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            raw = _external_bytes(proto, model_path)
+            if _is_whole_bytes(dtype):
+                return frozen(np.frombuffer(raw, dtype).reshape(shape))
+            proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw)
+        return frozen(numpy_helper.to_array(proto).view(dtype))
+    except (ValueError, TypeError, OverflowError, MemoryError) as error:
+        raise FormatError(f"the tensor '{proto.name}' is damaged: {error}") from error
+
+
+def dense_array_of(proto: onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    values, indices = array_of(proto.values, model_path), array_of(proto.indices, model_path)
+    if math.prod(proto.dims) > MAX_SPARSE_ELEMENTS:
+        raise UnsupportedError(f"the sparse tensor '{proto.values.name}' is too large to make dense")
+    try:
+        dense = np.full(tuple(proto.dims), b"" if values.dtype == STRING else 0, values.dtype)
+        if indices.ndim == 1:
+            dense.flat[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+    except (ValueError, IndexError) as error:
+        raise FormatError(f"the sparse tensor '{proto.values.name}' is damaged: {error}") from error
+    return frozen(dense)
+
+
+def _is_whole_bytes(dtype: DType) -> bool:
+    return not dtype_name(dtype).startswith(("int4", "uint4", "int2", "uint2", "float4", "float6_"))
+
+
+def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = entries.get("location", "")
+    if model_path is None:
+        raise FormatError(
+            f"the tensor '{proto.name}' is in the file '{location}': load the model by its path"
+        )
+    file = (model_path.parent / location).resolve()
+    # A download cache links the model and its data into one other folder.
+    folders = model_path.parent.resolve(), model_path.resolve().parent
+    named_inside = not Path(location).is_absolute() and ".." not in Path(location).parts
+    if not (named_inside and any(map(file.is_relative_to, folders))):
+        raise FormatError(
+            f"the tensor '{proto.name}' is in '{location}', which is outside the model's folder. "
+            "External data is read only from inside it"
+        )
+    if not file.is_file():
+        raise FormatError(f"the external data file '{location}' is missing; keep it beside the model")
+    offset, available = int(entries.get("offset", 0)), file.stat().st_size
+    dtype = dtype_of(proto.data_type)
+    expected = math.prod(proto.dims) * dtype.itemsize if _is_whole_bytes(dtype) else available - offset
+    length = int(entries.get("length", 0)) or expected
+    if min(offset, length) < 0 or offset + length > available:
+        raise ValueError(f"it takes {length} bytes from offset {offset}, but '{location}' has {available}")
+    try:
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(length)
+    except OSError as error:
+        raise FormatError(f"can't read the external data file '{location}': {error.strerror}") from error
