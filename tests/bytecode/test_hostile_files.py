@@ -2,6 +2,8 @@
 
 import copy
 import random
+import subprocess
+import sys
 
 import msgpack
 import pytest
@@ -10,7 +12,7 @@ import asyncflow as af
 from asyncflow import bytecode
 from asyncflow.bytecode import container
 from asyncflow.ir.text.tokens import Tokens
-from tests.bytecode.programs import EVERYTHING, everything, opened, sealed
+from tests.bytecode.programs import EVERYTHING, HOME, everything, opened, sealed
 
 SECTIONS, DATA = opened(bytecode.encode(everything()))
 TOKENS = Tokens(EVERYTHING).all
@@ -76,3 +78,10 @@ def test_a_mutated_file_is_refused_or_is_a_sound_program(load, count):
         again = bytecode.from_text(bytecode.to_text(bytecode.decode(bytecode.encode(program))))
         assert bytecode.fingerprint(again) == bytecode.fingerprint(program), f"seed {seed}"
     assert 0 < loaded < count
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps memory the way Linux does")
+@pytest.mark.parametrize("tries", [40, pytest.param(2000, marks=pytest.mark.slow)])
+def test_no_type_rule_hangs_or_allocates_by_a_number_in_the_file(tries):
+    command = [sys.executable, "-m", "tests.bytecode.hostile_ops", str(tries)]
+    assert subprocess.check_output(command, cwd=HOME.parent, text=True) == ""

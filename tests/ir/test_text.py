@@ -5,7 +5,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow import bytecode
-from tests.bytecode.programs import EVERYTHING, everything, holding
+from tests.bytecode.programs import EVERYTHING, HOME, everything, holding
 
 SCALED = """\
 asyncflow 1.0
@@ -94,3 +94,17 @@ def test_a_mistake_is_named_with_its_line_and_column(old, new, message):
     with pytest.raises(af.FormatError) as caught:
         bytecode.from_text(SCALED.replace(old, new))
     assert message in str(caught.value)
+
+
+def test_the_example_in_the_specification_runs(tmp_path):
+    page = (HOME / "text.md").read_text(encoding="utf-8")
+    (tmp_path / "m.aft").write_text(page.split("```aft\n")[1].split("```")[0])
+    y, count = af.load(tmp_path / "m.aft", jit=False)["main"]([[4, 4]])
+    assert (y.tolist(), count) == ([[2, -8]], 1)
+
+
+def test_a_file_cut_short_is_refused():
+    for length in range(len(SCALED.rstrip())):
+        if SCALED[:length].strip() != "asyncflow 1.0":  # That much is the empty program.
+            with pytest.raises(af.FormatError):
+                bytecode.from_text(SCALED[:length])

@@ -13,6 +13,7 @@ from asyncflow.ir.program import Fixed, Leaf, Node, Parameter, Program, Signatur
 from asyncflow.ir.stored import UNDECLARED, TensorPool, require_readable
 from asyncflow.ir.text.literals import read_integer, read_scalar, read_tensor, read_type
 from asyncflow.ir.text.tokens import Tokens, unquoted
+from asyncflow.ir.types import Type
 
 T = TypeVar("T")
 
@@ -52,6 +53,7 @@ class _Parser:
         self.undefined: dict[str, int] = {}
         self.tensors: dict[str, Array] = {}
         self.tensor_ends: dict[str, int] = {}
+        self.result_types: dict[tuple[str, ...], Type] = {}
         self.pool = TensorPool()
         self.parameter_names: dict[Graph, list[str]] = {}
 
@@ -197,7 +199,7 @@ class _Parser:
         name = tokens.name("an op" if targets else "an op or 'return'")
         operands = tuple(tokens.items("(", ")", lambda: self.operand(registers)))
         attributes = self.attributes() if tokens.peek() == "{" else {}
-        types = self.several(lambda: read_type(tokens)) if tokens.accept(":") else [UNDECLARED] * len(targets)
+        types = self.several(self.result_type) if tokens.accept(":") else [UNDECLARED] * len(targets)
         if len(types) != len(targets):
             raise tokens.error(f"there are {len(targets)} results, but {len(types)} types", start)
         results = tuple(self.assign(registers, at, Value(type)) for at, type in zip(targets, types))
@@ -207,6 +209,21 @@ class _Parser:
         )
         self.starts[op] = start
         return op
+
+    def result_type(self) -> Type:
+        """Declared types are only compared, and most repeat, so each spelling is read once."""
+        tokens = self.tokens
+        if tokens.peek() not in DTYPES:
+            return read_type(tokens)
+        try:
+            end = tokens.all.index("]", tokens.at) + 1
+        except ValueError:
+            return read_type(tokens)
+        spelling = tuple(tokens.all[tokens.at : end])
+        if spelling not in self.result_types:
+            self.result_types[spelling] = read_type(tokens)
+        tokens.at = end
+        return self.result_types[spelling]
 
     def location(self) -> Location:
         tokens = self.tokens

@@ -88,25 +88,23 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 
 class Tokens:
-    """The last token is empty, and stands for the end of the text."""
+    """Empty tokens stand for the end of the text. Take only a token that you have seen is not one."""
 
     def __init__(self, text: str) -> None:
         self.text = text.removeprefix("\ufeff")
-        self.all: list[str] = _TOKEN.findall(self.text)
+        self.all: list[str] = [*_TOKEN.findall(self.text), ""]
         self.at = 0
         self.depth = 0
 
     def peek(self, ahead: int = 0) -> str:
-        at = self.at + ahead
-        return self.all[at] if at < len(self.all) else ""
+        return self.all[self.at + ahead]
 
     def take(self) -> str:
-        token = self.peek()
         self.at += 1
-        return token
+        return self.all[self.at - 1]
 
     def accept(self, token: str) -> bool:
-        found = self.peek() == token
+        found = self.all[self.at] == token
         self.at += found
         return found
 
@@ -131,8 +129,10 @@ class Tokens:
     def string(self) -> str:
         if not self.peek().startswith('"'):
             raise self.expected("a string")
-        with self.blame():
+        try:
             return unquoted(self.take())
+        except (ValueError, OverflowError) as error:
+            raise self.error(str(error), self.at - 1) from None
 
     def name(self, what: str = "a name") -> str:
         if self.peek().startswith('"'):
