@@ -4,15 +4,39 @@ from asyncflow.errors import Error, FormatError, OpError, SignatureError, TraceE
 from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
 from asyncflow.frontend.function import Function
+from asyncflow.frontend.kernels import op
 from asyncflow.frontend.module import Module
 from asyncflow.frontend.spec import Spec
+from asyncflow.frontend.state import Table, Variable
 from asyncflow.frontend.traced_function import function
 from asyncflow.loading import load, save
+from asyncflow.runtime.profiling import profile
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Error", "FormatError", "Function", "Module", "OpError", "SignatureError", "Spec", "TraceError",
-    "UnsupportedError", "after", "check", "cond", "constant", "function", "load", "map", "recover", "save",
-    "switch", "while_loop",
+    "Error",
+    "FormatError",
+    "Function",
+    "Module",
+    "OpError",
+    "SignatureError",
+    "Spec",
+    "Table",
+    "TraceError",
+    "UnsupportedError",
+    "Variable",
+    "after",
+    "check",
+    "cond",
+    "constant",
+    "function",
+    "load",
+    "map",
+    "op",
+    "profile",
+    "recover",
+    "save",
+    "switch",
+    "while_loop",
 ]  # fmt: skip

@@ -16,6 +16,7 @@ from asyncflow.frontend.tracer import Tracer
 from asyncflow.ir import Attributes, Dim, Program, Signature, TensorType, Trace
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Executable, Options
+from asyncflow.runtime.values import PendingArgument
 
 # How many argument shapes a function remembers having checked.
 MAX_REMEMBERED_CALLS = 512
@@ -55,7 +56,7 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if RECORDER.get() is not None:
             return self._call_traced(args, kwargs)
-        compiled, arguments = self._select(args, kwargs)
+        compiled, arguments = self._select(args, kwargs, awaits=False)
         return compiled.package(compiled.executable.call(arguments))
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,13 +85,20 @@ class Function:
         program = Program({self.__name__: signature_of(self)})
         return _unpickle, (bytecode.encode(program), self._options)
 
-    def _select(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, Sequence[Any]]:
+    def _select(
+        self, args: Sequence[Any], kwargs: dict[str, Any], awaits: bool = True
+    ) -> tuple[Compiled, Sequence[Any]]:
         """The trace for a call, and the arguments of its graph."""
         given = (*args, *kwargs.values()) if kwargs else args
         key: list[Any] = [*kwargs]
         for argument in given:
             if type(argument) is not np.ndarray:
-                return self._fit(args, kwargs)
+                compiled, arguments = self._fit(args, kwargs)
+                if not awaits and any(isinstance(each, PendingArgument) for each in arguments):
+                    raise SignatureError(
+                        f"{self.__name__}: an async value needs .acall() or .start(), or an await"
+                    )
+                return compiled, arguments
             key += argument.shape, argument.dtype
         checked = self._checked.get(tuple(key))
         if checked is not None:

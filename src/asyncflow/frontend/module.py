@@ -10,6 +10,7 @@ from asyncflow.errors import Error, SignatureError
 from asyncflow.frontend.function import Function, signature_of
 from asyncflow.ir import Program
 from asyncflow.runtime import Executable, Options
+from asyncflow.runtime.kernels import python_ops, require_distinct_names
 
 
 class NoSuchSignature(SignatureError, KeyError):
@@ -59,7 +60,9 @@ def program_of(functions: Mapping[str, Function]) -> Program:
         signatures[name] = signature_of(function)
         if not signatures[name].traces:
             raise SignatureError(f"'{name}' has no trace yet: call it, or use .trace(af.Spec(...), ...)")
-    return Program(signatures)
+    program = Program(signatures)
+    require_distinct_names(python_ops(program.graphs()))
+    return program
 
 
 def _unpickle(data: bytes, options: Options) -> Module:

@@ -3,15 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from asyncflow import ops
 from asyncflow.errors import SignatureError
 from asyncflow.frontend import trees
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, is_weak
 from asyncflow.ir import (
-    STRING,
     Array,
     Dim,
     Fixed,
@@ -24,7 +21,7 @@ from asyncflow.ir import (
     Tree,
     Type,
 )
-from asyncflow.ir.dtypes import as_array, is_float, is_integer
+from asyncflow.ir.dtypes import as_array, conformed, takes_numbers_of
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.types import conflicts, differ, loosened
 from asyncflow.runtime.values import AsyncValue
@@ -89,7 +86,7 @@ def _fit_value(value: Any, type: Type, sizes: Sizes, path: str) -> Any:
             raise SignatureError(f"{path} should be {type}, not {value.type}")
         return value.checked(lambda ready: _fit_value(ready, type, sizes, path))
     if isinstance(value, Tracer):
-        if value.weak and isinstance(type, TensorType) and _holds_kind(type, value.dtype):
+        if value.weak and isinstance(type, TensorType) and takes_numbers_of(type.dtype, value.dtype):
             value = astype(value, type.dtype)
         _check_type(value.type, type, sizes, path)
         return value
@@ -103,38 +100,15 @@ def _fit_value(value: Any, type: Type, sizes: Sizes, path: str) -> Any:
         )
     if not isinstance(type, TensorType):
         return None
-    array = _array_for(value, type, path)
+    try:
+        array = conformed(value, type.dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise SignatureError(f"{path} should be {type}, not {trees.describe(value)}: {error}") from None
     _check_type(TensorType(array.shape, array.dtype), type, sizes, path)
     return array
 
 
-def _holds_kind(type: TensorType, dtype: np.dtype[Any]) -> bool:
-    """Whether Python numbers of this dtype's kind convert to the type without changing their kind."""
-    if is_float(type.dtype):
-        return dtype.kind in "iuf"
-    return dtype.kind in ("iu" if is_integer(type.dtype) else "iufc" if type.dtype.kind == "c" else "")
-
-
-def _array_for(value: Any, type: TensorType, path: str) -> Array:
-    """Arrays keep their dtype. Python numbers and lists have none, so they take the parameter's."""
-    try:
-        array = as_argument(value)
-        untyped = is_weak(value) or isinstance(value, list | tuple)
-        if untyped and (_holds_kind(type, array.dtype) or array.size == 0):
-            converted = array.astype(type.dtype)
-            if is_integer(type.dtype) and not np.array_equal(converted, array):
-                raise OverflowError("it is out of range")
-            return converted
-        if isinstance(value, list | tuple) and array.dtype == STRING:
-            return as_array(np.array(value, object))  # NumPy would have turned numbers into text.
-        return array
-    except (TypeError, ValueError, OverflowError) as error:
-        raise SignatureError(f"{path} should be {type}, not {trees.describe(value)}: {error}") from None
-
-
 def as_argument(value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError("its mask would be lost; pass .filled(value)")
     return as_array(value)
 
 

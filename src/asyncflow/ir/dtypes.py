@@ -57,6 +57,8 @@ def is_integer(dtype: DType) -> bool:
 def as_array(data: Any) -> Array:
     """`data` as an array of a supported dtype, without a copy where possible. Text becomes UTF-8."""
     array = np.asarray(data)
+    if array is not data and isinstance(data, np.ndarray) and hasattr(data, "mask"):
+        raise TypeError("a masked array's mask would be lost; use .filled(value)")
     if array.dtype.kind not in "OSUT":
         return array if array.dtype in _NAMES else array.astype(as_dtype(array.dtype))
     # NumPy's own string dtypes drop trailing NULs, so go back to the objects.
@@ -70,6 +72,25 @@ def _as_bytes(item: object) -> bytes:
     if isinstance(item, str):
         return item.encode("utf-8", "surrogateescape")
     raise TypeError(f"a string array may hold only str and bytes, not {type(item).__name__}")
+
+
+def takes_numbers_of(dtype: DType, given: DType) -> bool:
+    """Whether Python numbers of the kind of `given` convert to `dtype` without losing their kind."""
+    if is_float(dtype):
+        return given.kind in "iuf"
+    return given.kind in ("iu" if is_integer(dtype) else "iufc" if dtype.kind == "c" else "")
+
+
+def conformed(data: Any, dtype: DType) -> Array:
+    """`data` as an array. Python numbers and lists have no dtype, so they take `dtype` where it fits."""
+    array = as_array(data)
+    untyped = type(data) in (bool, int, float, complex) or isinstance(data, list | tuple)
+    if not untyped or not (takes_numbers_of(dtype, array.dtype) or array.size == 0):
+        return array
+    converted = array.astype(dtype)
+    if is_integer(dtype) and not np.array_equal(converted, array):
+        raise OverflowError(f"a number is out of range for {dtype_name(dtype)}")
+    return converted
 
 
 def frozen(array: Array) -> Array:

@@ -70,12 +70,19 @@ class _Chains:
         leaving = [Value(CHAIN) for _ in entering]
         # The chains go first among a switch's arguments, and first in a loop's state.
         if definition_of(op).form is Form.SWITCH:
-            attributes = {"branches": tuple(_carrying(branch, keys, 0) for branch in op.attributes["branches"])}
+            attributes = {
+                "branches": tuple(_carrying(branch, keys, 0) for branch in op.attributes["branches"])
+            }
         else:
-            body, carried = _carrying(op.attributes["body"], keys, 1), op.attributes["carried"] + len(entering)
+            body, carried = (
+                _carrying(op.attributes["body"], keys, 1),
+                op.attributes["carried"] + len(entering),
+            )
             attributes = {**op.attributes, "body": body, "carried": carried}
         operands = (op.operands[0], *entering, *op.operands[1:])
-        self.ops.append(replace(op, operands=operands, attributes=attributes, results=(*leaving, *op.results)))
+        self.ops.append(
+            replace(op, operands=operands, attributes=attributes, results=(*leaving, *op.results))
+        )
         for key, write, access in zip(keys, leaving[::2], leaving[1::2]):
             self.accessed[key] = [access]
             if key in writes:

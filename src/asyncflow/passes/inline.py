@@ -107,7 +107,9 @@ class _Inliner:
         body = _specialised(body, state + operands[1 + carried :], self.optimise, device)
         return self._add(op, operands, {**op.attributes, "body": body}, device)
 
-    def _add(self, op: Op, operands: list[Value], attributes: Attributes, device: str | None) -> Sequence[Value]:
+    def _add(
+        self, op: Op, operands: list[Value], attributes: Attributes, device: str | None
+    ) -> Sequence[Value]:
         try:
             return self.builder.add(definition_of(op), operands, attributes, op.location, device).results
         except RULE_ERRORS as error:

@@ -6,8 +6,8 @@ from typing import Any
 from asyncflow.errors import OpError
 from asyncflow.ir import Graph, Op, Resource
 from asyncflow.ops.registry import CHECKS, Form, definition_of, effects_of
-from asyncflow.ops.sequences import stack_items
 from asyncflow.runtime.failures import first_failure, op_failure
+from asyncflow.runtime.stacking import stacked
 
 
 class Evaluator:
@@ -55,13 +55,8 @@ class Evaluator:
             rows.append(results[carried:])
         if isinstance(go, OpError):
             return self._abandon(op, go)
-        for at, output in enumerate(body.results[1 + carried :]):
-            column = [row[at] for row in rows]
-            try:
-                state.append(first_failure(column) or stack_items(column, output.tensor))
-            except ValueError as error:
-                state.append(op_failure(op, error))
-        return state
+        outputs = range(len(op.results) - carried)
+        return state + [stacked(op, at, [row[at] for row in rows]) for at in outputs]
 
     def _kernel(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         definition, (reads, writes) = definition_of(op), effects_of(op)

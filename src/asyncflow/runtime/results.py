@@ -1,5 +1,6 @@
-"""Values as the caller receives them."""
+"""Values as the caller receives them: arrays that are the caller's own, and lists for sequences."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,43 @@ import numpy as np
 from asyncflow.ir import SequenceType, TensorType, Type
 
 
-def exported(value: Any, type: Type, shared: bool) -> Any:
-    """An array that is the caller's own; a list for a sequence; the item or None for an optional.
-
-    `shared` says that the value may be, or be a view of, an argument, another result or a kernel's own
-    array. Constants and variables are read-only, and so are views of them.
-    """
+def exported(value: Any, type: Type) -> Any:
+    """A copy of a value. An optional gives its item or None."""
     if isinstance(type, TensorType):
-        if shared or not isinstance(value, np.ndarray) or not value.flags.writeable:
-            return np.array(value, type.dtype, order="C")
-        return value
+        return np.array(value, type.dtype, order="C")
     if isinstance(type, SequenceType):
-        items = [exported(item, type.item, shared=True) for item in value]
+        items = [exported(item, type.item) for item in value]
         return (items[0] if items else None) if type.optional else items
     return None
+
+
+def exported_all(values: Sequence[Any], types: Sequence[Type], arguments: Sequence[Any]) -> list[Any]:
+    """The results of a call that has ended, copied only where something else could reach their memory."""
+    taken = {id(_owner(array)) for array in _arrays(arguments)}
+    results = []
+    for value, type in zip(values, types):
+        # Constants and variables are read-only, and so are views of them.
+        if isinstance(value, np.ndarray) and value.flags.writeable and value.flags.c_contiguous:
+            owner = _owner(value)
+            if owner.base is None and owner.nbytes == value.nbytes and id(owner) not in taken:
+                taken.add(id(owner))
+                results.append(value)
+                continue
+        results.append(exported(value, type))
+    return results
+
+
+def _arrays(values: Sequence[Any]) -> list[Any]:
+    arrays = []
+    for value in values:
+        if isinstance(value, np.ndarray):
+            arrays.append(value)
+        elif isinstance(value, tuple):
+            arrays += _arrays(value)
+    return arrays
+
+
+def _owner(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

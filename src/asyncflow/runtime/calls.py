@@ -1,0 +1,85 @@
+"""The three ways to run a plan that needs an event loop: blocking, awaited, and started."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import InvalidStateError
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+import trio
+
+from asyncflow.errors import Error
+from asyncflow.ir import Type
+from asyncflow.runtime import event_loops
+from asyncflow.runtime.awaiting import compute_on_thread, raise_ungrouped
+from asyncflow.runtime.executor import execute
+from asyncflow.runtime.plan import Plan
+from asyncflow.runtime.profiling import new_timeline
+from asyncflow.runtime.segments import Segment
+from asyncflow.runtime.values import AsyncValue
+
+
+def run_blocking(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
+    return event_loops.run_blocking(partial(_collect, plan, arguments))
+
+
+async def run(plan: Plan, arguments: Sequence[Any]) -> Sequence[Any]:
+    return await _under_trio(partial(_collect, plan, arguments))
+
+
+async def run_segment(segment: Segment, arguments: Sequence[Any]) -> Sequence[Any]:
+    """A function that is one segment needs no scheduling."""
+    if segment.cost.deserves_thread(arguments):
+        return await _under_trio(partial(compute_on_thread, segment, arguments, new_timeline()))
+    if event_loops.under_trio():
+        await trio.lowlevel.checkpoint()  # Trio expects every await to yield, and to notice cancellation.
+    return segment.run(arguments, None, new_timeline())
+
+
+def _under_trio(work: Callable[[], Awaitable[Sequence[Any]]]) -> Awaitable[Sequence[Any]]:
+    return work() if event_loops.under_trio() else event_loops.start_from_asyncio(work).join()
+
+
+async def _collect(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
+    results: list[Any] = [None] * (len(plan.steps) - len(plan.work))
+    await execute(plan, arguments, results.__setitem__)
+    return results
+
+
+@asynccontextmanager
+async def started(
+    plan: Plan, arguments: Sequence[Any], types: Sequence[Type]
+) -> AsyncIterator[list[AsyncValue]]:
+    """Runs the call beside the block. If the block raises, the call is cancelled."""
+    results = [AsyncValue(type) for type in types]
+
+    async def work() -> None:
+        await execute(plan, arguments, lambda position, value: results[position].future.set_result(value))
+
+    try:
+        if event_loops.under_trio():
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(work)
+                    yield results
+            except BaseExceptionGroup as group:
+                raise_ungrouped(group)
+        else:
+            job = event_loops.start_from_asyncio(work)
+            job.done.add_done_callback(lambda _: _abandon(results))
+            try:
+                yield results
+            except BaseException:
+                await job.stop()
+                raise
+            await job.join()
+    finally:
+        _abandon(results)
+
+
+def _abandon(results: Sequence[AsyncValue]) -> None:
+    """Nobody may be left waiting for a call that has stopped."""
+    for result in results:
+        if not result.ready:
+            with suppress(InvalidStateError):
+                result.future.set_result(Error("the call was cancelled before this result was ready"))

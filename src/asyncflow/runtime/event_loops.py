@@ -1,0 +1,209 @@
+"""Crossing between plain threads, trio and asyncio.
+
+Callers that aren't under trio share one trio loop on a background thread, so that a kernel's connections
+outlive a call. Asyncio kernels run on the caller's asyncio loop if there is one, else on a shared one.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import outcome
+import trio
+
+from asyncflow.errors import Error
+
+T = TypeVar("T")
+
+# How long the interpreter's exit waits for cancelled kernels to clean up.
+EXIT_GRACE = 2.0
+
+_CALLER_LOOP: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvars.ContextVar(
+    "caller's asyncio loop", default=None
+)
+
+
+class _SharedLoops:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.threads: list[threading.Thread] = []
+        self._trio: tuple[trio.lowlevel.TrioToken, trio.Event] | None = None
+        self._asyncio: asyncio.AbstractEventLoop | None = None
+
+    def trio_token(self) -> trio.lowlevel.TrioToken:
+        with self.lock:
+            if self._trio is None:
+                started: Future[tuple[trio.lowlevel.TrioToken, trio.Event]] = Future()
+
+                async def serve() -> None:
+                    stop = trio.Event()
+                    started.set_result((trio.lowlevel.current_trio_token(), stop))
+                    await stop.wait()
+
+                self._start_thread("asyncflow trio", lambda: trio.run(serve))
+                self._trio = started.result()
+            return self._trio[0]
+
+    def asyncio_loop(self) -> asyncio.AbstractEventLoop:
+        with self.lock:
+            if self._asyncio is None:
+                self._asyncio = asyncio.new_event_loop()
+                self._start_thread("asyncflow asyncio", self._asyncio.run_forever)
+            return self._asyncio
+
+    def stop(self) -> None:
+        """Cancels the calls in flight. Asyncio kernels end with them, so their loop can simply be left."""
+        if self._trio is not None:
+            token, stop = self._trio
+            token.run_sync_soon(stop.set)
+            next(thread for thread in self.threads if thread.name == "asyncflow trio").join(EXIT_GRACE)
+
+    def _start_thread(self, name: str, run: Callable[[], Any]) -> None:
+        self.threads.append(threading.Thread(target=run, name=name, daemon=True))
+        self.threads[-1].start()
+
+
+# The last is this process's. Those before it are a forked parent's: their threads are gone, and
+# collecting them would run the clean-up of calls that belong to the parent.
+_SHARED = [_SharedLoops()]
+atexit.register(lambda: _SHARED[-1].stop())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _SHARED.append(_SharedLoops()))
+
+
+def under_trio() -> bool:
+    return trio.lowlevel.in_trio_task()
+
+
+class Job:
+    """Async work on the shared trio loop, in a copy of the starter's context."""
+
+    def __init__(self, work: Callable[[], Awaitable[Any]], caller: asyncio.AbstractEventLoop | None) -> None:
+        self.done: Future[outcome.Outcome[Any]] = Future()
+        self._scope = trio.CancelScope()
+        self._token = _SHARED[-1].trio_token()
+        self._work, self._context = work, contextvars.copy_context()
+        self._context.run(_CALLER_LOOP.set, caller)
+
+    def start(self) -> None:
+        self._token.run_sync_soon(lambda: trio.lowlevel.spawn_system_task(self._run, context=self._context))
+
+    def cancel(self) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._scope.cancel)
+
+    async def _run(self) -> None:
+        try:
+            with self._scope:
+                result: outcome.Outcome[Any] = outcome.Value(await self._work())
+            if self._scope.cancelled_caught:
+                result = outcome.Error(Error("the call was cancelled"))
+        except trio.Cancelled:
+            result = outcome.Error(Error("the call was cancelled, because the interpreter is exiting"))
+        except BaseException as error:
+            result = outcome.Error(error)
+        self.done.set_result(result)
+
+    async def join(self) -> Any:
+        """The result, under asyncio. Cancelling this cancels the work, and waits until it has stopped."""
+        try:
+            await wait_for(self.done)
+        except asyncio.CancelledError:
+            await self.stop()
+            raise
+        return self.done.result().unwrap()
+
+    async def stop(self) -> None:
+        self.cancel()
+        while not self.done.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await wait_for(self.done)
+
+
+def start_from_asyncio(work: Callable[[], Awaitable[Any]]) -> Job:
+    job = Job(work, asyncio.get_running_loop())
+    job.start()
+    return job
+
+
+def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
+    """Runs async work from plain code. Ctrl-C cancels it, and a second one stops waiting for that."""
+    if threading.current_thread() in _SHARED[-1].threads:
+        raise Error(
+            "a kernel on the event loop can't wait for a function that needs that loop: "
+            "use `await f.acall(...)` in an async kernel, or declare this one blocking=True"
+        )
+    job = Job(work, caller=None)
+    job.start()
+    try:
+        finished = job.done.result()
+    except BaseException:
+        job.cancel()
+        job.done.result()
+        raise
+    result: T = finished.unwrap()
+    return result
+
+
+async def wait_for(future: Future[T]) -> T:
+    """A future's result, under trio or asyncio. Cancelling the wait leaves the future alone."""
+    event: trio.Event | asyncio.Event
+    if under_trio():
+        event, token = trio.Event(), trio.lowlevel.current_trio_token()
+        wake: Callable[[Callable[[], None]], Any] = token.run_sync_soon
+        if future.done():
+            event.set()
+    else:
+        event, token, wake = asyncio.Event(), None, asyncio.get_running_loop().call_soon_threadsafe
+
+    def on_done(_: Future[T]) -> None:
+        if under_trio() and trio.lowlevel.current_trio_token() is token:
+            event.set()  # At once, so that a virtual clock never sees everything idle in between.
+        else:
+            with contextlib.suppress(RuntimeError):  # The waiter's loop has ended.
+                wake(event.set)
+
+    future.add_done_callback(on_done)
+    await event.wait()
+    return future.result()
+
+
+async def run_on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Runs an asyncio coroutine from trio. Cancelling this cancels it, and waits until it has stopped."""
+    loop = _CALLER_LOOP.get() or _host_loop() or _SHARED[-1].asyncio_loop()
+    done: Future[asyncio.Task[T]] = Future()
+    tasks: list[asyncio.Task[T]] = []
+
+    async def run() -> T:
+        return await work()
+
+    def start() -> None:
+        tasks.append(loop.create_task(run()))
+        tasks[0].add_done_callback(done.set_result)
+
+    loop.call_soon_threadsafe(start)
+    try:
+        task = await wait_for(done)
+    except BaseException:
+        with trio.CancelScope(shield=True), contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            await wait_for(done)
+        raise
+    if task.cancelled():
+        raise RuntimeError("its asyncio task was cancelled from outside the call")
+    return task.result()
+
+
+def _host_loop() -> asyncio.AbstractEventLoop | None:
+    """The asyncio loop that trio is a guest on. A loop that called `trio.run` is blocked, and no use."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+    return loop if asyncio.current_task(loop) is None else None

@@ -1,0 +1,122 @@
+"""A function made ready to run. It is lowered and planned on first use."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from asyncflow import jit
+from asyncflow.errors import Error
+from asyncflow.ir import Graph
+from asyncflow.ir.graph import reachable
+from asyncflow.passes.lower import lower
+from asyncflow.runtime.failures import first_failure
+from asyncflow.runtime.kernels import python_ops, require_kernels
+from asyncflow.runtime.options import Options
+from asyncflow.runtime.partition import calls_python
+from asyncflow.runtime.plan import Plan
+from asyncflow.runtime.profiling import new_timeline
+from asyncflow.runtime.results import exported_all
+from asyncflow.runtime.segments import Segment
+from asyncflow.runtime.values import AsyncValue, PendingArgument
+
+
+class Executable:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options = graph, options
+        self._types = [result.type for result in graph.results]
+        self._lock = threading.RLock()
+        self._lowered: Graph | None = None
+        self._plans: dict[tuple[frozenset[int], bool], Plan] = {}
+        self._prepared = False
+        # The whole function, if nothing in it needs an event loop.
+        self._direct: Segment | None = None
+
+    @property
+    def lowered(self) -> Graph:
+        """The graph that runs: calls inlined, effects chained, and the chains last among its results."""
+        with self._lock:
+            if self._lowered is None:
+                graph = lower(self.graph, optimise=self.options.optimise)
+                self._lowered = jit.prepare(graph) if self.options.jit else graph
+            return self._lowered
+
+    def prepare(self) -> None:
+        """Finds the function's Python kernels. Raises UnsupportedError if any is missing."""
+        with self._lock:
+            if not self._prepared:
+                kernels = require_kernels(python_ops(reachable([self.lowered])))
+                if not any(kernel.needs_event_loop for kernel in kernels):
+                    self._direct = Segment.of_graph(self.lowered, self.options)
+                self._prepared = True
+
+    def plan(self, pending: frozenset[int] = frozenset(), separate_results: bool = False) -> Plan:
+        key = pending, separate_results
+        if key not in self._plans:
+            with self._lock:
+                if key not in self._plans:
+                    self._plans[key] = Plan(self.lowered, pending, separate_results, self.options)
+        return self._plans[key]
+
+    def describe(self) -> str:
+        """The plan of a call: segments, fused kernels, and the ops that fell back to NumPy."""
+        return "\n".join(self.plan().describe())
+
+    def call(self, arguments: Sequence[Any]) -> list[Any]:
+        """Runs to the end on this thread, or waits for it."""
+        if not self._prepared:
+            self.prepare()
+        if self._direct is None:
+            return self._outcome(_calls().run_blocking(self.plan(), arguments), arguments)
+        return self._outcome(self._direct.run(arguments, None, new_timeline()), arguments)
+
+    async def acall(self, arguments: Sequence[Any]) -> list[Any]:
+        if not self._prepared:
+            self.prepare()
+        pending, direct = _claim_pending(arguments), self._direct
+        if direct is None or pending or calls_python(self.lowered):
+            results = await _calls().run(self.plan(pending), arguments)
+        else:
+            results = await _calls().run_segment(direct, arguments)
+        return self._outcome(results, arguments)
+
+    @asynccontextmanager
+    async def start(self, arguments: Sequence[Any]) -> AsyncIterator[list[AsyncValue]]:
+        self.prepare()
+        plan = self.plan(_claim_pending(arguments), separate_results=True)
+        async with _calls().started(
+            plan, arguments, [value.type for value in self.lowered.results]
+        ) as values:
+            yield values[: len(self._types)]
+        # One error may reach several results and chains. Whoever saw it once has dealt with it.
+        outcomes = [(value.future.result(), value.observed) for value in values]
+        seen = {id(outcome) for outcome, observed in outcomes if observed}
+        for outcome, _ in outcomes:
+            if isinstance(outcome, Error) and id(outcome) not in seen:
+                raise outcome
+
+    def _outcome(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        error = first_failure(results)
+        if error is not None:
+            raise error
+        return exported_all(results, self._types, arguments)
+
+
+def _claim_pending(arguments: Sequence[Any]) -> frozenset[int]:
+    """The arguments that are other calls' results. Their failures are now this call's to report."""
+    pending = [at for at, argument in enumerate(arguments) if type(argument) is PendingArgument]
+    for at in pending:
+        arguments[at].source.observed = True
+    return frozenset(pending)
+
+
+@cache
+def _calls() -> ModuleType:
+    """Importing trio takes longer than a small model's first answer, so only calls that wait do it."""
+    from asyncflow.runtime import calls
+
+    return calls

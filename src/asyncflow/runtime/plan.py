@@ -1,0 +1,128 @@
+"""The fixed plan of a function: its steps, and where each value goes. Calls share it and never change it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from asyncflow.ir import Graph, Op, Value
+from asyncflow.ops.registry import Form, definition_of
+from asyncflow.runtime.failures import display_name
+from asyncflow.runtime.instructions import indented
+from asyncflow.runtime.kernels import KernelUse
+from asyncflow.runtime.options import Options
+from asyncflow.runtime.partition import partition
+from asyncflow.runtime.segments import Segment
+
+# A step that takes a value, and which of its inputs that is.
+Targets = Sequence[tuple["Step", int]]
+
+
+@dataclass(eq=False)
+class Step:
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    # Its number in the plan, and where its inputs start in a frame's list of them all.
+    index: int = field(init=False)
+    offset: int = field(init=False)
+    # Per output.
+    targets: Sequence[Targets] = field(init=False)
+
+
+@dataclass(eq=False)
+class SegmentStep(Step):
+    segment: Segment
+
+
+@dataclass(eq=False)
+class KernelStep(Step):
+    op: Op
+
+    @cached_property
+    def use(self) -> KernelUse:
+        return KernelUse(self.op)
+
+
+@dataclass(eq=False)
+class ControlStep(Step):
+    """A switch, a loop or a recovery. It acts on each input as it arrives, not once they all have."""
+
+    op: Op
+    form: Form
+    bodies: Sequence[Plan]
+
+
+@dataclass(eq=False)
+class ResultStep(Step):
+    position: int
+
+
+class Plan:
+    def __init__(self, graph: Graph, pending: Set[int], separate_results: bool, options: Options) -> None:
+        parts = partition(graph, pending, separate_results)
+        part_of = {
+            value: at
+            for at, part in enumerate(parts)
+            for op in (part if isinstance(part, list) else [part])
+            for value in op.results
+        }
+        inputs = [_inputs(part, at, part_of) for at, part in enumerate(parts)]
+        shared = {*graph.results, *(value for values in inputs for value in values)}
+        self.work = [_step(part, values, shared, options) for part, values in zip(parts, inputs)]
+        self.steps = [*self.work, *(ResultStep([value], [], at) for at, value in enumerate(graph.results))]
+
+        targets: dict[Value, list[tuple[Step, int]]] = defaultdict(list)
+        self.input_count = 0
+        for index, step in enumerate(self.steps):
+            step.index, step.offset = index, self.input_count
+            self.input_count += len(step.inputs)
+            for position, value in enumerate(step.inputs):
+                targets[value].append((step, position))
+        for step in self.steps:
+            step.targets = [targets.get(value, ()) for value in step.outputs]
+        self.parameters: Sequence[Targets] = [targets.get(value, ()) for value in graph.parameters]
+        self.constants: Sequence[tuple[Targets, Any]] = [
+            (users, value.constant) for value, users in targets.items() if value.constant is not None
+        ]
+        self.counts = [len(step.inputs) for step in self.steps]
+        self.roots = [step for step in self.steps if not step.inputs]
+
+    def describe(self) -> list[str]:
+        """The steps, what each waits for, and what runs in it."""
+        producers = {value: step for step in self.work for value in step.outputs}
+        lines = []
+        for step in self.work:
+            before = sorted({producers[value].index for value in step.inputs if value in producers})
+            heading = f"step {step.index}" + (f", after {', '.join(map(str, before))}" if before else "")
+            if isinstance(step, SegmentStep):
+                lines += [
+                    f"{heading}: segment of {len(step.segment.ops)} ops",
+                    *indented(step.segment.describe()),
+                ]
+            elif isinstance(step, KernelStep | ControlStep):
+                kind = "python " if isinstance(step, KernelStep) else ""
+                lines.append(f"{heading}: {kind}{display_name(step.op)}  {step.op.location or ''}".rstrip())
+            for at, body in enumerate(step.bodies if isinstance(step, ControlStep) else ()):
+                lines += [f"  body {at}", *indented(indented(body.describe()))]
+        return lines
+
+
+def _inputs(part: Op | list[Op], index: int, part_of: dict[Value, int]) -> Sequence[Value]:
+    if isinstance(part, Op):
+        return part.inputs
+    used = dict.fromkeys(value for op in part for value in op.inputs)
+    return [value for value in used if value.constant is None and part_of.get(value) != index]
+
+
+def _step(part: Op | list[Op], inputs: Sequence[Value], shared: Set[Value], options: Options) -> Step:
+    if isinstance(part, list):
+        outputs = [value for op in part for value in op.results if value in shared]
+        return SegmentStep(inputs, outputs, Segment(part, inputs, outputs, options))
+    form = definition_of(part).form
+    if form is Form.PYTHON:
+        return KernelStep(inputs, part.results, part)
+    bodies = [Plan(body, set(range(len(body.parameters))), True, options) for body in part.graphs]
+    return ControlStep(inputs, part.results, part, form, bodies)
