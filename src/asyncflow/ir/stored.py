@@ -75,6 +75,8 @@ def stored_attribute(value: Any) -> Any:
         raise ValueError("an integer must fit in 64 bits")
     if value is None or type(value) in (bool, int, float, str, bytes, Graph, Resource):
         return value
+    if isinstance(value, str):
+        return str.__str__(value)  # The text alone, whatever a subclass adds to it.
     if isinstance(value, tuple | list):
         return tuple(value)
     if isinstance(value, TensorType | SequenceType | ChainType):
