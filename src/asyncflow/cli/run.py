@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import asyncflow as af
 from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.shared.arguments import bound, read_arguments
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, signature_option
+from asyncflow.cli.shared.results import named_results
 from asyncflow.ir import STRING, Array, TensorType
-from asyncflow.ir.dtypes import as_array, is_float
+from asyncflow.ir.dtypes import is_float
 
 
 @click.command("run")
@@ -52,20 +53,6 @@ def _profiled(call: Callable[[], Any], path: str) -> Any:
     finally:
         profile.save(path)
         click.echo(profile.summary(), err=True)
-
-
-def named_results(result: Any, name: str | None = None) -> Iterator[tuple[str, Array]]:
-    """Keys name the results. A bare one is `output`, and a tuple's are `output_0`, `output_1` and so on."""
-    if hasattr(result, "_fields"):
-        result = dict(zip(result._fields, result))
-    if isinstance(result, dict):
-        for key, item in result.items():
-            yield from named_results(item, str(key) if name is None else f"{name}.{key}")
-    elif isinstance(result, tuple | list):
-        for index, item in enumerate(result):
-            yield from named_results(item, f"{name or 'output'}_{index}")
-    elif result is not None:
-        yield name or "output", as_array(result)
 
 
 def _archive(results: list[tuple[str, Array]]) -> memoryview:
