@@ -1,0 +1,270 @@
+"""Records a graph's ops in the trace in progress, and then their derivatives in reverse.
+
+Branches and loop bodies are computed again on the way back, so a loop keeps only its states.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.errors import TraceError
+from asyncflow.frontend import control
+from asyncflow.frontend.gradients import cotangents, journal
+from asyncflow.frontend.gradients.custom import without_gradient
+from asyncflow.frontend.gradients.dependence import (
+    GRADIENT,
+    NO_GRADIENT,
+    is_differentiable,
+    is_marker,
+    op_sources,
+    union,
+)
+from asyncflow.frontend.tracer import Tracer, is_weak, type_of
+from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
+from asyncflow.ir import Graph, Op, Resource, TensorType
+from asyncflow.ir.types import loosened
+from asyncflow.ops import sequences
+from asyncflow.ops.registry import Form, definition_of, effects_of
+
+
+@dataclass(eq=False)
+class Slot:
+    """A traced value. An active one depends on what is being differentiated. A cotangent of None is zero."""
+
+    value: Any
+    active: bool = False
+    cotangent: Any = None
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    operands: list[Slot]
+    results: list[Slot]
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        # For each resource that may hold an active value, that value.
+        self._written: dict[Resource, Slot] = {}
+
+    def trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Slot]) -> list[Slot]:
+        """Runs a Python function forwards. What it closes over is constant."""
+        outer = current_tracing()
+        assert outer is not None
+        tracing = Tracing(outer.builder.name, outer)
+        try:
+            with tracing.active():
+                given = [
+                    tracing.parameter(outer.value_of(slot.value).type, is_weak(slot.value))
+                    if slot.active
+                    else slot.value
+                    for slot in arguments
+                ]
+                graph = tracing.finish(function(*given))
+        finally:
+            tracing.finished = True
+        captured = [Slot(Tracer(outer, value)) for value in tracing.captures]
+        return self.forward(graph, [slot for slot in arguments if slot.active] + captured)
+
+    def forward(self, graph: Graph, arguments: Sequence[Slot]) -> list[Slot]:
+        slots = dict(zip(graph.parameters, arguments))
+        for op in graph.ops:
+            slots.update(zip(op.results, self._forward_op(op, [slots[operand] for operand in op.operands])))
+        return [slots[result] for result in graph.results]
+
+    def backward(self, results: Sequence[Slot], seeds: Sequence[Any]) -> None:
+        """Leaves a cotangent in each active slot that the seeded results depend on."""
+        for slot, seed in zip(results, seeds):
+            _accumulate(slot, seed)
+        for step in reversed(self._steps):
+            if any(slot.cotangent is not None for slot in step.results):
+                with journal.placed_as(step.op), np.errstate(all="ignore"):
+                    for slot, cotangent in zip(step.operands, _pull_back(step)):
+                        _accumulate(slot, cotangent)
+
+    def _forward_op(self, op: Op, operands: list[Slot]) -> list[Slot]:
+        form = definition_of(op).form
+        if form is Form.CALL and not is_marker(op):
+            with journal.placed_as(op):
+                return self.forward(op.attributes["function"], operands)
+        reads, writes = effects_of(op)
+        stored = {resource: slot for resource, slot in self._written.items() if resource in reads + writes}
+        source = next((slot for slot in (*operands, *stored.values()) if slot.active), None)
+        if source is not None:
+            self._written.update({resource: source for resource in writes if isinstance(resource, Resource)})
+            if form in (Form.SWITCH, Form.LOOP) and journal.unrepeatable_ops(op):
+                return self._forward_journalled(op, operands)
+
+        results = [Slot(value) for value in journal.apply(op, [slot.value for slot in operands])]
+        if source is not None:
+            for slot, sources in zip(results, op_sources(op)):
+                slot.active = any(operands[at].active for at in sources)
+            self._steps.append(Step(op, operands, results))
+        for resource, written in stored.items():
+            with journal.placed_as(op):
+                results = [self._blocked(slot, written, journal.passed_through(resource)) for slot in results]
+        return results
+
+    def _blocked(self, slot: Slot, source: Slot, reason: str) -> Slot:
+        return self.trace(lambda value, other: [without_gradient(value, [other], reason)], [slot, source])[0]
+
+    def _forward_journalled(self, op: Op, operands: list[Slot]) -> list[Slot]:
+        entries, count = journal.record(op, [slot.value for slot in operands]), len(operands)
+
+        def pure_copy(*values: Any) -> Sequence[Any]:
+            return journal.replay(op, values[:count], entries, dict(zip(self._written, values[count:])))
+
+        return self.trace(pure_copy, [*operands, *self._written.values()])
+
+
+def _accumulate(slot: Slot, cotangent: Any) -> None:
+    if slot.active and cotangent is not None:
+        slot.cotangent = cotangents.added(slot.cotangent, cotangents.fitted(cotangent, slot.value))
+
+
+def _pull_back(step: Step) -> Sequence[Any]:
+    """The cotangents of a step's operands."""
+    form = definition_of(step.op).form
+    if form is Form.CALL:
+        return _through_marker(step)
+    if form not in (Form.SWITCH, Form.LOOP):
+        return _by_rule(step)
+    sources = op_sources(step.op)
+    wanted = union(own for own, slot in zip(sources, step.results) if slot.cotangent is not None)
+    carried = range(step.op.attributes["carried"] if form is Form.LOOP else 0)
+    # A loop's state may start as a constant, and turn active later.
+    flowing = [
+        at - 1
+        for at in sorted(wanted)
+        if step.operands[at].active or (at - 1 in carried and step.results[at - 1].active)
+    ]
+    found = dict(zip(flowing, (_through_loop if form is Form.LOOP else _through_switch)(step, flowing)))
+    return [found.get(at - 1) for at in range(len(step.operands))]
+
+
+def _for_rule(value: Any) -> Any:
+    """Rules use NumPy's functions with traced sizes, which only a traced array would dispatch."""
+    if isinstance(value, Tracer):
+        return Tracer(value.tracing, value.value)
+    return control.constant(value) if is_differentiable(type_of(value)) else value
+
+
+def _by_rule(step: Step) -> list[Any]:
+    op, definition = step.op, definition_of(step.op)
+    if definition.gradient is None:
+        raise trace_error(journal.no_rule(op))
+    results = tuple(_for_rule(slot.value) for slot in step.results)
+    seeds = tuple(
+        _for_rule(cotangents.or_zeros(slot.cotangent, slot.value)) if slot.active else None
+        for slot in step.results
+    )
+    given = (seeds, results) if definition.multiple else (seeds[0], results[0])
+    try:
+        returned = definition.gradient(*given, *(_for_rule(x.value) for x in step.operands), **op.attributes)
+        found = dict(enumerate(returned if isinstance(returned, tuple) else [returned]))
+        chosen = [found.get(at, NotImplemented) if x.active else None for at, x in enumerate(step.operands)]
+        chosen = [cotangent() if callable(cotangent) else cotangent for cotangent in chosen]
+    except TraceError as error:
+        raise TraceError(f"in the gradient of the op '{op.name}': {error}") from error
+    if any(cotangent is NotImplemented for cotangent in chosen):
+        raise trace_error(journal.no_rule(op))
+    return chosen
+
+
+def _through_marker(step: Step) -> Sequence[Any]:
+    attributes, count = step.op.attributes["function"].attributes, len(step.results)
+    if NO_GRADIENT in attributes:
+        if any(slot.active for slot in step.operands[1:]):
+            raise trace_error(attributes[NO_GRADIENT])
+        return [step.results[0].cotangent]
+    rule: Graph = attributes[GRADIENT]
+    inputs, context = step.operands[count:][: len(rule.results)], step.operands[count + len(rule.results) :]
+    # Where the rule uses an output it gets the marked one, so that a second derivative uses the rule too.
+    marked = {raw: result for raw, result in zip(step.operands, step.results) if raw not in inputs}
+    seeds = [_seed(slot) for slot in step.results]
+    return [None] * count + journal.run(rule, seeds + [marked.get(slot, slot).value for slot in context])
+
+
+def _seed(slot: Slot) -> Any:
+    """A custom rule takes a cotangent even for an integer, and ignores it."""
+    if slot.cotangent is not None:
+        return slot.cotangent
+    return cotangents.zeros(slot.value) if is_differentiable(type_of(slot.value)) else slot.value
+
+
+def _derivatives(graph: Graph, arguments: list[Any], wanted: Container[int], seeds: list[Any]) -> list[Any]:
+    """The cotangents of the wanted arguments of a pure graph."""
+    tape = Tape()
+    slots = [Slot(value, at in wanted) for at, value in enumerate(arguments)]
+    tape.backward(tape.forward(graph, slots), seeds)
+    return [cotangents.or_zeros(slot.cotangent, slot.value) for slot in slots if slot.active]
+
+
+def _through_switch(step: Step, wanted: list[int]) -> Any:
+    index, *arguments = (slot.value for slot in step.operands)
+    seeds = [slot.cotangent for slot in step.results]
+
+    def backward(branch: Graph) -> Callable[[], Any]:
+        return lambda: _derivatives(branch, arguments, wanted, seeds)
+
+    return control.switch(index, list(map(backward, step.op.attributes["branches"])))
+
+
+def _through_loop(step: Step, wanted: list[int]) -> Any:
+    body, carried, window = (step.op.attributes[name] for name in ("body", "carried", "window"))
+    arguments = [slot.value for slot in step.operands[1:]]
+    trips, states_at = _history(step)
+
+    def backward(left: Any, totals: list[Any]) -> tuple[Any, Any, Any]:
+        trip, known = left - 1, dict(zip(wanted, totals))
+        rows = [
+            None if slot.cotangent is None else ops.take(slot.cotangent, trip, axis=0)
+            for slot in step.results[carried:]
+        ]
+        seeds = [None, *map(known.get, range(carried)), *rows]
+        found = _derivatives(body, states_at(trip) + arguments[carried:], wanted, seeds)
+        totals = [new if at < carried else cotangents.added(known[at], new) for at, new in zip(wanted, found)]
+        return trip > 0, (trip, totals), ()
+
+    ends = [_seed(step.results[at]) if at < carried else cotangents.zeros(arguments[at]) for at in wanted]
+    (_, totals), _ = control.loop(trips > 0, backward, (trips, ends), window)
+    return totals
+
+
+def _history(step: Step) -> tuple[Any, Callable[[Any], list[Any]]]:
+    """Runs a loop again. Returns its trip count, and a function from a trip to the state that it began with."""
+    body, carried, window = (step.op.attributes[name] for name in ("body", "carried", "window"))
+    go, *arguments = (slot.value for slot in step.operands)
+    # A state that keeps its shape is stacked. Any other goes in a sequence.
+    varying = {}
+    for at, (first, last) in enumerate(zip(arguments[:carried], step.results)):
+        type = type_of(last.value)
+        if not (isinstance(type, TensorType) and type.shape is not None and type == type_of(first)):
+            varying[at] = sequences.sequence(item=loosened(type), optional=False)
+
+    def forward(trip: Any, state: list[Any], kept: dict[int, Any]) -> tuple[Any, Any, Any]:
+        again, *results = journal.run(body, [*state, *arguments[carried:]])
+        kept = {at: sequences.sequence_insert(items, trip, state[at]) for at, items in kept.items()}
+        steady = {at: value for at, value in enumerate(state) if at not in kept}
+        return again, (trip + 1, results[:carried], kept), steady
+
+    (trips, _, kept), stacked = control.loop(go, forward, (np.int64(0), arguments[:carried], varying), window)
+
+    def states_at(trip: Any) -> list[Any]:
+        return [
+            sequences.sequence_get(kept[at], trip)
+            if at in kept
+            else _shaped_like(ops.take(stacked[at], trip, axis=0), arguments[at])
+            for at in range(carried)
+        ]
+
+    return trips, states_at
+
+
+def _shaped_like(value: Any, other: Any) -> Any:
+    return ops.ensure_shape(value, *np.shape(other)) if np.ndim(other) else value

@@ -1,0 +1,176 @@
+"""Each core op's gradient rule agrees with finite differences, and so does the rule's own derivative."""
+
+import numpy as np
+import pytest
+
+import asyncflow as af
+from asyncflow import ops
+from asyncflow.frontend.gradients import grad
+from asyncflow.ir import TensorType, tensor
+from asyncflow.ops import reductions, sequences
+from asyncflow.ops.indexing import BEFORE_START, END
+from tests.frontend.gradients.differences import check_gradient, floats
+
+FLOAT_UFUNCS = [ufunc for ufunc, definition in ops.UFUNCS.items() if definition.gradient is not None]
+HOLOMORPHIC = """arccos arccosh arcsin arcsinh arctan arctanh cos cosh exp exp2 expm1 log log10 log1p log2
+    negative reciprocal sin sinh sqrt square tan tanh"""
+POSITIVE_ONLY = ("log", "log2", "log10", "sqrt", "power", "float_power")
+VECTOR = tensor([None], np.dtype(float))
+MATRIX, CUBE = floats(3, 2), floats(2, 3, 2)
+WITH_ZEROS = np.array([[0.5, 0.0, 2.0, -1.5], [0.0, 1.5, 0.0, 0.7]])
+PICKS = np.array([[2, 0], [-1, 2]])
+
+
+@pytest.mark.parametrize("ufunc", FLOAT_UFUNCS, ids=lambda ufunc: ufunc.__name__)
+def test_ufunc(ufunc):
+    low, high = (
+        (1.2, 3) if ufunc is np.arccosh else (0.2, 2) if ufunc.__name__ in POSITIVE_ONLY else (-0.9, 0.9)
+    )
+    x, y = floats(2, 2, low=low, high=high), floats(2, 1, low=low, high=high)
+    if ufunc is np.ldexp:
+        check_gradient(lambda x: ops.UFUNCS[ufunc](x, np.int32([2, -1])), x)
+    else:
+        check_gradient(ops.UFUNCS[ufunc], *[x, y][: ufunc.nin])
+
+
+@pytest.mark.parametrize("name", [*HOLOMORPHIC.split(), "absolute", "conjugate"])
+def test_ufunc_of_complex_numbers(name):
+    real, imaginary = np.array([-1.6, 0.4]), np.array([0.7, -0.3])
+    check_gradient(lambda a, b: getattr(np, name)(a + b * 1j), real, imaginary, order=1)
+
+
+def items(a, b):
+    return sequences.sequence(a, b, a * b[:1], item=VECTOR, optional=False)
+
+
+def all_of(sequence, count):
+    return [sequences.sequence_get(sequence, at) for at in range(count)]
+
+
+CASES = {
+    "erf": (lambda x: (ops.erf(x), ops.erfc(x)), MATRIX),
+    "where": (lambda a, b: np.where(a > 0, a, b), MATRIX, floats(2)),
+    "ensure_shape": (lambda x: ops.ensure_shape(x, 3, -1), MATRIX),
+    "reshape": (lambda x: ops.reshape(x, -1, 3), CUBE),
+    "reshape_to": (lambda x, y: ops.reshape_to(x, ops.shape(y)), MATRIX, floats(2, 3)),
+    "expand_dims": (lambda x: ops.expand_dims(x, axes=(0, -1)), MATRIX),
+    "squeeze": (lambda x: ops.squeeze(x, axes=(-1, 0)), floats(1, 3, 1)),
+    "transpose": (lambda x: ops.transpose(x, axes=(1, 2, 0)), CUBE),
+    "broadcast_to": (lambda x: ops.broadcast_to(x, 2, 3, 2), floats(3, 1)),
+    "sum_to": (lambda x: reductions.sum_to(x, np.array([3, 1])), CUBE),
+    "slice": (lambda x: ops.slice_axis(x, 1, END, axis=-2, step=1), CUBE),
+    "slice backwards": (lambda x: ops.slice_axis(x, END, BEFORE_START, axis=0, step=-2), MATRIX),
+    "update_slice": (lambda x, y: ops.update_slice(x, y, 0, 3, axis=0, step=2), MATRIX, floats(2)),
+    "concatenate": (lambda a, b: ops.concatenate(a, b, a, axis=-1), MATRIX, floats(3, 1)),
+    **{
+        f"pad {mode}": (lambda x, fill, mode=mode: ops.pad(x, fill, 1, 4, 0, 2, mode=mode), MATRIX, floats())
+        for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
+    },
+    "take": (lambda x: [ops.take(x, PICKS, axis=1), ops.take(x, 1, axis=-1), ops.take(x, -1, axis=0)], CUBE),
+    "take_along_axis": (lambda x: ops.take_along_axis(x, PICKS, axis=0), MATRIX),
+    "take_along_axis broadcast": (lambda x: ops.take_along_axis(x, PICKS, axis=-1), floats(1, 3)),
+    "gather": (lambda x: ops.gather(x, np.array([1, 1]), PICKS), CUBE),
+    **{
+        f"scatter {how}": (
+            lambda x, y, how=how: ops.scatter(x, y, PICKS, combine=how),
+            MATRIX,
+            floats(2, 2, 2),
+        )
+        for how in ("set", "add", "multiply", "minimum", "maximum")
+    },
+    "scatter broadcast": (lambda x, y: ops.scatter(x, y, PICKS, combine="set"), MATRIX, floats(2)),
+    **{
+        f"{op.name} {axes}": (lambda x, op=op, axes=axes, keep=keep: op(x, axes=axes, keepdims=keep), CUBE)
+        for op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min)
+        for axes, keep in [(None, False), ((-1, 0), False), ((1,), True)]
+    },
+    "reduce_prod with zeros": (lambda x: ops.reduce_prod(x, axes=(1,), keepdims=False), WITH_ZEROS),
+    "cumsum": (lambda x: ops.cumsum(x, axis=-2), CUBE),
+    "cumprod with zeros": (lambda x: ops.cumprod(x, axis=1), WITH_ZEROS),
+    "linear_recurrence": (lambda a, b: reductions.linear_recurrence(a, b, axis=0), MATRIX, -MATRIX[::-1]),
+    "sort": (lambda x: ops.sort(x, axis=1), CUBE),
+    "matmul": (ops.matmul, MATRIX, floats(2, 2)),
+    "matmul of a stack": (ops.matmul, CUBE, floats(2, 1)),
+    "matmul broadcast": (ops.matmul, floats(1, 2, 3), CUBE),
+    "after": (lambda a, b: af.after(a, b), MATRIX, floats(2)),
+    "recover": (lambda a, b: af.recover(a, b), MATRIX, -MATRIX),
+    "sequence": (lambda a, b: all_of(items(a, b), 3), floats(2), floats(3)),
+    "sequence_set": (
+        lambda a, b: all_of(sequences.sequence_set(items(a, b), -3, b), 3),
+        floats(2),
+        floats(3),
+    ),
+    "sequence_insert": (
+        lambda a, b: all_of(sequences.sequence_insert(items(a, b), -1, b), 4),
+        floats(2),
+        floats(3),
+    ),
+    "sequence_erase": (
+        lambda a, b: all_of(sequences.sequence_erase(items(a, b), -2), 2),
+        floats(2),
+        floats(3),
+    ),
+    "sequence_stack": (lambda a: sequences.sequence_stack(items(a, -a), item=VECTOR), floats(2)),
+    "sequence_unstack": (lambda x: all_of(sequences.sequence_unstack(x), 2), MATRIX),
+    "optional": (lambda a: all_of(sequences.sequence(a, item=VECTOR, optional=True), 1), floats(2)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op(name):
+    check_gradient(*CASES[name])
+
+
+@pytest.mark.parametrize("name", ["matmul broadcast", "pad reflect", "take", "scatter set", "broadcast_to"])
+def test_op_with_static_sizes(name):
+    check_gradient(*CASES[name], symbolic=False, order=1)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "strides", "dilations", "padding", "groups"),
+    [
+        ((2, 6, 2), (2, 2, 1), (3,), (1,), ((0, 0),), 1),
+        ((1, 3, 4, 2), (2, 2, 1, 4), (1, 2), (2, 1), ((1, 0), (2, 1)), 2),
+        ((1, 4, 4), (2, 2, 2), (1,), (2,), ((1, 3),), 2),
+    ],
+)
+def test_convolution(image, filters, strides, dilations, padding, groups):
+    steps = {"strides": strides, "dilations": dilations, "groups": groups}
+    specs = [af.Spec([*[None] * (len(image) - 1), image[-1]], float), af.Spec(filters, float)]
+    arguments = floats(*image), floats(*filters)
+    check_gradient(lambda x, w: ops.conv(x, w, padding=padding, **steps), *arguments, specs=specs)
+    check_gradient(lambda x, w: ops.conv_transpose(x, w, **steps), *arguments, specs=specs, order=1)
+
+
+@pytest.mark.parametrize("reduce", ["max", "sum"])
+def test_pooling(reduce):
+    geometry = {"window": (2, 2), "strides": (1, 2), "dilations": (2, 1), "padding": ((1, 0), (0, 0))}
+    check_gradient(lambda x: ops.pool(x, reduce=reduce, **geometry), floats(1, 3, 5, 2))
+
+
+def test_scatter_multiplies_past_a_zero():
+    updates = np.array([[[0.0, 2.0], [1.0, 0.0]], [[3.0, 0.0], [0.5, 0.0]]])
+    check_gradient(lambda x, y: ops.scatter(x, y, PICKS, combine="multiply"), MATRIX, updates, order=1)
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "expected"),
+    [
+        (lambda x: np.maximum(x, x).sum(), [1.0, 2.0], [1.0, 1.0]),
+        (lambda x: x.max(), [2.0, 1.0, 2.0], [0.5, 0.0, 0.5]),
+        (lambda x: (x**2 + x**0).sum(), [0.0, -3.0], [0.0, -6.0]),
+        (lambda x: (0.0**x).sum(), [2.0], [0.0]),
+        (lambda x: np.abs(x).sum(), [0.0, -1.0], [0.0, -1.0]),
+        (lambda x: np.fmax(x, np.nan).sum(), [1.0], [1.0]),
+        (lambda x: np.fmax(x, 1.0).sum(), [np.nan], [0.0]),
+        (lambda x: np.prod(x) + ops.cumprod(x, axis=0).sum(), [], []),
+    ],
+)
+def test_corners(f, x, expected):
+    np.testing.assert_array_equal(grad(f)(np.array(x)), expected)
+
+
+def test_the_gradient_has_the_dtype_of_its_argument():
+    gradient = grad(lambda x: (x.astype(np.float64) ** 2).sum())(np.float16([1, 2]))
+    assert TensorType(gradient.shape, gradient.dtype) == TensorType((2,), np.dtype(np.float16))
+    assert gradient.tolist() == [2, 4]
