@@ -1,0 +1,183 @@
+"""A function as a server or a table sees it: named tensors in, and named tensors out.
+
+Nested structures are flattened, and a leaf is named by its path: `features.age`, `pair.0`. A bare result
+is `output`, and the items of a tuple of results are `output.0`, `output.1` and so on.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncflow.errors import SignatureError
+from asyncflow.frontend import trees
+from asyncflow.frontend.function import Function, signature_of
+from asyncflow.frontend.spec import Spec, spec_of_type
+from asyncflow.ir import Array, Leaf, Node, SequenceType, TensorType, Tree, Type
+from asyncflow.ir.graph import reachable
+from asyncflow.ir.program import count_leaves
+from asyncflow.ops.registry import graph_effects
+from asyncflow.runtime.kernels import python_ops
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A sequence of tensors shows as one tensor, with its items on the first axis."""
+
+    name: str
+    spec: Spec
+    type: Type
+    # An optional input may be left out, and an optional output may be absent.
+    optional: bool = False
+    default: Array | None = None
+
+
+def default_signature(names: Iterable[str]) -> str | None:
+    """The signature that is meant when none is named, if there is one."""
+    names = list(names)
+    if DEFAULT_SIGNATURE in names:
+        return DEFAULT_SIGNATURE
+    return names[0] if len(names) == 1 else None
+
+
+class Interface:
+    """The flat view of a function's first trace. Calls may use its other traces, and never make a new one."""
+
+    def __init__(self, function: Function) -> None:
+        signature = signature_of(function)
+        self.name = function.__name__
+        if not signature.traces:
+            raise SignatureError(
+                f"'{self.name}' has no trace yet: give it one with .trace(af.Spec(...), ...)"
+            )
+        traceable = type(function) is not Function
+        self._function = Function(self.name, signature, function._options) if traceable else function
+        self._trace = trace = signature.traces[0]
+        self.attributes = signature.attributes
+
+        names = [name for each in trace.parameters for name in _paths(each.tree, each.name)]
+        defaults = [
+            array for each in trace.parameters for array in each.default or [None] * count_leaves(each.tree)
+        ]
+        self.inputs = self._ports(names, [value.type for value in trace.graph.parameters], defaults)
+        keyed = isinstance(trace.results, Node) and trace.results.keys
+        names = list(_paths(trace.results, "" if keyed else "output"))
+        self._result_types = dict(zip(names, [value.type for value in trace.graph.results]))
+        self.outputs = self._ports(names, [value.type for value in trace.graph.results], [None] * len(names))
+
+        # The names of the Python kernels that it calls, and whether a call changes anything.
+        self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(reachable([trace.graph])))
+        self.has_effects = bool(graph_effects(trace.graph).writes)
+
+        self._flat_arguments = all(
+            isinstance(each.tree, Leaf) and each.kind in ("positional", "keyword")
+            for each in trace.parameters
+        ) and all(isinstance(value.type, TensorType) for value in trace.graph.parameters)
+
+    def prepare(self) -> None:
+        """Plans the function without running it. Raises UnsupportedError if a Python kernel is missing."""
+        self._function._compiled[0].executable.prepare()
+
+    def call(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        args, kwargs = self._arguments(inputs)
+        return self._named(self._function(*args, **kwargs))
+
+    async def acall(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        args, kwargs = self._arguments(inputs)
+        return self._named(await self._function.acall(*args, **kwargs))
+
+    def check_names(self, names: Iterable[str]) -> None:
+        """Raises SignatureError unless these are all inputs, and include those that are required."""
+        given = list(names)
+        problems = [f"there is no input {name!r:.80}" for name in given if name not in self.inputs]
+        problems += [
+            f"input '{port.name}' is missing"
+            for port in self.inputs.values()
+            if not port.optional and port.name not in given
+        ]
+        if problems:
+            raise SignatureError(f"{problems[0]}. The inputs are: {', '.join(self.inputs) or 'none'}")
+
+    def _ports(self, names: list[str], types: list[Type], defaults: Sequence[Any]) -> dict[str, Port]:
+        ports = {}
+        for name, type, default in zip(names, types, defaults):
+            spec = _spec(type)
+            if name in ports:
+                raise SignatureError(f"'{self.name}' has two tensors that flatten to '{name}'; rename one")
+            if spec is not None:
+                optional = default is not None or (isinstance(type, SequenceType) and type.optional)
+                ports[name] = Port(name, spec, type, optional, default)
+        return ports
+
+    def _arguments(self, inputs: Mapping[str, Array]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        if inputs.keys() != self.inputs.keys():
+            self.check_names(inputs)
+        if self._flat_arguments:
+            return (), inputs
+        leaves = (_unpacked(inputs.get(name, port.default), port.type) for name, port in self.inputs.items())
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for parameter in self._trace.parameters:
+            value = trees.unflatten(parameter.tree, leaves)
+            if parameter.kind in ("positional", "*args"):
+                args += value if parameter.kind == "*args" else [value]
+            else:
+                kwargs |= value if parameter.kind == "**kwargs" else {parameter.name: value}
+        return args, kwargs
+
+    def _named(self, results: Any) -> dict[str, Array]:
+        leaves = _leaves(self._trace.results, results)
+        return {
+            name: leaf if isinstance(leaf, np.ndarray) else _packed(leaf, self.outputs[name])
+            for name, leaf in zip(self._result_types, leaves)
+            if leaf is not None
+        }
+
+
+def _paths(tree: Tree, prefix: str) -> Iterator[str]:
+    if isinstance(tree, Leaf):
+        yield prefix
+    elif isinstance(tree, Node):
+        for key, child in zip(tree.keys or range(len(tree.children)), tree.children):
+            yield from _paths(child, f"{prefix}.{key}" if prefix else str(key))
+
+
+def _leaves(tree: Tree, value: Any) -> list[Any]:
+    if not isinstance(tree, Node):
+        return [value] if isinstance(tree, Leaf) else []
+    items = [value[key] for key in tree.keys] if tree.kind == "dict" else value
+    return [leaf for child, item in zip(tree.children, items) for leaf in _leaves(child, item)]
+
+
+def _spec(type: Type) -> Spec | None:
+    if isinstance(type, TensorType):
+        return spec_of_type(type)
+    item = _spec(type.item) if isinstance(type, SequenceType) else None
+    if item is None or item.shape is None or (isinstance(type, SequenceType) and type.optional):
+        return item
+    return Spec((None, *item.shape), item.dtype)
+
+
+def _unpacked(array: Any, type: Type) -> Any:
+    if array is None or not isinstance(type, SequenceType):
+        return array
+    if type.optional:
+        return _unpacked(array, type.item)
+    if not array.ndim:
+        raise SignatureError(f"expected the items of a {type} along the first axis, not a scalar")
+    return [_unpacked(array[at, ...], type.item) for at in range(len(array))]
+
+
+def _packed(items: Any, port: Port) -> Array:
+    if not items:
+        shape = port.spec.shape or (0,)
+        return np.empty([size if isinstance(size, int) else 0 for size in shape], port.spec.dtype)
+    try:
+        return np.stack(items)
+    except ValueError:
+        raise SignatureError(
+            f"output '{port.name}' is a sequence whose items differ in shape, so it isn't one tensor"
+        ) from None
