@@ -75,6 +75,7 @@ def test_a_claim_that_cannot_be_checked_is_not_believed():
         ("@double(x) -> _", "@double(**k: {}, x) -> _", "out of order"),
         ("@double(x) -> _", "@double(*x) -> _", "must be a tuple"),
         ("(float32[](2))", "(int8[](2))", "default of 'scale' is int8"),
+        ('fixed("ok")', "fixed(@double)", "fixed to a Graph"),
         ("(float32[](2))", "()", "must have 1 tensors"),
         ("$calls = variable(int64[] = int64[](7))", "$calls = variable(int64[] = int8[](7))", "holds int8"),
         ("$calls = variable(int64[] = int64[](7))", "$calls = variable(chain = int8[](7))", "declared chain"),

@@ -27,7 +27,7 @@ from asyncflow.ir import (
     Value,
 )
 from asyncflow.ir.dtypes import DTYPES
-from asyncflow.ir.stored import MAX_NESTING, tensor_from_bytes, tensor_type
+from asyncflow.ir.stored import MAX_NESTING, stored_fixed, tensor_from_bytes, tensor_type
 
 SECTIONS = (
     "strings", "types", "kernels", "tensors", "locations", "resources", "functions", "signatures",
@@ -79,19 +79,10 @@ def _tree(record: Any, depth: int = 0) -> Tree:
         case ("leaf" | "weak" as kind,):
             return Leaf(kind == "weak")
         case ("fixed", value):
-            return Fixed(_plain(value))
+            return Fixed(stored_fixed(value))
         case (str() as kind, tuple() as children, tuple() as keys) if depth < MAX_NESTING:
             return Node(kind, tuple(_tree(child, depth + 1) for child in children), keys)  # type: ignore[arg-type]
     raise ValueError(f"a tree is malformed, or nests over {MAX_NESTING} deep")
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """`value`, once it is known to be cheap to spell out, as `Fixed` does."""
-    if depth > MAX_NESTING or isinstance(value, Graph | Resource | dict):
-        raise ValueError("a fixed value nests too deeply, or is not plain data")
-    for item in value if isinstance(value, tuple) else ():
-        _plain(item, depth + 1)
-    return value
 
 
 class _Reader:

@@ -1,13 +1,11 @@
 """Checks that a trace's argument and result trees are well formed, and fit its function."""
 
-from typing import Any
-
 import numpy as np
 
 from asyncflow.ir import Fixed, Graph, Node, Parameter, TensorType, Trace, Tree, Value
 from asyncflow.ir.program import count_leaves
-from asyncflow.ir.stored import INTEGERS, MAX_NESTING, stored_attribute
-from asyncflow.ir.types import ChainType, SequenceType, conflicts, loosened
+from asyncflow.ir.stored import INTEGERS, MAX_NESTING, stored_attribute, stored_fixed
+from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.rules import require
 
 # In the order that they must come in.
@@ -65,7 +63,7 @@ def _with_checked_default(parameter: Parameter, values: tuple[Value, ...]) -> Pa
 
 def _check_tree(tree: Tree, what: str, depth: int = 0) -> None:
     if isinstance(tree, Fixed):
-        check_fixed(tree.value, what)
+        stored_fixed(tree.value, what)
     elif isinstance(tree, Node):
         require(depth < MAX_NESTING, f"{what} nests over {MAX_NESTING} deep")
         require(tree.kind in ("tuple", "list", "dict", "namedtuple"), f"{what} has an unknown container")
@@ -80,20 +78,3 @@ def _check_tree(tree: Tree, what: str, depth: int = 0) -> None:
         )
         for child in tree.children:
             _check_tree(child, what, depth + 1)
-
-
-def check_fixed(value: Any, what: str, depth: int = 0) -> None:
-    """A call is matched against a fixed value, so that must come back as the very same kind of thing."""
-    if type(value) is tuple and depth < MAX_NESTING:
-        for item in value:
-            check_fixed(item, what, depth + 1)
-    elif not (
-        value is None
-        or type(value) in (bool, float, str, bytes, np.ndarray, TensorType, SequenceType, ChainType)
-        or (type(value) is int and value in INTEGERS)
-        or (isinstance(value, np.dtype) and stored_attribute(value) == value)
-    ):
-        raise ValueError(
-            f"{what} is fixed to a {type(value).__name__}, which a file can't hold. "
-            "Use None, a bool, a 64-bit int, a float, a str, bytes, a dtype, or a tuple of those"
-        )

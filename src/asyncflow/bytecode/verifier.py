@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncflow.bytecode.attributes import check_attributes
 from asyncflow.bytecode.traces import checked_trace
-from asyncflow.errors import Error, FormatError, UnsupportedError
+from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.ir import Attributes, Dim, Graph, Op, Program, Resource, Signature, TensorType, Type, Value
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.stored import (
@@ -120,7 +120,7 @@ class _Verifier:
         for number, op in enumerate(graph.ops):
             try:
                 self.op(op, builder, values)
-            except Error:
+            except FormatError:
                 raise
             except Exception as error:  # A type rule may fail in any way on operands that no tracer gives it.
                 origin = f", from {op.location}" if op.location else ""

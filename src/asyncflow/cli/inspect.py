@@ -3,7 +3,7 @@
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -15,7 +15,8 @@ from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.drawing import Panel, draw
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument
 from asyncflow.cli.shared.results import leaf_names
-from asyncflow.cli.shared.units import counted, size
+from asyncflow.cli.shared.units import counted, size, type_name
+from asyncflow.frontend.function import signature_of
 from asyncflow.frontend.module import program_of
 from asyncflow.ir import Fixed, Program, Resource, Trace
 from asyncflow.ir.graph import flat_attributes
@@ -51,11 +52,14 @@ def command(model: Model, signature: str | None, text: bool, graph: str | None, 
         functions = {signature: functions[chosen_signature(functions, signature)]}
     program = program_of(functions)
     if graph is not None:
-        replace_file(graph, [draw([_panel(*entry) for entry in _entries(functions)]).encode()])
+        # A function's traces mostly differ in their types alone, so one of each is drawn.
+        panels = [_panel(*next(_entries(name, function))) for name, function in functions.items()]
+        replace_file(graph, [draw(panels).encode()])
         click.echo(f"Wrote {graph}")
     elif plan:
-        for title, _, executable in _entries(functions):
-            click.echo(f"{title}\n{textwrap.indent(executable.describe(), '  ')}")
+        for name, function in functions.items():
+            for title, _, executable in _entries(name, function):
+                click.echo(f"{title}\n{textwrap.indent(executable.describe(), '  ')}")
     else:
         click.echo("\n".join(_summary(program)))
 
@@ -66,11 +70,9 @@ def _titled(name: str, traces: tuple[Trace, ...]) -> list[str]:
     ]
 
 
-def _entries(functions: Mapping[str, af.Function]) -> Iterator[tuple[str, Trace, Executable]]:
-    for name, function in functions.items():
-        traces = tuple(compiled.trace for compiled in function._compiled)
-        for title, compiled in zip(_titled(name, traces), function._compiled):
-            yield title, compiled.trace, compiled.executable
+def _entries(name: str, function: af.Function) -> Iterator[tuple[str, Trace, Executable]]:
+    for title, compiled in zip(_titled(name, signature_of(function).traces), function._compiled):
+        yield title, compiled.trace, compiled.executable
 
 
 def _input_names(trace: Trace) -> list[str]:
@@ -100,7 +102,7 @@ def _ends(trace: Trace) -> Iterator[str]:
         for name in leaf_names(parameter.tree, parameter.name):
             rows.append(("input", name, f"{next(values).type}{note}"))
     rows += [
-        ("output", name, str(value.type))
+        ("output", name, type_name(value.type))
         for name, value in zip(leaf_names(trace.results), trace.graph.results)
     ]
     width = max((len(name) for _, name, _ in rows), default=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncflow.errors import FormatError
 from asyncflow.ir.dims import Dim, Size, symbol
-from asyncflow.ir.dtypes import BOOL, STRING, Array, DType, as_array, as_dtype, dtype_name, frozen
+from asyncflow.ir.dtypes import BOOL, DTYPES, STRING, Array, DType, as_array, as_dtype, dtype_name, frozen
 from asyncflow.ir.graph import Graph, Resource, flat_attributes, reachable
 from asyncflow.ir.program import Program
 from asyncflow.ir.types import MAX_RANK, ChainType, SequenceType, TensorType, Type, map_dims
@@ -86,6 +86,26 @@ def stored_attribute(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return frozen(value if value.dtype == STRING and frozen(value) is value else as_array(value))
     raise ValueError(f"a file can't hold a {type(value).__name__}")
+
+
+def stored_fixed(value: Any, what: str = "a value", depth: int = 0) -> Any:
+    """`value`, if it would come back as the very same kind of thing, which a call is matched against."""
+    if type(value) is tuple:
+        if depth >= MAX_NESTING:
+            raise ValueError(f"{what} is fixed to a tuple that nests over {MAX_NESTING} deep")
+        for item in value:
+            stored_fixed(item, what, depth + 1)
+    elif not (
+        value is None
+        or type(value) in (bool, float, str, bytes)
+        or (type(value) is int and value in INTEGERS)
+        or (isinstance(value, np.dtype) and value in DTYPES.values())
+    ):
+        raise ValueError(
+            f"{what} is fixed to a {type(value).__name__}, which a file can't hold. "
+            "Use None, a bool, a 64-bit int, a float, a str, bytes, a dtype, or a tuple of those"
+        )
+    return value
 
 
 def tensor_bytes(array: Array) -> memoryview:

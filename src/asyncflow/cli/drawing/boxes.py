@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncflow.cli.shared.units import type_name
 from asyncflow.ir import CHAIN, Graph, Op, Resource, TensorType, Value
 from asyncflow.ops.registry import Form, definition_of
 
@@ -54,7 +55,7 @@ def boxes_of(panel: Panel, titles: Mapping[Graph, str]) -> tuple[list[Box], str]
     graph = panel.graph
     hidden, notes = _hidden_ops(graph), []
     if hidden:
-        notes.append(f"{len(hidden):,} constants and size computations are not drawn")
+        notes.append(f"constants and arithmetic on sizes have no box ({len(hidden):,} in all)")
     constants = {op.result: op.attributes["value"] for op in hidden if op.name == "constant"}
     steps = [
         *(Step(box, (), [value]) for box, value in _ends("input", graph.parameters, panel.inputs)),
@@ -98,7 +99,7 @@ def _is_small(value: Value) -> bool:
 def _ends(kind: str, values: Sequence[Value], names: Sequence[str]) -> Iterator[tuple[Box, Value]]:
     for at, value in enumerate(values):
         unnamed = "effects" if value.type == CHAIN else f"{kind} {at}"
-        yield Box(kind, names[at] if at < len(names) else unnamed, [str(value.type)]), value
+        yield Box(kind, names[at] if at < len(names) else unnamed, [type_name(value.type)]), value
 
 
 def _op_box(op: Op, constants: Mapping[Value, Any], titles: Mapping[Graph, str]) -> Box:
@@ -110,7 +111,7 @@ def _op_box(op: Op, constants: Mapping[Value, Any], titles: Mapping[Graph, str])
         kind = "state"
     elif definition.form is not Form.KERNEL or op.name in ("join", "after"):
         kind = "control"
-    lines = [str(value.type) for value in op.results if value.type != CHAIN][:3]
+    lines = [type_name(value.type) for value in op.results if value.type != CHAIN][:3]
     lines += [
         f"of {item.name}" for item in op.attributes.values() if isinstance(item, Resource) and item.name
     ]

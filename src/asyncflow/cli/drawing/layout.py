@@ -14,6 +14,8 @@ BOX_GAP, LANE_GAP, ROW_GAP = 18, 9, 30
 SWEEPS = 4
 # A line holds its course against this many boxes, so that long ones run straight.
 LANE_WEIGHT = 4
+# Draws boxes to the middle, so that a long model doesn't wander sideways.
+PULL = 0.15
 
 
 @dataclass(eq=False)
@@ -88,12 +90,13 @@ def _rows(boxes: Sequence[Box]) -> dict[Box, int]:
 
 def _spread_across(rows: list[list[Spot]]) -> float:
     for row in rows:
-        _place(row, lambda spot: spot.above)
-    for _ in range(SWEEPS):
-        for row in reversed(rows):
-            _place(row, lambda spot: spot.below)
-        for row in rows:
-            _place(row, lambda spot: spot.above)
+        _pack(row)
+    for arrange in (_order, _align):
+        for _ in range(SWEEPS):
+            for row in reversed(rows):
+                arrange(row, lambda spot: spot.below)
+            for row in rows:
+                arrange(row, lambda spot: spot.above)
     spots = [spot for row in rows for spot in row]
     left = min((spot.x - spot.width / 2 for spot in spots), default=0)
     for spot in spots:
@@ -101,19 +104,39 @@ def _spread_across(rows: list[list[Spot]]) -> float:
     return max((spot.x + spot.width / 2 for spot in spots), default=0)
 
 
-def _place(row: list[Spot], neighbours: Callable[[Spot], list[Spot]]) -> None:
-    """Moves each spot as near to its neighbours as it can get without an overlap."""
-    wanted = {}
-    for spot in row:
-        # A lane follows its own line, and a box follows other boxes if it can.
-        near = neighbours(spot)
-        near = [other for other in near if (other.box is None) == (spot.box is None)] or near or [spot]
-        wanted[spot] = sum(other.x for other in near) / len(near)
-    row.sort(key=wanted.__getitem__)
+def _offsets(row: list[Spot]) -> list[float]:
+    """Where the spots are when they touch."""
     offsets = [0.0]
     for left, right in pairwise(row):
         gap = BOX_GAP if left.box or right.box else LANE_GAP
         offsets.append(offsets[-1] + (left.width + right.width) / 2 + gap)
+    return offsets
+
+
+def _pack(row: list[Spot]) -> None:
+    offsets = _offsets(row)
+    for spot, offset in zip(row, offsets):
+        spot.x = offset - offsets[-1] / 2
+
+
+def _middle(spots: list[Spot]) -> float:
+    return sum(spot.x for spot in spots) / len(spots)
+
+
+def _order(row: list[Spot], neighbours: Callable[[Spot], list[Spot]]) -> None:
+    """Sorts a row by where its neighbours are, which undoes most crossings."""
+    row.sort(key=lambda spot: _middle(neighbours(spot) or [spot]))
+    _pack(row)
+
+
+def _align(row: list[Spot], neighbours: Callable[[Spot], list[Spot]]) -> None:
+    """Moves each spot as near to its neighbours as it can get without an overlap."""
+    wanted, offsets = {}, _offsets(row)
+    for spot in row:
+        # A lane follows its own line, and a box follows other boxes if it can.
+        near = neighbours(spot)
+        near = [other for other in near if (other.box is None) == (spot.box is None)] or near or [spot]
+        wanted[spot] = _middle(near) * (1 - PULL if spot.box else 1)
     # Spots that push against each other move as one block: its weighted shift, weight and count.
     blocks: list[tuple[float, float, int]] = []
     for spot, offset in zip(row, offsets):

@@ -52,10 +52,6 @@ class Model:
     threads: int | None = None
     no_jit: bool = False
 
-    @property
-    def options(self) -> Options:
-        return Options(self.device or "cpu", self.threads, not self.no_jit)
-
     def open(self) -> Mapping[str, af.Function]:
         """Its functions by name. One from `file.py:function` has that name, and may have no trace yet."""
         import_ops(self.ops)
@@ -65,12 +61,12 @@ class Model:
         if not file.endswith(".py"):
             return af.load(
                 self.source,
-                device=self.options.device,
+                device=self.device or "cpu",
                 threads=self.threads,
                 jit=not self.no_jit,
-                inputs=self.feeds or None,
-                outputs=self.fetches or None,
-                tags=self.tags or None,
+                inputs=_names(self.feeds),
+                outputs=_names(self.fetches),
+                tags=_names(self.tags),
             )
         if self.feeds or self.fetches or self.tags:
             raise af.Error("--input, --output and --tag don't apply to a Python function")
@@ -85,11 +81,17 @@ class Model:
         return program_of(self.open())
 
     def _configured(self, name: str, function: af.Function) -> af.Function:
-        if self.device is None and self.threads is None and not self.no_jit:
-            return function
+        """With these options over its own. Once it has traces, it accepts just what its file would."""
+        own = function._options
+        options = Options(self.device or own.device, self.threads or own.threads, own.jit and not self.no_jit)
         if isinstance(function, TracedFunction) and not signature_of(function).traces:
-            return TracedFunction(function._python, function._static, self.options)
-        return af.Function(name, signature_of(function), self.options)
+            return TracedFunction(function._python, function._static, options)
+        return af.Function(name, signature_of(function), options)
+
+
+def _names(options: tuple[str, ...]) -> list[str] | None:
+    """TensorFlow's own tools take such names with commas between them."""
+    return [name.strip() for option in options for name in option.split(",")] or None
 
 
 def _functions_in(file: str, name: str) -> Mapping[str, af.Function]:

@@ -1,4 +1,14 @@
-"""Quantities as people read them."""
+"""Quantities and types as people read them."""
+
+from asyncflow.ir import Type
+from asyncflow.ir.types import map_dims
+
+MAX_SIZE_EXPRESSION = 16
+
+
+def type_name(type: Type) -> str:
+    """With `?` for a size whose expression is too long to take in."""
+    return str(map_dims(type, lambda dim: dim if dim.name or len(str(dim)) <= MAX_SIZE_EXPRESSION else None))
 
 
 def duration(seconds: float) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 
 from asyncflow.errors import Location
 from asyncflow.ir.dtypes import DTYPES, Array
-from asyncflow.ir.graph import Graph, Op, Resource, Value, flat_attributes
+from asyncflow.ir.graph import Graph, Op, Resource, Value
 from asyncflow.ir.program import Fixed, Leaf, Node, Parameter, Program, Signature, Trace, Tree
-from asyncflow.ir.stored import UNDECLARED, TensorPool, require_readable
+from asyncflow.ir.stored import UNDECLARED, TensorPool, require_readable, stored_fixed
 from asyncflow.ir.text.literals import read_integer, read_scalar, read_tensor, read_type
 from asyncflow.ir.text.tokens import Tokens, unquoted
 from asyncflow.ir.types import Type
@@ -337,11 +337,9 @@ class _Parser:
         return Node("namedtuple" if named else "dict", children, keys)
 
     def fixed(self) -> Fixed:
-        at = self.tokens.at
         self.tokens.expect("fixed")
         self.tokens.expect("(")
-        value = self.attribute()
+        with self.tokens.blame():
+            value = stored_fixed(self.attribute())
         self.tokens.expect(")")
-        if any(isinstance(item, Graph | Resource) for item in flat_attributes([value])):
-            raise self.tokens.error("a fixed value can't be a function or a resource", at)
         return Fixed(value)

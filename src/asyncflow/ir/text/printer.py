@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir.dtypes import dtype_name
+from asyncflow.ir.dtypes import Array, dtype_name
 from asyncflow.ir.graph import Attributes, Graph, Op, Resource, Value
 from asyncflow.ir.program import Fixed, Leaf, Parameter, Program, Signature, Tree
-from asyncflow.ir.stored import MAJOR, MINOR, TensorPool, functions_of
+from asyncflow.ir.stored import MAJOR, MINOR, TensorPool, functions_of, tensor_bytes
 from asyncflow.ir.text.literals import MAX_INLINE_ELEMENTS, scalar_text, tensor_text, type_text
 from asyncflow.ir.text.tokens import WORD, quoted, word_or_quoted
+
+# A few strings may still be long.
+MAX_INLINE_BYTES = 512
 
 _KIND_MARKS = {"positional": "", "keyword": "keyword ", "*args": "*", "**kwargs": "**"}
 
@@ -23,6 +26,10 @@ def text_lines(program: Program) -> Iterator[str]:
 
 def _tuple(items: Iterable[str]) -> str:
     return f"({', '.join(items)})"
+
+
+def _is_small(array: Array) -> bool:
+    return array.size <= MAX_INLINE_ELEMENTS and len(tensor_bytes(array)) <= MAX_INLINE_BYTES
 
 
 class _Labels(dict[Any, str]):
@@ -126,9 +133,7 @@ class _Printer:
         if isinstance(value, np.dtype):
             return dtype_name(value)
         if isinstance(value, np.ndarray):
-            return (
-                tensor_text(value) if value.size <= MAX_INLINE_ELEMENTS else f"#{self.tensors.index(value)}"
-            )
+            return tensor_text(value) if _is_small(value) else f"#{self.tensors.index(value)}"
         if isinstance(value, Graph | Resource):
             return (self.functions if isinstance(value, Graph) else self.resources)[value]
         return type_text(value)
