@@ -190,7 +190,7 @@ def _read_element(tokens: Tokens, dtype: DType) -> Any:
     elif dtype == BOOL:
         fits = isinstance(value, bool)
     elif is_integer(dtype):
-        bounds = ml_dtypes.iinfo(dtype)
+        bounds = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         fits = type(value) is int and bounds.min <= value <= bounds.max
     else:
         fits = type(value) in (int, float)
