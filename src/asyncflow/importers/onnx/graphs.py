@@ -147,6 +147,7 @@ def _trace_node(node: onnx.NodeProto, inputs: list[Any], scope: Scope, name: str
     types: list[Type | None] = [None if value is None else type_of(runnable(value)) for value in inputs]
     body, defaults = scope.functions.standard(_resolved(node, scope), opset, types)
     attributes = dict(_attributes(defaults, scope)) | attributes
+    # The body may hold a copy of the node's graph attributes, which can use the values around the node.
     return _trace_function(body, inputs, attributes, scope, name)
 
 
@@ -156,7 +157,9 @@ def _trace_function(
     values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
     attributes = dict(_attributes(function.attribute_proto, outer)) | given
     opsets = {**outer.opsets, **opsets_of(function)}
-    scope = replace(outer, opsets=opsets, values=ChainMap(values), attributes=attributes, caller=caller)
+    scope = replace(
+        outer, opsets=opsets, values=outer.values.new_child(values), attributes=attributes, caller=caller
+    )
     made = {*values, *(name for node in function.node for name in node.output)}
     results = _trace_nodes(function.node, [name for name in function.output if name in made], scope)
     remaining = iter(results)

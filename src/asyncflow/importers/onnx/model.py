@@ -27,13 +27,18 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read(path: Path) -> Program:
+    return convert(parse(path), path)
+
+
+def parse(source: Any) -> onnx.ModelProto:
+    """The model in a `Path`, or in `bytes`. External data stays where it is."""
+    name = source if isinstance(source, Path) else "model"
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        return onnx.ModelProto.FromString(source.read_bytes() if isinstance(source, Path) else source)
     except OSError as error:
-        raise FormatError(f"{path}: can't read it: {error.strerror}") from error
+        raise FormatError(f"{name}: can't read it: {error.strerror}") from error
     except DecodeError as error:
-        raise FormatError(f"{path}: it is damaged, cut short, or not an ONNX model") from error
-    return convert(model, path)
+        raise FormatError(f"{name}: it is damaged, cut short, or not an ONNX model") from error
 
 
 def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:

@@ -1,10 +1,70 @@
+"""Conversions between element types."""
+
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
+from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
-from asyncflow.importers.onnx.registry import converts
+from asyncflow.importers import layers
+from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
+from asyncflow.ir import BOOL, STRING, DType
+from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float
+
+_POWER_OF_TWO = DTYPES["float8_e8m0fnu"]
+_MANTISSA_BITS = 23
+# What is added to a float32's bits so that dropping the mantissa rounds as asked.
+_POWER_ROUNDINGS = {"up": 2**_MANTISSA_BITS - 1, "down": 0, "nearest": 2 ** (_MANTISSA_BITS - 1)}
 
 
-@converts("Cast")
-def cast(x: Any, *, to: int) -> Any:
-    return astype(x, dtype_of(to))
+def converted(x: Any, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Any:
+    if x.dtype == dtype:
+        return x
+    if STRING in (x.dtype, dtype):
+        return _as_text(x) if dtype == STRING else converted(_parsed(x, dtype), dtype, saturate, round_mode)
+    if dtype == _POWER_OF_TWO:
+        return _as_power_of_two(x, saturate, chosen(_POWER_ROUNDINGS, round_mode, "round_mode"))
+    if saturate and dtype_name(dtype).startswith("float8"):
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = np.minimum(
+            np.maximum(layers.widened(x) if is_float(x.dtype) else astype(x, np.float32), -largest), largest
+        )
+    return ops.cast(x, dtype=dtype)
+
+
+def _as_power_of_two(x: Any, saturate: bool, rounding: int) -> Any:
+    x = np.abs(astype(x, np.float32))
+    exponent = (ops.bitcast(x, dtype=np.dtype(np.int32)) + np.int64(rounding)) >> _MANTISSA_BITS
+    # The smallest power is a subnormal float32, and the largest code is NaN.
+    exponent = np.where(x <= 2.0**-127, 0, exponent)
+    exponent = (
+        np.minimum(exponent, 254) if saturate else np.where(x < 2.0**-127, 255, np.minimum(exponent, 255))
+    )
+    return ops.bitcast(astype(np.where(np.isnan(x), 255, exponent), np.uint8), dtype=_POWER_OF_TWO)
+
+
+def _as_text(x: Any) -> Any:
+    raise NotImplementedError
+
+
+def _parsed(x: Any, dtype: DType) -> Any:
+    raise NotImplementedError
+
+
+@converts("Cast", since=6)
+def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    return converted(x, dtype_of(to), bool(saturate), round_mode)
+
+
+@converts("CastLike")
+def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
+    return converted(x, like.dtype, bool(saturate), round_mode)
+
+
+@converts("BitCast")
+def bit_cast(x: Any, *, to: int) -> Any:
+    dtype = dtype_of(to)
+    x = astype(x, np.uint8) if x.dtype == BOOL else x
+    return astype(ops.bitcast(x, dtype=np.dtype(np.uint8) if dtype == BOOL else dtype), dtype)

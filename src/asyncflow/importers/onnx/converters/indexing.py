@@ -9,8 +9,19 @@ from asyncflow.frontend import control
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.registry import Node, chosen, converts
-from asyncflow.importers.onnx.values import along, integer, is_size, is_static, part, positions, static
+from asyncflow.importers.onnx.values import (
+    along,
+    filled,
+    integer,
+    is_nonnegative,
+    is_size,
+    is_static,
+    part,
+    positions,
+    static,
+)
 from asyncflow.ir import INT64
+from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.rules import axis_of, require
 
 _COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -48,17 +59,30 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
 @converts("ScatterElements", "Scatter")
 def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none") -> Any:
     picks = [indices if at == axis_of(axis, x.ndim) else positions(indices, at) for at in range(x.ndim)]
-    return ops.scatter(x, updates, *picks, combine=chosen(_COMBINES, reduction, "reduction"))
+    return _scattered(x, updates, picks, reduction)
 
 
 @converts("ScatterND")
 def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    if coordinates := _coordinates(indices):
+        return _scattered(x, updates, coordinates, reduction)
     # A new leading axis lets indices of no coordinates stand for the whole array.
     first = ops.broadcast_to(np.int64(0), *indices.shape[:-1])
-    combine = chosen(_COMBINES, reduction, "reduction")
-    if coordinates := _coordinates(indices):
-        return ops.scatter(x, updates, *coordinates, combine=combine)
-    return ops.squeeze(ops.scatter(ops.expand_dims(x, axes=(0,)), updates, first, combine=combine), axes=(0,))
+    return ops.squeeze(_scattered(ops.expand_dims(x, axes=(0,)), updates, [first], reduction), axes=(0,))
+
+
+def _scattered(x: Any, updates: Any, picks: list[Any], reduction: str) -> Any:
+    if reduction != "mean":
+        return ops.scatter(x, updates, *picks, combine=chosen(_COMBINES, reduction, "reduction"))
+    # Sums are kept wide, because only the mean has to fit the dtype.
+    wide = (
+        np.dtype(np.float64)
+        if is_float(x.dtype)
+        else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    )
+    totals = ops.scatter(astype(x, wide), astype(updates, wide), *picks, combine="add")
+    counts = ops.scatter(filled(1, wide, x.shape), np.ones((), wide), *picks, combine="add")
+    return astype(totals / counts if is_float(wide) else totals // counts, x.dtype)
 
 
 @converts("TensorScatter")
@@ -104,7 +128,8 @@ def top_k(x: Any, given: Any = None, *, axis: int = -1, k: int = 0, largest: int
     )
     if is_static(fits):
         require(fits, message)
-    else:
+    elif not is_nonnegative(astype(count, INT64)):
+        # A count that is too large fails below, but a negative one would slice from the end.
         x = control.after(x, control.check(fits, message))
     sizes = [count if at == axis_of(axis, x.ndim) else -1 for at in range(x.ndim)]
     return [ops.ensure_shape(result, *sizes) for result in layers.top_k(x, count, axis, bool(largest))]

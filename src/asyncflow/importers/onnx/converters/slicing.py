@@ -28,8 +28,8 @@ _PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap", "sy
 def _for_every_axis(values: list[Any], axes: list[Any], rank: int, default: int) -> list[Any]:
     """One value per axis of an array, from those for the `axes`, which may be traced."""
     require(len(values) == len(axes), f"{len(values)} values don't fit {len(axes)} axes")
-    spread = ops.scatter(np.full(rank, default), vector_of(values), vector_of(axes), combine="set")
     if not is_static(*axes):
+        spread = ops.scatter(np.full(rank, default), vector_of(values), vector_of(axes), combine="set")
         return integers(spread, "the axes")
     given = {axis_of(axis, rank): value for axis, value in zip(axes, values)}
     return [given.get(axis, default) for axis in range(rank)]

@@ -1,0 +1,134 @@
+"""Quantised ops: QuantizeLinear and DequantizeLinear around float ops, and the integer operators."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.importers import layers, quantisation
+from asyncflow.importers.onnx.converters.casting import converted
+from asyncflow.importers.onnx.converters.products import matmul
+from asyncflow.importers.onnx.converters.windows import channels_last_conv
+from asyncflow.importers.onnx.registry import MICROSOFT, converts
+from asyncflow.importers.onnx.tensors import dtype_of
+from asyncflow.importers.onnx.values import along, is_size, moved, scalar
+from asyncflow.ir.dtypes import is_float
+
+
+def spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
+    """A scale or a zero point, for the whole of `x`, an axis of it or blocks, shaped to broadcast."""
+    if parameter is None or parameter.ndim == 0:
+        return parameter
+    if block_size:
+        return ops.take(parameter, ops.iota(x.shape[axis]) // block_size, axis=axis)
+    if parameter.ndim > 1:
+        return parameter
+    return scalar(parameter) if is_size(parameter.shape[0], 1) else along(parameter, axis, x.ndim)
+
+
+@converts("QuantizeLinear")
+@converts("QuantizeLinear", domain=MICROSOFT)
+def quantise(
+    x: Any,
+    scale: Any,
+    zero: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Any:
+    dtype = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8) if zero is None else zero.dtype
+    working = dtype_of(precision) if precision else scale.dtype
+    if not is_float(working) or working.itemsize == 1:
+        working = np.dtype(np.float32)
+    scale = astype(spread(scale, x, axis, block_size), working)
+    zero = np.zeros((), dtype) if zero is None else spread(zero, x, axis, block_size)
+    if not is_float(dtype):
+        return quantisation.quantise(astype(x, working), scale, zero, dtype)
+    ratio = layers.widened(astype(x, working) / scale)
+    return converted(ratio + astype(zero, ratio.dtype), dtype, bool(saturate))
+
+
+@converts("DequantizeLinear")
+@converts("DequantizeLinear", domain=MICROSOFT)
+def dequantise(
+    x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Any:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    scale, zero = (spread(parameter, x, axis, block_size) for parameter in (layers.widened(scale), zero))
+    return astype(quantisation.dequantise(x, scale, zero), dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def quantise_by_range(x: Any) -> Any:
+    # The range always holds zero, which also gives an empty array one.
+    values = ops.pad(ops.reshape(x, -1), np.zeros((), x.dtype), 0, 1, mode="constant")
+    low, high = (op(values, axes=None, keepdims=False) for op in (ops.reduce_min, ops.reduce_max))
+    scale = np.where(high == low, 1, (high - low) / 255)
+    zero = quantisation.saturated(np.rint(-low / scale), 0, np.dtype(np.uint8))
+    return quantisation.quantise(x, scale, zero, zero.dtype), scale, zero
+
+
+def integer_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Any:
+    """The product as exact floats. Zero points are for the whole, or per row of `a` and per column of `b`."""
+    summed = (-2 if b.ndim > 1 else 0,)
+    return quantisation.exact_product(matmul, a, spread(a_zero, a, -2), b, spread(b_zero, b, -1), summed)
+
+
+def _integer_conv(x: Any, x_zero: Any, weights: Any, zero: Any, attributes: dict[str, Any]) -> Any:
+    """The result is exact floats, with channels last."""
+    x, x_zero = moved(x, 1, -1), x_zero if x_zero is None else scalar(x_zero)
+    product, summed = partial(channels_last_conv, **attributes), tuple(range(1, weights.ndim))
+    return quantisation.exact_product(product, x, x_zero, weights, spread(zero, weights, 0), summed)
+
+
+def requantised(totals: Any, scale: Any, output_scale: Any, zero: Any) -> Any:
+    """Integer totals in units of `scale`, in the output's units."""
+    scaled = astype(totals, np.float32) * (layers.widened(scale) / layers.widened(output_scale))
+    if is_float(zero.dtype):
+        return converted(scaled + astype(zero, np.float32), zero.dtype, saturate=True)
+    return quantisation.saturated(np.rint(scaled), zero, zero.dtype)
+
+
+@converts("MatMulInteger")
+def matmul_integer(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Any:
+    return astype(integer_matmul(a, a_zero, b, b_zero), np.int32)
+
+
+@converts("ConvInteger")
+def conv_integer(x: Any, weights: Any, x_zero: Any = None, weight_zero: Any = None, **attributes: Any) -> Any:
+    return moved(astype(_integer_conv(x, x_zero, weights, weight_zero, attributes), np.int32), -1, 1)
+
+
+@converts("QLinearMatMul")
+def quantised_matmul(
+    a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, scale: Any, zero: Any
+) -> Any:
+    units = layers.widened(spread(a_scale, a, -2)) * layers.widened(spread(b_scale, b, -1))
+    return requantised(integer_matmul(a, a_zero, b, b_zero), units, spread(scale, a, -2), spread(zero, a, -2))
+
+
+@converts("QLinearConv")
+@converts("QLinearConv", domain=MICROSOFT)
+def quantised_conv(
+    x: Any,
+    x_scale: Any,
+    x_zero: Any,
+    weights: Any,
+    weight_scale: Any,
+    weight_zero: Any,
+    scale: Any,
+    zero: Any,
+    bias: Any = None,
+    *,
+    channels_last: int = 0,
+    **attributes: Any,
+) -> Any:
+    totals = _integer_conv(moved(x, -1, 1) if channels_last else x, x_zero, weights, weight_zero, attributes)
+    totals = totals if bias is None else astype(totals, np.int32) + bias
+    result = requantised(totals, scalar(x_scale) * weight_scale, scalar(scale), scalar(zero))
+    return result if channels_last else moved(result, -1, 1)

@@ -1,0 +1,222 @@
+"""Ops that read images at coordinates that come from data."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend import control
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.importers import layers, resampling
+from asyncflow.importers.onnx.converters.windows import geometry, window_of
+from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
+from asyncflow.importers.onnx.values import along, elements, moved, part, scalar
+from asyncflow.ir import INT64
+from asyncflow.ops import boxes as suppression
+
+# The whole-numbered coordinates around a point on one axis, each with its weight.
+Taps = list[tuple[Any, Any]]
+# Beyond any image, and still exact as a float32.
+_FAR = 2.0**24
+
+
+def _taps(coordinate: Any, kernel: resampling.Kernel | None) -> Taps:
+    coordinate = np.minimum(np.maximum(coordinate, -_FAR), _FAR)
+    if kernel is None:
+        return [(astype(np.rint(coordinate), INT64), 1)]
+    places = [np.floor(coordinate) + offset for offset in range(1 - kernel.radius, 1 + kernel.radius)]
+    return [(astype(place, INT64), kernel.weight(np.abs(place - coordinate))) for place in places]
+
+
+def _clamped(index: Any, size: Any) -> Any:
+    return np.minimum(np.maximum(index, 0), size - 1)
+
+
+def _sampled(
+    image: Any, leading: Sequence[Any], taps: Sequence[Taps], edge: Callable[..., Any] | None
+) -> list[Any]:
+    """The weighted pixels around each point of `[*leading, *spatial, channels]`.
+
+    `edge(index, size)` brings an index inside the image; without it, pixels outside are zero.
+    """
+    sizes, terms = image.shape[len(leading) : -1], []
+    for corner in itertools.product(*taps):
+        indices, weights = zip(*corner)
+        pixels = ops.gather(image, *leading, *map(edge or _clamped, indices, sizes))
+        for index, size in zip(indices, sizes) if edge is None else ():
+            inside = ops.expand_dims((index >= 0) & (index < size), axes=(-1,))
+            pixels = ops.where(inside, pixels, np.zeros((), image.dtype))
+        weight = math.prod(weights)
+        terms.append(pixels if isinstance(weight, int) else pixels * ops.expand_dims(weight, axes=(-1,)))
+    return terms
+
+
+def _total(terms: list[Any]) -> Any:
+    return sum(terms[1:], terms[0])
+
+
+@converts("GridSample", widens=True)
+@converts("GridSample", domain=MICROSOFT, widens=True)
+def grid_sample(
+    x: Any, grid: Any, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Any:
+    def reflected(index: Any, size: Any) -> Any:
+        period = np.maximum(2 * size - 2, 1) if align_corners else 2 * size
+        index = index % period
+        return np.where(index < size, index, period - index - (0 if align_corners else 1))
+
+    kernels = {"nearest": None, "linear": resampling.LINEAR, "cubic": resampling.cubic(-0.75)}
+    kernel = chosen(kernels, mode.removeprefix("bi"), "mode")
+    edge = chosen({"zeros": None, "border": _clamped, "reflection": reflected}, padding_mode, "padding_mode")
+    taps = []
+    for axis, size in enumerate(x.shape[2:]):
+        # The grid lists the last axis first.
+        unit, length = (
+            ops.take(layers.widened(grid), -1 - axis, axis=-1) + 1,
+            astype(size, layers.widened(grid).dtype),
+        )
+        taps.append(_taps(unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2, kernel))
+    batch = along(ops.iota(x.shape[0]), 0, x.ndim - 1)
+    return moved(astype(_total(_sampled(moved(x, 1, -1), [batch], taps, edge)), x.dtype), -1, 1)
+
+
+@converts("DeformConv", widens=True)
+def deformable_conv(
+    x: Any,
+    weights: Any,
+    offsets: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: tuple[int, ...] = (),
+    **steps: Any,
+) -> Any:
+    window = kernel_shape or window_of(weights)
+    shape = geometry(x.shape[2:], kernel_shape=window, **steps)
+    (batch, channels, *spatial), counts, rank = x.shape, offsets.shape[2:], len(window)
+    offsets = ops.reshape(offsets, batch, offset_group, math.prod(window), rank, *counts)
+    taps = []
+    for axis, in_window in enumerate(np.indices(window).reshape(rank, -1)):
+        starts = ops.iota(counts[axis]) * shape.strides[axis] - shape.padding[axis][0]
+        plain = along(starts, 3 + axis, 3 + rank) + along(in_window * shape.dilations[axis], 2, 3 + rank)
+        taps.append(_taps(astype(plain, x.dtype) + ops.take(offsets, axis, axis=3), resampling.LINEAR))
+    image = moved(ops.reshape(x, batch, offset_group, channels // offset_group, *spatial), 2, -1)
+    leading = along(ops.iota(batch), 0, 3 + rank), along(ops.iota(offset_group), 1, 3 + rank)
+    # [batch, offset group, tap, *counts, channel]
+    patches = _total(_sampled(image, leading, taps, None))
+    if mask is not None:
+        patches = patches * ops.reshape(mask, *patches.shape[:-1], 1)
+    depth, outputs = channels // group * math.prod(window), weights.shape[0]
+    columns = ops.reshape(moved(patches, -1, 2), batch, group, depth, layers.element_count(counts))
+    result = ops.matmul(ops.reshape(weights, group, outputs // group, depth), columns)
+    result = ops.reshape(result, batch, outputs, *counts)
+    return result if bias is None else result + along(bias, 1, x.ndim)
+
+
+def _for_each_region(pool: Callable[..., Any], x: Any, regions: Any, images: Any, size: Sequence[int]) -> Any:
+    """`pool(image, region)` maps channels-last images to `[*size, channels]`."""
+    pixels = moved(x, 1, -1)
+    count = regions.shape[0]
+
+    def step(at: Any) -> tuple[Any, Any, Any]:
+        image = ops.take(pixels, ops.take(astype(images, INT64), at, axis=0), axis=0)
+        return at + 1 < count, (at + 1,), pool(image, elements(ops.take(regions, at, axis=0), "a region"))
+
+    pooled = control.loop(count > 0, step, (0,), 1)[1]
+    return moved(ops.reshape(pooled, count, *size, x.shape[1]), -1, 1)
+
+
+@converts("RoiAlign", widens=True)
+def roi_align(
+    node: Node,
+    x: Any,
+    regions: Any,
+    images: Any,
+    *,
+    coordinate_transformation_mode: str = "",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Any:
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0, "": 0.5 if node.opset >= 16 else 0.0}
+    shift = chosen(shifts, coordinate_transformation_mode, "coordinate_transformation_mode")
+    averages = chosen({"avg": True, "max": False}, mode, "mode")
+
+    def axis_taps(start: Any, end: Any, bins: int, size: Any, axes: tuple[int, int]) -> Taps:
+        start, end = start * spatial_scale - shift, end * spatial_scale - shift
+        width = (end - start if shift else np.maximum(end - start, 1)) / bins
+        samples = sampling_ratio if sampling_ratio > 0 else astype(np.ceil(width), INT64)
+        within = (astype(ops.iota(samples), x.dtype) + 0.5) * width / astype(samples, x.dtype)
+        at = start + along(astype(ops.iota(bins), x.dtype), axes[0], 4) * width + along(within, axes[1], 4)
+        length = astype(size, x.dtype)
+        near = astype((at >= -1) & (at <= length), x.dtype)
+        return [(index, weight * near) for index, weight in _taps(_clamped(at, length), resampling.LINEAR)]
+
+    def pool(image: Any, region: list[Any]) -> Any:
+        left, top, right, bottom = region
+        rows = axis_taps(top, bottom, output_height, image.shape[0], (0, 2))
+        terms = _sampled(
+            image, [], [rows, axis_taps(left, right, output_width, image.shape[1], (1, 3))], _clamped
+        )
+        count = terms[0].shape[2] * terms[0].shape[3]
+        if averages:
+            total = ops.reduce_sum(_total(terms), axes=(2, 3), keepdims=False)
+            return total / astype(np.maximum(count, 1), x.dtype)
+        # The largest weighted pixel, as the standard's reference has it.
+        best = np.maximum(np.maximum(terms[0], terms[1]), np.maximum(terms[2], terms[3]))
+        best = ops.pad(best, layers.lowest(x.dtype), 0, 0, 0, 0, 0, 1, 0, 1, 0, 0, mode="constant")
+        return np.where(count > 0, ops.reduce_max(best, axes=(2, 3), keepdims=False), 0)
+
+    return _for_each_region(pool, x, ops.ensure_shape(regions, -1, 4), images, (output_height, output_width))
+
+
+@converts("MaxRoiPool", widens=True)
+def max_roi_pool(x: Any, regions: Any, *, pooled_shape: tuple[int, int], spatial_scale: float = 1.0) -> Any:
+    def maxima(image: Any, start: Any, end: Any, axis: int) -> Any:
+        bins = pooled_shape[axis]
+        start, end = (np.trunc(at * spatial_scale + np.copysign(0.5, at)) for at in (start, end))
+        steps, width = along(astype(ops.iota(bins), x.dtype), 0, 2), np.maximum(end - start + 1, 1) / bins
+        at = astype(ops.iota(image.shape[axis]), x.dtype) - start
+        covered = (at >= np.floor(steps * width)) & (at < np.ceil((steps + 1) * width))
+        covered = ops.expand_dims(covered, axes=tuple(range(2, 4 - axis)))
+        masked = ops.where(covered, ops.expand_dims(image, axes=(axis,)), layers.lowest(x.dtype))
+        return ops.reduce_max(masked, axes=(axis + 1,), keepdims=False)
+
+    def pool(image: Any, region: list[Any]) -> Any:
+        _, left, top, right, bottom = region
+        pooled = maxima(maxima(image, top, bottom, 0), left, right, 1)
+        return np.where(pooled == -np.inf, 0, pooled)
+
+    regions = ops.ensure_shape(regions, -1, 5)
+    return _for_each_region(pool, x, regions, ops.take(regions, 0, axis=1), pooled_shape)
+
+
+@converts("NonMaxSuppression", widens=True)
+def non_max_suppression(
+    boxes: Any,
+    scores: Any,
+    limit: Any = None,
+    overlap: Any = None,
+    floor: Any = None,
+    *,
+    center_point_box: int = 0,
+) -> Any:
+    if center_point_box:
+        centres, halves = part(boxes, 0, 2), part(boxes, 2, 4) / 2
+        boxes = ops.concatenate(centres - halves, centres + halves, axis=-1)
+    settings = (
+        np.array(default, dtype) if value is None else scalar(value)
+        for value, default, dtype in (
+            (limit, 0, INT64),
+            (overlap, 0, boxes.dtype),
+            (floor, -np.inf, boxes.dtype),
+        )
+    )
+    return suppression.non_max_suppression(boxes, scores, *settings)
