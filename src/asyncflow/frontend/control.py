@@ -12,7 +12,7 @@ from asyncflow.frontend.numpy.dispatch import astype, result_type
 from asyncflow.frontend.tracer import Tracer, as_operand, is_weak, type_of, weakened
 from asyncflow.frontend.tracing import Tracing, current_location, current_tracing, trace_error
 from asyncflow.ir import Dim, DType, Graph, TensorType, Tree, Type, Value, tensor
-from asyncflow.ir.types import join, loosened
+from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
 from asyncflow.ops.control import steady_part
 
@@ -228,7 +228,12 @@ def _with_outer_sizes(stacked: Any, row: Value, body: Tracing, trips: Any) -> An
 
 def _scalar(value: Any, dtype: Any) -> Any:
     value = astype(value, dtype)
-    return value if type_of(value) == TensorType((), value.dtype) else ops.reshape(value)
+    shape = Value(type_of(value)).tensor.shape
+    if any(differ(size, 1) for size in shape or ()):
+        raise trace_error(
+            f"a condition must be one value, not {type_of(value)}; use .all(), .any() or np.where"
+        )
+    return value if shape == () else ops.reshape(value)
 
 
 def _matching(tree: Tree, value: Any, what: str) -> list[Any]:

@@ -32,7 +32,7 @@ def op(
 ) -> Any:
     """Registers a kernel, `def` or `async def`. Outside a traced function it is the function that it was.
 
-    `returns` is a Spec, a nest of them, or a function from the arguments' specs to either; None for no result.
+    `returns` is a Spec, a nest of them, a function from the arguments' specs to either, or None.
     `effects` names the resources that it writes: such ops keep program order, and always run.
     `blocking` runs it on a thread. `limit` is the most calls in flight, in the whole process.
     `per_row` promises that result row i depends only on argument row i.
