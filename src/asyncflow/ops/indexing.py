@@ -65,13 +65,18 @@ def _slice(x: Array, start: Array, stop: Array, *, axis: int, step: int) -> Arra
     return x[_along(axis, x.ndim, slice(int(start), int(stop), step))]
 
 
+def _slice_rows(op: Op, index: int, axis: int) -> int | None:
+    whole = op.attributes["step"] == 1 and op.result.shape == op.operands[0].shape
+    return axis if whole else rows_beside_axis(op, index, axis)
+
+
 def _slice_gradient(g: Any, result: Any, x: Any, start: Any, stop: Any, *, axis: int, step: int) -> Any:
     return update_slice(np.zeros_like(x), g, start, stop, axis=axis, step=step)
 
 
 # Python's `start:stop:step` along one axis, so bounds are clamped.
 slice_axis = define(
-    "slice", _slice_type, _slice, sizes=moved_sizes(_slice), rows=rows_beside_axis, gradient=_slice_gradient
+    "slice", _slice_type, _slice, sizes=moved_sizes(_slice), rows=_slice_rows, gradient=_slice_gradient
 )
 
 

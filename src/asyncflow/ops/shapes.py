@@ -92,6 +92,7 @@ ensure_shape = define(
     "ensure_shape",
     _ensure_shape_type,
     _ensure_shape,
+    sizes=lambda x, *sizes: x.sizes,
     rows=lambda op, index, axis: axis,
     gradient=same_gradient,
     cost=_free,

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncflow.ir import STRING, Array, Resource, TensorType, Value
+from asyncflow.ir import STRING, Array, Op, Resource, TensorType, Value
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.registry import Effects, define
-from asyncflow.ops.rules import broadcast_shapes, require
+from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require
 
 
 def reads(*, resource: Resource, **others: Any) -> Effects:
@@ -89,10 +89,14 @@ def _lookup(keys: Array, default: Array, *, resource: Resource) -> Array:
     return result
 
 
+def _lookup_rows(op: Op, index: int, axis: int) -> int:
+    return axis if index == 0 else broadcast_rows(op, index, axis)
+
+
 table_lookup = define(
     "table_lookup",
     _lookup_type,
     _lookup,
     effects=reads,
-    rows=lambda op, index, axis: axis if index == 0 else None,
+    rows=_lookup_rows,
 )

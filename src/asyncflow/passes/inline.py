@@ -16,6 +16,7 @@ from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS, Builder
 from asyncflow.ops.control import steady_part
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
+from asyncflow.passes.composites import implementation
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code
 
 # Functions that each call the next twice make a small file inline to an enormous one.
@@ -78,7 +79,7 @@ class _Inliner:
         if definition is ops.constant:
             return [self.constant(op.attributes["value"])]
         if definition.form is Form.CALL:
-            return self.splice(op.attributes["function"], operands, device)
+            return self.splice(implementation(op.attributes["function"], operands, device), operands, device)
         if definition.form is Form.SWITCH:
             return self._switch(op, operands, device)
         if definition.form is Form.LOOP:

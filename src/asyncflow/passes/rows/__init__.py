@@ -1,0 +1,99 @@
+"""The proof that batches may be merged and split along their first axis without changing any row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from asyncflow.errors import Location
+from asyncflow.ir import Dim, Graph, TensorType, Trace, Type, Value
+from asyncflow.ir.program import count_leaves
+from asyncflow.ir.types import map_dims
+from asyncflow.passes.inline import inlined
+from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Unproved
+from asyncflow.passes.rows.walk import Walk
+
+__all__ = ["Obstacle", "RowProof", "prove_rows"]
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What stops the proof. `op` is None if the signature itself does."""
+
+    reason: str
+    op: str | None = None
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        place = f" at {self.location}" if self.location else ""
+        return self.reason if self.op is None else f"{self.op}{place} {self.reason}"
+
+
+@dataclass(frozen=True)
+class RowProof:
+    """`batched` tells, for each parameter of the graph, whether it has a row per example.
+
+    If `independent`, then among calls in which the batched arguments all have the same number of rows, at
+    least one, and which agree in their other sizes and their other arguments: each result has a row per
+    example that depends on that example alone, a batch fails only if one of its rows would fail alone, and
+    nothing is written.
+    """
+
+    batched: tuple[bool, ...]
+    obstacle: Obstacle | None
+
+    @property
+    def independent(self) -> bool:
+        return self.obstacle is None
+
+
+def prove_rows(
+    trace: Trace, batched: Sequence[bool] | None = None, types: Sequence[Type] | None = None
+) -> RowProof:
+    """By default the batched parameters are those whose first size varies, whatever it is called.
+
+    `types` may say more than the trace's own parameter types, such as a rank that it leaves open.
+    """
+    graph = trace.graph
+    types = [value.type for value in graph.parameters] if types is None else types
+    chosen = tuple(isinstance(_first_size(t), Dim) for t in types) if batched is None else tuple(batched)
+    names = [parameter.name for parameter in trace.parameters for _ in range(count_leaves(parameter.tree))]
+    try:
+        _prove(graph, _parameter_facts(names, types, chosen))
+    except Unproved as failure:
+        name, location = (failure.op.name, failure.op.location) if failure.op else (None, None)
+        return RowProof(chosen, Obstacle(failure.reason, name, location))
+    return RowProof(chosen, None)
+
+
+def _first_size(type: Type) -> object:
+    return type.shape[0] if isinstance(type, TensorType) and type.shape else None
+
+
+def _parameter_facts(names: Sequence[str], types: Sequence[Type], batched: Sequence[bool]) -> list[Fact]:
+    counts = {}
+    for name, type, has_rows in zip(names, types, batched, strict=True):
+        first = _first_size(type)
+        if isinstance(type, TensorType) and type.shape is None:
+            raise Unproved(f"the rank of argument '{name}' is unknown")
+        if has_rows and not isinstance(first, Dim):
+            raise Unproved(f"argument '{name}' is {type}, so it can't take any number of rows")
+        if has_rows and isinstance(first, Dim):
+            counts[first] = BATCH
+    if not counts:
+        raise Unproved("no argument has a first size that varies")
+    facts = []
+    for name, type, has_rows in zip(names, types, batched):
+        if isinstance(type, TensorType) and not counts.keys().isdisjoint((type.shape or ())[has_rows:]):
+            raise Unproved(f"argument '{name}' is {type}, which has the number of rows as another size")
+        value = Value(map_dims(type, lambda size: counts.get(size, size)))
+        facts.append(Fact(value, Kind.ROWS if has_rows else Kind.SHARED))
+    return facts
+
+
+def _prove(graph: Graph, parameters: list[Fact]) -> None:
+    flat = inlined(graph, [fact.value.type for fact in parameters])
+    makers = {result: op for op in flat.ops for result in op.results}
+    for result, fact in zip(flat.results, Walk().graph(flat, parameters)):
+        if not (fact.kind is Kind.ROWS and fact.axis == 0 and _first_size(fact.value.type) == BATCH):
+            maker = makers.get(result)
+            subject = "gives a result that" if maker else "a result"
+            raise Unproved(f"{subject} doesn't have one row for each row of the arguments", maker)

@@ -1,0 +1,136 @@
+"""How a value relates to the rows of the batch."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from asyncflow.ir import Array, Dim, Op, Size, TensorType, Value, dims
+from asyncflow.ir.types import join
+
+_SPARE_ROWS = dims.symbol()
+# The number of rows. In this form, the size algebra knows that it is at least one.
+BATCH: Size = _SPARE_ROWS + 1
+# The counter of a loop that takes one row in each iteration.
+CURSOR = dims.symbol()
+
+
+class Unproved(Exception):
+    """`reason` follows the name of `op`, if there is one."""
+
+    def __init__(self, reason: str, op: Op | None = None) -> None:
+        self.reason = reason
+        self.op = op
+
+
+class Kind(enum.Enum):
+    SHARED = enum.auto()  # The same for every batch.
+    ROWS = enum.auto()  # Along `axis`, each slice depends on one row alone.
+    POSITIONS = enum.auto()  # Along `axis`, each slice holds its row's number: good only as an index.
+    INDEX_TUPLES = enum.auto()  # Each place on the last axis is ROWS or POSITIONS, as `parts` says.
+    SIZES = enum.auto()  # A few integers, some computed from the number of rows: good only as a shape.
+    ALL_ROWS = enum.auto()  # True if a test holds for every row: good only for a check.
+
+
+@dataclass(frozen=True, eq=False)
+class Fact:
+    """Every size in `value`'s type is the same for all batches, except that of `axis`."""
+
+    value: Value
+    kind: Kind = Kind.SHARED
+    # The axis is laid out as `[outer, BATCH, inner]`, flattened.
+    axis: int = 0
+    outer: Size = 1
+    # For SIZES, the elements that differ between batches.
+    varying: Array | None = None
+    parts: tuple[Kind, ...] = ()
+    # For a sequence, what holds of every item; and whether it is known to have none.
+    item: Fact | None = None
+    empty: bool = False
+    # Whether one bad row can turn the whole value into an error.
+    exposed: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        return self.kind in (Kind.ROWS, Kind.POSITIONS, Kind.INDEX_TUPLES)
+
+    @property
+    def row_size(self) -> Size:
+        return self.value.shape[self.axis]
+
+
+def varies(size: Size) -> bool:
+    return not dims.symbols_of(size).isdisjoint((_SPARE_ROWS, CURSOR))
+
+
+def per_row(size: Size | None) -> Size | None:
+    """`k`, if `size` is `k` times the number of rows."""
+    if size is None or not varies(size):
+        return None
+    factor = dims.substitute(size, {**{s: s for s in dims.symbols_of(size)}, _SPARE_ROWS: 0})
+    return factor if factor is not None and not varies(factor) and factor * BATCH == size else None
+
+
+def sizes_fact(value: Value, varying: Array) -> Fact:
+    """For a small integer tensor. An element that is known not to vary doesn't, whatever it came from."""
+    if value.sizes is not None:
+        known = [was if size is None else varies(size) for size, was in zip(value.sizes.flat, varying.flat)]
+        varying = np.array(known, bool).reshape(varying.shape)
+    return Fact(value, Kind.SIZES, varying=varying) if varying.any() else Fact(value)
+
+
+def varying_of(fact: Fact) -> Array:
+    return np.zeros(fact.value.shape, bool) if fact.varying is None else fact.varying  # type: ignore[arg-type]
+
+
+def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
+    """What holds of a value that is either, by a choice that the rows don't affect: `a` itself if it can be.
+
+    Sizes that differ become new symbols, which are added to `free`, or to `ragged` for a sequence's items.
+    """
+    if b.exposed and not a.exposed:
+        a = replace(a, exposed=True)
+    if a.empty or b.empty:
+        return a if b.empty else replace(b, exposed=a.exposed)
+    if not isinstance(a.value.type, TensorType) and Kind.ROWS in (a.kind, b.kind):
+        if a.item is None or b.item is None:
+            raise Unproved("holds a sequence that has rows in only some of its items")
+        item = joined(a.item, b.item, ragged, ragged)
+        return a if item is a.item else replace(a, item=item)
+    if (a.kind, a.parts) != (b.kind, b.parts) or (
+        a.has_rows and (a.axis, a.outer, a.row_size) != (b.axis, b.outer, b.row_size)
+    ):
+        raise Unproved("gives a value whose rows aren't always in the same place")
+    if a.item is not None:
+        item = joined(a.item, b.item, ragged, ragged) if b.item is not None else None
+        return a if item is a.item else replace(a, item=item)
+    if not isinstance(a.value.type, TensorType):
+        return a
+    type = _joined_type(a.value.tensor, b.value.tensor, free)
+    if a.has_rows and type.shape is None:
+        raise Unproved("gives a value whose rank varies")
+    if type == a.value.type and _same_contents(a, b):
+        return a
+    if a.kind is Kind.SIZES:
+        raise Unproved("uses the number of rows as a number")
+    return replace(a, value=Value(type))
+
+
+def _joined_type(a: TensorType, b: TensorType, free: set[Dim]) -> TensorType:
+    shape = Value(join(a, b)).tensor.shape
+    if shape is None or a.shape is None:
+        return TensorType(None, a.dtype)
+    shape = tuple(old if old in free else new for old, new in zip(a.shape, shape))
+    free.update(new for old, new in zip(a.shape, shape) if new != old and isinstance(new, Dim))
+    return TensorType(shape, a.dtype)
+
+
+def _same_contents(a: Fact, b: Fact) -> bool:
+    """Whether all that is known of the elements of `a` is true of `b`."""
+    pairs = [(a.value.constant, b.value.constant), (a.value.sizes, b.value.sizes), (a.varying, b.varying)]
+    return all(
+        own is None or own is other or (other is not None and np.array_equal(own, other))
+        for own, other in pairs
+    )

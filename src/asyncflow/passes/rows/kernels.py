@@ -1,0 +1,260 @@
+"""What one op does to the rows. Most say so in their `rows` rule; those that take sizes need more."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.ir import Array, Op, Size, Value, dims, tensor
+from asyncflow.ops import reductions
+from asyncflow.ops.registry import OpDef, definition_of
+from asyncflow.ops.rules import broadcast_rows, contents, is_tracked, scalar_of, with_axis
+from asyncflow.passes.rows.facts import (
+    BATCH,
+    CURSOR,
+    Fact,
+    Kind,
+    Unproved,
+    per_row,
+    sizes_fact,
+    varies,
+    varying_of,
+)
+
+_RESHAPES = (ops.reshape, ops.reshape_to, ops.expand_dims, ops.squeeze)
+# These keep the values of their first operand, and the rest say where they go.
+_MOVES = (*_RESHAPES, ops.transpose, ops.broadcast_to, ops.ensure_shape, ops.slice_axis)
+_TAKE_SIZES = (*_RESHAPES, ops.broadcast_to, ops.ensure_shape, ops.slice_axis, reductions.sum_to)
+
+_MIXES = "mixes the rows of the batch"
+_COUNTS = "uses the number of rows as a number"
+_NUMBERS = "uses the position of a row in the batch"
+_ONE_SIZE = "fits only batches of one size"
+
+
+def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
+    """`op` has the types of `operands`, and of those at least one is not shared."""
+    definition, kinds = definition_of(op), {fact.kind for fact in operands}
+    if definition in (ops.dim, ops.shape):
+        return [sizes_fact(op.result, np.zeros(op.result.shape, bool))]  # type: ignore[arg-type]
+    if takes_one_row(op, operands):
+        return [Fact(op.result)]
+    if definition is ops.reduce_all and kinds == {Kind.ROWS} and op.result.shape == ():
+        return [Fact(op.result, Kind.ALL_ROWS)]
+    if definition is ops.UFUNCS[np.logical_and] and kinds <= {Kind.ALL_ROWS, Kind.SHARED}:
+        return [Fact(op.result, Kind.ALL_ROWS)]
+    if Kind.ALL_ROWS in kinds:
+        raise Unproved("uses a test of all the rows of the batch")
+    if Kind.INDEX_TUPLES in kinds:
+        return [_index_part(op, operands)]
+    if definition is ops.iota and scalar_of(op.operands[0]) == BATCH:
+        return [Fact(op.result, Kind.POSITIONS)]
+    if kinds <= {Kind.SIZES, Kind.SHARED} and all(is_tracked(result.type) for result in op.results):
+        return [sizes_fact(result, _varying(op, operands, result)) for result in op.results]
+    if Kind.SIZES in kinds:
+        _check_sizes(op, operands)
+    if not all(value.ranked for value in (*op.operands, *op.results)):
+        raise Unproved("has an operand or a result of unknown rank")
+    if definition in _RESHAPES and operands[0].has_rows:
+        found = [_reshaped(op, operands)]
+    elif definition is ops.broadcast_to and not operands[0].has_rows:
+        found = [_repeated(op)]
+    elif Kind.POSITIONS in kinds and definition in (ops.take, ops.gather, ops.scatter):
+        found = [_indexed_by_position(op, operands)]
+    elif Kind.POSITIONS in kinds and definition is ops.concatenate:
+        found = [_index_tuples(op, operands)]
+    else:
+        found = _by_rule(op, operands)
+    if any(fact.has_rows for fact in operands[1:]) and definition in _TAKE_SIZES:
+        raise Unproved("takes a size or a bound from the rows")
+    for fact in found:
+        if per_row(fact.row_size) is None or any(map(varies, with_axis(fact.value.shape, fact.axis))):
+            raise Unproved(_MIXES)
+    return found
+
+
+def takes_one_row(op: Op, operands: Sequence[Fact]) -> bool:
+    """Within a loop over the rows, one row is like a value that no other row affects."""
+    if definition_of(op) is not ops.take or not _is_indexed_axis(operands[0], op.attributes["axis"]):
+        return False
+    index = operands[1].value
+    return index.tensor.shape == () and scalar_of(index) == CURSOR
+
+
+def _is_indexed_axis(fact: Fact, axis: int) -> bool:
+    return fact.kind is Kind.ROWS and fact.axis == axis % fact.value.ndim and fact.row_size == BATCH
+
+
+def _varying(op: Op, operands: Sequence[Fact], result: Value) -> Array:
+    """The elements of a result of shape arithmetic that may differ between batches."""
+    definition = definition_of(op)
+    varying = np.ones(result.shape, bool)  # type: ignore[arg-type]
+    data = len(operands) if definition is ops.concatenate else 1
+    places = [fact.value.constant for fact in operands[data:]]
+    if not all(is_tracked(fact.value.type) for fact in operands):
+        return varying
+    if definition in (*_MOVES, ops.take, ops.concatenate):
+        if all(place is not None for place in places):
+            return np.asarray(definition.kernel(*map(varying_of, operands[:data]), *places, **op.attributes))
+    elif definition.rows is broadcast_rows:
+        return varying & np.any(np.broadcast_arrays(*map(varying_of, operands)), axis=0)
+    return varying
+
+
+def _check_sizes(op: Op, operands: Sequence[Fact]) -> None:
+    definition, (x, *sizes) = definition_of(op), operands
+    if definition is ops.iota:
+        raise Unproved(_NUMBERS)
+    if definition not in _TAKE_SIZES or x.kind is Kind.SIZES:
+        raise Unproved(_COUNTS)
+    if not (x.has_rows or definition is ops.broadcast_to):
+        raise Unproved(_COUNTS)
+    if definition is ops.slice_axis and op.attributes["axis"] % x.value.ndim != x.axis:
+        raise Unproved(_COUNTS)
+    for fact in sizes:
+        known = contents(fact.value)
+        if fact.kind is Kind.SIZES and (known is None or None in map(per_row, known[varying_of(fact)])):
+            raise Unproved(_COUNTS)
+
+
+def _repeated(op: Op) -> Fact:
+    """A shared value, once for each row."""
+    x, shape = op.operands[0], op.result.shape
+    axis = next((axis for axis, size in enumerate(shape) if varies(size)), None)
+    if axis is None:
+        raise Unproved(_COUNTS)
+    own = axis - (len(shape) - x.ndim)
+    if own >= 0 and x.shape[own] != 1:
+        raise Unproved(_ONE_SIZE)
+    return Fact(op.result, Kind.ROWS, axis)
+
+
+def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
+    """The rows stay apart if the number of elements before their factor, or after it, stays the same."""
+    x, old, new = operands[0], op.operands[0].shape, op.result.shape
+    axis = next((axis for axis, size in enumerate(new) if varies(size)), None)
+    had, has = per_row(x.row_size), None if axis is None else per_row(new[axis])
+    if axis is None or had is None or has is None:
+        raise Unproved(_MIXES)
+    if definition_of(op) in (ops.reshape, ops.reshape_to) and all(
+        f.kind is Kind.SHARED for f in operands[1:]
+    ):
+        given = [contents(value) for value in op.operands[1:]]
+        if not any(sizes is not None and -1 in sizes.ravel().tolist() for sizes in given):
+            raise Unproved(_ONE_SIZE)
+    outer = _quotient(dims.product(old[: x.axis]) * x.outer, dims.product(new[:axis]))
+    if outer is None:
+        after = dims.product(old[x.axis + 1 :]) * (had // x.outer)
+        inner = _quotient(after, dims.product(new[axis + 1 :]))
+        outer = None if inner is None else _quotient(has, inner)
+    if outer is None or _quotient(has, outer) is None:
+        raise Unproved(_MIXES)
+    return Fact(op.result, x.kind, axis, outer)
+
+
+def _quotient(a: Size, b: Size) -> Size | None:
+    return a // b if 0 not in (a, b) and a // b * b == a else None
+
+
+def _by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
+    definition = definition_of(op)
+    if definition.rows is None:
+        raise Unproved("is not known to keep the rows of the batch apart")
+    kind = operands[0].kind if _keeps_values(definition, op) and operands[0].has_rows else Kind.ROWS
+    if kind is Kind.ROWS and any(fact.kind is Kind.POSITIONS for fact in operands):
+        raise Unproved(_NUMBERS)
+    places = {
+        (definition.rows(op, index, fact.axis), fact.outer, fact.row_size)
+        for index, fact in enumerate(operands)
+        if fact.has_rows
+    }
+    (axis, outer, size), *others = places
+    if axis is None or others:
+        raise Unproved(_MIXES)
+    for index, fact in enumerate(operands):
+        for own, length in enumerate(() if fact.has_rows else fact.value.shape):
+            if length != 1 and definition.rows(op, index, own) == axis:
+                raise Unproved(f"lines the rows up with {fact.value.type}, so it {_ONE_SIZE}")
+    if definition is ops.ensure_shape:
+        _check_ensured(op, operands, axis)
+    return [Fact(_with_row_size(op, result, axis, size), kind, axis, outer) for result in op.results]
+
+
+def _keeps_values(definition: OpDef, op: Op) -> bool:
+    return definition in _MOVES or (definition is ops.cast and _is_wide_integer(op.result))
+
+
+def _is_wide_integer(value: Value) -> bool:
+    return value.dtype.kind in "iu" and value.dtype.itemsize >= 4
+
+
+def _check_ensured(op: Op, operands: Sequence[Fact], row_axis: int) -> None:
+    for axis, (have, wanted) in enumerate(zip(op.operands[0].shape, operands[1:])):
+        want = scalar_of(wanted.value)
+        allows_any = isinstance(want, int) and want < 0
+        if (axis == row_axis or wanted.kind is Kind.SIZES) and not allows_any and want != have:
+            raise Unproved(_ONE_SIZE)
+
+
+def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
+    """The rule promises a slice for each of the operand's, even where the type rule leaves their number open."""
+    if not 0 <= axis < result.ndim:
+        raise Unproved(_MIXES)
+    own = result.shape[axis]
+    if own == size:
+        return result
+    given = {symbol for value in op.operands for length in value.shape for symbol in dims.symbols_of(length)}
+    is_open = (
+        not isinstance(own, int) and own.atom is not None and own.atom.kind == "symbol" and own not in given
+    )
+    if not is_open or definition_of(op) in _TAKE_SIZES:
+        raise Unproved(_ONE_SIZE)
+    return Value(tensor(with_axis(result.shape, axis, size), result.dtype))
+
+
+def _indexed_by_position(op: Op, operands: Sequence[Fact]) -> Fact:
+    """As in `x[np.arange(n), columns]`, where each row picks from itself."""
+    definition, x = definition_of(op), operands[0]
+    indices = list(operands[2 if definition is ops.scatter else 1 :])
+    first = op.attributes["axis"] % x.value.ndim if definition is ops.take else 0
+    own = x.axis - first
+    if not (0 <= own < len(indices) and _is_indexed_axis(x, x.axis) and indices[own].kind is Kind.POSITIONS):
+        raise Unproved(_NUMBERS)
+    positions = indices[own]
+    indices[own] = replace(positions, kind=Kind.ROWS)
+    # Each array, with the place of the rows in it, counted from its end.
+    from_end = positions.axis - positions.value.ndim
+    aligned = [(index, from_end) for index in indices]
+    if definition is ops.scatter:
+        aligned.append((operands[1], from_end - (x.value.ndim - len(indices))))
+    for fact, at in aligned:
+        if fact.kind is Kind.SHARED:
+            if -at <= fact.value.ndim and fact.value.shape[at] != 1:
+                raise Unproved(_ONE_SIZE)
+        elif (fact.kind, fact.axis - fact.value.ndim, fact.row_size) != (Kind.ROWS, at, BATCH):
+            raise Unproved(_NUMBERS)
+    if definition is ops.scatter:
+        return Fact(op.result, Kind.ROWS, x.axis)
+    return Fact(op.result, Kind.ROWS, first + max(index.value.ndim for index in indices) + from_end)
+
+
+def _index_tuples(op: Op, operands: Sequence[Fact]) -> Fact:
+    """Exporters stack the indices of `x[np.arange(n), columns]` along a last axis, to take them apart again."""
+    if not _is_along_last_axis(op) or any(
+        fact.value.shape[-1] != 1 or not fact.has_rows for fact in operands
+    ):
+        raise Unproved(_NUMBERS)
+    (fact,) = _by_rule(op, [replace(fact, kind=Kind.ROWS) for fact in operands])
+    return replace(fact, kind=Kind.INDEX_TUPLES, parts=tuple(fact.kind for fact in operands))
+
+
+def _index_part(op: Op, operands: Sequence[Fact]) -> Fact:
+    place = op.operands[1].constant if definition_of(op) is ops.take and _is_along_last_axis(op) else None
+    if place is None or place.shape != ():
+        raise Unproved(_NUMBERS)
+    return Fact(op.result, operands[0].parts[int(place)], operands[0].axis, operands[0].outer)
+
+
+def _is_along_last_axis(op: Op) -> bool:
+    return op.attributes["axis"] in (-1, op.operands[0].ndim - 1)
