@@ -4,6 +4,7 @@ from asyncflow.errors import Error, FormatError, OpError, SignatureError, TraceE
 from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
 from asyncflow.frontend.function import Function
+from asyncflow.frontend.gradients import custom_gradient, grad, stop_gradient, value_and_grad
 from asyncflow.frontend.kernels import op
 from asyncflow.frontend.module import Module
 from asyncflow.frontend.spec import Spec
@@ -30,13 +31,17 @@ __all__ = [
     "check",
     "cond",
     "constant",
+    "custom_gradient",
     "function",
+    "grad",
     "load",
     "map",
     "op",
     "profile",
     "recover",
     "save",
+    "stop_gradient",
     "switch",
+    "value_and_grad",
     "while_loop",
-]  # fmt: skip
+]

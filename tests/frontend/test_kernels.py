@@ -82,7 +82,7 @@ async def test_a_timeout_is_an_error_that_can_be_recovered(autojump_clock):
     async def slow(x):
         await trio.sleep(1)
 
-    with pytest.raises(af.OpError, match="timeout of 0.05 s") as caught:
+    with pytest.raises(af.OpError, match=r"timeout of 0\.05 s") as caught:
         await calling(slow).acall(1)
     assert isinstance(caught.value.__cause__, TimeoutError)
     assert (await af.function(lambda x: af.recover(slow(x), 0)).acall(np.ones(2))).tolist() == [0, 0]

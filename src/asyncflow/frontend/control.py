@@ -11,7 +11,7 @@ from asyncflow.frontend import trees
 from asyncflow.frontend.numpy.dispatch import astype, result_type
 from asyncflow.frontend.tracer import Tracer, as_operand, is_weak, type_of, weakened
 from asyncflow.frontend.tracing import Tracing, current_location, current_tracing, trace_error
-from asyncflow.ir import Dim, DType, Graph, TensorType, Tree, Type, Value, tensor
+from asyncflow.ir import Dim, DType, Graph, Size, TensorType, Tree, Type, Value, tensor
 from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
 from asyncflow.ops.control import steady_part
@@ -217,7 +217,9 @@ def _with_outer_sizes(stacked: Any, row: Value, body: Tracing, trips: Any) -> An
     """Gives a stacked output the sizes that its rows are known to have, even if there are no rows."""
     if not row.ranked or body.parent is None:
         return stacked
-    outer = {local: size for size, local in body.local_sizes.items() if body.parent.has_size(size)}
+    outer: dict[Size, Dim] = {
+        local: size for size, local in body.local_sizes.items() if body.parent.has_size(size)
+    }
     known = [body.parent.size(outer[size]) if size in outer else None for size in row.shape]
     if trips is None and all(size is None for size in known):
         return stacked

@@ -37,7 +37,8 @@ def bind_names(
     kinds = {parameter.name: parameter.kind for parameter in parameters}
     positional = [name for name, kind in kinds.items() if kind == "positional"]
     given = dict(zip(positional, args))
-    rest, extra = tuple(args[len(positional) :]), {}
+    rest = tuple(args[len(positional) :])
+    extra: dict[str, Any] = {}
     for name, value in kwargs.items():
         if name in given:
             raise SignatureError(f"argument '{name}' is given twice")
@@ -166,5 +167,5 @@ def _describe_tree(tree: Tree, types: Iterator[Type]) -> str:
     parts = [_describe_tree(child, types) for child in tree.children]
     if tree.keys:
         parts = [f"{key}: {part}" for key, part in zip(tree.keys, parts)]
-    opening, closing = {"dict": "{}", "list": "[]"}.get(tree.kind, "()")
-    return opening + ", ".join(parts) + closing
+    brackets = {"dict": "{}", "list": "[]"}.get(tree.kind, "()")
+    return brackets[0] + ", ".join(parts) + brackets[1]

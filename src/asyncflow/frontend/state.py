@@ -24,7 +24,7 @@ class Variable:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._resource.state[0].shape
+        return tuple(self._resource.state[0].shape)
 
     @property
     def dtype(self) -> DType:

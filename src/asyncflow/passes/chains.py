@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from asyncflow import ops
-from asyncflow.ir import CHAIN, Graph, Op, Resource, Value
+from asyncflow.ir import CHAIN, Attributes, Graph, Op, Resource, Value
 from asyncflow.ops.registry import CHECKS, Form, definition_of, effects_of, graph_effects
 from asyncflow.passes.simplify import without_dead_code
 
@@ -68,6 +68,7 @@ class _Chains:
         keys = (*writes, *reads)
         entering = self._ends(keys)
         leaving = [Value(CHAIN) for _ in entering]
+        attributes: Attributes
         # The chains go first among a switch's arguments, and first in a loop's state.
         if definition_of(op).form is Form.SWITCH:
             attributes = {

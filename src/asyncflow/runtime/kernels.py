@@ -110,7 +110,7 @@ class KernelUse:
         for value, type in zip(inputs, self._parameters):
             if isinstance(type, TensorType):
                 value = np.asarray(value).view()
-                value.setflags(False)
+                value.setflags(write=False)
             else:
                 value = exported(value, type)
             arguments.append(value)

@@ -1,0 +1,34 @@
+# Each target sets up what it needs in .venv. Only Python 3.11+ and make are required.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-slow
+
+demo: .venv/demo.stamp
+	$(BIN)/python examples/search.py
+
+test: lint
+	$(BIN)/pytest --quiet --numprocesses auto
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: .venv/test.stamp
+	$(BIN)/pytest --quiet --numprocesses auto -m slow
+
+.venv/pip.stamp:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/demo.stamp: pyproject.toml constraints.txt | .venv/pip.stamp
+	$(INSTALL) --editable ".[onnx]" --group demo
+	touch $@
+
+.venv/test.stamp: pyproject.toml constraints.txt | .venv/pip.stamp
+	$(INSTALL) --editable ".[all]" --group test
+	touch $@
