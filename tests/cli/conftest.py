@@ -46,6 +46,8 @@ def options(x, *more, axes, mode):
 options.trace(af.Spec([2, 2], "int64"), af.Spec([], "int64"), axes=(0, 1), mode="on")
 echo = af.function(lambda text, half: {"file": text, "half": {"twice": half + half}})
 echo.trace(af.Spec(None, "string"), af.Spec([1], "bfloat16"))
+nested = af.function(lambda row: (row["a"] - row["b"][0], row["a"] - row["a"].mean()))
+nested.trace({"a": af.Spec(["n"], "float32"), "b": [af.Spec([], "float32")]})
 both = {"rank": rank, "echo": echo}
 """
 

@@ -9,6 +9,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow import bytecode
+from asyncflow.frontend.interface import Interface
 from tests.bytecode.programs import HOME
 
 RANK = ("user=[10, 20]", "x=[[1, 0, 0], [0, 0, 1]]")
@@ -33,7 +34,7 @@ def test_results_are_printed_with_their_types(asyncflow):
 @pytest.mark.parametrize("options", [(), ("--no-jit",)])
 def test_a_plain_function_is_traced_for_the_arguments(asyncflow, options):
     printed = asyncflow("run", "scoring.py:plain", "x=[1, 2]", "scale=3", *options).stdout
-    assert printed == "output_0: int64[2]\n[3, 6]\noutput_1: int64[]\n3\n"
+    assert printed == "output.0: int64[2]\n[3, 6]\noutput.1: int64[]\n3\n"
 
 
 def test_static_and_starred_arguments_can_be_given(asyncflow):
@@ -53,6 +54,35 @@ def test_strings_and_narrow_floats_are_saved_without_a_pickle(asyncflow, given, 
     )
     with np.load("o.npz") as saved:
         assert (saved["file"].tolist(), saved["half.twice"].tolist()) == (text, [3])
+
+
+def test_nested_arguments_and_results_have_the_names_that_the_server_uses(asyncflow):
+    np.save("a.npy", np.float32([5, 7]))
+    asyncflow("run", "scoring.py:nested", "row.a=a.npy", "row.b.0=1", "-o", "o.npz")
+    interface = Interface(sys.modules["scoring"].nested)
+    with np.load("o.npz") as saved:
+        assert (list(interface.inputs), list(interface.outputs)) == (["row.a", "row.b.0"], list(saved))
+        assert saved["output.0"].tolist() == [4, 6]
+    assert "[4.]" in asyncflow("run", "scoring.py:nested", 'row={"a": [5], "b": [1]}').stdout
+    assert "'row.b.0' is missing" in asyncflow("run", "scoring.py:nested", "row.a=a.npy", exits=2).stderr
+
+
+def test_a_graph_def_takes_its_feeds_and_fetches_from_options(asyncflow):
+    float32 = "value { type: DT_FLOAT }"
+    Path("g.pbtxt").write_text(f"""
+        node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" {float32} }} }}
+        node {{ name: "y" op: "Neg" input: "x" attr {{ key: "T" {float32} }} }}
+        node {{ name: "z" op: "Square" input: "y" attr {{ key: "T" {float32} }} }}""")
+    asyncflow("compile", "g.pbtxt", "--input", "x:0", "--output", "y:0,z:0", "-o", "g.afb")
+    assert asyncflow("run", "g.afb", "x:0=[3]").stdout == "y:0: float32[1]\n[-3.]\nz:0: float32[1]\n[9.]\n"
+
+
+def test_the_summary_names_the_op_that_prevents_batching(asyncflow):
+    assert re.search(
+        r"rows +not proved.* at .*scoring\.py:\d+", asyncflow("inspect", "scoring.py:nested").stdout
+    )
+    Path("m.aft").write_text("func @main(%x: int8[n]) { %y = negative(%x) return %y }")
+    assert "rows    independent" in asyncflow("inspect", "m.aft").stdout
 
 
 def test_a_failed_run_exits_1_and_still_saves_its_profile(asyncflow):

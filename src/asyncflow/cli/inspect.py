@@ -14,13 +14,14 @@ from asyncflow import bytecode
 from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.drawing import Panel, draw
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument
-from asyncflow.cli.shared.results import leaf_names
+from asyncflow.cli.shared.names import input_names, leaf_names
 from asyncflow.cli.shared.units import counted, size, type_name
 from asyncflow.frontend.function import signature_of
 from asyncflow.frontend.module import program_of
 from asyncflow.ir import Fixed, Program, Resource, Trace
 from asyncflow.ir.graph import flat_attributes
 from asyncflow.ir.stored import TensorPool, functions_of, tensor_bytes
+from asyncflow.passes.rows import prove_rows
 from asyncflow.runtime import Executable
 from asyncflow.runtime.kernels import kernel_of, python_ops
 
@@ -75,12 +76,8 @@ def _entries(name: str, function: af.Function) -> Iterator[tuple[str, Trace, Exe
         yield title, compiled.trace, compiled.executable
 
 
-def _input_names(trace: Trace) -> list[str]:
-    return [name for parameter in trace.parameters for name in leaf_names(parameter.tree, parameter.name)]
-
-
 def _panel(title: str, trace: Trace, executable: Executable) -> Panel:
-    return Panel(title, executable.lowered, _input_names(trace), leaf_names(trace.results))
+    return Panel(title, executable.lowered, input_names(trace), leaf_names(trace.results))
 
 
 def _summary(program: Program) -> Iterator[str]:
@@ -88,6 +85,14 @@ def _summary(program: Program) -> Iterator[str]:
         for title, trace in zip(_titled(name, signature.traces), signature.traces):
             yield f"signature {title}"
             yield from _ends(trace)
+            if trace is signature.traces[0]:
+                obstacle = prove_rows(trace).obstacle
+                verdict = (
+                    f"not proved independent: {obstacle}"
+                    if obstacle
+                    else "independent, so calls may be batched"
+                )
+                yield f"  rows    {verdict}"
             yield ""
     for label, text in _contents(program):
         yield textwrap.fill(text, 110, initial_indent=f"{label:<13}", subsequent_indent=" " * 13)

@@ -13,7 +13,7 @@ import asyncflow as af
 from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.shared.arguments import bound, read_arguments
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, signature_option
-from asyncflow.cli.shared.results import named_results
+from asyncflow.cli.shared.names import named_results
 from asyncflow.ir import STRING, Array, TensorType
 from asyncflow.ir.dtypes import is_float
 

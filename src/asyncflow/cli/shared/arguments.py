@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 import asyncflow as af
+from asyncflow.cli.shared.names import input_names, leaf_names
+from asyncflow.frontend import trees
 from asyncflow.frontend.function import signature_of
-from asyncflow.ir import STRING, Fixed, Leaf, TensorType, Trace, Tree, Type
+from asyncflow.ir import STRING, Fixed, Leaf, Node, TensorType, Trace, Tree, Type
 from asyncflow.ir.dtypes import as_array, is_float
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.text import decode_text
@@ -35,23 +37,38 @@ def parameter_types(trace: Trace) -> dict[str, list[Type]]:
 
 def read_arguments(function: af.Function, items: Iterable[str]) -> dict[str, Any]:
     traces = signature_of(function).traces
-    trees = {each.name: each.tree for trace in reversed(traces) for each in trace.parameters}
-    types = {name: leaves for trace in reversed(traces) for name, leaves in parameter_types(trace).items()}
+    # Where traces disagree, the first one counts.
+    parameters = {each.name: each.tree for trace in reversed(traces) for each in trace.parameters}
+    types = {
+        name: value.type
+        for trace in reversed(traces)
+        for name, value in zip(input_names(trace), trace.graph.parameters)
+    }
     arguments = {}
     for name, text in pairs(items, "NAME=FILE.npy or NAME=JSON").items():
-        leaves = types.get(name, [])
-        dtype = leaves[0].dtype if len(leaves) == 1 and isinstance(leaves[0], TensorType) else None
+        type, tree = types.get(name), parameters.get(name, Leaf())
         try:
-            takes_text = dtype == STRING or isinstance(getattr(trees.get(name), "value", None), str)
+            takes_text = isinstance(tree.value, str) if isinstance(tree, Fixed) else _holds_text(type)
             value = _read(text, takes_text)
-            if isinstance(value, np.ndarray) and dtype is not None:
-                value = _narrowed(value, dtype)
-            arguments[name] = _as_tuples(value, trees.get(name, Leaf())) if traces else _as_arrays(value)
+            if isinstance(value, np.ndarray) and isinstance(type, TensorType):
+                value = _narrowed(value, type.dtype)
+            arguments[name] = _as_tuples(value, tree) if traces else _as_arrays(value)
         except OSError as error:
             raise af.Error(f"argument {name!r}: can't read {text}: {error.strerror or error}") from None
         except (ValueError, TypeError, EOFError, RecursionError, af.FormatError) as error:
             raise af.Error(f"argument {name!r}: can't read {text:.80}: {error}") from None
+    for name, tree in parameters.items():
+        paths = leaf_names(tree, name)
+        if isinstance(tree, Node) and name not in arguments and not arguments.keys().isdisjoint(paths):
+            for path in paths:
+                if path not in arguments:
+                    raise af.SignatureError(f"argument '{path}' is missing")
+            arguments[name] = trees.unflatten(tree, map(arguments.pop, paths))
     return arguments
+
+
+def _holds_text(type: Type | None) -> bool:
+    return isinstance(type, TensorType) and type.dtype == STRING
 
 
 def _read(text: str, takes_text: bool) -> Any:

@@ -12,6 +12,7 @@ import asyncflow as af
 from asyncflow import bytecode
 from asyncflow.cli.shared.imports import import_ops, import_source, ops_option
 from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.interface import default_signature
 from asyncflow.frontend.module import program_of
 from asyncflow.frontend.traced_function import TracedFunction
 from asyncflow.ir import Program
@@ -130,10 +131,9 @@ def model_argument(*, runs: bool = True) -> Callable[[Callable[..., Any]], Calla
 def chosen_signature(names: Mapping[str, Any], name: str | None) -> str:
     """The signature that `--signature` means."""
     listed = ", ".join(names) or "none"
+    name = default_signature(names) if name is None else name
     if name is None:
-        if "serving_default" not in names and len(names) != 1:
-            raise af.Error(f"choose a function with --signature. The model has: {listed}")
-        return "serving_default" if "serving_default" in names else next(iter(names))
+        raise af.Error(f"choose a function with --signature. The model has: {listed}")
     if name not in list(names):
         raise af.Error(f"there is no signature {name!r}. The model has: {listed}")
     return name
