@@ -2,54 +2,33 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.errors import Location, TraceError
-from asyncflow.frontend.tracer import Tracer
+from asyncflow.frontend.locations import current_location, located, trace_error
+from asyncflow.frontend.tracer import Tracer, as_operand
 from asyncflow.ir import INT64, Array, Attributes, Dim, Graph, Size, TensorType, Type, Value, dims
-from asyncflow.ir.dtypes import as_array
 from asyncflow.ir.types import map_dims
 from asyncflow.ops.builder import RULE_ERRORS, Builder, infer_results
 from asyncflow.ops.registry import RECORDER, OpDef, constant_value, plain
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), np.__file__))
-_LOCATION: ContextVar[Location | None] = ContextVar("location", default=None)
+__all__ = ["DEVICE", "Tracing", "current_location", "current_tracing", "located", "trace_error"]
+
 DEVICE: ContextVar[str | None] = ContextVar("device", default=None)
 
+# A longer array of one repeated number, such as a buffer of zeros, is stored as that number.
+MAX_REPEATED_ELEMENTS = 1024
 
-@contextmanager
-def located(location: Location | None) -> Iterator[None]:
-    """Attributes the ops recorded inside to a node of a model, not to a line of Python."""
-    token = _LOCATION.set(location)
-    try:
-        yield
-    finally:
-        _LOCATION.reset(token)
-
-
-def current_location() -> Location | None:
-    """The innermost line of the user's own code."""
-    if (location := _LOCATION.get()) is not None:
-        return location
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame = frame.f_back
-    return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
-
-
-def trace_error(message: str) -> TraceError:
-    location = current_location()
-    return TraceError(f"{location}: {message}" if location else message)
+_ARGUMENT = (
+    "this writes to an argument, or to a view of one, and a compiled function never changes its caller's "
+    "arrays. Write `x = x.copy()` first (or `x = x + y` for `x += y`), and return the result"
+)
 
 
 def current_tracing() -> Tracing | None:
@@ -89,7 +68,9 @@ class Tracing:
 
     def parameter(self, type: Type, weak: bool = False) -> Tracer:
         """Adds a parameter. Under a parent, `type` is in terms of the parent's sizes."""
-        return Tracer(self, self._parameter(type), weak)
+        tracer = Tracer(self, self._parameter(type), weak)
+        tracer.refusal = _ARGUMENT
+        return tracer
 
     def finish(self, results: Sequence[Any], attributes: Attributes | None = None) -> Graph:
         values = [self.value_of(result) for result in results]
@@ -113,10 +94,14 @@ class Tracing:
     def value_of(self, operand: Any) -> Value:
         """The value in this graph of a tracer, an array, a number or a string."""
         if isinstance(operand, Tracer):
+            if operand.known is not None:
+                return self.known_value(operand.known)
             return self._imported(operand.tracing, operand.value)
         if operand is None:
             return self.builder.add(ops.join, (), {}).result
-        array = as_array(operand)
+        array = as_operand(operand)
+        if isinstance(array, Tracer):
+            return self.value_of(array)
         _, value = self._constants.get(id(operand), (None, None))
         # The caller may have written to the array since it was last used.
         if value is None or not _same_elements(value.constant, array):
@@ -124,6 +109,15 @@ class Tracing:
             if isinstance(operand, np.ndarray):
                 self._constants[id(operand)] = operand, value
         return value
+
+    def known_value(self, array: Array) -> Value:
+        """The value of an array that the function made or closed over."""
+        if array.size > MAX_REPEATED_ELEMENTS and array.dtype.kind in "biuf":
+            bits = array.view(f"u{array.itemsize}")
+            if bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all():
+                operands = [self.value_of(operand) for operand in (array.flat[0], *array.shape)]
+                return self.builder.add(ops.broadcast_to, operands, {}, current_location()).result
+        return self.value_of(array)
 
     def size(self, size: Size) -> int | Tracer:
         """A size of some array in this graph, as the weakly typed number that `x.shape` holds."""

@@ -1,5 +1,20 @@
 """NumPy's functions on traced values. Importing this package registers them."""
 
-from asyncflow.frontend.numpy import indexing, reductions, shapes, ufuncs
-
-__all__ = ["indexing", "reductions", "shapes", "ufuncs"]
+from asyncflow.frontend.numpy import (  # noqa: F401
+    calculus,
+    creation,
+    fourier,
+    histograms,
+    indexing,
+    joining,
+    linalg,
+    mathematics,
+    operators,
+    products,
+    reductions,
+    selection,
+    shapes,
+    sorting,
+    statistics,
+    ufuncs,
+)

@@ -1,40 +1,109 @@
-"""How an implementation is registered, and how its arguments are promoted."""
+"""How an implementation is registered, and how its arguments are promoted.
 
+An implementation gets tracers, real arrays, numbers and lists of them. It never writes to them, and may
+return one of them. It takes only the options that it honours, so any other is an error.
+"""
+
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Tracer, as_operand, is_weak
-from asyncflow.ir import DType
-from asyncflow.ir.dtypes import as_dtype
+from asyncflow.frontend.numpy.calls import Memory, call
+from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Tracer, as_operand, is_size, is_weak, weakened
+from asyncflow.ir import STRING, DType, Size, dims
+from asyncflow.ir.dtypes import as_dtype, dtype_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def implements(*functions: Any, method: str | None = None) -> Callable[[F], F]:
+def public_name(function: Any) -> str:
+    package = (getattr(function, "__module__", None) or "numpy").split("._")[0]
+    return f"{package.replace('numpy', 'np', 1)}.{function.__name__}"
+
+
+def implements(*functions: Any, method: str | None = None, memory: Memory = "new") -> Callable[[F], F]:
+    """Registers the traced form of some NumPy functions, and of an `ndarray` method."""
+
     def register(implementation: F) -> F:
-        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        def entry(name: str, native: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: call(name, native, implementation, memory, args, kwargs)
+
+        for function in functions:
+            FUNCTIONS[function] = entry(public_name(function), function)
         if method is not None:
-            METHODS[method] = implementation
+            name = "indexing" if method.endswith("item__") else f".{method}"
+            METHODS[method] = entry(name, getattr(np.ndarray, method))
         return implementation
 
     return register
 
 
-@implements(np.astype, method="astype")
-def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
+def hook(name: str) -> Callable[[F], F]:
+    """Registers something that `Tracer` or `calls` needs from a module that imports them."""
+
+    def register(implementation: F) -> F:
+        METHODS[f"<{name}>"] = implementation
+        return implementation
+
+    return register
+
+
+@hook("function")
+def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function in FUNCTIONS:
+        return FUNCTIONS[function](*args, **kwargs)
+    return call(public_name(function), function, None, "new", args, kwargs)
+
+
+def astype(x: Any, dtype: Any) -> Any:
+    """`x` as an array of `dtype`. As in NumPy, it is an error if a Python int doesn't fit."""
     dtype = as_dtype(dtype)
     if not isinstance(x, Tracer):
-        return np.asarray(x, dtype) if is_weak(x) else as_operand(x).astype(dtype, copy=False)
-    return Tracer(x.tracing, x.value) if x.dtype == dtype else ops.cast(x, dtype=dtype)
+        with np.errstate(all="ignore"):
+            x = np.asarray(x, dtype) if is_weak(x) and dtype != STRING else as_operand(x)
+            if not isinstance(x, Tracer) and (x.dtype == STRING) == (dtype == STRING):
+                return x.astype(dtype, copy=False)
+    value = x.value if isinstance(x, Tracer) else x
+    if value.dtype == dtype:
+        return Tracer(x.tracing, value)
+    if is_weak(x) and x.dtype.kind == "i" and dtype.kind in "iu":
+        _check_range(x, dtype)
+    return ops.cast(x, dtype=dtype)
+
+
+def _check_range(number: Tracer, dtype: DType) -> None:
+    if is_size(number) and dtype.itemsize >= 4 and dtype.kind == "i":
+        return  # Sizes pass through int32 all the time in imported models.
+    limits = np.iinfo(dtype)
+    message = f"a Python integer is out of bounds for {dtype_name(dtype)}"
+    check((number >= limits.min) & (number <= min(limits.max, 2**63 - 1)), message)
+
+
+def check(condition: Any, message: str) -> None:
+    """Raises ValueError if the condition is known to be false; fails the call if it turns out to be."""
+    if isinstance(condition, Tracer):
+        ops.check(condition, message=message)
+    elif not np.all(condition):
+        raise ValueError(message)
+
+
+def dtype_of(x: Any) -> DType:
+    return as_dtype(as_operand(x).dtype)
 
 
 def result_type(*operands: Any) -> DType:
-    return np.result_type(
-        *(as_operand(x).dtype.type(0).item() if is_weak(x) else as_operand(x).dtype for x in operands)
-    )
+    kinds = [x if type(x) is int else _number_like(x) if is_weak(x) else dtype_of(x) for x in operands]
+    if any(kind is STRING for kind in kinds) and not all(kind is STRING for kind in kinds):
+        raise TypeError("strings and numbers don't mix; convert one with .astype()")
+    return np.result_type(*kinds)
+
+
+def _number_like(x: Any) -> Any:
+    return dtype_of(x).type(0).item()
 
 
 def promoted(*operands: Any) -> list[Any]:
@@ -42,6 +111,86 @@ def promoted(*operands: Any) -> list[Any]:
     return [astype(x, dtype) for x in operands]
 
 
+def as_strong(x: Any) -> Any:
+    """`np.asarray`: a Python number gets a dtype of its own."""
+    x = as_operand(x)
+    return Tracer(x.tracing, x.value) if is_weak(x) else x
+
+
+def as_inexact(x: Any) -> Any:
+    """Integers and booleans as float64, and anything else as it is."""
+    x = as_strong(x)
+    return astype(x, np.float64) if x.dtype.kind in "biu" else x
+
+
+def sample(x: Any) -> Any:
+    """A stand-in with the dtype and rank of `x`, to ask NumPy what dtype it would return."""
+    if is_weak(x):
+        return dtype_of(x).type(1).item()
+    x = as_operand(x)
+    return np.ones((1,) * x.ndim, x.dtype)
+
+
 def as_tuple(items: Any) -> tuple[Any, ...]:
     """An axis or a size, or several of them, as a tuple."""
-    return tuple(items) if isinstance(items, tuple | list | range) or np.ndim(items) else (items,)
+    return tuple(items) if isinstance(items, tuple | list | range) or as_operand(items).ndim else (items,)
+
+
+def axis_in(x: Any, axis: Any) -> int:
+    """An axis of `x`, counted from the front."""
+    return int(normalize_axis_index(operator.index(axis), x.ndim))
+
+
+def axes_in(x: Any, axis: Any) -> tuple[int, ...]:
+    """Some axes of `x`, counted from the front. None means all."""
+    if axis is None:
+        return tuple(range(x.ndim))
+    return tuple(normalize_axis_tuple(tuple(map(operator.index, as_tuple(axis))), x.ndim))
+
+
+def sizes_of(x: Any) -> tuple[Size, ...]:
+    """The shape in a form that can be compared while tracing."""
+    x = as_operand(x)
+    return x.value.shape if isinstance(x, Tracer) and x.array is None else tuple(x.shape)
+
+
+def is_static(size: Any, number: int) -> bool:
+    return not isinstance(size, Tracer) and bool(size == number)
+
+
+def is_nonnegative(number: Any) -> bool:
+    """Whether an integer scalar, traced or not, is sure to be at least zero."""
+    if not isinstance(number, Tracer):
+        return bool(number >= 0)
+    sizes = number.value.sizes
+    return sizes is not None and dims.is_nonnegative(sizes.item())
+
+
+def as_number(x: Any) -> Any:
+    """An integer scalar as a Python int, traced or not."""
+    if not isinstance(x, Tracer):
+        return operator.index(x)
+    if x.dtype.kind not in "iu" or x.ndim:
+        raise TypeError(f"expected an integer, not {x.type}")
+    return weakened(astype(x, np.int64))
+
+
+def larger(a: Any, b: Any) -> Any:
+    return weakened(np.maximum(a, b))
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return weakened(np.minimum(a, b))
+
+
+def product(sizes: Any) -> Any:
+    total, *others = sizes or (1,)
+    for size in others:
+        total = total * size
+    return total
+
+
+def one_of(name: str, value: Any, *allowed: Any) -> None:
+    if isinstance(value, Tracer) or value not in allowed:
+        choices = ", ".join(map(repr, allowed))
+        raise ValueError(f"{name}={value!r} can't be traced; use {choices}, or an @af.op")

@@ -1,0 +1,98 @@
+"""Python's operators. Between Python numbers they follow Python, not NumPy."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from asyncflow.frontend.aliasing import is_scalar
+from asyncflow.frontend.locations import trace_error
+from asyncflow.frontend.numpy.calls import call
+from asyncflow.frontend.numpy.dispatch import astype, check, dtype_of, hook
+from asyncflow.frontend.numpy.ufuncs import COMPARISONS, COMPOSED, apply_ufunc, elementwise
+from asyncflow.frontend.tracer import Tracer, is_size, is_weak, weakened
+from asyncflow.ir import BOOL, INT64
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
+    "ge": np.greater_equal, "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
+    "floordiv": np.floor_divide, "mod": np.remainder, "divmod": np.divmod, "pow": np.power,
+    "matmul": np.matmul, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "lshift": np.left_shift, "rshift": np.right_shift,
+}  # fmt: skip
+_KEEP_BOOLEANS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, *COMPARISONS)
+# No loop runs long enough to count past 64 bits in steps this small.
+_SMALL_STEP = 2**20
+
+
+@hook("operator")
+def apply_operator(name: str, *operands: Any) -> Any:
+    ufunc = _UFUNCS[name]
+    if name in ("eq", "ne") and any(x is None or x is ... for x in operands):
+        return NotImplemented
+    if name == "mul" and any(isinstance(x, list | tuple) for x in operands):
+        items, count = sorted(operands, key=lambda x: isinstance(x, Tracer))
+        if is_scalar(count) and count.dtype.kind in "iu":
+            return items * operator.index(count)
+    traced: Callable[..., Any]
+    if all(map(is_weak, operands)):
+        traced = partial(_between_numbers, ufunc)
+    else:
+        traced = _power if name == "pow" else COMPOSED.get(ufunc) or partial(elementwise, ufunc)
+    native = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    return call(f"np.{ufunc.__name__}", native, traced, "ordered", operands, {})
+
+
+@hook("in place")
+def apply_in_place(name: str, target: Tracer, operand: Any) -> Any:
+    if is_scalar(target):
+        return apply_operator(name, target, operand)
+    return apply_ufunc(_UFUNCS[name], "__call__", target, operand, out=(target,))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if type(exponent) is int and exponent == 2 and dtype_of(base) == BOOL:
+        return elementwise(np.square, base)
+    return elementwise(np.power, base, exponent)
+
+
+def _between_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
+    if ufunc not in _KEEP_BOOLEANS:
+        numbers = tuple(weakened(astype(x, INT64)) if _is_boolean(x) else x for x in numbers)
+    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
+        numbers = numbers[0], float(numbers[1])
+    result = elementwise(ufunc, *numbers)
+    if len(numbers) == 2 and not all(is_size(x) or not isinstance(x, Tracer) for x in numbers):
+        _check_as_python(ufunc, *numbers, result)
+    return tuple(map(weakened, result)) if isinstance(result, tuple) else weakened(result)
+
+
+def _is_boolean(x: Any) -> bool:
+    return x.dtype == BOOL if isinstance(x, Tracer) else type(x) is bool
+
+
+def _check_as_python(ufunc: np.ufunc, a: Any, b: Any, result: Any) -> None:
+    """Fails the call where Python would raise, or would answer with a number that the dtype can't hold."""
+    if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
+        check(b != 0, "division of a Python number by zero")
+    elif result.dtype == INT64 and ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
+        if ufunc in (np.add, np.subtract) and any(type(x) is int and abs(x) < _SMALL_STEP for x in (a, b)):
+            return
+        a, b = astype(a, np.float64), astype(b, np.float64)
+        rough = a * np.exp2(b) if ufunc is np.left_shift else ufunc(a, b)
+        # A wrapped result is off by a multiple of 2**64, far more than rounding explains.
+        check(abs(rough - result) < 2.0**62, "a Python integer overflows 64 bits; use floats")
+    elif ufunc is np.power and result.dtype.kind == "f" and dtype_of(b).kind == "f":
+        check((a >= 0) | (a != a) | (np.floor(b) == b), "a negative Python number has a complex power")
+
+
+@hook("round")
+def python_round(x: Tracer, digits: int | None) -> Any:
+    if not is_scalar(x) or (x.weak and digits is not None):
+        raise trace_error("Python's round can't be traced here; use np.round")
+    if digits is None:
+        return weakened(astype(x if x.dtype.kind in "biu" else np.rint(x), INT64))
+    return np.round(x, digits)

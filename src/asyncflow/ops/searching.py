@@ -1,0 +1,61 @@
+"""Ops that search or partly order an array."""
+
+from typing import Literal
+
+import numpy as np
+
+from asyncflow.ir import INT64, Array, TensorType, Value, tensor
+from asyncflow.ops.registry import define
+from asyncflow.ops.rules import axis_of, require, require_integers, same_dtype
+
+
+def _searchsorted_type(ordered: Value, values: Value, *, side: Literal["left", "right"]) -> TensorType:
+    same_dtype(ordered, values)
+    require(not ordered.ranked or ordered.ndim == 1, f"can search only a vector, not {ordered.type}")
+    return TensorType(values.tensor.shape, INT64)
+
+
+searchsorted = define(
+    "searchsorted",
+    _searchsorted_type,
+    lambda ordered, values, *, side: np.searchsorted(ordered, values, side),
+    rows=lambda op, index, axis: axis if index == 1 else None,
+)
+
+
+def _argpartition_type(x: Value, kth: Value, *, axis: int) -> TensorType:
+    require_integers(kth)
+    if x.ranked:
+        axis_of(axis, x.ndim)
+    return TensorType(x.tensor.shape, INT64)
+
+
+def _partition_type(x: Value, kth: Value, *, axis: int) -> TensorType:
+    return TensorType(_argpartition_type(x, kth, axis=axis).shape, x.dtype)
+
+
+# NumPy's two functions need not arrange the elements alike, so neither is made from the other.
+partition, argpartition = (
+    define(
+        function.__name__,
+        infer,
+        function,
+        rows=lambda op, index, axis: (
+            None if index or axis == op.attributes["axis"] % op.result.ndim else axis
+        ),
+    )
+    for function, infer in [(np.partition, _partition_type), (np.argpartition, _argpartition_type)]
+)
+
+
+def _repeated_indices_type(counts: Value) -> TensorType:
+    require(counts.dtype == INT64 and counts.ndim == 1, f"counts must be an int64 vector, not {counts.type}")
+    return tensor([None if counts.constant is None else sum(counts.constant.tolist())], INT64)
+
+
+def _repeated_indices(counts: Array) -> Array:
+    return np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+
+
+# Each index of `counts`, as many times as it says.
+repeated_indices = define("repeated_indices", _repeated_indices_type, _repeated_indices)
