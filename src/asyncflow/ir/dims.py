@@ -126,6 +126,12 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+def quotient(a: Size, b: Size) -> Size:
+    """`a // b`, for a caller to whom it doesn't matter what that is when `b` is zero."""
+    exact = _exact_quotient(a, b) if isinstance(b, Dim) else None
+    return _floordiv(a, b) if exact is None else exact
+
+
 def relu(size: Size) -> Size:
     if is_nonnegative(size):
         return size
@@ -234,8 +240,9 @@ def _floordiv(a: Size, b: Size) -> Size:
     if a == 0 or b == 0:
         return 0  # As NumPy's integer division by zero.
     if isinstance(b, Dim):
-        quotient = _exact_quotient(a, b)
-        return _apply("floordiv", [a, b]) if quotient is None else quotient
+        # Factors cancel only if they can't be zero.
+        exact = _exact_quotient(a, b) if is_nonnegative(b - 1) else None
+        return _apply("floordiv", [a, b]) if exact is None else exact
     if not isinstance(a, Dim):
         return a // b
     if b < 0:
@@ -252,10 +259,10 @@ def _floordiv(a: Size, b: Size) -> Size:
 def _exact_quotient(a: Size, b: Dim) -> Size | None:
     """Long division by leading terms."""
     divisor_atoms, divisor_count = b.terms[0]
-    quotient: Size = 0
+    found: Size = 0
     for _ in range(MAX_TERMS):
         if a == 0:
-            return quotient
+            return found
         atoms, count = terms_of(a)[0]
         left = list(atoms)
         for atom in divisor_atoms:
@@ -265,7 +272,7 @@ def _exact_quotient(a: Size, b: Dim) -> Size | None:
         if count % divisor_count:
             return None
         step = _collect([(tuple(left), count // divisor_count)])
-        quotient, a = quotient + step, a - step * b
+        found, a = found + step, a - step * b
     return None
 
 

@@ -55,7 +55,7 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "multiply": operator.mul,
     "negative": operator.neg,
     "floor_divide": lambda a, b: None if b == 0 else a // b,
-    "remainder": lambda a, b: None if b == 0 else a % b,
+    "remainder": lambda a, b: a % b if _equal(b, 0) == 0 else None,
     "absolute": lambda a: dims.maximum(a, -a),
     "maximum": dims.maximum,
     "minimum": dims.minimum,

@@ -172,7 +172,7 @@ def _take_type(x: Value, indices: Value, *, axis: int) -> TensorType:
 
 
 def _take(x: Array, indices: Array, *, axis: int) -> Any:
-    return np.take(x, _signed(indices), axis)
+    return np.take(x, _signed(indices), axis_of(axis, x.ndim))
 
 
 def _take_sizes(x: Value, indices: Value, *, axis: int) -> Array | None:

@@ -27,6 +27,7 @@ def _matmul_type(a: Value, b: Value) -> TensorType:
 
 
 def _matmul(a: Array, b: Array) -> Array:
+    require(min(a.ndim, b.ndim) >= 2, "matmul takes matrices or stacks of them")
     dtype = a.dtype
     if dtype.kind not in "biuc" and dtype.itemsize < 4:
         a, b = a.astype(np.float32), b.astype(np.float32)  # BLAS has no narrow floats.

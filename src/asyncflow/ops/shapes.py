@@ -112,8 +112,10 @@ def _reshaped(x: Value, wanted: list[Size | None]) -> TensorType:
             elif size is not None:
                 given.append(size)
         have, taken = dims.product(spare), dims.product(given)
-        if sizes.count(None) == 1 and taken != 0:
-            sizes[sizes.index(None)] = have // taken
+        # Beside a zero, -1 is an error, but any other size fits.
+        determined = -1 in wanted or all(size is None or dims.is_nonnegative(size - 1) for size in sizes)
+        if sizes.count(None) == 1 and taken != 0 and determined:
+            sizes[sizes.index(None)] = dims.quotient(have, taken)
         if None not in sizes:
             total = dims.product(size for size in sizes if size is not None)
             require(not differ(total, dims.product(x.shape)), f"can't reshape {x.shape} into {tuple(wanted)}")

@@ -44,7 +44,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             return [leaves[at] for at in traced]
 
         hidden = _hidden_inputs(tracing, tracing.builder.ops[start:], outputs, declared)
-        reason = f"'{name}' has a custom gradient, but uses a value that is not a positional argument. Pass it as one"
+        reason = f"'{name}' has a custom gradient, but uses a value that is not a positional argument"
         marked = with_gradient(outputs, declared, rule)
         return trees.unflatten(result_tree, (without_gradient(leaf, hidden, reason) for leaf in marked))
 

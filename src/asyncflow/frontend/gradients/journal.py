@@ -22,8 +22,8 @@ from asyncflow.ops.registry import CHECKS, Form, definition_of, effects_of
 
 CONTROL_FORMS = (Form.CALL, Form.SWITCH, Form.LOOP)
 
-# What goes along through branches and loops, with an entry for each result of an op with effects.
-State = dict[Value, Any]
+# What goes along through branches and loops, for each result of an op with effects, or each resource.
+State = dict[Value | Resource, Any]
 Perform = Callable[[Op, list[Any], State], Sequence[Any]]
 
 
@@ -89,7 +89,7 @@ def record(op: Op, operands: Sequence[Any]) -> State:
             state[site] = entries, ops.join(errors, result)
         return results
 
-    journal = {
+    journal: State = {
         site: (sequences.sequence(item=SequenceType(loosened(site.type), True), optional=False), ops.join())
         for inner in unrepeatable_ops(op)
         for site in inner.results
@@ -98,23 +98,33 @@ def record(op: Op, operands: Sequence[Any]) -> State:
     return journal
 
 
-def replay(op: Op, operands: Sequence[Any], journal: State, written: Mapping[Resource, Any]) -> Sequence[Any]:
-    """The results of `op`, from pure ops. `written` has a value that went into each of some resources."""
+def replay(op: Op, operands: Sequence[Any], journal: State, written: Mapping[Resource, Any]) -> list[Any]:
+    """The results of `op`, from pure ops; and then `written`'s values as they are after it.
 
-    def perform(inner: Op, given: list[Any], cursors: State) -> Iterator[Any]:
+    `written` has, for each resource, a float scalar that depends on whatever went into that resource.
+    """
+
+    def perform(inner: Op, given: list[Any], state: State) -> Sequence[Any]:
         reads, writes = effects_of(inner)
-        for site in inner.results:
-            entries, errors = journal[site]
-            entry = sequences.sequence_get(entries, cursors[site])
-            cursors[site] = cursors[site] + 1
-            failure = sequences.sequence_get(ops.after(entry, errors), 0)
-            result = ops.recover(sequences.sequence_get(entry, 0), failure)
-            result = without_gradient(result, given, no_rule(inner))
-            for resource in written.keys() & {*reads, *writes}:
-                result = without_gradient(result, [written[resource]], passed_through(resource))
-            yield result
+        results = [without_gradient(read(site, state), given, no_rule(inner)) for site in inner.results]
+        for resource in written:
+            reason = passed_through(resource)
+            if resource in reads + writes:
+                results = [without_gradient(result, [state[resource]], reason) for result in results]
+            if resource in writes:
+                state[resource] = without_gradient(state[resource], given, reason)
+        return results
 
-    return _run_op(op, list(operands), dict.fromkeys(journal, np.int64(0)), lambda *a: list(perform(*a)))
+    def read(site: Value, state: State) -> Any:
+        entries, errors = journal[site]
+        entry = sequences.sequence_get(entries, state[site])
+        state[site] = state[site] + 1
+        failure = sequences.sequence_get(ops.after(entry, errors), 0)
+        return ops.recover(sequences.sequence_get(entry, 0), failure)
+
+    state: State = dict.fromkeys(journal, np.int64(0))
+    state.update(written.items())
+    return [*_run_op(op, list(operands), state, perform), *map(state.get, written)]
 
 
 def run(graph: Graph, arguments: Sequence[Any]) -> list[Any]:

@@ -49,7 +49,7 @@ class Step:
 class Tape:
     def __init__(self) -> None:
         self._steps: list[Step] = []
-        # For each resource that may hold an active value, that value.
+        # For each resource that may hold an active value, a scalar that depends on that value.
         self._written: dict[Resource, Slot] = {}
 
     def trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Slot]) -> list[Slot]:
@@ -95,31 +95,42 @@ class Tape:
         reads, writes = effects_of(op)
         stored = {resource: slot for resource, slot in self._written.items() if resource in reads + writes}
         source = next((slot for slot in (*operands, *stored.values()) if slot.active), None)
-        if source is not None:
-            self._written.update({resource: source for resource in writes if isinstance(resource, Resource)})
-            if form in (Form.SWITCH, Form.LOOP) and journal.unrepeatable_ops(op):
-                return self._forward_journalled(op, operands)
+        if source is not None and form in (Form.SWITCH, Form.LOOP) and journal.unrepeatable_ops(op):
+            return self._forward_journalled(op, operands)
 
         results = [Slot(value) for value in journal.apply(op, [slot.value for slot in operands])]
-        if source is not None:
-            for slot, sources in zip(results, op_sources(op)):
-                slot.active = any(operands[at].active for at in sources)
-            self._steps.append(Step(op, operands, results))
-        for resource, written in stored.items():
-            with journal.placed_as(op):
-                results = [self._blocked(slot, written, journal.passed_through(resource)) for slot in results]
+        if source is None:
+            return results
+        for slot, sources in zip(results, op_sources(op)):
+            slot.active = any(operands[at].active for at in sources)
+        self._steps.append(Step(op, operands, results))
+        with journal.placed_as(op):
+            for resource, written in stored.items():
+                results = [self._blocked(slot, written, resource) for slot in results]
+            for resource in _resources(writes):
+                self._written[resource] = self._blocked(Slot(np.zeros(())), source, resource)
         return results
 
-    def _blocked(self, slot: Slot, source: Slot, reason: str) -> Slot:
+    def _blocked(self, slot: Slot, source: Slot, resource: Resource) -> Slot:
+        reason = journal.passed_through(resource)
         return self.trace(lambda value, other: [without_gradient(value, [other], reason)], [slot, source])[0]
 
     def _forward_journalled(self, op: Op, operands: list[Slot]) -> list[Slot]:
         entries, count = journal.record(op, [slot.value for slot in operands]), len(operands)
+        written = {
+            resource: Slot(np.zeros(())) for resource in _resources(effects_of(op).writes)
+        } | self._written
 
         def pure_copy(*values: Any) -> Sequence[Any]:
-            return journal.replay(op, values[:count], entries, dict(zip(self._written, values[count:])))
+            return journal.replay(op, values[:count], entries, dict(zip(written, values[count:])))
 
-        return self.trace(pure_copy, [*operands, *self._written.values()])
+        results = self.trace(pure_copy, [*operands, *written.values()])
+        self._written = {resource: x for resource, x in zip(written, results[len(op.results) :]) if x.active}
+        return results[: len(op.results)]
+
+
+def _resources(touched: Sequence[Resource | str]) -> list[Resource]:
+    return [resource for resource in touched if isinstance(resource, Resource)]
 
 
 def _accumulate(slot: Slot, cotangent: Any) -> None:
@@ -237,7 +248,7 @@ def _through_loop(step: Step, wanted: list[int]) -> Any:
 
 
 def _history(step: Step) -> tuple[Any, Callable[[Any], list[Any]]]:
-    """Runs a loop again. Returns its trip count, and a function from a trip to the state that it began with."""
+    """Runs a loop again. Returns its trip count, and a function from a trip to its first state."""
     body, carried, window = (step.op.attributes[name] for name in ("body", "carried", "window"))
     go, *arguments = (slot.value for slot in step.operands)
     # A state that keeps its shape is stacked. Any other goes in a sequence.

@@ -1,6 +1,7 @@
 """`af.grad` and `af.value_and_grad`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +46,8 @@ def _derived(
         value, gradients = _differentiate(functools.partial(f, **kwargs), name, args, positions)
         return package(value, gradients if isinstance(argnums, Sequence) else gradients[0])
 
-    functools.update_wrapper(derivative, f, assigned=(), updated=())
+    if isinstance(f, TracedFunction) or inspect.isfunction(f) or inspect.ismethod(f):
+        functools.update_wrapper(derivative, f, assigned=(), updated=())  # It takes the same arguments.
     derivative.__name__ = f"{prefix}_{name}"
     static = f._static if isinstance(f, TracedFunction) else ()
     return TracedFunction(derivative, static, f._options if isinstance(f, Function) else Options())

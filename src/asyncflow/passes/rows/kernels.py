@@ -145,7 +145,7 @@ def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
             raise Unproved(_ONE_SIZE)
     outer = _quotient(dims.product(old[: x.axis]) * x.outer, dims.product(new[:axis]))
     if outer is None:
-        after = dims.product(old[x.axis + 1 :]) * (had // x.outer)
+        after = dims.product(old[x.axis + 1 :]) * dims.quotient(had, x.outer)
         inner = _quotient(after, dims.product(new[axis + 1 :]))
         outer = None if inner is None else _quotient(has, inner)
     if outer is None or _quotient(has, outer) is None:
@@ -154,7 +154,8 @@ def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
 
 
 def _quotient(a: Size, b: Size) -> Size | None:
-    return a // b if 0 not in (a, b) and a // b * b == a else None
+    found = dims.quotient(a, b)
+    return found if a != 0 and found * b == a else None
 
 
 def _by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
@@ -198,7 +199,7 @@ def _check_ensured(op: Op, operands: Sequence[Fact], row_axis: int) -> None:
 
 
 def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
-    """The rule promises a slice for each of the operand's, even where the type rule leaves their number open."""
+    """The rule promises a slice for each of the operand's, even if the type leaves their number open."""
     if not 0 <= axis < result.ndim:
         raise Unproved(_MIXES)
     own = result.shape[axis]
@@ -240,7 +241,7 @@ def _indexed_by_position(op: Op, operands: Sequence[Fact]) -> Fact:
 
 
 def _index_tuples(op: Op, operands: Sequence[Fact]) -> Fact:
-    """Exporters stack the indices of `x[np.arange(n), columns]` along a last axis, to take them apart again."""
+    """Exporters stack the indices of `x[np.arange(n), columns]` along a last axis."""
     if not _is_along_last_axis(op) or any(
         fact.value.shape[-1] != 1 or not fact.has_rows for fact in operands
     ):
