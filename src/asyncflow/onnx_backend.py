@@ -45,10 +45,18 @@ class PreparedModel(BackendRep):
         The outputs can be read by position or by name. Strings are `str`, and sequences are lists.
         """
         if isinstance(inputs, Mapping):
-            results = self._function(**inputs)
+            results = self._function(**{name: _as_argument(value) for name, value in inputs.items()})
         else:
-            results = self._function(*(inputs if isinstance(inputs, list | tuple) else [inputs]))
+            results = self._function(
+                *map(_as_argument, inputs if isinstance(inputs, list | tuple) else [inputs])
+            )
         return self._results(*(_as_onnx_gives(results[name]) for name in self._outputs))  # type: ignore[no-any-return]
+
+
+def _as_argument(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return list(value.keys()), list(value.values())
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def _as_onnx_gives(value: Any) -> Any:

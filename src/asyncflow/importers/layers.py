@@ -72,7 +72,18 @@ def softmax(x: Any, axis: int = -1) -> Any:
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
     shifted = _less_its_maximum(widened(x), axis)
-    return astype(shifted - np.log(ops.reduce_sum(np.exp(shifted), axes=(axis,), keepdims=True)), x.dtype)
+    return astype(shifted - log_sum_exp_from_peak(shifted, (axis,)), x.dtype)
+
+
+def log_sum_exp_from_peak(shifted: Any, axes: tuple[int, ...]) -> Any:
+    """`log(sum(exp(shifted)))` of values whose maximum is zero, with the axes kept.
+
+    The peak's own 1 stays out of the sum, where it would swallow the small terms.
+    """
+    is_peak = shifted == 0
+    others = ops.reduce_sum(np.where(is_peak, 0, np.exp(shifted)), axes=axes, keepdims=True)
+    peaks = ops.reduce_sum(astype(is_peak, shifted.dtype), axes=axes, keepdims=True)
+    return np.log1p(others + (peaks - 1))
 
 
 def mean(x: Any, axes: Sequence[int], keepdims: bool = True) -> Any:

@@ -21,8 +21,9 @@ from asyncflow.importers import layers
 from asyncflow.importers.onnx import tensors
 from asyncflow.importers.onnx.cases import MISFITS, with_rank
 from asyncflow.importers.onnx.functions import Functions, domain_of, opsets_of, subgraphs_of
+from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
-from asyncflow.importers.onnx.values import Items, is_unranked, runnable
+from asyncflow.importers.onnx.values import Entries, Items, is_unranked, runnable
 from asyncflow.ir import TensorType, Type
 from asyncflow.ir.dtypes import as_array
 
@@ -76,7 +77,7 @@ def trace_graph(graph: onnx.GraphProto, outer: Scope, given: dict[str, Any]) -> 
 
 
 def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope) -> list[Any]:
-    for node in _in_order(nodes):
+    for node in _in_order(list(fused(nodes))):
         name = scope.caller or f"{node.op_type} {node.name or next(iter(node.output), '')}"
         location = Location(scope.file, 0, name)
         try:
@@ -87,7 +88,7 @@ def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope:
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.output)}")
         except NodeError:
             raise
-        except (Error, *MISFITS) as error:
+        except (Error, *MISFITS, AttributeError) as error:
             kind = UnsupportedError if isinstance(error, UnsupportedError) else NodeError
             reason = str(error)
             raise kind(reason if reason.startswith(scope.file) else f"{location}: {reason}") from error
@@ -175,7 +176,9 @@ def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
         if not attribute.ref_attr_name:
             copy.attribute.append(attribute)
         elif (value := (scope.attributes or {}).get(attribute.ref_attr_name)) is not None:
-            copy.attribute.append(onnx.helper.make_attribute(attribute.name, value, attr_type=attribute.type))
+            copy.attribute.append(
+                onnx.helper.make_attribute(attribute.name, value, attr_type=attribute.type or None)
+            )
     return copy
 
 
@@ -219,7 +222,7 @@ def _settled(result: Any) -> Any:
     """An output with a dtype of its own, which a Python number and a traced size don't have."""
     if isinstance(result, Tracer):
         return astype(result, result.dtype) if result.weak and isinstance(result.type, TensorType) else result
-    return result if result is None or isinstance(result, Items) else as_array(result)
+    return result if result is None or isinstance(result, Items | Entries) else as_array(result)
 
 
 def _attributes(protos: Iterable[AttributeProto], scope: Scope) -> Iterator[tuple[str, Any]]:

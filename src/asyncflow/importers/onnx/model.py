@@ -1,7 +1,6 @@
 """A model as a program: its inputs, its outputs, and the forms in which it can be called."""
 
 from collections import ChainMap
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,26 @@ from google.protobuf.message import DecodeError
 
 from asyncflow import ops
 from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import Tracing
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.functions import Functions, opsets_of
 from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
-from asyncflow.importers.onnx.values import runnable
-from asyncflow.ir import Dim, Graph, Leaf, Node, Parameter, Program, Signature, Trace, Type, dims
+from asyncflow.importers.onnx.values import Entries, runnable
+from asyncflow.ir import (
+    Dim,
+    Graph,
+    Leaf,
+    Node,
+    Parameter,
+    Program,
+    Signature,
+    TensorType,
+    Trace,
+    Type,
+    dims,
+    tensor,
+)
 from asyncflow.ir.stored import MAX_SIZE_NAME
 from asyncflow.ir.types import conflicts, map_dims
 
@@ -24,6 +37,11 @@ from asyncflow.ir.types import conflicts, map_dims
 _PLACEHOLDERS = ("", "?", "*", "-1", "None", "unknown")
 # Before this version of the format, every initialiser had to be listed as an input.
 _FIRST_IR_WITH_DEFAULTS = 4
+# A map is passed as its keys and its values.
+_PAIR = Node("tuple", (Leaf(), Leaf()))
+
+# By name, the type of each input; or for a map, those of its keys and its values.
+Inputs = dict[str, tuple[Type, ...]]
 
 
 def read(path: Path) -> Program:
@@ -65,11 +83,11 @@ def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
     graph = model.graph
     constants = initialisers_of(graph, scope.path)
     declared = {value.name: value.type for value in graph.input}
-    named = {name: _input_type(name, proto) for name, proto in declared.items() if name not in constants}
+    named = {name: _input_types(name, proto) for name, proto in declared.items() if name not in constants}
     untied = _untied(named)
     outputs = tuple(dict.fromkeys(value.name for value in graph.output))
     results = Node("dict", (Leaf(),) * len(outputs), outputs)
-    parameters = tuple(map(Parameter, named))
+    parameters = tuple(Parameter(name, _PAIR if len(types) == 2 else Leaf()) for name, types in named.items())
 
     general = _graph("main" if untied == named else "model", graph, scope, constants, untied)
     traces = [Trace(general, parameters, results)]
@@ -80,31 +98,33 @@ def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
     if listed and model.ir_version >= _FIRST_IR_WITH_DEFAULTS:
         # If an op needs one of them to be a constant, they all stay so, and a call that gives one is refused.
         with suppress(UnsupportedError, FormatError):
-            types = untied | {name: _default_type(declared[name], constants[name]) for name in listed}
+            types = untied | {name: (_default_type(declared[name], constants[name]),) for name in listed}
             defaults = (Parameter(name, kind="keyword", default=(constants[name],)) for name in listed)
             overridable = _graph("with_initialisers", graph, scope, constants, types)
             traces.append(Trace(overridable, (*parameters, *defaults), results))
     return tuple(traces)
 
 
-def _input_type(name: str, proto: onnx.TypeProto) -> Type:
+def _input_types(name: str, proto: onnx.TypeProto) -> tuple[Type, ...]:
     def size(label: str) -> Dim | None:
         is_name = isinstance(label, str) and label not in _PLACEHOLDERS and len(label) < MAX_SIZE_NAME // 2
         return dims.symbol(label) if is_name else None
 
     try:
-        return tensors.declared_type(proto, size)
+        if not proto.HasField("map_type"):
+            return (tensors.declared_type(proto, size),)
+        codes = proto.map_type.key_type, proto.map_type.value_type.tensor_type.elem_type
+        return tuple(tensor([None], tensors.dtype_of(code)) for code in codes)
     except UnsupportedError as error:
         raise UnsupportedError(f"input '{name}': {error}") from None
 
 
 def _default_type(proto: onnx.TypeProto, default: Any) -> Type:
-    own = ops.constant.infer(value=default)
     declared = tensors.declared_type(proto)
-    return own if conflicts(declared, own) else declared
+    return type_of(default) if conflicts(declared, type_of(default)) else declared
 
 
-def _untied(types: Mapping[str, Type]) -> dict[str, Type]:
+def _untied(inputs: Inputs) -> Inputs:
     """The types, with each repeat of a size's name made a size of its own."""
     seen: set[Dim] = set()
 
@@ -114,25 +134,34 @@ def _untied(types: Mapping[str, Type]) -> dict[str, Type]:
         seen.add(size)
         return size
 
-    return {name: map_dims(type, once) if hasattr(type, "shape") else type for name, type in types.items()}
+    return {
+        name: tuple(map_dims(type, once) if isinstance(type, TensorType) else type for type in types)
+        for name, types in inputs.items()
+    }
 
 
 def _graph(
-    name: str, graph: onnx.GraphProto, scope: Scope, constants: dict[str, Any], inputs: Mapping[str, Type]
+    name: str, graph: onnx.GraphProto, scope: Scope, constants: dict[str, Any], inputs: Inputs
 ) -> Graph:
     tracing = Tracing(name)
     with tracing.active():
-        arguments = {input: tracing.parameter(type) for input, type in inputs.items()}
-        results = dict(
-            zip((value.name for value in graph.output), trace_graph(graph, scope, constants | arguments))
-        )
+        arguments = {input: _argument(*map(tracing.parameter, types)) for input, types in inputs.items()}
+        names = (value.name for value in graph.output)
+        results = dict(zip(names, trace_graph(graph, scope, constants | arguments)))
         for output, result in results.items():
             if result is None:
                 raise FormatError(f"nothing in the model computes '{output}'")
+            if isinstance(result, Entries):
+                raise UnsupportedError(f"the output '{output}' is a map, which only an input can be")
         return tracing.finish([runnable(result) for result in results.values()])
 
 
-def _specialised(general: Graph, inputs: Mapping[str, Type]) -> Graph:
+def _argument(first: Any, values: Any = None) -> Any:
+    return first if values is None else Entries(first, ops.ensure_shape(values, *first.shape))
+
+
+def _specialised(general: Graph, inputs: Inputs) -> Graph:
     tracing = Tracing("main")
     with tracing.active():
-        return tracing.finish(ops.call(*map(tracing.parameter, inputs.values()), function=general))
+        arguments = [tracing.parameter(type) for types in inputs.values() for type in types]
+        return tracing.finish(ops.call(*arguments, function=general))

@@ -11,10 +11,11 @@ from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.ir import DType, Size, TensorType, Type, dims
+from asyncflow.ir import STRING, Array, DType, Resource, Size, TensorType, Type, dims
+from asyncflow.ir.dtypes import frozen, is_float
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops import sequences
-from asyncflow.ops.rules import contents
+from asyncflow.ops.rules import contents, require
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Items:
 
     items: tuple[Any, ...]
     dtype: DType
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A map, as a vector of keys and a vector of values."""
+
+    keys: Any
+    values: Any
 
 
 def runnable(value: Any) -> Any:
@@ -61,6 +70,11 @@ def integer(value: Any) -> Any:
 
 def has_static_length(vector: Any) -> bool:
     return not is_unranked(vector) and is_static(*np.shape(vector))
+
+
+def is_empty(vector: Any) -> bool:
+    """Exporters often give an empty vector for an input that they leave out."""
+    return not is_unranked(vector) and any(is_size(size, 0) for size in np.shape(vector))
 
 
 def integers(vector: Any, what: str) -> list[Any]:
@@ -126,3 +140,24 @@ def moved(x: Any, source: int, destination: int) -> Any:
     order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
     order.insert(destination % x.ndim, source % x.ndim)
     return x if order == sorted(order) else ops.transpose(x, axes=tuple(order))
+
+
+def looked_up(x: Any, keys: Array, values: Array, default: Any) -> Any:
+    """The value for each element of `x`. Of keys that repeat, the last counts; and NaN finds NaN."""
+    require(len(keys) == len(values), f"it has {len(keys)} keys but {len(values)} values")
+    require(
+        (x.dtype == STRING) == (keys.dtype == STRING),
+        "its keys and its input must both be strings or numbers",
+    )
+    if is_float(keys.dtype) or is_float(x.dtype):
+        x, keys = _float_key(x), _float_key(keys)
+    rows = list({key: row for row, key in enumerate(keys.tolist())}.values())
+    state = frozen(keys[rows]), frozen(values[rows])
+    table = Resource("table", tuple(TensorType(array.shape, array.dtype) for array in state), state)
+    return ops.table_lookup(x, astype(default, values.dtype), resource=table)
+
+
+def _float_key(x: Any) -> Any:
+    """The same integer for equal floats, and for every NaN."""
+    wide = astype(x, np.float64)
+    return np.where(np.isnan(wide), -1, np.where(wide == 0, 0, ops.bitcast(wide, dtype=np.dtype(np.int64))))

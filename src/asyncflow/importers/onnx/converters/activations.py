@@ -71,6 +71,15 @@ def gelu(x: Any, *, approximate: str = "none") -> Any:
     return layers.gelu(x, chosen({"none": False, "tanh": True}, approximate, "approximate"))
 
 
+def _softmax(x: Any, axis: int) -> Any:
+    if x.dtype != np.float16:
+        return layers.softmax(x, axis)
+    # Each step rounds, as in the standard's definition.
+    powers = np.exp(x - ops.reduce_max(x, axes=(axis,), keepdims=True))
+    total = ops.reduce_sum(layers.widened(powers), axes=(axis,), keepdims=True)
+    return powers / astype(total, x.dtype)
+
+
 def _hardmax(x: Any, axis: int) -> Any:
     return astype(positions(x, axis) == ops.argmax(x, axis=axis, keepdims=True), x.dtype)
 
@@ -88,6 +97,6 @@ def _along_an_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
     return convert
 
 
-converts("Softmax")(_along_an_axis(layers.softmax))
+softmax = converts("Softmax")(_along_an_axis(_softmax))
 converts("LogSoftmax")(_along_an_axis(layers.log_softmax))
 converts("Hardmax")(_along_an_axis(_hardmax))

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers.onnx.registry import converts
+from asyncflow.importers.onnx.values import moved
 from asyncflow.ir.dtypes import is_float
 
 
@@ -22,7 +21,8 @@ def matmul(a: Any, b: Any) -> Any:
 def gemm(
     a: Any, b: Any, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Any:
-    result = ops.matmul(np.swapaxes(a, -1, -2) if transA else a, np.swapaxes(b, -1, -2) if transB else b)
+    a = moved(a, -1, -2) if transA and a.ndim > 1 else a
+    result = matmul(a, moved(b, 1, 0) if transB else b)
     result = _scaled(result, alpha)
     return astype(result if c is None or beta == 0 else result + _scaled(c, beta), a.dtype)
 

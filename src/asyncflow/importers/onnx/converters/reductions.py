@@ -66,7 +66,7 @@ def _in_floats(reduction: Reduction) -> Reduction:
 def _log_sum_exp(x: Any, axes: Axes, keepdims: bool) -> Any:
     peak = _maximum(x, axes, True)
     peak = np.where(np.isfinite(peak), peak, 0)
-    total = np.log(_sum(np.exp(x - peak), axes, True)) + peak
+    total = layers.log_sum_exp_from_peak(x - peak, axes) + peak
     return total if keepdims else ops.squeeze(total, axes=axes)
 
 

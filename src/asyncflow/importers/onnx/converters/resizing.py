@@ -9,7 +9,7 @@ from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, resampling
 from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.onnx.values import along, elements, integer, integers, is_size, is_static
+from asyncflow.importers.onnx.values import along, elements, integer, integers, is_empty, is_size, is_static
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.rules import axes_of, require
 
@@ -65,7 +65,7 @@ _COORDINATES = {
 
 
 def _is_given(vector: Any) -> bool:
-    return vector is not None and not is_size(np.size(vector), 0)
+    return vector is not None and not is_empty(vector)
 
 
 def _scaled(size: Any, scale: Any) -> Any:

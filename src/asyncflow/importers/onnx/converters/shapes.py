@@ -15,6 +15,7 @@ from asyncflow.importers.onnx.values import (
     filled,
     has_static_length,
     integers,
+    is_empty,
     is_nonnegative,
     is_size,
     is_static,
@@ -116,7 +117,7 @@ def squeeze(x: Any, given: Any = None, *, axes: Any = None) -> Any:
     axes = axes if given is None else given
     if axes is not None and is_static(axes) and np.size(axes):
         return ops.squeeze(x, axes=tuple(dict.fromkeys(integers(axes, "the axes"))))
-    if axes is not None and not is_size(np.size(axes), 0):
+    if axes is not None and not is_empty(axes):
         return with_axes(axes, x.ndim, lambda axes: ops.squeeze(x, axes=axes))
     if not is_unranked(x) and is_static(*x.shape):
         return ops.reshape(x, *(size for size in x.shape if size != 1))

@@ -10,6 +10,7 @@ from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import (
     integer,
     integers,
+    is_empty,
     is_nonnegative,
     is_size,
     is_static,
@@ -87,7 +88,7 @@ def split(
 ) -> Any:
     total, count = integer(ops.dim(x, axis=axis)), num_outputs or len(node.outputs)
     lengths = split if given is None else given
-    if lengths is None or is_size(np.size(lengths), 0):
+    if lengths is None or is_empty(lengths):
         length = (total + count - 1) // count
         return [part(x, at * length, (at + 1) * length, axis) for at in range(count)]
     lengths = integers(lengths if is_static(lengths) else ops.ensure_shape(lengths, count), "the split")
@@ -113,7 +114,7 @@ def pad(x: Any, pads: Any, fill: Any = None, axes: Any = None, *, mode: str = "c
     widths = integers(pads if is_static(pads) else ops.ensure_shape(pads, 2 * len(axes)), "the pads")
     befores = _for_every_axis(widths[: len(axes)], axes, x.ndim, 0)
     afters = _for_every_axis(widths[len(axes) :], axes, x.ndim, 0)
-    if fill is None or is_size(np.size(fill), 0):
+    if fill is None or is_empty(fill):
         fill = b"" if x.dtype == STRING else 0
     return padded(x, befores, afters, scalar(astype(fill, x.dtype)), chosen(_PAD_MODES, mode, "mode"))
 

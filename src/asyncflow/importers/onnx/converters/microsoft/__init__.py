@@ -1,0 +1,1 @@
+"""The `com.microsoft` domain: what ONNX Runtime's optimisers and quantisers leave in files."""
