@@ -31,17 +31,15 @@ ARTICLES = [
 ]
 
 encoder = af.load(hf_hub_download(MODEL, "onnx/model.onnx"))["main"]
-tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 
 
 def tokenize(sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    encodings = tokenizer.encode_batch(sentences)
-    ids, mask = (
-        np.array([each.ids for each in encodings]),
-        np.array([each.attention_mask for each in encodings]),
-    )
-    length = mask.sum(axis=1).max()
-    return ids[:, :length], mask[:, :length]
+    rows = [tokenizer.encode(sentence, padding=None).ids for sentence in sentences]
+    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for at, row in enumerate(rows):
+        ids[at, : len(row)] = row
+    return ids, (ids != 0).astype(np.int64)
 
 
 @af.function

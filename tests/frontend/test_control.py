@@ -4,6 +4,7 @@ import pytest
 import asyncflow as af
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
+SEARCH = af.op(returns=af.Spec([None], "int64"), name="control.search")(np.flatnonzero)
 
 
 def collatz(x):
@@ -104,7 +105,7 @@ def test_recover_broadcasts_its_default():
         (lambda x: af.while_loop(lambda y: y.sum() > 0, lambda y: (y,), (x,), 0), "at least 1"),
         (lambda x: af.map(lambda pair: pair[0], (x, x[1:])), "must be equal"),
         (lambda x: af.recover(x.astype(int), 0.5), "default is float64"),
-        (lambda x: af.recover(x[x > 0], 0), "give a whole default"),
+        (lambda x: af.recover(SEARCH(x)[1:], 0), "give a whole default"),
     ],
 )
 def test_misuse_is_a_trace_error_at_the_users_line(program, message):

@@ -12,6 +12,7 @@ from asyncflow.frontend.numpy.dispatch import astype, result_type
 from asyncflow.frontend.tracer import Tracer, as_operand, is_weak, type_of, weakened
 from asyncflow.frontend.tracing import Tracing, current_location, current_tracing, trace_error
 from asyncflow.ir import Dim, DType, Graph, Size, TensorType, Tree, Type, Value, tensor
+from asyncflow.ir.dims import symbols_of
 from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
 from asyncflow.ops.control import steady_part
@@ -61,12 +62,20 @@ def _recover_leaf(value: Any, default: Any) -> Any:
             raise trace_error(f"af.recover's default is {type_of(default)}, but the value is {value.type}")
         default = astype(default, value.dtype)
         if value.value.ranked and default.ndim < value.ndim:
-            # A size that only the value knows is lost when it fails.
-            known = value.tracing.sizes_known_before(value.value)
-            if not all(isinstance(size, int) or size in known for size in value.value.shape):
-                raise trace_error(f"the size of {value.type} is unknown if it fails: give a whole default")
+            if any(_is_chosen_by_kernel(size, value.tracing) for size in value.value.shape):
+                raise trace_error(f"the size of {value.type} is lost if it fails: give a whole default")
             default = ops.broadcast_to(default, *value.shape)
     return _like(ops.recover(value, default), value)
+
+
+def _is_chosen_by_kernel(size: Size, tracing: Tracing) -> bool:
+    def sizes(values: Sequence[Value]) -> set[Dim]:
+        shapes = (value.type.shape or () for value in values if isinstance(value.type, TensorType))
+        return {symbol for shape in shapes for each in shape for symbol in symbols_of(each)}
+
+    symbols = symbols_of(size)
+    kernels = (op for op in tracing.builder.ops if op.name == ops.python.name)
+    return bool(symbols) and any(symbols & (sizes(op.results) - sizes(op.operands)) for op in kernels)
 
 
 def cond(pred: Any, yes: Callable[..., Any], no: Callable[..., Any], *args: Any) -> Any:

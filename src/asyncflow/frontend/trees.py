@@ -37,7 +37,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if isinstance(tree, Fixed):
         return tree.value
-    children = [unflatten(child, leaves) for child in tree.children]
+    children = [next(leaves) if type(child) is Leaf else unflatten(child, leaves) for child in tree.children]
     if tree.kind == "dict":
         return dict(zip(tree.keys, children))
     if tree.kind == "namedtuple":

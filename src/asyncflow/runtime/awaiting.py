@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import trio
@@ -35,14 +35,8 @@ async def compute_on_thread(
     )
 
 
-def call_kernel(kernel: Kernel, arguments: Sequence[Any]) -> Awaitable[Any]:
-    if kernel.runs_on == "trio" and kernel.limit is None and kernel.timeout is None:
-        plain: Awaitable[Any] = kernel.function(*arguments)
-        return plain
-    return _call_within_bounds(kernel, arguments)
-
-
-async def _call_within_bounds(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+async def call_kernel(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+    """Runs a kernel where it asks to be run, within its limit and its timeout."""
     place = _Place(kernel.limit)
     await place.take()
     try:

@@ -87,16 +87,23 @@ class Job:
     def __init__(self, work: Callable[[], Awaitable[Any]], caller: asyncio.AbstractEventLoop | None) -> None:
         self.done: Future[outcome.Outcome[Any]] = Future()
         self._scope = trio.CancelScope()
+        self._spawned = False
         self._token = _SHARED[-1].trio_token()
         self._work, self._context = work, contextvars.copy_context()
         self._context.run(_CALLER_LOOP.set, caller)
 
     def start(self) -> None:
-        self._token.run_sync_soon(lambda: trio.lowlevel.spawn_system_task(self._run, context=self._context))
+        self._token.run_sync_soon(self._spawn)
 
     def cancel(self) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._scope.cancel)
+            self._token.run_sync_soon(self._spawn)  # Ctrl-C may have interrupted `start`.
+
+    def _spawn(self) -> None:
+        if not self._spawned:
+            self._spawned = True
+            trio.lowlevel.spawn_system_task(self._run, context=self._context)
 
     async def _run(self) -> None:
         try:
@@ -140,8 +147,8 @@ def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
             "use `await f.acall(...)` in an async kernel, or declare this one blocking=True"
         )
     job = Job(work, caller=None)
-    job.start()
     try:
+        job.start()
         finished = job.done.result()
     except BaseException:
         job.cancel()

@@ -1,29 +1,36 @@
 """Runs a plan under trio: each step starts as soon as its inputs have arrived.
 
-All bookkeeping happens on the event loop's thread, through one queue, so there are no locks, and the
+All bookkeeping happens on the event loop's thread, through queues, so there are no locks, and the
 stack stays flat however long a chain of steps is.
 """
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import trio
+from trio.lowlevel import checkpoint_if_cancelled
 
 from asyncflow.ops.registry import Form
 from asyncflow.runtime import awaiting
 from asyncflow.runtime.control_flow import Control, LoopRun, RecoverRun, Sink, SwitchRun
 from asyncflow.runtime.event_loops import wait_for
 from asyncflow.runtime.failures import first_failure, op_failure
+from asyncflow.runtime.kernels import kernel_use
 from asyncflow.runtime.plan import ControlStep, KernelStep, Plan, ResultStep, SegmentStep, Step, Targets
 from asyncflow.runtime.profiling import PROFILE, TASK_LANE, Timeline
 from asyncflow.runtime.values import PendingArgument
 
 # How long inline work may hold the event loop before other tasks, and cancellation, get a turn.
 TIME_SLICE = 0.0005
+# A kernel needn't ever yield, so a task that runs one after another yields this often.
+JOBS_PER_TURN = 8
+
+# Work that may wait: an async function, and its two arguments.
+Job = tuple[Callable[[Any, Any], Awaitable[None]], Any, Any]
 
 _CONTROLS: dict[Form, Callable[[Frame, ControlStep], Control]] = {
     Form.SWITCH: SwitchRun,
@@ -32,59 +39,87 @@ _CONTROLS: dict[Form, Callable[[Frame, ControlStep], Control]] = {
 }
 
 
-async def execute(plan: Plan, arguments: Sequence[Any], on_result: Sink) -> None:
+def execute(plan: Plan, arguments: Sequence[Any], on_result: Sink) -> Awaitable[None]:
     """Runs one call to its end, handing each result, a value or an error, to `on_result` when it is ready."""
-    await trio.lowlevel.checkpoint_if_cancelled()
-    try:
-        async with trio.open_nursery() as nursery:
-            call = Call(nursery)
-            frame = Frame(call, plan, on_result, on_done=lambda: None)
-            for position, argument in enumerate(arguments):
-                if isinstance(argument, PendingArgument):
-                    call.spawn(_receive, frame, position, argument)
-                else:
-                    frame.give(position, argument)
-            await call.drain()
-    except BaseExceptionGroup as group:
-        awaiting.raise_ungrouped(group)
+    call = Call()
+    frame = Frame(call, plan, on_result, on_done=None)
+    for position, argument in enumerate(arguments):
+        if type(argument) is PendingArgument:
+            call.jobs.append((frame.receive, position, argument))
+        else:
+            frame.give(position, argument)
+    return call.work(None)
 
 
 class Call:
-    """What the frames of one call share."""
+    """What the frames of one call share: the work that is ready, and the tasks that do it."""
 
-    __slots__ = ("cause", "nursery", "profile", "ready")
+    __slots__ = ("actions", "cause", "jobs", "nursery", "profile")
 
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self.nursery = nursery
-        self.ready: deque[tuple[Callable[..., None], tuple[Any, ...], int | None]] = deque()
+    def __init__(self) -> None:
+        self.actions: deque[tuple[Callable[..., None], tuple[Any, ...], int | None]] = deque()
+        self.jobs: list[Job] = []
+        self.nursery: trio.Nursery | None = None
         self.profile = PROFILE.get()
         # When profiling, the event that led to what is being done now.
         self.cause: int | None = None
 
     def soon(self, action: Callable[..., None], *args: Any) -> None:
-        self.ready.append((action, args, self.cause))
-
-    def spawn(self, work: Callable[..., Awaitable[None]], *args: Any) -> None:
-        self.nursery.start_soon(self._task, work, args, name="asyncflow step")
+        self.actions.append((action, args, self.cause))
 
     def timeline(self) -> Timeline | None:
         return None if self.profile is None else Timeline(self.profile, self.cause)
 
-    async def drain(self) -> None:
-        ready, deadline = self.ready, time.perf_counter() + TIME_SLICE
-        while ready:
-            action, args, self.cause = ready.popleft()
-            action(*args)
-            if time.perf_counter() > deadline and ready:
+    async def work(self, job: Job | None) -> None:
+        """Does a job, then what that makes ready. A task costs more than a step, so one is started only
+        where the work forks, and a call that never forks needs no nursery.
+        """
+        jobs, done = self.jobs, 0
+        while True:
+            # Once the call is cancelled, nothing starts.
+            await checkpoint_if_cancelled()
+            if job is not None:
+                await job[0](job[1], job[2])
+                job = None
+                if self.actions:
+                    continue
+            elif self.actions:
+                self._act()
+            if not jobs:
+                return
+            if len(jobs) > 1 and self.nursery is None:
+                return await self._fork()
+            job = jobs.pop()
+            self._spawn_jobs()
+            done += 1
+            if done % JOBS_PER_TURN == 0:
                 await trio.lowlevel.checkpoint()
-                deadline = time.perf_counter() + TIME_SLICE
 
-    async def _task(self, work: Callable[..., Awaitable[None]], args: tuple[Any, ...]) -> None:
-        # Nothing starts once the call is cancelled: neither this work, nor what it makes ready.
-        await trio.lowlevel.checkpoint_if_cancelled()
-        await work(*args)
-        await trio.lowlevel.checkpoint_if_cancelled()
-        await self.drain()
+    def _act(self) -> None:
+        actions, deadline = self.actions, perf_counter() + TIME_SLICE
+        while actions:
+            action, args, self.cause = actions.popleft()
+            action(*args)
+            if actions and perf_counter() > deadline:
+                self.jobs.append((_give_way, None, None))
+                return
+
+    async def _fork(self) -> None:
+        try:
+            async with trio.open_nursery() as self.nursery:
+                self._spawn_jobs()
+        except BaseExceptionGroup as group:
+            awaiting.raise_ungrouped(group)
+
+    def _spawn_jobs(self) -> None:
+        if self.nursery is not None:
+            for job in self.jobs:
+                self.nursery.start_soon(self.work, job, name="asyncflow step")
+            self.jobs.clear()
+
+
+async def _give_way(*_: None) -> None:
+    await trio.lowlevel.checkpoint()
 
 
 class Frame:
@@ -92,19 +127,18 @@ class Frame:
 
     __slots__ = ("call", "controls", "inputs", "missing", "on_done", "on_result", "plan", "unfinished")
 
-    def __init__(self, call: Call, plan: Plan, on_result: Sink, on_done: Callable[[], None]) -> None:
+    def __init__(self, call: Call, plan: Plan, on_result: Sink, on_done: Callable[[], None] | None) -> None:
         self.call, self.plan, self.on_result, self.on_done = call, plan, on_result, on_done
         # A value is held here only until the steps that use it start, which releases it at its last use.
         self.inputs: list[Any] = [None] * plan.input_count
         self.missing = plan.counts.copy()
         self.controls: dict[ControlStep, Control] = {}
-        self.unfinished = len(plan.steps)
+        self.unfinished = len(plan.steps) + 1
         for step in plan.roots:
-            call.soon(self._start, step)
+            self._start(step)
         for targets, constant in plan.constants:
             self.send(targets, constant)
-        if not plan.steps:
-            call.soon(on_done)
+        self.step_done()
 
     def child(self, plan: Plan, on_result: Sink, on_done: Callable[[], None]) -> Frame:
         return Frame(self.call, plan, on_result, on_done)
@@ -112,26 +146,43 @@ class Frame:
     def give(self, position: int, argument: Any) -> None:
         self.send(self.plan.parameters[position], argument)
 
+    async def receive(self, position: int, argument: PendingArgument) -> None:
+        await wait_for(argument.source.future)
+        self.give(position, argument.arrived())
+
     def send(self, targets: Targets, value: Any) -> None:
         for step, position in targets:
-            if type(step) is ControlStep:
+            if type(step) is ResultStep:
+                if self.on_done is None:  # The call's own result leads to no more work.
+                    self.on_result(step.position, value)
+                else:
+                    self.call.soon(self._hand_over, step.position, value)
+            elif type(step) is ControlStep:
                 self.call.soon(self._arrive, step, position, value)
-                continue
-            self.inputs[step.offset + position] = value
-            self.missing[step.index] -= 1
-            if not self.missing[step.index]:
-                self.call.soon(self._start, step)
-
-    def step_done(self) -> None:
-        self.unfinished -= 1
-        if not self.unfinished:
-            self.call.soon(self.on_done)
+            else:
+                self.inputs[step.span.start + position] = value
+                self.missing[step.index] -= 1
+                if not self.missing[step.index]:
+                    self._start(step)
 
     def finish(self, step: Step, results: Sequence[Any], timeline: Timeline | None = None) -> None:
         if timeline is not None:
             self.call.cause = timeline.last
-        for targets, value in zip(step.targets, results):
-            self.send(targets, value)
+        if len(results) == 1:
+            self.send(step.targets[0], results[0])
+        else:
+            for targets, value in zip(step.targets, results):
+                self.send(targets, value)
+        if self.on_done is not None:
+            self.step_done()
+
+    def step_done(self) -> None:
+        self.unfinished -= 1
+        if not self.unfinished and self.on_done is not None:
+            self.call.soon(self.on_done)
+
+    def _hand_over(self, position: int, result: Any) -> None:
+        self.on_result(position, result)
         self.step_done()
 
     def _arrive(self, step: ControlStep, position: int, value: Any) -> None:
@@ -142,48 +193,41 @@ class Frame:
         control.arrive(position, value)
 
     def _start(self, step: Step) -> None:
-        span = slice(step.offset, step.offset + len(step.inputs))
-        inputs = self.inputs[span]
-        self.inputs[span] = [None] * len(inputs)
-        if isinstance(step, KernelStep):
-            self._start_kernel(step, inputs)
-        elif isinstance(step, ResultStep):
-            self.on_result(step.position, inputs[0])
-            self.step_done()
-        elif isinstance(step, SegmentStep):
-            timeline = self.call.timeline()
-            if step.segment.cost.deserves_thread(inputs):
-                self.call.spawn(self._compute_on_thread, step, inputs, timeline)
-            else:
-                self.finish(step, step.segment.run(inputs, None, timeline), timeline)
-
-    async def _compute_on_thread(
-        self, step: SegmentStep, inputs: list[Any], timeline: Timeline | None
-    ) -> None:
-        results = await awaiting.compute_on_thread(step.segment, inputs, timeline)
-        inputs.clear()
-        self.finish(step, results, timeline)
-
-    def _start_kernel(self, step: KernelStep, inputs: list[Any]) -> None:
-        error = first_failure(inputs)
-        if error is not None:
-            self.finish(step, [error] * len(step.outputs))
+        if type(step) is KernelStep:
+            self.call.jobs.append((self._run_kernel, step, self.call.timeline()))
         else:
-            self.call.spawn(self._run_kernel, step, inputs, self.call.timeline())
+            self.call.soon(self._run_segment, step)
 
-    async def _run_kernel(self, step: KernelStep, inputs: list[Any], timeline: Timeline | None) -> None:
-        use, start = step.use, time.perf_counter()
-        try:
-            arguments = use.arguments(inputs)
-            inputs.clear()
-            results = use.results(await awaiting.call_kernel(use.kernel, arguments), arguments)
-        except Exception as cause:
-            results = [op_failure(step.op, cause)] * len(step.outputs)
-        if timeline is not None:
-            timeline.record(use.kernel.name, [step.op], start, TASK_LANE)
+    def _take_inputs(self, step: Step) -> list[Any]:
+        inputs = self.inputs[step.span]
+        self.inputs[step.span] = step.blanks
+        return inputs
+
+    def _run_segment(self, step: SegmentStep) -> None:
+        timeline = self.call.timeline()
+        if step.segment.cost.deserves_thread(self.inputs[step.span]):
+            self.call.jobs.append((self._run_on_thread, step, timeline))
+        else:
+            self.finish(step, step.segment.run(self._take_inputs(step), None, timeline), timeline)
+
+    async def _run_on_thread(self, step: SegmentStep, timeline: Timeline | None) -> None:
+        results = await awaiting.compute_on_thread(step.segment, self._take_inputs(step), timeline)
         self.finish(step, results, timeline)
 
-
-async def _receive(frame: Frame, position: int, argument: PendingArgument) -> None:
-    await wait_for(argument.source.future)
-    frame.give(position, argument.arrived())
+    async def _run_kernel(self, step: KernelStep, timeline: Timeline | None) -> None:
+        values = self._take_inputs(step)
+        error = first_failure(values)
+        if error is None:
+            use = step.use = step.use or kernel_use(step.op)
+            start = 0.0 if timeline is None else perf_counter()
+            try:
+                values = use.arguments(values)
+                if use.is_plain_async:
+                    values = use.results(await use.kernel.function(*values), values)
+                else:
+                    values = use.results(await awaiting.call_kernel(use.kernel, values), values)
+            except Exception as cause:
+                error = op_failure(step.op, cause)
+            if timeline is not None:
+                timeline.record(use.kernel.name, [step.op], start, TASK_LANE)
+        self.finish(step, values if error is None else [error] * len(step.outputs), timeline)

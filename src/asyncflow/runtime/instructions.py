@@ -11,7 +11,7 @@ from asyncflow.ir import STRING, Graph, Op, TensorType, Value
 from asyncflow.jit import Cluster
 from asyncflow.ops.registry import Form, boxed, definition_of
 from asyncflow.runtime.failures import display_name, first_failure, op_failure
-from asyncflow.runtime.kernels import KernelUse
+from asyncflow.runtime.kernels import KernelUse, kernel_use
 from asyncflow.runtime.stacking import stacked
 
 # Raises if the call has been cancelled. None where nothing can cancel it meanwhile.
@@ -79,7 +79,7 @@ class NumpyKernel(Instruction):
 class PythonKernel(Instruction):
     @cached_property
     def _use(self) -> KernelUse:
-        return KernelUse(self.ops[0])
+        return kernel_use(self.ops[0])
 
     def _compute(self, operands: Sequence[Any]) -> Sequence[Any]:
         arguments = self._use.arguments(operands)

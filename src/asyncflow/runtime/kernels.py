@@ -1,5 +1,6 @@
 """The Python kernels that users register, and the checks around each call of one."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncflow.errors import Error, UnsupportedError
-from asyncflow.ir import Dim, Graph, Op, TensorType, Type
+from asyncflow.ir import STRING, Dim, Graph, Op, TensorType, Type
 from asyncflow.ir.dtypes import conformed
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.runtime.limits import Limit
@@ -89,13 +90,12 @@ def require_distinct_names(ops: Sequence[Op]) -> None:
 
 
 class KernelUse:
-    """One op's use of a kernel: what the kernel is handed, and what it must hand back."""
+    """A kernel used with certain types: what it is handed, and what it must hand back."""
 
-    def __init__(self, op: Op) -> None:
-        (self.kernel,) = require_kernels([op])
-        self._parameters: tuple[Type, ...] = op.attributes["parameters"]
-        self._results: tuple[Type, ...] = op.attributes["results"]
-        self._split = self.kernel.splitter(self._parameters)
+    def __init__(self, kernel: Kernel, parameters: tuple[Type, ...], results: tuple[Type, ...]) -> None:
+        self.kernel, self._parameters, self._results = kernel, parameters, results
+        self.is_plain_async = kernel.runs_on == "trio" and kernel.limit is None and kernel.timeout is None
+        self._split = kernel.splitter(parameters)
         self._size_sources = {
             size.key: (index, axis)
             for index, type in enumerate(self._parameters)
@@ -103,14 +103,19 @@ class KernelUse:
             for axis, size in enumerate(type.shape or ())
             if isinstance(size, Dim)
         }
+        # The usual result is one array of a fixed type, which is quick to check.
+        self._usual: tuple[Any, Any] | None = None
+        if len(self._results) == 1 and isinstance(result := self._results[0], TensorType):
+            self._usual = None if result.dtype == STRING else (result.shape, result.dtype)
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """Read-only views, because other ops may be reading the same arrays."""
         arguments = []
-        for value, type in zip(inputs, self._parameters):
+        for type in self._parameters:
+            value = inputs[len(arguments)]
             if isinstance(type, TensorType):
                 value = np.asarray(value).view()
-                value.setflags(write=False)
+                value.setflags(False)  # type: ignore[call-arg]  # By keyword it takes twice as long.
             else:
                 value = exported(value, type)
             arguments.append(value)
@@ -118,6 +123,8 @@ class KernelUse:
 
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Any]:
         """Checked copies, because the kernel may keep its arrays and change them."""
+        if type(returned) is np.ndarray and (returned.shape, returned.dtype) == self._usual:
+            return [returned.copy()]
         values = self._split(returned)
         if len(values) != len(self._results):
             raise TypeError(f"it returned {len(values)} results, but was traced with {len(self._results)}")
@@ -145,3 +152,12 @@ class KernelUse:
             given, declared = TensorType(array.shape, array.dtype), TensorType(wanted, type.dtype)
             raise TypeError(f"it returned {given}, but declares {declared}")
         return array.copy()
+
+
+_USES: weakref.WeakValueDictionary[tuple[Any, ...], KernelUse] = weakref.WeakValueDictionary()
+
+
+def kernel_use(op: Op) -> KernelUse:
+    """Ops that are alike share one, which keeps a wide function's working set small."""
+    key = (*require_kernels([op]), op.attributes["parameters"], op.attributes["results"])
+    return _USES.get(key) or _USES.setdefault(key, KernelUse(*key))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from asyncflow.ir import Graph, Op, Value
@@ -21,32 +20,31 @@ from asyncflow.runtime.segments import Segment
 Targets = Sequence[tuple["Step", int]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    # Its number in the plan, and where its inputs start in a frame's list of them all.
+    # Its number in the plan, and where its inputs lie in a frame's list of them all.
     index: int = field(init=False)
-    offset: int = field(init=False)
+    span: slice = field(init=False)
+    blanks: Sequence[None] = field(init=False)
     # Per output.
     targets: Sequence[Targets] = field(init=False)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class SegmentStep(Step):
     segment: Segment
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class KernelStep(Step):
     op: Op
-
-    @cached_property
-    def use(self) -> KernelUse:
-        return KernelUse(self.op)
+    # Found at the first run, so that a plan can be shown without its kernels.
+    use: KernelUse | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ControlStep(Step):
     """A switch, a loop or a recovery. It acts on each input as it arrives, not once they all have."""
 
@@ -55,7 +53,7 @@ class ControlStep(Step):
     bodies: Sequence[Plan]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ResultStep(Step):
     position: int
 
@@ -77,8 +75,9 @@ class Plan:
         targets: dict[Value, list[tuple[Step, int]]] = defaultdict(list)
         self.input_count = 0
         for index, step in enumerate(self.steps):
-            step.index, step.offset = index, self.input_count
-            self.input_count += len(step.inputs)
+            step.index, step.blanks = index, (None,) * len(step.inputs)
+            step.span = slice(self.input_count, self.input_count + len(step.inputs))
+            self.input_count = step.span.stop
             for position, value in enumerate(step.inputs):
                 targets[value].append((step, position))
         for step in self.steps:

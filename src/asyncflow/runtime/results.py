@@ -23,10 +23,11 @@ def exported_all(values: Sequence[Any], types: Sequence[Type], arguments: Sequen
     taken = {id(_owner(array)) for array in _arrays(arguments)}
     results = []
     for value, type in zip(values, types):
-        # Constants and variables are read-only, and so are views of them.
-        if isinstance(value, np.ndarray) and value.flags.writeable and value.flags.c_contiguous:
-            owner = _owner(value)
-            if owner.base is None and owner.nbytes == value.nbytes and id(owner) not in taken:
+        # Constants and variables are read-only, so neither they nor views of them are `carray`.
+        if isinstance(value, np.ndarray) and value.flags.carray:
+            owner = value if value.base is None else _owner(value)
+            whole = owner is value or owner.nbytes == value.nbytes
+            if whole and owner.base is None and id(owner) not in taken:
                 taken.add(id(owner))
                 results.append(value)
                 continue
