@@ -1,6 +1,7 @@
 """An async dataflow runtime for tensor programs."""
 
 from asyncflow.errors import Error, FormatError, OpError, SignatureError, TraceError, UnsupportedError
+from asyncflow.frontend.composites import composite, replace_composite
 from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
 from asyncflow.frontend.function import Function
@@ -29,6 +30,7 @@ __all__ = [
     "Variable",
     "after",
     "check",
+    "composite",
     "cond",
     "constant",
     "custom_gradient",
@@ -39,6 +41,7 @@ __all__ = [
     "op",
     "profile",
     "recover",
+    "replace_composite",
     "save",
     "stop_gradient",
     "switch",
