@@ -1,5 +1,6 @@
 """Every op is declared whole."""
 
+import importlib
 import inspect
 
 import numpy as np
@@ -21,7 +22,8 @@ NEED_NO_ROW_RULE = """argwhere call check constant dim fail iota join loop recov
 
 def core_ops():
     modules = {f"asyncflow.ops.{name}" for name in CORE.split()}
-    return [definition for definition in all_definitions().values() if definition.infer.__module__ in modules]
+    values = (value for module in modules for value in vars(importlib.import_module(module)).values())
+    return {value for value in values if isinstance(value, ops.OpDef)} | set(ops.UFUNCS.values())
 
 
 def maps_floats_to_floats(ufunc):

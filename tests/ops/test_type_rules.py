@@ -106,8 +106,8 @@ def matmul(o):
     return [o.array(), o.array(o.near((*o.shape[:-2], *o.shape[-1:], 2)))], {}
 
 
-SIZE_UFUNCS = """add subtract multiply negative floor_divide remainder absolute maximum minimum equal not_equal
-    greater greater_equal less less_equal divmod sqrt logical_and"""
+SIZE_UFUNCS = """add subtract multiply negative floor_divide remainder absolute maximum minimum equal
+    not_equal greater greater_equal less less_equal divmod sqrt logical_and"""
 CASES = {
     **{ops.UFUNCS[getattr(np, n)]: elementwise(getattr(np, n).nin) for n in SIZE_UFUNCS.split()},
     **dict.fromkeys(

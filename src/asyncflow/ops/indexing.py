@@ -61,7 +61,7 @@ def _along(axis: int, rank: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * axis_of(axis, rank) + (index,)
 
 
-def _slice(x: Array, start: Array, stop: Array, *, axis: int, step: int) -> Array:
+def _slice(x: Array, start: Array, stop: Array, *, axis: int, step: int) -> Any:
     return x[_along(axis, x.ndim, slice(int(start), int(stop), step))]
 
 
@@ -132,7 +132,8 @@ def _pad(x: Array, fill: Array, *widths: Array, mode: PadMode) -> Array:
     if mode != "constant":
         return np.pad(x, pairs, mode) if pairs else x
     result = np.full([size + a + b for size, (a, b) in zip(x.shape, pairs)], fill, x.dtype)
-    result[(*(slice(a, a + size) for size, (a, _) in zip(x.shape, pairs)), ...)] = x
+    inside: Any = (*(slice(a, a + size) for size, (a, _) in zip(x.shape, pairs)), ...)
+    result[inside] = x
     return result
 
 
@@ -276,9 +277,9 @@ def _scatter_type(x: Value, updates: Value, *indices: Value, combine: Combine) -
 
 def _scatter(x: Array, updates: Array, *indices: Array, combine: Combine) -> Array:
     result = np.array(x)
-    index = tuple(map(_signed, indices))
+    index: Any = tuple(map(_signed, indices))
     if combine == "set":
-        result[(*index, ...)] = updates
+        result[(*index, ...)] = updates  # type: ignore[index]
     else:
         getattr(np, combine).at(result, index, updates)
     return result
@@ -313,7 +314,7 @@ def _scatter_gradient(g: Any, result: Any, x: Any, updates: Any, *indices: Any, 
 
 
 # A copy of `x` with `updates` combined into what `gather` would pick, in order: the last "set" wins.
-scatter = define("scatter", _scatter_type, _scatter, rows=_scatter_rows, gradient=_scatter_gradient)
+scatter: OpDef = define("scatter", _scatter_type, _scatter, rows=_scatter_rows, gradient=_scatter_gradient)
 
 
 def _update_slice_type(

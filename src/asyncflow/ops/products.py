@@ -1,5 +1,6 @@
 """The matrix product."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def _matmul_gradient(g: Any, result: Any, a: Any, b: Any) -> tuple[Any, Any]:
         if b.ndim > 2 or a.ndim == 2:
             return matmul(np.swapaxes(a, -1, -2), g)
         # One product over all the rows, where a stack of them would have to be summed.
-        rows = dims.product(a.shape[:-1])
+        rows = math.prod(a.shape[:-1])
         return matmul(np.reshape(a, (rows, a.shape[-1])).T, np.reshape(g, (rows, g.shape[-1])))
 
     return lambda: matmul(g, np.swapaxes(b, -1, -2)), of_b

@@ -1,5 +1,6 @@
 """Pieces that the rules of many ops share."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -73,9 +74,8 @@ def is_tracked(type: object) -> bool:
     """Whether a value of this type can have `Value.sizes`."""
     if not isinstance(type, TensorType) or type.shape is None or type.dtype not in _TRACKED_DTYPES:
         return False
-    return all(isinstance(size, int) and size <= MAX_TRACKED_ELEMENTS for size in type.shape) and (
-        int(np.prod(type.shape, dtype=object)) <= MAX_TRACKED_ELEMENTS  # type: ignore[arg-type]
-    )
+    sizes = [size for size in type.shape if isinstance(size, int) and size <= MAX_TRACKED_ELEMENTS]
+    return len(sizes) == len(type.shape) and math.prod(sizes) <= MAX_TRACKED_ELEMENTS
 
 
 def contents(value: Value) -> Array | None:
@@ -84,7 +84,7 @@ def contents(value: Value) -> Array | None:
         return value.sizes
     if value.constant is not None:
         return value.constant.astype(np.int64).astype(object)
-    return np.full(value.shape, None, object)  # type: ignore[arg-type]
+    return np.full(ints(value.shape), None, object)
 
 
 def scalar_of(value: Value) -> Size | None:

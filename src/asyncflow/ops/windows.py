@@ -15,7 +15,7 @@ from asyncflow.ops.indexing import concatenate, pad, slice_axis
 from asyncflow.ops.products import MULTIPLY_ADDS_PER_STEP, matmul
 from asyncflow.ops.reductions import argmax
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import leading_rows, require, same_dtype, same_size
+from asyncflow.ops.rules import ints, leading_rows, require, same_dtype, same_size
 from asyncflow.ops.shapes import reshape
 
 Steps = tuple[int, ...]
@@ -98,7 +98,7 @@ def _conv(
     window = filters.shape[:-2]
     counts = window_counts(x.shape[1:-1], window, strides, dilations, padding)
     padded, weights = np.pad(_widened(x), ((0, 0), *padding, (0, 0))), _widened(filters)
-    result = np.zeros((len(x), *counts, filters.shape[-1]), padded.dtype)  # type: ignore[arg-type]
+    result = np.zeros((len(x), *ints(counts), filters.shape[-1]), padded.dtype)
     for tap, pixels in tap_slices(window, counts, strides, dilations):
         result += _grouped_product(padded[pixels], weights[tap], groups)
     return np.asarray(result, x.dtype)
@@ -183,7 +183,7 @@ def _conv_transpose(x: Array, filters: Array, *, strides: Steps, dilations: Step
     _require_channels(x, filters, groups)
     window, pixels, weights = filters.shape[:-2], _widened(x), _widened(filters)
     spatial = _spread(x.shape[1:-1], window, strides, dilations)
-    result = np.zeros((len(x), *spatial, filters.shape[-1]), pixels.dtype)  # type: ignore[arg-type]
+    result = np.zeros((len(x), *ints(spatial), filters.shape[-1]), pixels.dtype)
     for tap, targets in tap_slices(window, x.shape[1:-1], strides, dilations):
         result[targets] += _grouped_product(pixels, weights[tap], groups)
     return np.asarray(result, x.dtype)
@@ -226,7 +226,7 @@ def _pool(
     lowest = -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     combine, neutral = (np.maximum, lowest) if reduce == "max" else (np.add, 0)
     padded = np.pad(_widened(x), ((0, 0), *padding, (0, 0)), constant_values=neutral)
-    result = np.full((len(x), *counts, x.shape[-1]), neutral, padded.dtype)  # type: ignore[arg-type]
+    result = np.full((len(x), *ints(counts), x.shape[-1]), neutral, padded.dtype)
     for _, pixels in tap_slices(window, counts, strides, dilations):
         combine(result, padded[pixels], out=result)
     return np.asarray(result, x.dtype)

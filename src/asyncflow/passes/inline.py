@@ -134,7 +134,7 @@ class _Inliner:
         return [self.constant(array) for array in (arrays if definition.multiple else [arrays])]
 
 
-def _key(attribute: Any) -> Hashable:
+def _key(attribute: Any) -> Any:
     """Equal keys are interchangeable attributes. `==` would confuse 0 with -0.0 and False."""
     if isinstance(attribute, np.ndarray):
         if attribute.nbytes > MAX_COMPARED_BYTES or attribute.dtype.hasobject:

@@ -8,7 +8,7 @@ from asyncflow import ops
 from asyncflow.frontend import trees
 from asyncflow.frontend.gradients import cotangents
 from asyncflow.frontend.gradients.dependence import GRADIENT, NO_GRADIENT, is_differentiable
-from asyncflow.frontend.tracer import Tracer, type_of
+from asyncflow.frontend.tracer import Tracer, snapshot, type_of
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
 from asyncflow.ir import Attributes, Op, TensorType, Value
 from asyncflow.ir.types import conflicts
@@ -26,17 +26,18 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
     def call(*args: Any, **kwargs: Any) -> Any:
         tracing = current_tracing()
         start = len(tracing.builder.ops) if tracing else 0
-        inputs = trees.split(args)[0]
-        traced = [at for at, leaf in enumerate(inputs) if isinstance(leaf, Tracer)]
         # As they are now: the function may update them in place.
-        declared = [Tracer(inputs[at].tracing, inputs[at].value) for at in traced]
+        inputs = list(map(snapshot, trees.split(args)[0]))
+        traced = [at for at, leaf in enumerate(inputs) if isinstance(leaf, Tracer)]
+        declared = [inputs[at] for at in traced]
         returned = function(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise trace_error(f"'{name}' has a custom gradient, so it must return (result, backward)")
         result, backward = returned
         if tracing is None:
             return result
-        outputs, result_tree = trees.split(result)
+        leaves, result_tree = trees.split(result)
+        outputs = list(map(snapshot, leaves))
 
         def rule(*given: Any) -> list[Any]:
             found = backward(trees.unflatten(result_tree, iter(given)))

@@ -161,7 +161,7 @@ def _pull_back(step: Step) -> Sequence[Any]:
 def _for_rule(value: Any) -> Any:
     """Rules use NumPy's functions with traced sizes, which only a traced array would dispatch."""
     if isinstance(value, Tracer):
-        return Tracer(value.tracing, value.value)
+        return Tracer(value.tracing, value.value)  # Not weak, so that it keeps its dtype.
     return control.constant(value) if is_differentiable(type_of(value)) else value
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncflow.ir import Array, Dim, Op, Size, TensorType, Value, dims
 from asyncflow.ir.types import join
+from asyncflow.ops.rules import ints
 
 _SPARE_ROWS = dims.symbol()
 # The number of rows. In this form, the size algebra knows that it is at least one.
@@ -82,7 +83,7 @@ def sizes_fact(value: Value, varying: Array) -> Fact:
 
 
 def varying_of(fact: Fact) -> Array:
-    return np.zeros(fact.value.shape, bool) if fact.varying is None else fact.varying  # type: ignore[arg-type]
+    return np.zeros(ints(fact.value.shape), bool) if fact.varying is None else fact.varying
 
 
 def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
@@ -104,8 +105,8 @@ def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
     ):
         raise Unproved("gives a value whose rows aren't always in the same place")
     if a.item is not None:
-        item = joined(a.item, b.item, ragged, ragged) if b.item is not None else None
-        return a if item is a.item else replace(a, item=item)
+        shared = joined(a.item, b.item, ragged, ragged) if b.item is not None else None
+        return a if shared is a.item else replace(a, item=shared)
     if not isinstance(a.value.type, TensorType):
         return a
     type = _joined_type(a.value.tensor, b.value.tensor, free)

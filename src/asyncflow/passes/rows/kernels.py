@@ -9,7 +9,7 @@ from asyncflow import ops
 from asyncflow.ir import Array, Op, Size, Value, dims, tensor
 from asyncflow.ops import reductions
 from asyncflow.ops.registry import OpDef, definition_of
-from asyncflow.ops.rules import broadcast_rows, contents, is_tracked, scalar_of, with_axis
+from asyncflow.ops.rules import broadcast_rows, contents, ints, is_tracked, scalar_of, with_axis
 from asyncflow.passes.rows.facts import (
     BATCH,
     CURSOR,
@@ -37,7 +37,7 @@ def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     """`op` has the types of `operands`, and of those at least one is not shared."""
     definition, kinds = definition_of(op), {fact.kind for fact in operands}
     if definition in (ops.dim, ops.shape):
-        return [sizes_fact(op.result, np.zeros(op.result.shape, bool))]  # type: ignore[arg-type]
+        return [sizes_fact(op.result, np.zeros(ints(op.result.shape), bool))]
     if takes_one_row(op, operands):
         return [Fact(op.result)]
     if definition is ops.reduce_all and kinds == {Kind.ROWS} and op.result.shape == ():
@@ -89,7 +89,7 @@ def _is_indexed_axis(fact: Fact, axis: int) -> bool:
 def _varying(op: Op, operands: Sequence[Fact], result: Value) -> Array:
     """The elements of a result of shape arithmetic that may differ between batches."""
     definition = definition_of(op)
-    varying = np.ones(result.shape, bool)  # type: ignore[arg-type]
+    varying = np.ones(ints(result.shape), bool)
     data = len(operands) if definition is ops.concatenate else 1
     places = [fact.value.constant for fact in operands[data:]]
     if not all(is_tracked(fact.value.type) for fact in operands):
@@ -98,7 +98,7 @@ def _varying(op: Op, operands: Sequence[Fact], result: Value) -> Array:
         if all(place is not None for place in places):
             return np.asarray(definition.kernel(*map(varying_of, operands[:data]), *places, **op.attributes))
     elif definition.rows is broadcast_rows:
-        return varying & np.any(np.broadcast_arrays(*map(varying_of, operands)), axis=0)
+        return np.asarray(np.any(np.broadcast_arrays(*map(varying_of, operands)), axis=0) & varying)
     return varying
 
 

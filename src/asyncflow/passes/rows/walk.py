@@ -16,8 +16,8 @@ from asyncflow.ops.rules import contents
 from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Unproved, joined, sizes_fact
 from asyncflow.passes.rows.kernels import kernel_facts, takes_one_row
 
-# These fail with their other operands, or if those are false, and hand on nothing of them.
-_WAITS = {"join": 0, "check": 0, "after": 1, "ensure": 1}
+# These fail with their other operands, or if those are false, and hand on only this many.
+_WAITS = {"join": 0, "check": 0, "check_reporting": 0, "after": 1, "ensure": 1}
 
 
 class Walk:
@@ -67,7 +67,7 @@ class Walk:
     def _kernel(self, op: Op, operands: list[Fact]) -> list[Fact]:
         if op.name in _WAITS:
             kept = _WAITS[op.name]
-            tested = operands[kept:] if op.name in ("check", "ensure") else []
+            tested = [] if op.name in ("join", "after") else operands[kept:]
             if any(fact.kind not in (Kind.SHARED, Kind.ROWS, Kind.ALL_ROWS) for fact in tested):
                 raise Unproved("tests the number of rows")
             return operands[:1] if kept else [Fact(op.result)]
