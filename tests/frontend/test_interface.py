@@ -49,3 +49,17 @@ def test_the_default_signature_is_serving_default_or_the_only_one():
     assert default_signature(["a", "serving_default"]) == "serving_default"
     assert default_signature(["a"]) == "a"
     assert default_signature(["a", "b"]) is None
+
+
+def test_rows_are_counted_only_in_calls_that_the_proof_covers():
+    interface = Interface(af.function(lambda x, y, k: (x + y) * k).trace(ROWS, ROWS, af.Spec([], "float32")))
+    k = np.array(2, "float32")
+    assert (interface.why_not_per_row, interface.shared_inputs) == (None, {"k"})
+    assert interface.rows_in({"x": X, "y": X, "k": k}) == 2
+    assert interface.rows_in({"x": X, "y": X[:1], "k": k}) is None
+    assert interface.rows_in({"x": X, "y": X.astype("float64"), "k": k}) is None
+    assert interface.rows_in({"x": X, "y": X[:, :1], "k": k}) is None
+
+
+def test_a_function_that_mixes_rows_says_where():
+    assert "test_interface.py" in Interface(af.function(lambda x: x - x.sum(0)).trace(ROWS)).why_not_per_row

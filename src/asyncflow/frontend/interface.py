@@ -6,6 +6,7 @@ is `output`, and the items of a tuple of results are `output.0`, `output.1` and 
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from asyncflow.errors import SignatureError
 from asyncflow.frontend import trees
 from asyncflow.frontend.function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
-from asyncflow.ir import Array, Leaf, Node, SequenceType, TensorType, Tree, Type
+from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, TensorType, Tree, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.registry import graph_effects
+from asyncflow.passes.rows import prove_rows
 from asyncflow.runtime.kernels import python_ops
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -80,6 +82,38 @@ class Interface:
     def prepare(self) -> None:
         """Plans the function without running it. Raises UnsupportedError if a Python kernel is missing."""
         self._function._compiled[0].executable.prepare()
+
+    @property
+    def why_not_per_row(self) -> str | None:
+        """None if each result row is proved to depend on its own input row alone, with no effects."""
+        return self._proof[0]
+
+    @property
+    def shared_inputs(self) -> frozenset[str]:
+        """The inputs that have no rows. Calls may be merged only if these have equal values."""
+        return self._proof[1]
+
+    def rows_in(self, inputs: Mapping[str, Array]) -> int | None:
+        """How many rows a call has, or None if it is not one that the proof covers."""
+        shared, rows = self.shared_inputs, None
+        sizes: dict[Dim, int] = {}
+        for name, port in self.inputs.items():
+            array = inputs.get(name)
+            if array is None and name in shared:
+                continue
+            if array is None or not _fits(array, port.type, sizes):
+                return None
+            if name not in shared:
+                if not array.ndim or rows not in (None, len(array)):
+                    return None
+                rows = len(array)
+        return rows if inputs.keys() <= self.inputs.keys() else None
+
+    @cached_property
+    def _proof(self) -> tuple[str | None, frozenset[str]]:
+        proof = prove_rows(self._trace)
+        shared = frozenset(name for name, has_rows in zip(self.inputs, proof.batched) if not has_rows)
+        return None if proof.independent else str(proof.obstacle), shared
 
     def call(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         args, kwargs = self._arguments(inputs)
@@ -159,6 +193,17 @@ def _spec(type: Type) -> Spec | None:
     if item is None or item.shape is None or (isinstance(type, SequenceType) and type.optional):
         return item
     return Spec((None, *item.shape), item.dtype)
+
+
+def _fits(array: Array, type: Type, sizes: dict[Dim, int]) -> bool:
+    if not isinstance(type, TensorType) or array.dtype != type.dtype:
+        return False
+    if type.shape is None or len(type.shape) != array.ndim:
+        return type.shape is None
+    for size, actual in zip(type.shape, array.shape):
+        if actual != (size if isinstance(size, int) else sizes.setdefault(size, actual)):
+            return False
+    return True
 
 
 def _unpacked(array: Any, type: Type) -> Any:
