@@ -1,0 +1,43 @@
+"""Imports MLIR text in TensorFlow's dialects, through TensorFlow's converters."""
+
+import codecs
+from pathlib import Path
+
+from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.importers.mlir.entries import entries_of
+from asyncflow.importers.mlir.lowering import Library
+from asyncflow.importers.mlir.parser import Parser
+from asyncflow.importers.mlir.scanner import Malformed
+from asyncflow.importers.tensorflow.conversion import Conversion
+from asyncflow.importers.tensorflow.program import build_program
+from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.ir import Program
+
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+def read(path: Path) -> Program:
+    try:
+        entries = entries_of(Library(path.name, Parser(_text(path))))
+    except Malformed as error:
+        raise FormatError(f"{path}: not sound MLIR text: {error}") from None
+    except RecursionError:
+        raise FormatError(f"{path}: its brackets or its calls are nested too deeply") from None
+    except Unsupported as error:
+        raise UnsupportedError(f"{path}: {error}") from None
+    return build_program(Conversion(path.name, path), entries)
+
+
+def _text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FormatError(f"{path}: can't be read: {error.strerror}") from error
+    if data.startswith(_BYTECODE_MAGIC):
+        raise FormatError(f"{path}: this is MLIR bytecode; print the module as text")
+    # PowerShell's redirection writes UTF-16.
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path}: it isn't text: byte {error.start} is no {error.encoding}") from None

@@ -1,0 +1,22 @@
+"""Imports TFLite (LiteRT) flatbuffers."""
+
+from pathlib import Path
+
+from asyncflow.errors import FormatError
+from asyncflow.importers.tflite import builtins, model
+from asyncflow.importers.tflite.conversion import Conversion
+from asyncflow.importers.tflite.flatbuffer import Damage
+from asyncflow.ir import Program
+
+__all__ = ["builtins", "read"]
+
+
+def read(path: Path) -> Program:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FormatError(f"{path}: can't be read: {error.strerror}") from error
+    try:
+        return Conversion(path, model.parse(data)).program()
+    except (Damage, RecursionError) as error:
+        raise FormatError(f"{path}: not a sound TFLite model: {error}. Copy or convert it again") from error

@@ -1,0 +1,119 @@
+"""Builtins that work element by element."""
+
+import operator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.importers.tensorflow.operands import checked
+from asyncflow.importers.tflite.builtins.activations import activate
+from asyncflow.importers.tflite.quantisation import centred, rescale, saturate
+from asyncflow.importers.tflite.registry import Node, builtin, integer_form, same_as_tensorflow
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "ABS": np.absolute, "ATAN2": np.arctan2, "BITWISE_XOR": np.bitwise_xor, "CEIL": np.ceil,
+    "COMPLEX_ABS": np.absolute, "COS": np.cos, "EQUAL": np.equal, "EXP": np.exp, "FLOOR": np.floor,
+    "GREATER": np.greater, "GREATER_EQUAL": np.greater_equal, "LESS": np.less, "LESS_EQUAL": np.less_equal,
+    "LOG": np.log, "LOGICAL_AND": np.logical_and, "LOGICAL_NOT": np.logical_not, "LOGICAL_OR": np.logical_or,
+    "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "NEG": np.negative, "NOT_EQUAL": np.not_equal,
+    "POW": np.power, "ROUND": np.rint, "SIGN": np.sign, "SIN": np.sin, "SQRT": np.sqrt, "SQUARE": np.square,
+    "TANH": np.tanh,
+}  # fmt: skip
+_FUSING: dict[str, np.ufunc] = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}
+
+same_as_tensorflow({"RIGHT_SHIFT": "RightShift"})
+
+
+@builtin(*_UFUNCS)
+def ufunc(node: Node, *operands: Any) -> Any:
+    return ops.UFUNCS[_UFUNCS[node.operator.name]](*operands)
+
+
+@builtin(*_FUSING)
+def with_activation(node: Node, a: Any, b: Any) -> Any:
+    return activate(ops.UFUNCS[_FUSING[node.operator.name]](a, b), node.options.activation)
+
+
+def _on_common_scale(node: Node, a: Any, b: Any, headroom: int) -> tuple[Any, Any, float]:
+    """Both operands in one finer step, and twice the larger of their scales."""
+    common = 2 * float(max(node.input(0).scale, node.input(1).scale))
+    a, b = (
+        rescale(centred(x, tensor) << headroom, float(tensor.scale) / common)
+        for x, tensor in ((a, node.input(0)), (b, node.input(1)))
+    )
+    return a, b, common
+
+
+@integer_form("ADD", "SUB")
+def quantised_sum(node: Node, a: Any, b: Any) -> Any:
+    headroom = 20 if node.output.dtype.itemsize == 1 else 15
+    a, b, common = _on_common_scale(node, a, b, headroom)
+    steps = rescale(_FUSING[node.operator.name](a, b), common / (2**headroom * float(node.output.scale)))
+    return saturate(steps, node.output, node.options.activation)
+
+
+@integer_form("MUL")
+def quantised_product(node: Node, a: Any, b: Any) -> Any:
+    first, second = node.input(0), node.input(1)
+    steps = rescale(centred(a, first) * centred(b, second), first.scale * second.scale / node.output.scale)
+    return saturate(steps, node.output, node.options.activation)
+
+
+@builtin("SQUARED_DIFFERENCE")
+def squared_difference(node: Node, a: Any, b: Any) -> Any:
+    return np.square(a - b)
+
+
+@integer_form("SQUARED_DIFFERENCE")
+def quantised_squared_difference(node: Node, a: Any, b: Any) -> Any:
+    headroom = 7 if node.output.dtype.itemsize == 1 else 0
+    a, b, common = _on_common_scale(node, a, b, headroom)
+    factor = common * common / (4**headroom * float(node.output.scale))
+    return saturate(rescale(np.square(a - b), factor), node.output)
+
+
+@integer_form("ABS")
+def quantised_absolute(node: Node, x: Any) -> Any:
+    steps = np.absolute(centred(x, node.input(0)))
+    return saturate(rescale(steps, node.input(0).scale / node.output.scale), node.output)
+
+
+def _divisor(b: Any) -> Any:
+    return checked(b, b != 0, "division by zero") if b.dtype.kind in "iu" else b
+
+
+@builtin("DIV")
+def divide(node: Node, a: Any, b: Any) -> Any:
+    """Integers round towards zero."""
+    b = _divisor(b)
+    return activate((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b, node.options.activation)
+
+
+@builtin("FLOOR_DIV")
+def floor_divide(node: Node, a: Any, b: Any) -> Any:
+    return a // _divisor(b) if a.dtype.kind in "iu" else np.floor(a.astype(np.float64) / b).astype(a.dtype)
+
+
+@builtin("FLOOR_MOD")
+def floor_mod(node: Node, a: Any, b: Any) -> Any:
+    return a % _divisor(b)
+
+
+@builtin("RSQRT")
+def reciprocal_root(node: Node, x: Any) -> Any:
+    return np.reciprocal(np.sqrt(x))
+
+
+@builtin("ADD_N")
+def add_all(node: Node, *operands: Any) -> Any:
+    return reduce(operator.add, operands)
+
+
+@builtin("SELECT_V2")
+def where(node: Node, condition: Any, yes: Any, no: Any) -> Any:
+    return ops.where(condition, yes, no)
+
+
+same_as_tensorflow({"SELECT": "Select"})

@@ -1,0 +1,139 @@
+"""Convolution and pooling."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.importers import layers
+from asyncflow.importers.tensorflow.operands import constant, is_constant, with_rank
+from asyncflow.importers.tflite import quantisation
+from asyncflow.importers.tflite.builtins.activations import activate
+from asyncflow.importers.tflite.builtins.products import Product, factors, integer_sums, real_sums, with_bias
+from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form
+
+_NO_DILATION = (1, 1)
+
+
+def _steps(node: Node, name: str, axes: str = "hw") -> tuple[int, ...]:
+    return tuple(getattr(node.options, f"{name}_{axis}") for axis in axes)
+
+
+def _padding(node: Node, x: Any, window: Any, strides: Any, dilations: Any) -> layers.Pairs:
+    if node.options.padding == "VALID":
+        return [(0, 0)] * len(window)
+    return layers.same_padding(x.shape[1:-1], window, strides, dilations)
+
+
+def _convolved(node: Node, x: Any, filters: Any, groups: int, axes: str = "hw") -> Any:
+    strides, dilations = _steps(node, "stride", axes), _steps(node, "dilation", axes)
+    padding = _padding(node, x, filters.shape[:-2], strides, dilations)
+    return layers.conv(x, filters, strides, dilations, padding, groups)
+
+
+def _layer(
+    node: Node, product: Product, x: Any, filters: Any, bias: Any, asymmetric: bool, at: int = 0
+) -> Any:
+    """A convolution with its bias and its activation. The image is operand `at`, and the filters operand 1."""
+    source, weights, target = node.input(at), node.input(1), node.output
+    x, filters = with_rank(x, 4), with_rank(filters, 4)
+    if source.quantisation is None:
+        sums = real_sums(product, x, filters, weights, (1, 2, 3), asymmetric)
+        return activate(with_bias(sums, bias), node.options.activation)
+    sums = with_bias(integer_sums(product, x, source, filters, weights), bias)
+    # A 16-bit model has 64-bit sums, unless its bias is narrower.
+    is_wide = source.dtype.itemsize > 1 and (bias is None or bias.dtype == np.int64)
+    rescale = quantisation.rescale_wide if is_wide else quantisation.rescale
+    return quantisation.saturate(
+        rescale(sums, factors(source, weights, target)), target, node.options.activation
+    )
+
+
+@builtin("CONV_2D", stored=True)
+def conv_2d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
+    """Filters are `[outputs, height, width, channels / groups]`."""
+    x, weights = with_rank(x, 4), node.input(1)
+    groups = x.shape[3] // filters.shape[3]
+    groups = int(groups) if is_constant(groups) else 1
+
+    def product(image: Any, taps: Any) -> Any:
+        return _convolved(node, image, ops.transpose(taps, axes=(1, 2, 3, 0)), groups)
+
+    # LiteRT quantises the input around zero only for ungrouped filters that share one scale.
+    scales_differ = weights.quantisation is not None and len(set(weights.scales.tolist())) > 1
+    return _layer(node, product, x, filters, bias, asymmetric=scales_differ or groups > 1)
+
+
+@builtin("DEPTHWISE_CONV_2D", stored=True)
+def depthwise_conv_2d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
+    """Filters are `[1, height, width, outputs]`."""
+
+    def product(image: Any, taps: Any) -> Any:
+        channels = image.shape[3]
+        if not is_constant(channels):
+            channels = int(constant(taps.shape[3], "the filters' depth")) // (
+                node.options.depth_multiplier or 1
+            )
+        return _convolved(node, image, ops.transpose(taps, axes=(1, 2, 0, 3)), channels)
+
+    return _layer(node, product, x, filters, bias, asymmetric=True)
+
+
+@builtin("CONV_3D")
+def conv_3d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
+    sums = _convolved(node, with_rank(x, 5), filters, 1, "dhw")
+    return activate(with_bias(sums, bias), node.options.activation)
+
+
+@builtin("TRANSPOSE_CONV", stored=True)
+def transpose_conv(node: Node, shape: Any, filters: Any, x: Any, bias: Any = None) -> Any:
+    """Filters are `[outputs, height, width, channels]`."""
+    geometry = {"strides": (1, *_steps(node, "stride"), 1), "padding": node.options.padding}
+
+    def product(image: Any, taps: Any) -> Any:
+        taps = ops.transpose(taps, axes=(1, 2, 0, 3))
+        return as_tensorflow("Conv2DBackpropInput", shape, taps, image, **geometry)
+
+    return _layer(node, product, x, filters, bias, asymmetric=True, at=2)
+
+
+@builtin("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(node: Node, shape: Any, filters: Any, x: Any, bias: Any = None) -> Any:
+    steps = {f"{name}s": (1, *_steps(node, name, "dhw"), 1) for name in ("stride", "dilation")}
+    sums = as_tensorflow("Conv3DBackpropInputV2", shape, filters, x, padding=node.options.padding, **steps)
+    return activate(with_bias(sums, bias), node.options.activation)
+
+
+def _windows(node: Node, x: Any) -> tuple[Any, Any, Any, layers.Pairs]:
+    window, strides = _steps(node, "window"), _steps(node, "stride")
+    return window, strides, _NO_DILATION, _padding(node, x, window, strides, _NO_DILATION)
+
+
+@builtin("MAX_POOL_2D")
+def max_pool(node: Node, x: Any) -> Any:
+    x = with_rank(x, 4)
+    return activate(layers.pool(x, "max", *_windows(node, x)), node.options.activation)
+
+
+@builtin("AVERAGE_POOL_2D")
+def average_pool(node: Node, x: Any) -> Any:
+    x = with_rank(x, 4)
+    return activate(layers.average_pool(x, *_windows(node, x)), node.options.activation)
+
+
+@builtin("L2_POOL_2D")
+def l2_pool(node: Node, x: Any) -> Any:
+    x = with_rank(x, 4)
+    return activate(np.sqrt(layers.average_pool(x * x, *_windows(node, x))), node.options.activation)
+
+
+@integer_form("MAX_POOL_2D", "AVERAGE_POOL_2D")
+def quantised_pool(node: Node, x: Any) -> Any:
+    """The stored integers are pooled as they are: the result has the operand's scale and zero point."""
+    x = with_rank(x, 4)
+    if node.operator.name == "MAX_POOL_2D":
+        pooled = layers.pool(x.astype(np.float32), "max", *_windows(node, x))
+    else:
+        # A quotient of such small integers is near enough in float64 to round as the exact one does.
+        pooled = quantisation.round_away(layers.average_pool(x.astype(np.float64), *_windows(node, x)))
+    return quantisation.saturate(pooled - node.output.zero_point, node.output, node.options.activation)

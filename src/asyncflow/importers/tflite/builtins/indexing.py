@@ -1,0 +1,82 @@
+"""Builtins that pick and place elements."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.importers.tensorflow.operands import cast, integers, nonnegative, scalar
+from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow
+
+same_as_tensorflow(
+    {
+        "GATHER_ND": "GatherNd", "SCATTER_ND": "ScatterNd", "SEGMENT_SUM": "SegmentSum", "SLICE": "Slice",
+        "WHERE": "Where",
+    },
+    stored=True,
+)  # fmt: skip
+
+_UNSORTED = {
+    f"UNSORTED_SEGMENT_{name.upper()}": f"UnsortedSegment{name}" for name in ("Sum", "Prod", "Max", "Min")
+}
+
+
+@builtin(*_UNSORTED)
+def unsorted_segments(node: Node, x: Any, ids: Any, count: Any) -> Any:
+    return as_tensorflow(_UNSORTED[node.operator.name], x, ids, scalar(count))
+
+
+@builtin("STRIDED_SLICE", stored=True)
+def strided_slice(node: Node, x: Any, begin: Any, end: Any, strides: Any) -> Any:
+    masks = dict(vars(node.options))
+    end = begin + end if masks.pop("offset") else end
+    return as_tensorflow("StridedSlice", x, begin, end, strides, **masks)
+
+
+@builtin("GATHER", stored=True)
+def gather(node: Node, x: Any, indices: Any) -> Any:
+    axis, batch_dims = np.array(node.options.axis, np.int32), node.options.batch_dims
+    return as_tensorflow("GatherV2", x, indices, axis, batch_dims=batch_dims)
+
+
+@builtin("EMBEDDING_LOOKUP", stored=True)
+def embedding_lookup(node: Node, indices: Any, table: Any) -> Any:
+    """A quantised table stays small: only the rows that are picked become floats."""
+    indices, tensor = nonnegative(indices), node.input(1)
+    rows = ops.take(table, indices, axis=0)
+    if tensor.dtype == node.output.dtype:
+        return rows
+    scales = tensor.scales.reshape(-1, *[1] * (table.ndim - 1))
+    scales = scales[0] if scales.size == 1 else ops.take(scales, indices, axis=0)
+    return cast(rows, np.dtype(np.float32)) * scales
+
+
+@builtin("REVERSE_SEQUENCE", stored=True)
+def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
+    options = node.options
+    return as_tensorflow(
+        "ReverseSequence", x, lengths, seq_dim=options.sequence_axis, batch_dim=options.batch_axis
+    )
+
+
+@builtin("SPARSE_TO_DENSE", stored=True)
+def sparse_to_dense(node: Node, indices: Any, shape: Any, values: Any, default: Any) -> Any:
+    return as_tensorflow("SparseToDense", indices, shape, values, scalar(default), validate_indices=False)
+
+
+@builtin("DYNAMIC_UPDATE_SLICE", stored=True)
+def update_slice(node: Node, x: Any, update: Any, starts: Any) -> Any:
+    """A start is moved back until the update fits."""
+
+    def placed(target: Any, axis: int) -> Any:
+        if axis == x.ndim:
+            return update
+        if (update.shape[axis] == x.shape[axis]) is True:
+            return placed(target, axis + 1)
+        start = np.maximum(np.minimum(offsets[axis], x.shape[axis] - update.shape[axis]), 0)
+        bounds = start, start + update.shape[axis]
+        part = placed(ops.slice_axis(target, *bounds, axis=axis, step=1), axis + 1)
+        return ops.update_slice(target, part, *bounds, axis=axis, step=1)
+
+    offsets = integers(starts, x.ndim)
+    return placed(x, 0)

@@ -1,0 +1,74 @@
+"""Builtins that combine or order the elements along axes."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.importers import layers
+from asyncflow.importers.tensorflow.operands import (
+    cast,
+    checked,
+    constant_int,
+    constant_ints,
+    integer,
+    is_constant,
+    is_ranked,
+    size_along,
+)
+from asyncflow.importers.tflite.quantisation import centred, fixed_point, multiply, saturate
+from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form
+from asyncflow.ops.rules import axis_of
+
+_TENSORFLOW_NAMES = {
+    "SUM": "Sum", "MEAN": "Mean", "REDUCE_PROD": "Prod", "REDUCE_MAX": "Max", "REDUCE_MIN": "Min",
+    "REDUCE_ALL": "All", "REDUCE_ANY": "Any",
+}  # fmt: skip
+
+
+def _distinct(axes: Any, x: Any) -> tuple[int, ...]:
+    given = constant_ints(axes, "the axes")
+    return tuple({axis_of(axis, x.ndim) if is_ranked(x) else axis: None for axis in given})
+
+
+@builtin(*_TENSORFLOW_NAMES)
+def reduce(node: Node, x: Any, axes: Any) -> Any:
+    axes = np.array(_distinct(axes, x), np.int32) if is_constant(axes) else axes
+    return as_tensorflow(_TENSORFLOW_NAMES[node.operator.name], x, axes, keep_dims=node.options.keep_dims)
+
+
+@integer_form("SUM", "MEAN")
+def quantised_sum(node: Node, x: Any, axes: Any) -> Any:
+    source, axes = node.input(0), _distinct(axes, x)
+    total = ops.reduce_sum(centred(x, source), axes=axes, keepdims=node.options.keep_dims)
+    multiplier, shift = fixed_point(float(source.scale) / float(node.output.scale))
+    if node.operator.name == "MEAN":
+        # The division moves into the multiplier, which gains as many bits as it is about to lose.
+        count = np.maximum(layers.element_count([size_along(x, axis) for axis in axes]), np.int64(1))
+        bits = np.minimum(np.sum(count >= 2 ** np.arange(1, 33)), 31 + shift)
+        multiplier, shift = (multiplier << bits) // count, shift - bits
+    return saturate(multiply(total, multiplier, shift), node.output)
+
+
+@builtin("ARG_MAX", "ARG_MIN", stored=True)
+def search(node: Node, x: Any, axis: Any) -> Any:
+    find = ops.argmax if node.operator.name == "ARG_MAX" else ops.argmin
+    return cast(find(x, axis=constant_int(axis, "the axis"), keepdims=False), node.output.dtype)
+
+
+@builtin("CUMSUM")
+def cumulative_sum(node: Node, x: Any, axis: Any) -> Any:
+    return as_tensorflow("Cumsum", x, axis, exclusive=node.options.exclusive, reverse=node.options.reverse)
+
+
+@builtin("TOPK_V2", stored=True)
+def top_k(node: Node, x: Any, k: Any) -> list[Any]:
+    k = integer(k)
+    x = checked(x, (k >= 0) & (k <= size_along(x, -1)), "k must lie between 0 and the size of the last axis")
+    values, indices = layers.top_k(x, k)
+    return [values, cast(indices, node.operator.outputs[1].dtype)]
+
+
+@builtin("UNIQUE", stored=True)
+def unique(node: Node, x: Any) -> Any:
+    return as_tensorflow("Unique", x, out_idx=node.operator.outputs[1].dtype)

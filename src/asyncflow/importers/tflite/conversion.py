@@ -1,0 +1,161 @@
+"""Traces a model's subgraphs, operator by operator."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.errors import Location, TraceError, UnsupportedError
+from asyncflow.frontend.tracer import Tracer, as_operand
+from asyncflow.frontend.tracing import Tracing, located
+from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.tflite import quantisation
+from asyncflow.importers.tflite.flatbuffer import Damage
+from asyncflow.importers.tflite.flex import flex_builtin
+from asyncflow.importers.tflite.model import Entry, Model, Subgraph
+from asyncflow.importers.tflite.registry import BUILTINS, INTEGER_FORMS, Builtin, Node
+from asyncflow.importers.tflite.tensors import Tensor
+from asyncflow.ir import Graph, Leaf, Parameter, Program, Resource, Signature, TensorType, Trace
+from asyncflow.ir import Node as Container
+
+# What a converter raises when an operator's operands or options make no sense.
+_MISFITS = (
+    TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, MemoryError, struct.error,
+)  # fmt: skip
+
+
+class _Located(Damage):
+    """Damage whose message already names the operator."""
+
+
+class Conversion:
+    """One model's import. Resources and initialisers are shared by its signatures."""
+
+    def __init__(self, path: Path, model: Model) -> None:
+        self.path = path
+        self.model = model
+        self.resources: dict[object, Resource] = {}
+        self._initialisers: dict[int, Graph] = {}
+
+    def program(self) -> Program:
+        self._require_support()
+        signatures = {
+            name: Signature((self._trace(name, entry),)) for name, entry in self.model.entries.items()
+        }
+        return Program(signatures, tuple(self._initialisers.values()))
+
+    def call(self, index: int, operands: Sequence[Any]) -> list[Any]:
+        """Traces a subgraph in place."""
+        subgraph = self.model.subgraphs[index]
+        if len(operands) != len(subgraph.inputs):
+            raise Damage(f"subgraph {index} takes {len(subgraph.inputs)} operands, not {len(operands)}")
+        values = {tensor: _as_declared(operand, tensor) for tensor, operand in zip(subgraph.inputs, operands)}
+        return self._run(subgraph, values, subgraph.outputs)
+
+    def call_at_load(self, index: int) -> None:
+        if index not in self._initialisers:
+            with Tracing(f"initialiser_{index}").active() as tracing:
+                self.call(index, [])
+                self._initialisers[index] = tracing.finish([])
+
+    def _require_support(self) -> None:
+        missing: set[str] = set()
+        for subgraph in self.model.reachable():
+            missing.update(tensor.unsupported for tensor in subgraph.tensors if tensor.unsupported)
+            missing.update(operator.name for operator in subgraph.operators if not _builtin(operator.name))
+        if missing:
+            raise self._unsupported(", ".join(sorted(missing)))
+
+    def _unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.path}: the model needs what asyncflow can't import: {what}. "
+            "Load the SavedModel that it was converted from, or convert it with other options"
+        )
+
+    def _trace(self, name: str, entry: Entry) -> Trace:
+        with Tracing(name).active() as tracing:
+            values = {tensor: tracing.parameter(tensor.type) for tensor in entry.inputs.values()}
+            if len(values) != len(entry.inputs):
+                raise Damage(f"signature '{name}' has two names for one input")
+            results = self._run(entry.subgraph, values, list(entry.outputs.values()))
+            if not all(isinstance(result, Tracer | np.ndarray) for result in results):
+                raise self._unsupported(f"a resource among the outputs of signature '{name}'")
+            graph = tracing.finish(results)
+        outputs = Container("dict", (Leaf(),) * len(results), tuple(entry.outputs))
+        return Trace(graph, tuple(map(Parameter, entry.inputs)), outputs)
+
+    def _run(self, subgraph: Subgraph, values: dict[Tensor, Any], outputs: Sequence[Tensor]) -> list[Any]:
+        for index, operator in enumerate(subgraph.operators):
+            label = operator.outputs[0].name if operator.outputs else ""
+            place = f"{operator.name} '{label[-100:]}'" if label else f"{operator.name} #{index}"
+            try:
+                with located(Location(self.path.name, 0, place)):
+                    operands = [tensor and _value(tensor, values) for tensor in operator.inputs]
+                    values.update(zip(operator.outputs, _apply(Node(operator, self, values), operands)))
+            except Unsupported as error:
+                raise self._unsupported(f"{place} ({error})") from error
+            except _Located:
+                raise
+            except _MISFITS as error:
+                raise _Located(f"{place} doesn't fit its operands ({error})") from error
+        return [_value(tensor, values) for tensor in outputs]
+
+
+def _builtin(name: str) -> Builtin | None:
+    return BUILTINS.get(name) or flex_builtin(name)
+
+
+def _apply(node: Node, operands: list[Any]) -> list[Any]:
+    operator = node.operator
+    found = _builtin(operator.name)
+    assert found is not None
+    convert, stored = found
+    if operator.name in INTEGER_FORMS and operator.outputs[0].quantisation:
+        convert, stored = INTEGER_FORMS[operator.name], True
+    if not stored:
+        operands = [
+            quantisation.dequantise(operand, tensor) if tensor and tensor.quantisation else operand
+            for operand, tensor in zip(operands, operator.inputs)
+        ]
+    with np.errstate(all="ignore"):
+        returned = convert(node, *operands)
+    results = list(returned) if isinstance(returned, list | tuple) else [returned]
+    if not stored:
+        results = [
+            quantisation.quantise(result, tensor) if tensor.quantisation else result
+            for result, tensor in zip(results, operator.outputs, strict=True)
+        ]
+    return [_as_declared(*pair) for pair in zip(results, operator.outputs, strict=True)]
+
+
+def _value(tensor: Tensor, values: dict[Tensor, Any]) -> Any:
+    if tensor in values:
+        return values[tensor]
+    if tensor.constant is not None:
+        return tensor.constant
+    # Recurrent state starts afresh in every call. An empty constant has no buffer.
+    if tensor.is_state or 0 in (tensor.shape or ()):
+        fill = b"" if tensor.type_name == "string" else tensor.zero_point
+        sizes = [1 if size is None else size for size in tensor.shape or ()]
+        return np.broadcast_to(np.array(fill, tensor.dtype), sizes)
+    raise Damage(f"tensor '{tensor.name}' is read, but has no value")
+
+
+def _as_declared(result: Any, tensor: Tensor) -> Any:
+    """Checks a value's dtype. If its rank is unknown, it takes the shape that the file declares."""
+    if tensor.type_name in ("resource", "variant"):
+        return result
+    result = as_operand(result)
+    if result.dtype != tensor.dtype:
+        raise Damage(f"tensor '{tensor.name}' is declared as {tensor.type_name}, but would be {result.dtype}")
+    if not isinstance(result, Tracer) or tensor.shape is None or not tensor.shape_is_exact:
+        return result
+    assert isinstance(result.type, TensorType)
+    if result.type.shape is None:
+        return ops.ensure_shape(result, *(-1 if size is None else size for size in tensor.shape))
+    return result

@@ -1,0 +1,126 @@
+"""Quantised arithmetic that rounds as LiteRT's reference kernels do.
+
+A difference of one step in each layer would grow through a deep model, so these are exact.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.tflite.tensors import Tensor
+from asyncflow.ir import Array
+
+# The range of each fused activation that clamps.
+_CLAMPS = {
+    "NONE": (None, None),
+    "RELU": (0.0, None),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+}
+_PACKED_RANGES = {"int4": (-8, 7), "int2": (-2, 1), "uint4": (0, 15)}
+
+
+def clamp_of(activation: str) -> tuple[float | None, float | None]:
+    if activation not in _CLAMPS:
+        raise Unsupported(f"the fused activation {activation}")
+    return _CLAMPS[activation]
+
+
+def round_away(x: Any) -> Any:
+    """C's `round`. With a whole half, the number just below 0.5 would round up."""
+    nearly_half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
+    return np.trunc(x + np.copysign(nearly_half, x))
+
+
+def stored_range(tensor: Tensor) -> tuple[int, int]:
+    limits = np.iinfo(tensor.dtype)
+    return _PACKED_RANGES.get(tensor.type_name, (limits.min, limits.max))
+
+
+def _along_axis(parameters: Array, tensor: Tensor) -> Any:
+    assert tensor.quantisation is not None
+    if parameters.size == 1:
+        return parameters[0]
+    return parameters.reshape(-1, *[1] * (len(tensor.shape or ()) - 1 - tensor.quantisation.axis))
+
+
+def centred(stored: Any, tensor: Tensor, dtype: Any = np.int64) -> Any:
+    """The stored integers less their zero point."""
+    if tensor.quantisation is None or not tensor.quantisation.zero_points.any():
+        return stored.astype(dtype)
+    return stored.astype(dtype) - _along_axis(tensor.quantisation.zero_points.astype(dtype), tensor)
+
+
+def dequantise(stored: Any, tensor: Tensor) -> Any:
+    return centred(stored, tensor, np.float32) * _along_axis(tensor.scales, tensor)
+
+
+def quantise(real: Any, tensor: Tensor) -> Any:
+    assert tensor.quantisation is not None
+    steps = round_away(real.astype(np.float32) / _along_axis(tensor.scales, tensor))
+    shifted = steps + _along_axis(tensor.quantisation.zero_points.astype(np.float32), tensor)
+    return np.clip(shifted, *stored_range(tensor)).astype(tensor.dtype)
+
+
+def saturate(steps: Any, tensor: Tensor, activation: str = "NONE") -> Any:
+    """Stores a whole number of the tensor's steps, within its dtype and a fused activation's range."""
+    low, high = stored_range(tensor)
+    bounds = [
+        limit if real is None else min(max(tensor.zero_point + _steps(real, tensor), low), high)
+        for real, limit in zip(clamp_of(activation), (low, high))
+    ]
+    return np.clip(steps + tensor.zero_point, *bounds).astype(tensor.dtype)
+
+
+def _steps(real: float, tensor: Tensor) -> int:
+    return int(round_away(np.float32(real) / tensor.scale))
+
+
+def fixed_point(factor: Any) -> tuple[Array, Array]:
+    """A 31-bit multiplier and a shift, such that `factor` is about `multiplier * 2 ** (shift - 31)`."""
+    fraction, shift = np.frexp(np.asarray(factor, np.float64))
+    multiplier = round_away(np.asarray(fraction * 2**31)).astype(np.int64)
+    carried = multiplier == 2**31
+    multiplier, shift = np.where(carried, 2**30, multiplier), shift.astype(np.int64) + carried
+    vanishes = shift < -31
+    return np.where(vanishes, 0, multiplier), np.where(vanishes, 0, shift)
+
+
+def rescale(x: Any, factor: Any) -> Any:
+    """`x * factor`, for int64 values that fit 32 bits. `factor` is one number, or one per last index."""
+    return multiply(x, *fixed_point(factor))
+
+
+def multiply(x: Any, multiplier: Any, shift: Any) -> Any:
+    """Rounds twice: halves up after the multiplier, then halves away from zero in the shift."""
+    high = (x * (multiplier << np.maximum(shift, 0)) + 2**30) >> 31
+    return shift_right(high, np.maximum(-shift, 0))
+
+
+def shift_right(x: Any, count: Any) -> Any:
+    """Divides by `2 ** count`, rounding halves away from zero."""
+    # `x >> 63` is -1 where x is negative.
+    return (x + ((1 << count) >> 1) + ((x >> 63) & -np.minimum(count, 1))) >> count
+
+
+def rescale_wide(x: Any, factor: Any) -> Any:
+    """`x * factor`, for the 48-bit sums of 16-bit models. The multiplier keeps 15 bits."""
+    multiplier, shift = fixed_point(factor)
+    reduced = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1)
+    return (x * reduced + (1 << (14 - shift))) >> (15 - shift)
+
+
+def quantise_samples(x: Any, axes: tuple[int, ...], asymmetric: bool) -> tuple[Any, Any]:
+    """Dynamic-range quantisation to 8 bits over `axes`: whole steps from zero, as floats, and their size."""
+    if not asymmetric:
+        reach = np.max(np.absolute(x), axes, keepdims=True)
+        reach = np.where(reach == 0, 127, reach)
+        return np.clip(round_away(x * (127 / reach)), -127, 127), reach / 127
+    low = np.minimum(np.min(x, axes, keepdims=True), 0).astype(np.float64)
+    high = np.maximum(np.max(x, axes, keepdims=True), 0).astype(np.float64)
+    exact = np.where(low == high, 1, (high - low) / 255)
+    zero_point = np.clip(round_away(-128 - low / exact), -128, 127).astype(np.float32)
+    scale = exact.astype(np.float32)
+    return np.clip(round_away(zero_point + x * (1 / scale)), -128, 127) - zero_point, scale

@@ -1,0 +1,105 @@
+"""The converter of each builtin, and what a converter is told."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from asyncflow.errors import needs_extra
+from asyncflow.importers.tensorflow import model
+from asyncflow.importers.tensorflow.registry import all_converters
+from asyncflow.importers.tflite.flatbuffer import Damage
+from asyncflow.importers.tflite.model import Operator
+from asyncflow.importers.tflite.tensors import Tensor
+
+if TYPE_CHECKING:
+    from asyncflow.importers.tflite.conversion import Conversion
+
+# (node, *operands) -> a result, or a list or tuple of them. An operand that is left out is None.
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: Operator
+    conversion: Conversion
+    # The subgraph's tensors so far. A recurrent op replaces its state here.
+    values: dict[Tensor, Any]
+
+    @property
+    def options(self) -> SimpleNamespace:
+        return self.operator.options
+
+    @property
+    def output(self) -> Tensor:
+        return self.operator.outputs[0]
+
+    def input(self, index: int) -> Tensor:
+        tensor = self.operator.inputs[index]
+        if tensor is None:
+            raise Damage(f"operand {index} is missing")
+        return tensor
+
+    def custom_options(self) -> Any:
+        """A custom op's options, which are a FlexBuffer."""
+        with needs_extra("tensorflow", "A custom TFLite op"):
+            from flatbuffers import flexbuffers
+        return flexbuffers.Loads(self.operator.custom_options)
+
+
+class Builtin(NamedTuple):
+    convert: Callable[..., Any]
+    takes_stored: bool
+
+
+BUILTINS: dict[str, Builtin] = {}
+INTEGER_FORMS: dict[str, Callable[..., Any]] = {}
+
+
+def builtin(*names: str, stored: bool = False) -> Callable[[Converter], Converter]:
+    """Registers a converter.
+
+    It works on real numbers: quantised operands are dequantised for it, and its results are quantised.
+    With `stored`, it takes and returns the elements as they are stored.
+    """
+
+    def register(convert: Converter) -> Converter:
+        BUILTINS.update(dict.fromkeys(names, Builtin(convert, stored)))
+        return convert
+
+    return register
+
+
+def integer_form(*names: str) -> Callable[[Converter], Converter]:
+    """Registers what a builtin does to stored integers, for when its result is quantised.
+
+    An op needs one if real arithmetic would round otherwise than LiteRT's fixed point does.
+    """
+
+    def register(convert: Converter) -> Converter:
+        INTEGER_FORMS.update(dict.fromkeys(names, convert))
+        return convert
+
+    return register
+
+
+def as_tensorflow(op: str, *operands: Any, **attributes: Any) -> Any:
+    """What the TensorFlow op of that name gives."""
+    converter = all_converters()[op]
+    given = {**attributes, "node": model.Node(op, op, attributes=attributes)}
+    returned = converter.function(
+        *operands, **{name: given[name] for name in converter.keywords if name in given}
+    )
+    return list(returned.values()) if isinstance(returned, dict) else returned
+
+
+def same_as_tensorflow(ops: dict[str, str], stored: bool = False) -> None:
+    """Registers builtins that have no options, and the operands and meaning of a TensorFlow op."""
+
+    def converter(op: str) -> Callable[..., Any]:
+        return lambda node, *operands: as_tensorflow(op, *operands)
+
+    for name, op in ops.items():
+        builtin(name, stored=stored)(converter(op))
