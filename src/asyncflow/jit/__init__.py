@@ -1,28 +1,16 @@
-"""Compiles runs of ops to native code. LLVM is loaded when the first cluster runs."""
+"""Compiles runs of ops to native code. LLVM is loaded when the first cluster runs.
 
-from collections.abc import Callable, Sequence, Set
-from typing import Any
+`partition` picks the ops, `lowering` turns them into views and nodes, and `fusion` groups the nodes.
+`launches` describes each group's kernel, which `kernels` generates and `native` compiles. `programs` ties the
+launches together for the register machine in `native.machine`.
+"""
 
-from asyncflow.ir import Array, Graph, Op, Value
+from asyncflow.ir import Graph
+from asyncflow.jit.clusters import Cluster
+from asyncflow.jit.partition import fuse
 
 __all__ = ["Cluster", "fuse", "prepare"]
 
 
-class Cluster:
-    ops: tuple[Op, ...]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-
-    def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Array] | None:
-        return None
-
-    def describe(self) -> list[str]:
-        return []
-
-
 def prepare(graph: Graph) -> Graph:
     return graph
-
-
-def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | Cluster]:
-    return list(ops)

@@ -1,0 +1,120 @@
+"""`exp`, `log`, `tanh` and `erf` for vectors. A lane's result doesn't depend on the vector's width.
+
+The float32 coefficients are minimax fits for relative error; the float64 ones are Taylor series.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from asyncflow.ir import DType
+from asyncflow.jit.native.values import FLOAT32, Val
+
+# (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2, by item size.
+_EXP = {
+    4: [0.499999934, 0.166665205, 0.0416683899, 0.00836873597, 0.00138145594],
+    8: [1 / math.factorial(n) for n in range(2, 14)],
+}
+# ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+# Numerator and denominator in x², and the |x| from which the function rounds to 1.
+_TANH = (
+    [1.0, 0.133839802, 0.00349899595, 2.06612607e-05, 1.34198198e-08],
+    [1.0, 0.467173016, 0.0258902059, 0.000329103817, 7.80472839e-07],
+    9.0,
+)
+_ERF = (
+    [1.12837917, 0.189160427, 0.0526018157, 0.00371657769, 0.000284564235, 2.07041004e-06],
+    [1.0, 0.500972033, 0.113610122, 0.0148710517, 0.0011520607, 3.82844195e-05],
+    3.9,
+)
+
+
+def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def _layout(x: Val) -> tuple[DType, int, int]:
+    """The integer type of the same width, the bits of the fraction, and the exponent's bias."""
+    info = np.finfo(x.dtype)
+    return np.dtype(f"u{x.dtype.itemsize}"), int(info.nmant), int(info.maxexp) - 1
+
+
+def _reduce_exponent(x: Val, offset: int) -> tuple[Val, Val]:
+    """`r`, and `n + offset` in the low bits of an integer, where `x = n ln(2) + r`."""
+    bits, fraction, _ = _layout(x)
+    high, low = _LN2[x.dtype.itemsize]
+    rounder = 1.5 * 2**fraction + offset  # Adding this leaves no bits for a fraction.
+    shifted = x.times_plus(1 / math.log(2), rounder)
+    n = shifted - rounder
+    return n.times_plus(-low, n.times_plus(-high, x)), shifted.viewed(bits)
+
+
+def exp(x: Val) -> Val:
+    _, fraction, bias = _layout(x)
+    x = x.at_least(-2 * bias * math.log(2)).at_most((bias + 2) * math.log(2))
+    r, exponent = _reduce_exponent(x, 2 * bias)
+    # 2ⁿ in two factors, so that results overflow and become subnormal just where they should.
+    half = exponent >> 1
+    first, second = ((part << fraction).viewed(x.dtype) for part in (half, exponent - half))
+    return _polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]]) * first * second
+
+
+def log(x: Val) -> Val:
+    bits, fraction, bias = _layout(x)
+    subnormal = x < float(np.finfo(x.dtype).smallest_normal)
+    pattern = subnormal.choose(x * 2.0**fraction, x).viewed(bits)
+    # x = 2ⁿ (1 + f), with 1 + f between √½ and √2.
+    root_half = int(np.array(math.sqrt(0.5), x.dtype).view(bits))
+    pattern += (bias << fraction) - root_half
+    n = (pattern >> fraction).to(np.dtype(np.int32)).to(x.dtype) - subnormal.choose(
+        x.like(bias + fraction), bias
+    )
+    f = ((pattern & (2**fraction - 1)) + root_half).viewed(x.dtype) - 1
+    # log(1 + f) = 2 atanh(s) = f - s (f - rest).
+    s = f / (f + 2)
+    terms = 4 if x.dtype == FLOAT32 else 10
+    rest = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(terms)])
+    high, low = _LN2[x.dtype.itemsize]
+    result = n.times_plus(high, f - s.times_plus(f - rest, n * -low))
+    special = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def _odd_rational(x: Val, above: Sequence[float], below: Sequence[float], limit: float) -> Val:
+    """A function that levels off at ±1, which it reaches exactly and never passes."""
+    size = x.intrinsic("fabs")
+    square = size * size
+    ratio = size * _polynomial(square, above) / _polynomial(square, below)
+    return (size >= limit).choose(1, ratio.at_most(1)).intrinsic("copysign", x)
+
+
+def tanh(x: Val) -> Val:
+    if x.dtype == FLOAT32:
+        return _odd_rational(x, *_TANH)
+    _, fraction, bias = _layout(x)
+    r, exponent = _reduce_exponent(x.intrinsic("fabs").at_most(20) * 2, bias)
+    scale = (exponent << fraction).viewed(x.dtype)
+    expm1 = scale.times_plus((r * r).times_plus(_polynomial(r, _EXP[8]), r), scale - 1)
+    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+
+
+def erf(x: Val) -> Val:
+    return _odd_rational(x, *_ERF) if x.dtype == FLOAT32 else from_c_library("erf", x)
+
+
+def from_c_library(name: str, *operands: Val) -> Val:
+    """Calls the function for one lane after another."""
+    f, dtype, lanes = operands[0].function, operands[0].dtype, max(operand.lanes for operand in operands)
+    places = [f.array(lanes, dtype) for _ in operands]
+    for place, operand in zip(places, operands):
+        place.store(operand.spread(lanes))
+    with f.loop(0, lanes) as lane:
+        places[0][lane] = f.call(
+            name + "f" * (dtype == FLOAT32), *(place[lane] for place in places), returns=dtype
+        )
+    return places[0].load(lanes)

@@ -1,0 +1,112 @@
+"""The inner loops of every matrix product and convolution, compiled once for each dtype.
+
+The right-hand matrix comes in panels: strips one tile wide, each stored row after row. Every element of the
+result is summed in the same order, whatever tile it falls in.
+"""
+
+from typing import NamedTuple
+
+from asyncflow.ir import DType
+from asyncflow.jit.native.emit import ENTRY, Function, Module
+from asyncflow.jit.native.values import INT16, INT32, Pointer, Val
+from asyncflow.jit.target import Target
+
+# The most columns in one call, and the distance between rows of its result.
+MAX_COLUMNS = 256
+# A longer sum is added up in blocks, which bounds its rounding error.
+DEPTH_BLOCK = 1024
+UNROLL = 4
+# Sums in flight that hide a multiply-add's latency: four cycles on each of two units.
+MIN_SUMS = 8
+
+
+def panel_width(target: Target, dtype: DType) -> int:
+    return target.tile_vectors * target.vector_bytes // dtype.itemsize
+
+
+class Tiles(NamedTuple):
+    """`entry(height, rows, offsets, segments, depth, panels, count, result, ahead, pace)`.
+
+    Multiplies `height` rows by `count` panels. `rows` holds each row's address; a row is `segments` runs of
+    `depth` elements, which start at `offsets`. Meanwhile it prefetches from `ahead`, `pace` bytes a step.
+    With int32, an element of either operand is a pair of int16.
+    """
+
+    dtype: DType
+
+    def emit(self, module: Module) -> None:
+        f = module.function(ENTRY, 10)
+        count = f.parameters[6]
+        for height in f.cases(f.parameters[0], range(1, f.target.tile_rows + 1)):
+            # A low tile spans several panels.
+            abreast = -(-MIN_SUMS // (height * f.target.tile_vectors)) if height < 3 else 1
+            grouped = count - count % abreast
+            with f.loop(0, grouped, abreast) as panel:
+                _tile(f, self.dtype, height, panel, abreast)
+            if abreast > 1:
+                with f.loop(grouped, count) as panel:
+                    _tile(f, self.dtype, height, panel, 1)
+
+
+def _tile(f: Function, dtype: DType, height: int, panel: Val, abreast: int) -> None:
+    _, rows, offsets, segments, depth, panels, _, result, ahead, pace = f.parameters
+    lanes, width = f.target.vector_bytes // dtype.itemsize, panel_width(f.target, dtype)
+    steps = segments * depth
+    vectors = [(side, at) for side in range(abreast) for at in range(0, width, lanes)]
+    upcoming = f.variable(ahead + panel * steps * pace)
+    unroll = UNROLL if abreast == 1 and height > 2 else 1
+
+    with f.loop(0, depth, DEPTH_BLOCK) as first:
+        length = (depth - first).at_most(DEPTH_BLOCK)
+        sums = [[f.variable(f.literal(0, dtype, lanes)) for _ in vectors] for _ in range(height)]
+
+        def step(left: list[Pointer], right: Pointer, k: Val, extra: int) -> None:
+            columns = [
+                (right + (steps * (side * width)) + (extra * width + at)).load(lanes) for side, at in vectors
+            ]
+            for row, own in zip(left, sums):
+                factor = (row + k)[extra].spread(lanes)
+                for column, total in zip(columns, own):
+                    total.value = _multiply_add(factor, column, total.value)
+
+        with f.loop(0, segments) as segment:
+            left = [
+                rows.pointer()[row].pointer(dtype) + (offsets.pointer()[segment] + first)
+                for row in range(height)
+            ]
+            right = panels.pointer(dtype) + (panel * steps + segment * depth + first) * width
+            whole = length & -unroll
+            with f.loop(0, whole, unroll) as k:
+                for extra in range(unroll):
+                    if unroll > 1 and extra % 2 == 0:
+                        upcoming.value.pointer().prefetch()
+                        upcoming.value += pace * 2
+                    step(left, right + k * width, k, extra)
+            if unroll > 1:
+                with f.loop(whole, length) as k:
+                    step(left, right + k * width, k, 0)
+
+        corner = result.pointer(dtype) + panel * width
+        places = [
+            (corner + (row * MAX_COLUMNS + side * width + at), total)
+            for row, own in enumerate(sums)
+            for (side, at), total in zip(vectors, own)
+        ]
+        with f.when(first > 0):
+            for place, total in places:
+                total.value += place.load(lanes)
+        for place, total in places:
+            place.store(total.value)
+
+
+def _multiply_add(a: Val, b: Val, total: Val) -> Val:
+    if a.dtype != INT32:
+        return a.times_plus(b, total)
+    f = a.function
+    for lanes, feature, name in [(16, "avx512bw", "avx512.pmaddw.d.512"), (8, "avx2", "avx2.pmadd.wd")]:
+        if a.lanes == lanes and f.target.has(feature):
+            # Where there is VNNI, LLVM merges this and the sum into one instruction.
+            return total + f.call(
+                f"llvm.x86.{name}", a.viewed(INT16), b.viewed(INT16), returns=INT32, lanes=lanes
+            )
+    return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)

@@ -1,0 +1,261 @@
+"""Turns a group of nodes into a kernel's recipe, its arguments, and its division into tasks."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from asyncflow.ir import INT64, Dim, Size
+from asyncflow.jit.arena import aligned
+from asyncflow.jit.assembler import Address, Amount, Assembler, Declined, ceil_divide, larger, smaller
+from asyncflow.jit.fusion import Group
+from asyncflow.jit.kernels.arithmetic import OPERATIONS
+from asyncflow.jit.kernels.body import ROW_SLACK
+from asyncflow.jit.kernels.products import ProductKernel
+from asyncflow.jit.kernels.rows import Pieces, RowKernel
+from asyncflow.jit.kernels.scalar_loops import Carried, ScalarLoopKernel
+from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
+from asyncflow.jit.kernels.tiles import MAX_COLUMNS, Tiles, panel_width
+from asyncflow.jit.memory import Packer
+from asyncflow.jit.native import compiler
+from asyncflow.jit.nodes import Literal, Node, Source
+from asyncflow.jit.target import Target
+from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, runs_of, strides_of
+
+# The work of one task of a row kernel: a few microseconds.
+TASK_WORK = 32768
+PIECE_COLUMNS = 4096
+# The panels that a task multiplies by, and those that it prefetches, should fit the second-level cache.
+GROUP_BYTES = 96 * 1024
+# The rows of a task. Panels that the task must pack first need more rows to repay that.
+BLOCK_ROWS = 192
+BLOCK_ROWS_WHEN_PACKING = 512
+# Enough tasks for threads to end at about the same time.
+TASKS_PER_THREAD = 4
+# About a fifth of a millisecond of scalar arithmetic.
+SCALAR_LOOP_WORK = 200_000
+
+
+class Launch(NamedTuple):
+    recipe: compiler.Recipe
+    arguments: list[Address]
+    tasks: Amount
+    work: Amount
+    scratch_bytes: Amount = 0
+
+
+class Site(NamedTuple):
+    """What the launches of one program share."""
+
+    assembler: Assembler
+    address_of: Callable[[Buffer], Address]
+    target: Target
+    threads: int
+    packer: Packer
+    # Objects whose addresses the program holds.
+    owned: list[object]
+
+
+class LaunchBuilder:
+    def __init__(self, site: Site, group: Group) -> None:
+        self.site, self.group, self.size = site, group, site.assembler.size
+        self.arguments: list[Address] = []
+        self._slots: dict[object, Argument] = {}
+        self._terms: dict[Term, int] = {}
+        self._computed: dict[Buffer | None, int] = {}
+        self.element_work: Amount = 0
+        for node in group.nodes:
+            self._add(node)
+        self.terms = tuple(self._terms)
+
+    def argument(self, value: Address | Amount) -> Argument:
+        self.arguments.append(value if isinstance(value, Address) else Address(value))
+        return Argument(len(self.arguments) - 1)
+
+    def number(self, size: Size) -> Number:
+        if not isinstance(size, Dim):
+            if abs(size) >= 2**62:
+                raise Declined("a size is too large")
+            return int(size)
+        if size not in self._slots:
+            self._slots[size] = self.argument(self.size(size))
+        return self._slots[size]
+
+    def start(self, view: View) -> Argument:
+        key = view.buffer, view.offset, view.dtype
+        if key not in self._slots:
+            offset = self.size(view.offset)
+            self._slots[key] = self.argument(
+                offset
+                if view.buffer is None
+                else self.site.address_of(view.buffer).moved(offset * view.dtype.itemsize)
+            )
+        return self._slots[key]
+
+    def access(self, view: View, rank: int, columns: Size) -> Access:
+        """Splits the first `rank` axes of a view into rows and columns."""
+        runs = list(runs_of(view.shape[:rank], view.strides[:rank]))
+        step: Size = 0
+        if columns != 1:
+            size, step = runs.pop()
+            rest = exact_quotient(size, columns)
+            if rest is None:
+                raise Declined("a row is not evenly spaced")
+            if rest != 1:
+                runs.append((rest, step * columns))
+        if all(stride == 0 for _, stride in runs):
+            runs = []
+        rows = tuple(
+            (self.number(size) if at else 0, self.number(stride)) for at, (size, stride) in enumerate(runs)
+        )
+        window = tuple(map(self.number, view.strides[rank:]))
+        return Access(self.start(view), view.dtype, rows, self.number(step), window)
+
+    def _term(self, term: Term) -> int:
+        return self._terms.setdefault(term, len(self._terms))
+
+    def _source(self, source: Source, columns: Size) -> int:
+        if isinstance(source, Literal):
+            return self._term(Term("literal", source.dtype, detail=source.data))
+        if source.buffer in self._computed:
+            return self._computed[source.buffer]
+        access = self.access(source, len(source.shape), columns)
+        self.element_work += 1 if access.step in (0, 1) else 8
+        return self._term(
+            Term("position" if source.buffer is None else "load", source.dtype, accesses=(access,))
+        )
+
+    def _add(self, node: Node) -> None:
+        per_row, dtype, rank = node in self.group.per_row, node.target.dtype, len(node.shape)
+        columns = 1 if per_row and node.op != "reduce" else self.group.columns
+        operands = tuple(self._source(source, columns) for source in node.sources)
+        if node.op == "copy":
+            (result,) = operands
+        elif node.op == "pick":
+            result = self._pick(node.arrays[0], rank, operands, columns)
+        elif node.op == "fold":
+            window = node.arrays[0].shape[rank:]
+            accesses = tuple(self.access(array, rank, columns) for array in node.arrays)
+            result = self._term(
+                Term("fold", dtype, (), accesses, tuple(map(self.number, window)), node.combine)
+            )
+            self.element_work += self.size(count_of(window))
+        else:
+            result = self._term(Term(node.op, dtype, operands, detail=node.combine))
+            self.element_work += OPERATIONS[node.op].work if node.op in OPERATIONS and not per_row else 1
+        if node.target.is_whole:
+            self._computed[node.written] = result
+        if node.written in self.group.stored:
+            access = self.access(node.target, len(node.target.shape), 1 if per_row else columns)
+            self._term(Term("store_row" if per_row else "store", dtype, (result,), (access,)))
+            self.element_work += 1
+
+    def _pick(self, table: View, rank: int, indices: Sequence[int], columns: Size) -> int:
+        offset = None
+        for index, size, stride in zip(indices, table.shape[rank:], table.strides[rank:]):
+            part = self._term(Term("index", INT64, (index,), sizes=(self.number(size), self.number(stride))))
+            offset = part if offset is None else self._term(Term("add", INT64, (offset, part)))
+        assert offset is not None
+        self.element_work += 4
+        return self._term(
+            Term("pick", table.dtype, (offset,), (self.access(table.axes(range(rank)), rank, columns),))
+        )
+
+    def launch(self) -> Launch:
+        product = next((node for node in self.group.nodes if node.op == "product"), None)
+        return self._rows() if product is None else self._product(product)
+
+    def _rows(self) -> Launch:
+        group = self.group
+        count = exact_quotient(group.count, group.columns) if group.rows is None else group.rows
+        if count is None:
+            raise Declined("a row is not evenly spaced")
+        rows, columns = self.size(count), self.size(group.columns)
+        pieces: Amount = 1
+        cut = None
+        if not group.per_row and (not isinstance(columns, int) or columns > PIECE_COLUMNS):
+            pieces = ceil_divide(columns, PIECE_COLUMNS)
+            cut = Pieces(self.argument(pieces), PIECE_COLUMNS)
+        row_work = (columns + 8) * larger(self.element_work, 1)
+        rows_per_task = larger(TASK_WORK // row_work, 1)
+        row_bytes = sum(self.terms[at].dtype.itemsize for at in schedule(self.terms).kept)
+        shape = self.number(group.columns), self.argument(rows), self.argument(rows_per_task)
+        return Launch(
+            RowKernel(len(self.arguments), self.terms, *shape, cut),
+            self.arguments,
+            tasks=ceil_divide(rows, rows_per_task) * pieces,
+            work=rows * row_work,
+            scratch_bytes=aligned((columns + ROW_SLACK) * row_bytes) if row_bytes else 0,
+        )
+
+    def _product(self, node: Node) -> Launch:
+        site, (left, right) = self.site, node.arrays
+        stack, rank, width = len(right.shape) - 2, len(node.shape) - 1, panel_width(site.target, left.dtype)
+        segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
+        run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
+        left = left.laid_out(
+            (*left.shape[:rank], *(size for size, _ in segments)),
+            (*left.strides[:rank], *(stride for _, stride in segments)),
+        )
+        panels = self._panels(right, width, in_pairs=left.dtype.kind == "i")
+        if panels is None:
+            matrix = self.access(right.axes([*range(stack), stack]), stack, 1)
+            right_access = matrix._replace(step=self.number(right.strides[-1]))
+        else:
+            right_access = self.access(panels, stack, 1)
+
+        matrices, height = self.size(count_of(node.shape[:stack])), self.size(count_of(node.shape[stack:-1]))
+        columns, depth = self.size(node.shape[-1]), self.size(run * count_of(left.shape[rank:]))
+        panel_bytes, panel_count = depth * (width * left.dtype.itemsize), ceil_divide(columns, width)
+        # Tiles of one row work on four panels at a time.
+        fewest = larger(1, 5 + -1 * smaller(height, 4) * smaller(height, 4))
+        per_group = smaller(larger(GROUP_BYTES // panel_bytes, fewest), MAX_COLUMNS // width)
+        groups = ceil_divide(panel_count, per_group)
+        blocks = ceil_divide(height, BLOCK_ROWS_WHEN_PACKING if panels is None else BLOCK_ROWS)
+        if site.threads > 1:
+            wanted = ceil_divide(site.threads * TASKS_PER_THREAD, larger(matrices, 1))
+            groups = larger(
+                groups, smaller(ceil_divide(wanted, larger(blocks, 1)), panel_count // larger(fewest, 2))
+            )
+            most_blocks = height // (4 * site.target.tile_rows)
+            blocks = larger(blocks, smaller(ceil_divide(wanted, larger(groups, 1)), most_blocks))
+
+        tiles = compiler.load(Tiles(left.dtype), site.target)
+        site.owned.append(tiles)
+        parts = (
+            *(self.number(node.shape[-1]), self.argument(tiles.address), self.access(left, rank, 1)),
+            *(tuple(int(size) for size, _ in segments), self.number(run), right_access),  # type: ignore[arg-type]
+            *(self.argument(height), self.argument(blocks), self.argument(groups)),
+        )
+        return Launch(
+            ProductKernel(len(self.arguments), self.terms, *parts),  # type: ignore[arg-type]
+            self.arguments,
+            tasks=matrices * blocks * groups,
+            # With few rows, the time goes into reading the weights.
+            work=matrices * (height + 3) * columns * (depth // 2 + self.element_work),
+            scratch_bytes=aligned(panel_bytes * per_group) if panels is None else 0,
+        )
+
+    def _panels(self, right: View, width: int, in_pairs: bool) -> View | None:
+        """Where each matrix of a constant stack starts, once it is packed."""
+        stack = right.shape[:-2]
+        distinct = [1 if stride == 0 else size for size, stride in zip(stack, right.strides)]
+        own = right.laid_out((*distinct, *right.shape[-2:]), right.strides)
+        assert own.buffer is not None
+        if own.buffer.constant is None or any(
+            isinstance(size, Dim) for size in (*own.shape, *own.strides, own.offset)
+        ):
+            return None
+        panels = self.site.packer.panels(own, width, in_pairs)
+        self.site.owned.append(panels)
+        packed = panels.packed
+        strides = [0 if size == 1 else stride for size, stride in zip(distinct, strides_of(packed.shape))]
+        return View(Buffer(packed.dtype, packed.size, packed), packed.dtype, stack, tuple(strides))
+
+    def scalar_loop(self, flag: View, state: Sequence[tuple[View, View]]) -> Launch:
+        carried = tuple(
+            Carried(before.dtype, self.start(before), self.start(after)) for before, after in state
+        )
+        flag_address = self.start(flag)
+        assert isinstance(self.element_work, int)
+        steps = max(SCALAR_LOOP_WORK // self.element_work, 1)
+        recipe = ScalarLoopKernel(len(self.arguments), self.terms, flag_address, carried, steps)
+        return Launch(recipe, self.arguments, tasks=1, work=SCALAR_LOOP_WORK // 20)

@@ -1,0 +1,1 @@
+"""What stands between generated code and the machine: LLVM, the cache, the thread pool."""

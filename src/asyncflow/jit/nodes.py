@@ -1,0 +1,53 @@
+"""The loops that ops are lowered to, before they are fused."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from asyncflow.ir import DType, Shape
+from asyncflow.jit.views import Buffer, View
+
+
+class Literal(NamedTuple):
+    """A scalar that is built into the kernel, where knowing it gives better code."""
+
+    dtype: DType
+    data: bytes
+
+
+Source: TypeAlias = View | Literal
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Computes an element of `target` at each index of `shape`.
+
+    `op` is an elementwise op's name, or `copy`, or one of these (see `kernels.terms.Term`):
+
+    - `reduce` combines the last axis of `shape`, which `target` lacks.
+    - `fold` combines the further axes of its `arrays`.
+    - `pick` indexes the further axes of its one array by its sources.
+    - `product` multiplies `arrays` of shapes `[*stack, *rows, *depth]` and `[*stack, depth, columns]`.
+    - `require` fails where its source is false.
+    """
+
+    op: str
+    shape: Shape
+    target: View
+    # Read at the same index, and so they may come straight from a register.
+    sources: tuple[Source, ...] = ()
+    # Read at other indices too, and so they must be in memory.
+    arrays: tuple[View, ...] = ()
+    combine: str = ""
+
+    @property
+    def can_fail(self) -> bool:
+        return self.op in ("pick", "require")
+
+    @property
+    def views(self) -> list[View]:
+        return [*(source for source in self.sources if isinstance(source, View)), *self.arrays]
+
+    @property
+    def written(self) -> Buffer:
+        assert self.target.buffer is not None
+        return self.target.buffer

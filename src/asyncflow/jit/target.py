@@ -1,0 +1,65 @@
+"""The processor that code is made for, and the vector and tile sizes that follow from its features."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str  # In LLVM's form: "+avx2,-avx512f".
+    vector_bytes: int
+    # A matrix product keeps this many rows by this many vectors of sums in registers.
+    tile_rows: int
+    tile_vectors: int
+    has_fma: bool
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in self.features + ","
+
+
+def target_for(triple: str, cpu: str, features: str) -> Target:
+    plain = Target(triple, cpu, features, vector_bytes=16, tile_rows=6, tile_vectors=2, has_fma=False)
+    if not plain.is_x86:
+        return plain._replace(tile_vectors=4, has_fma=True)  # NEON has 32 registers.
+    if plain.has("avx512f") and plain.has("avx512bw"):
+        # More rows would fit the vector registers, but their addresses wouldn't fit the others.
+        return plain._replace(vector_bytes=64, tile_rows=8, has_fma=True)
+    return plain._replace(vector_bytes=32 if plain.has("avx2") else 16, has_fma=plain.has("fma"))
+
+
+@cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm  # Takes a tenth of a second.
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""  # LLVM can't tell on some systems; the processor's name then implies them.
+    return target_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+_override: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def current_target() -> Target:
+    return _override.get() or host_target()
+
+
+@contextmanager
+def targeting(target: Target) -> Iterator[None]:
+    """Clusters that first run inside this block are compiled for `target`, which the host must support."""
+    token = _override.set(target)
+    try:
+        yield
+    finally:
+        _override.reset(token)

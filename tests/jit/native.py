@@ -1,0 +1,180 @@
+"""Runs a function's ops as native code alone, between guard pages, and compares with the NumPy kernels."""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+import asyncflow as af
+from asyncflow.ir import Op
+from asyncflow.jit import memory
+from asyncflow.jit.assembler import Assembler
+from asyncflow.jit.clusters import LoopCluster
+from asyncflow.jit.lowering.context import arrays as arrays_of
+from asyncflow.jit.native.instructions import Instruction
+from asyncflow.jit.partition import fuse
+from asyncflow.jit.target import host_target, target_for
+from asyncflow.ops.registry import definition_of
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def runnable_targets():
+    """The host, and every other vector width and tile shape that it can execute."""
+    host = host_target()
+    # LLVM splits these vectors into the host's own, so the indexing for wide tiles runs anywhere.
+    targets = {
+        "host": host,
+        "avx512-tiles": host._replace(vector_bytes=64, tile_rows=8, tile_vectors=2),
+        "neon-tiles": host._replace(vector_bytes=16, tile_rows=6, tile_vectors=4),
+    }
+    if host.is_x86:
+        targets["sse2"] = target_for(host.triple, "x86-64", "")
+    if host.has("avx512f"):
+        targets["avx2"] = target_for(host.triple, "haswell", "+avx2,+fma")
+    return targets
+
+
+def guarded(array, at_end=True):
+    """A copy that ends, or starts, right at a page that may not be touched."""
+    array, page = np.asarray(array), mmap.PAGESIZE
+    inner = -(-array.nbytes // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for fence in (0, inner + page):
+        assert _libc.mprotect(pages.ctypes.data + fence, page, 0) == 0
+    start = page + (inner - array.nbytes if at_end else 0)
+    copy = np.ndarray(array.shape, array.dtype, pages, start)
+    copy[...] = array
+    return copy
+
+
+@contextmanager
+def _outputs_as_inputs():
+    """Programs compiled here write into arrays that the caller appends to the inputs."""
+
+    def output(assembler, dtype, shape):
+        address, sizes = assembler.input(dtype, len(shape))
+        for size, wanted in zip(sizes, shape):
+            assembler.require(Instruction.REQUIRE_EQUAL, size, wanted)
+        return address
+
+    with mock.patch.object(Assembler, "output", output):
+        yield
+
+
+def _guarded_arena(size):
+    return guarded(np.full(size, 0xFF, np.uint8))
+
+
+class Native:
+    """A function traced for these specs. Only ops named in `on_numpy`, and free views, may stay on NumPy."""
+
+    FREE = frozenset(
+        ["reshape", "transpose", "slice", "squeeze", "expand_dims", "broadcast_to", "dim", "shape", "join"]
+    )
+
+    def __init__(self, function, *specs, threads=2, on_numpy=()):
+        self.reference = af.function(function, jit=False).trace(*specs)
+        self.graph = self.reference._compiled[0].executable.lowered
+        self.threads = threads
+        self.steps = self._fused()
+        self.clusters = [step for step in self.steps if not isinstance(step, Op)]
+        left = {step.name for step in self.steps if isinstance(step, Op) and step.results[0].sizes is None}
+        assert self.clusters and left <= self.FREE | set(on_numpy), left
+        self._fenced_steps = None
+
+    def _fused(self):
+        ops = [op for op in self.graph.ops if op.name != "constant"]
+        with mock.patch("asyncflow.jit.partition._AS_GOOD_ALONE", ()):
+            return fuse(ops, set(self.graph.results), self.threads)
+
+    @property
+    def kernels(self):
+        return [line for cluster in self.clusters for line in cluster.describe()]
+
+    def __call__(self, *arrays, poll=lambda: None):
+        """The results, or None if a cluster declined."""
+        values = self._values(arrays, poll)
+        return values and [values.get(result, result.constant) for result in arrays_of(self.graph.results)]
+
+    def _values(self, arrays, poll):
+        values = dict(zip(self.graph.parameters, arrays))
+        for step in self.steps:
+            inputs = [values.get(value, value.constant) for value in step.inputs]
+            if isinstance(step, Op):
+                values[step.result] = definition_of(step).compute(
+                    inputs[: len(step.operands)], step.attributes
+                )
+            elif (results := step.run(inputs, poll)) is None:
+                return None
+            else:
+                values.update(zip(step.outputs, results))
+        return values
+
+    def check(self, *arrays, tolerance=1e-5):
+        """Compares with NumPy. Returns the results."""
+        expected = self.reference(*arrays)
+        expected = list(expected) if isinstance(expected, tuple | list) else [expected]
+        results = self(*arrays)
+        assert results is not None, self.kernels
+        for result, wanted in zip(results, expected, strict=True):
+            assert_close(result, wanted, tolerance)
+        return results
+
+    def check_between_guards(self, *arrays, tolerance=1e-5):
+        """Also runs with every input, output and arena against a guard page, and demands the same bits."""
+        results = self.check(*arrays, tolerance=tolerance)
+        values = self._values(arrays, lambda: None)
+        if self._fenced_steps is None:
+            self._fenced_steps = [step for step in self._fused() if not isinstance(step, Op | LoopCluster)]
+        for cluster in self._fenced_steps:
+            for at_end in (True, False):
+                inputs = [guarded(values[value], at_end) for value in arrays_of(cluster.inputs)]
+                outputs = [
+                    guarded(np.zeros_like(values[value]), at_end) for value in arrays_of(cluster.outputs)
+                ]
+                with (
+                    _outputs_as_inputs(),
+                    mock.patch.multiple(memory, borrow_arena=_guarded_arena, return_arena=lambda arena: None),
+                ):
+                    assert cluster.run(inputs + outputs, lambda: None) is not None
+                for output, value in zip(outputs, cluster.outputs):
+                    assert output.tobytes() == values[value].tobytes()
+        return results
+
+
+def assert_close(result, wanted, tolerance):
+    wanted = np.asarray(wanted)
+    assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+    if wanted.dtype.kind != "f" or tolerance == 0:
+        np.testing.assert_array_equal(result, wanted)
+    else:
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance * scale)
+
+
+def spec(*shape, dtype="float32"):
+    return af.Spec(shape, dtype)
+
+
+def spec_of(array):
+    return af.Spec(array.shape, array.dtype)
+
+
+def random(*shape, dtype="float32", seed=0):
+    generator = np.random.default_rng([seed, *shape])
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(generator.standard_normal(shape), dtype)
+    return np.asarray(generator.integers(-100, 100, shape)).astype(dtype)
+
+
+def check(function, *arrays, tolerance=1e-5, on_numpy=()):
+    """Checks a function with its sizes fixed, and with them all left to run time."""
+    Native(function, *map(spec_of, arrays), on_numpy=on_numpy).check_between_guards(
+        *arrays, tolerance=tolerance
+    )
+    free = [af.Spec([size if size == 1 else f"n{size}" for size in a.shape], a.dtype) for a in arrays]
+    Native(function, *free, on_numpy=on_numpy).check_between_guards(*arrays, tolerance=tolerance)

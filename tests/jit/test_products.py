@@ -1,0 +1,157 @@
+"""Matrix products, convolution and pooling."""
+
+import numpy as np
+import pytest
+
+from asyncflow import ops
+from tests.jit.native import Native, check, random, spec, spec_of
+
+# Either side of every tile's height and width.
+HEIGHTS = [0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 193]
+WIDTHS = [1, 2, 7, 15, 16, 17, 31, 32, 33, 65, 257]
+
+
+@pytest.mark.parametrize("columns", [3, 16, 33, 300])
+def test_constant_weights_with_an_epilogue_at_every_height(target, columns):
+    weights, bias = random(37, columns), random(columns)
+    native = Native(
+        lambda x, skip: np.maximum(x @ weights + bias, 0) + skip, spec("m", 37), spec("m", columns)
+    )
+    assert len(native.kernels) == 1
+    for rows in HEIGHTS:
+        native.check_between_guards(random(rows, 37), random(rows, columns))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_two_run_time_operands_at_awkward_sizes(target, transposed):
+    right = spec("n", "k") if transposed else spec("k", "n")
+    native = Native(lambda a, b: a @ (b.T if transposed else b), spec("m", "k"), right)
+    for rows, depth, columns in zip(
+        HEIGHTS * 2, [1, 3, 4, 5, 8, 9, 17, 1025] * 3, [*WIDTHS, 0, *WIDTHS[::-1]]
+    ):
+        b = random(columns, depth) if transposed else random(depth, columns)
+        native.check_between_guards(random(rows, depth), b)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((2, 3, 5, 7), (2, 3, 7, 9)), ((2, 1, 5, 7), (3, 7, 9)), ((5, 7), (2, 7, 9)), ((3, 5, 7), (7, 1))],
+)
+def test_stacks_broadcast(left, right):
+    check(lambda a, b: a @ b, random(*left), random(*right))
+    weights = random(*right)
+    check(lambda x: x @ weights, random(*left))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32", "int64", "uint8"])
+def test_other_dtypes(dtype):
+    check(lambda a, b: a.T @ b + 1, random(19, 7, dtype=dtype), random(19, 21, dtype=dtype), tolerance=1e-12)
+
+
+def test_eight_bit_operands_are_multiplied_exactly_in_pairs(target):
+    weights = np.random.default_rng(0).integers(-255, 256, (70, 45)).astype(np.int32)
+    native = Native(
+        lambda x, zero: (x.astype(np.int32) - zero.astype(np.int32)) @ weights,
+        spec("m", 70, dtype="uint8"),
+        spec(dtype="uint8"),
+    )
+    assert "product" in native.kernels[-1]
+    for rows in (1, 2, 7):
+        native.check_between_guards(random(rows, 70, dtype="uint8"), np.array(255, np.uint8))
+
+
+def test_wide_integers_are_not_narrowed():
+    weights = np.full((4, 9), 40000, np.int32)
+    check(lambda x: x.astype(np.int32) @ weights, random(3, 4, dtype="int8"))
+    check(lambda x: x @ (weights // 1000), np.full((3, 4), 70000, np.int32))
+
+
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
+    weights, x = random(1100, 130), random(200, 1100)
+    (whole,) = Native(lambda x: np.tanh(x @ weights), spec("m", 1100), threads=5)(x)
+    alone = Native(lambda x, w: np.tanh(x @ w), spec("m", 1100), spec_of(weights), threads=1)
+    for rows in (1, 2, 7, 200):
+        np.testing.assert_array_equal(alone(x[:rows], weights)[0], whole[:rows])
+
+
+def test_a_long_inner_sum_stays_accurate():
+    a, b = np.full((2, 300_000), 0.1, np.float32), np.ones((300_000, 2), np.float32)
+    (result,) = Native(lambda a, b: a @ b, spec_of(a), spec_of(b))(a, b)
+    np.testing.assert_allclose(result, 30000, rtol=2e-5)
+
+
+def test_attention_needs_no_copy_for_its_transposes():
+    def attention(q, k, v, mask):
+        q, k, v = (x.reshape(x.shape[0], x.shape[1], 3, 8).transpose(0, 2, 1, 3) for x in (q, k, v))
+        scores = q @ k.transpose(0, 1, 3, 2) / 3 + mask[:, None, None, :]
+        powers = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed = (powers / powers.sum(-1, keepdims=True)) @ v
+        return mixed.transpose(0, 2, 1, 3).reshape(mask.shape[0], mask.shape[1], 24)
+
+    native = Native(attention, *[spec("b", "s", 24)] * 3, spec("b", "s"))
+    assert len(native.kernels) <= 3
+    for batch, length in [(1, 1), (2, 17), (3, 64), (1, 301)]:
+        native.check_between_guards(
+            *(random(batch, length, 24, seed=n) for n in range(3)), random(batch, length)
+        )
+
+
+CONVOLUTIONS = {
+    "pointwise": ((2, 5, 6, 8), (1, 1, 8, 20), {}),
+    "padded": ((2, 7, 6, 5), (3, 3, 5, 17), {"padding": ((1, 1), (1, 1))}),
+    "strided": ((1, 11, 12, 3), (7, 5, 3, 9), {"padding": ((3, 2), (0, 1)), "strides": (2, 3)}),
+    "dilated": ((1, 9, 9, 4), (3, 2, 4, 6), {"dilations": (2, 3)}),
+    "grouped": ((2, 6, 6, 12), (3, 3, 4, 18), {"groups": 3, "padding": ((1, 1), (1, 1))}),
+    "depthwise": ((2, 7, 8, 19), (3, 3, 1, 19), {"groups": 19, "padding": ((1, 1), (1, 1))}),
+    "depthwise twice over": ((1, 9, 9, 4), (5, 5, 1, 8), {"groups": 4, "strides": (2, 2)}),
+    "one channel": ((2, 6, 6, 1), (3, 3, 1, 1), {}),
+    "one axis": ((2, 20, 6), (4, 6, 10), {"padding": ((3, 0),)}),
+    "three axes": ((1, 4, 5, 6, 2), (2, 3, 2, 2, 5), {}),
+    "no window fits": ((1, 2, 9, 4), (3, 3, 4, 6), {}),
+    "many channels": ((2, 13, 10, 64), (3, 3, 64, 72), {"padding": ((1, 1), (1, 1))}),
+}
+
+
+def convolve(x, filters, options):
+    ones = (1,) * (x.ndim - 2)
+    defaults = {"strides": ones, "dilations": ones, "padding": ((0, 0),) * len(ones), "groups": 1}
+    return ops.conv(x, filters, **defaults | options)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_with_free_image_sizes(target, name):
+    image, shape, options = CONVOLUTIONS[name]
+    filters, free = random(*shape), spec(*"bhwd"[: len(image) - 1], image[-1])
+    native = Native(lambda x: np.maximum(convolve(x * 2, filters, options) + 1, 0), free)
+    native.check_between_guards(random(*image))
+
+
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if name != "no window fits"])
+def test_convolution_with_fixed_sizes_and_run_time_filters(name):
+    image, shape, options = CONVOLUTIONS[name]
+    native = Native(lambda x, filters: convolve(x, filters, options), spec(*image), spec(*shape))
+    native.check_between_guards(random(*image), random(*shape))
+
+
+@pytest.mark.parametrize("name", ["pointwise", "padded", "grouped", "depthwise"])
+def test_eight_bit_convolution_is_exact(name):
+    image, shape, options = CONVOLUTIONS[name]
+    filters, x = random(*shape, dtype="int32"), random(*image, dtype="int8")
+    Native(lambda x: convolve(x.astype(np.int32) - 3, filters, options), spec_of(x)).check_between_guards(x)
+
+
+@pytest.mark.parametrize(("reduce", "dtype"), [("max", "float32"), ("sum", "float32"), ("max", "int8")])
+def test_pooling(reduce, dtype):
+    geometry = {"window": (3, 4), "strides": (2, 1), "dilations": (1, 2), "padding": ((1, 1), (0, 2))}
+    check(lambda x: ops.pool(x, reduce=reduce, **geometry), random(2, 9, 11, 19, dtype=dtype))
+
+
+def test_transposes_between_convolutions_cost_nothing():
+    filters, bias = random(1, 1, 16, 16), random(16, 1, 1)
+
+    def layer(x):
+        return np.maximum(convolve(x.transpose(0, 2, 3, 1), filters, {}).transpose(0, 3, 1, 2) + bias, 0)
+
+    native = Native(lambda x: layer(layer(x.transpose(0, 3, 1, 2))).mean((2, 3)), spec("b", 5, 6, 16))
+    native.check(random(2, 5, 6, 16))
+    assert len(native.kernels) == 3
