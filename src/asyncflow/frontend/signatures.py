@@ -55,7 +55,7 @@ def bind_names(
 def fit(trace: Trace, args: Sequence[Any], kwargs: dict[str, Any], exact: bool) -> list[Any]:
     """The graph's arguments for a call. Raises SignatureError, naming the argument that doesn't fit.
 
-    Unless `exact`, a list may stand for an array, and a 0-d array for a Python number.
+    Unless `exact`, a list may stand for an array, and a 0-d array and a Python number for each other.
     """
     given = bind_names(trace.parameters, args, kwargs)
     types = (value.type for value in trace.graph.parameters)
@@ -73,7 +73,7 @@ def fit(trace: Trace, args: Sequence[Any], kwargs: dict[str, Any], exact: bool) 
         else:
             raise SignatureError(f"{path} is missing")
         for (path, leaf, value), type in zip(found, types):
-            if exact and (isinstance(value, list | tuple) or (leaf.weak and not is_weak(value))):
+            if exact and (isinstance(value, list | tuple) or leaf.weak != is_weak(value)):
                 raise SignatureError(f"{path} should be {'a number' if leaf.weak else type}")
             if exact and leaf.weak and as_array(value).dtype != getattr(type, "dtype", None):
                 raise SignatureError(f"{path} should be {type}, not {value!r}")

@@ -8,7 +8,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import Error, SignatureError
 from asyncflow.frontend.numpy.dispatch import astype
-from asyncflow.frontend.tracer import Tracer
+from asyncflow.frontend.tracer import Tracer, snapshot
 from asyncflow.frontend.tracing import current_tracing, trace_error
 from asyncflow.ir import STRING, Array, DType, Resource, TensorType
 from asyncflow.ir.dtypes import as_array, conformed, dtype_name, frozen, is_float
@@ -92,6 +92,7 @@ def _type(array: Array) -> TensorType:
 
 
 def _initial(data: Any, what: str) -> Array:
+    data = snapshot(data)
     if isinstance(data, Tracer):
         raise trace_error(f"{what} can't be a traced value; make it outside the function")
     try:
