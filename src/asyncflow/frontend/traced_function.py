@@ -6,25 +6,32 @@ import functools
 import inspect
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, TypeVar, overload
+
+import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import SignatureError, TraceError
 from asyncflow.frontend import signatures, trees
 from asyncflow.frontend.function import Compiled, Function, best_fit
+from asyncflow.frontend.rebinding import rebinding, rebound
 from asyncflow.frontend.spec import Spec, type_of_spec
 from asyncflow.frontend.tracer import Tracer, is_weak, type_of, weakened
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
 from asyncflow.ir import Dim, Fixed, Graph, Parameter, Signature, Size, TensorType, Trace, Tree, Type, dims
 from asyncflow.ir.dtypes import frozen
-from asyncflow.ir.types import loosened
+from asyncflow.ir.types import loosened, substituted
 from asyncflow.runtime import Options
 from asyncflow.runtime.values import AsyncValue
 
 # Traces that calls caused, beyond which the oldest is dropped. Registered traces are always kept.
 MAX_AUTOMATIC_TRACES = 32
+
+_METHODS = "_asyncflow_methods"
+T = TypeVar("T")
 
 _KINDS: dict[Any, Any] = {
     inspect.Parameter.KEYWORD_ONLY: "keyword",
@@ -57,25 +64,40 @@ class TracedFunction(Function):
         for name in self._static - set(self._signature.parameters):
             raise TraceError(f"static names '{name}', but '{self.__name__}' has no such argument")
         self._automatic: list[Compiled] = []
+        # Symbolic signatures that failed to trace, so that each new size doesn't try them again.
+        self._too_general: deque[tuple[Any, ...]] = deque(maxlen=MAX_AUTOMATIC_TRACES)
         self._lock = threading.RLock()
 
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         """Registers a trace for these specs (or example values), and returns this function."""
-        arguments = self._flatten(specs, named_specs)
-        compiled = self._compile(arguments, [_leaf_type(leaf) for leaf in arguments.leaves])
+        compiled = self._with_defaults(
+            lambda arguments: self._compile(arguments, list(map(_leaf_type, arguments.leaves))),
+            specs,
+            named_specs,
+        )
         description = signatures.describe("", compiled.trace)
         with self._lock:
             others = [c for c in self._compiled if signatures.describe("", c.trace) != description]
             self._compiled, self._checked = [*others, compiled], {}
+            self._automatic = [c for c in self._automatic if c in others]
         return self
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
         """As a method, each instance gets a function, and traces, of its own."""
         if instance is None:
             return self
-        bound = TracedFunction(self._python.__get__(instance, owner), self._static, self._options)
-        method: Function = vars(instance).setdefault(self.__name__, bound)
-        return method
+        if not hasattr(instance, "__dict__"):
+            raise TraceError(
+                f"'{self.__name__}' keeps its traces in the instance: add '__dict__' to __slots__"
+            )
+        methods = vars(instance).get(_METHODS)
+        # A shallow copy of an instance starts with the original's.
+        if methods is None or methods.instance is not instance:
+            methods = vars(instance)[_METHODS] = _Methods(instance)
+        if self not in methods.functions:
+            bound = TracedFunction(self._python.__get__(instance, owner), self._static, self._options)
+            methods.functions.setdefault(self, bound)
+        return methods.functions[self]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where it can be imported, as Python's functions are; otherwise as its traces."""
@@ -83,19 +105,40 @@ class TracedFunction(Function):
         return self.__name__ if importable else super().__reduce__()
 
     def _fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
-        fitted, _ = best_fit(self._compiled, args, kwargs, exact=True)
+        fitted = self._existing(args, kwargs)
         if fitted is not None:
             return fitted
         with self._lock:
             # Another thread may have made the trace meanwhile.
-            fitted, _ = best_fit(self._compiled, args, kwargs, exact=True)
+            fitted = self._existing(args, kwargs)
             if fitted is not None:
                 return fitted
-            compiled = self._compile_for_call(self._flatten(args, kwargs))
+            compiled = self._with_defaults(self._compile_for_call, args, kwargs)
             self._automatic.append(compiled)
             dropped = self._automatic.pop(0) if len(self._automatic) > MAX_AUTOMATIC_TRACES else None
             self._compiled, self._checked = [*(c for c in self._compiled if c is not dropped), compiled], {}
         return compiled, signatures.fit(compiled.trace, args, kwargs, exact=False)
+
+    def _existing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]] | None:
+        """Only a registered trace converts its arguments: the others must give what NumPy would."""
+        fitted, _ = best_fit(self._compiled, args, kwargs, exact=True)
+        if fitted is None:
+            registered = [compiled for compiled in self._compiled if compiled not in self._automatic]
+            fitted, _ = best_fit(registered, args, kwargs, exact=False)
+        return fitted
+
+    def _with_defaults(
+        self, trace: Callable[[Arguments], T], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> T:
+        """Traces; and again if that fails, with the defaults that the caller left out as constants."""
+        arguments = self._flatten(args, kwargs)
+        try:
+            return trace(arguments)
+        except TraceError:
+            fixed = self._flatten(args, kwargs, fix_defaults=True)
+            if fixed.structure == arguments.structure:
+                raise
+        return trace(fixed)
 
     def _compile_for_call(self, arguments: Arguments) -> Compiled:
         """Traces for these shapes, with the sizes that have differed between calls left symbolic."""
@@ -106,11 +149,14 @@ class TracedFunction(Function):
         for compiled in self._automatic:
             if tuple(parameter.tree for parameter in compiled.trace.parameters) == arguments.structure:
                 general = _generalised(general, [value.type for value in compiled.trace.graph.parameters])
-        if general != types:
-            try:
-                return self._compile(arguments, general)
-            except Exception:
-                pass  # It needs a size as a Python int, as `range(x.shape[0])` does; or it fails again below.
+        for attempt in _attempts(general, types):
+            key = arguments.structure, tuple(attempt)
+            if key not in self._too_general:
+                try:
+                    return self._compile(arguments, attempt)
+                except Exception:
+                    # It needs a size as a Python int, as `range(len(x))` does; or it fails again below.
+                    self._too_general.append(key)
         return self._compile(arguments, types)
 
     def _compile(self, arguments: Arguments, types: Sequence[Type]) -> Compiled:
@@ -118,10 +164,12 @@ class TracedFunction(Function):
         return Compiled(Trace(graph, arguments.parameters, results), self._options)
 
     def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._with_defaults(self._record_call, args, kwargs)
+
+    def _record_call(self, arguments: Arguments) -> Any:
         """A call from another traced function, which makes this one a function in its library."""
         outer = current_tracing()
         assert outer is not None
-        arguments = self._flatten(args, kwargs)
         values = [Tracer(outer, outer.value_of(leaf)) for leaf in arguments.leaves]
         tracing = Tracing(self.__name__, outer)
         graph, tree, weak = self._run(tracing, arguments, [value.type for value in values])
@@ -133,53 +181,92 @@ class TracedFunction(Function):
     ) -> tuple[Graph, Tree, list[bool]]:
         """Runs the Python function on tracers. Returns its graph, its results' form, and which are weak."""
         try:
-            with tracing.active():
-                tracers = iter([tracing.parameter(t, is_weak(x)) for t, x in zip(types, arguments.leaves)])
+            with tracing.active(), rebinding(self._python):
+                tracers = iter([_parameter(tracing, t, leaf) for t, leaf in zip(types, arguments.leaves)])
                 bound = self._signature.bind_partial()
-                bound.arguments.update(
-                    {p.name: trees.unflatten(p.tree, tracers) for p in arguments.parameters}
-                )
-                leaves, tree = trees.split(self._python(*bound.args, **bound.kwargs))
+                for name, tree in ((parameter.name, parameter.tree) for parameter in arguments.parameters):
+                    value = trees.unflatten(tree, tracers)
+                    bound.arguments[name] = rebound(value) if isinstance(tree, Fixed) else value
+                leaves, tree = trees.split(rebound(self._python)(*bound.args, **bound.kwargs))
                 try:
                     return tracing.finish(leaves), tree, [is_weak(leaf) for leaf in leaves]
                 except TypeError as error:
-                    raise trace_error(
-                        f"'{self.__name__}' must return arrays and numbers, in tuples, lists and dicts: {error}"
-                    ) from None
+                    wanted = "arrays and numbers, in tuples, lists and dicts"
+                    raise trace_error(f"'{self.__name__}' must return {wanted}: {error}") from None
+        except (TypeError, ValueError, IndexError) as error:
+            # NumPy replaces the tracer's own complaint with one that doesn't help.
+            if isinstance(error.__cause__, TraceError) and not isinstance(error, TraceError):
+                raise error.__cause__ from None
+            raise
         finally:
             tracing.finished = True
 
-    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any], fix_defaults: bool = False) -> Arguments:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise SignatureError(f"{self.__name__}: {error}") from None
+        omitted = self._signature.parameters.keys() - bound.arguments.keys()
         bound.apply_defaults()
-        leaves: list[Any] = []
-        return Arguments(tuple(self._parameters(bound.arguments, leaves)), leaves)
-
-    def _parameters(self, values: dict[str, Any], leaves: list[Any]) -> Iterator[Parameter]:
+        parameters, leaves = [], []
         for name, declared in self._signature.parameters.items():
-            value, own = values[name], list[Any]()
-            # Text as a default is an option, such as a mode, not a tensor of strings.
-            is_option = isinstance(declared.default, str) and isinstance(value, str)
+            value, own = bound.arguments[name], list[Any]()
+            fixed = name in self._static or _is_option(declared, value, fix_defaults and name in omitted)
             try:
-                tree = (
-                    Fixed(_hashable(value))
-                    if name in self._static or is_option
-                    else trees.flatten(value, own)
-                )
+                tree = Fixed(_hashable(value)) if fixed else trees.flatten(value, own)
                 for leaf in own:
                     _leaf_type(leaf)
             except (TypeError, ValueError, OverflowError) as error:
                 raise SignatureError(
-                    f"{self.__name__}: argument '{name}' can't be {trees.describe(value)}: {error}. Pass arrays "
-                    "and numbers, or name a hashable constant in @af.function(static=...)"
+                    f"{self.__name__}: argument '{name}' can't be {trees.describe(value)}: {error}. "
+                    "Pass arrays and numbers, or name a hashable constant in @af.function(static=...)"
                 ) from None
             leaves += own
-            yield Parameter(
-                name, tree, _KINDS.get(declared.kind, "positional"), _default(declared, tree, own)
-            )
+            kind = _KINDS.get(declared.kind, "positional")
+            parameters.append(Parameter(name, tree, kind, _default(declared, tree, own)))
+        return Arguments(tuple(parameters), leaves)
+
+
+class _Methods:
+    """An instance's traced methods. A pickled or deep-copied instance traces them anew."""
+
+    def __init__(self, instance: Any = None) -> None:
+        self.instance = instance
+        self.functions: dict[TracedFunction, Function] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, ()
+
+
+def _is_option(declared: inspect.Parameter, value: Any, numbers_too: bool) -> bool:
+    """Whether an argument's default shows it to be a setting, such as a mode or a dtype, and not data."""
+    if declared.default is declared.empty:
+        return False
+    if numbers_too and all(type(leaf) in (bool, int, float) for leaf in trees.split(value)[0]):
+        return not isinstance(value, list | dict)
+    return all(isinstance(x, str | np.dtype) or callable(x) for x in (declared.default, value))
+
+
+def _parameter(tracing: Tracing, type: Type, leaf: Any) -> Tracer:
+    tracer = tracing.parameter(type, is_weak(leaf))
+    # `x += 1` would write to a 0-d array too. A Spec without axes stands for a scalar.
+    tracer.is_array = isinstance(leaf, np.ndarray) or getattr(leaf, "is_array", False)
+    return tracer
+
+
+def _attempts(general: list[Type], exact: list[Type]) -> Iterator[list[Type]]:
+    """Types to trace for: with every varying size symbolic, then with all but one, then with only one."""
+    pairs = [
+        (a.shape or (), b.shape or ())
+        for a, b in zip(general, exact)
+        if isinstance(a, TensorType) and isinstance(b, TensorType)
+    ]
+    given = {a: b for shapes in pairs for a, b in zip(*shapes) if isinstance(a, Dim) and a != b}
+    everything = set(given)
+    for free in (everything, *(everything - {size} for size in given), *({size} for size in given)):
+        if free:
+            bindings = {size: size if size in free else value for size, value in given.items()}
+            yield [substituted(type, bindings) for type in general]
 
 
 def _hashable(value: Any) -> Any:

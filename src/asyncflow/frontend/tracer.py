@@ -53,6 +53,10 @@ class MissingAttribute(TraceError, AttributeError):
     pass
 
 
+class Unhashable(TraceError, TypeError):
+    pass
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args: METHODS[name](self, *args)
 
@@ -220,6 +224,11 @@ class Tracer:
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
+    def __hash__(self) -> int:
+        raise trace_error(
+            f"{self!r} can't be a key of a dict or in a set. Use af.Table. {_STATIC}", Unhashable
+        )
+
     def __round__(self, digits: int | None = None) -> Any:
         return METHODS["<round>"](self, digits)
 
@@ -247,7 +256,6 @@ class Tracer:
     __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
     __complex__ = _conversion(complex, "complex")
 
-    __hash__ = None  # type: ignore[assignment]
     __getitem__, __setitem__ = _method("__getitem__"), _method("__setitem__")
     __neg__, __pos__ = _operator("neg"), _operator("pos")
     __abs__, __invert__ = _operator("abs"), _operator("invert")

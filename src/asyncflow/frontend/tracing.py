@@ -54,8 +54,9 @@ class Tracing:
         self._size_names: set[str] = set()
         # The first array to have each size. Reading it there, not from a later array of the same
         # size, keeps `np.zeros(y.shape)` from waiting for `y`, or failing with it.
-        self._size_sources: dict[Dim, tuple[Value, int]] = {}
+        self._size_sources: dict[Size, tuple[Value, int]] = {}
         self._size_values: dict[Dim, Value] = {}
+        self._from_sizes: set[Value] = set()
         self._constants: dict[int, tuple[Array, Value]] = {}
 
     @contextmanager
@@ -88,6 +89,8 @@ class Tracing:
             op = self.builder.add(definition, values, attributes, current_location(), DEVICE.get())
         except RULE_ERRORS as error:
             raise trace_error(f"{definition.name}: {error}") from error
+        if definition.is_pure and all(map(self.follows_from_sizes, values)):
+            self._from_sizes.update(op.results)
         results = tuple(map(self._wrap, op.results))
         return results if definition.multiple else results[0]
 
@@ -123,13 +126,13 @@ class Tracing:
         """A size of some array in this graph, as the weakly typed number that `x.shape` holds."""
         return Tracer(self, self._size_value(size), weak=True) if isinstance(size, Dim) else size
 
-    def has_size(self, size: Dim) -> bool:
+    def has_size(self, size: Size) -> bool:
         """Whether some array in this graph has the size, so that `size` can read it."""
         return size in self._size_sources
 
-    def sizes_known_before(self, value: Value) -> set[Dim]:
-        """The sizes that can be read without `value`."""
-        return {size for size, (source, _) in self._size_sources.items() if source is not value}
+    def follows_from_sizes(self, value: Value) -> bool:
+        """Whether a scalar is computed from sizes and constants alone."""
+        return value.sizes is not None or value.constant is not None or value in self._from_sizes
 
     def _parameter(self, type: Type) -> Value:
         value = self.builder.parameter(map_dims(type, self._local_size) if self.parent else type)
@@ -162,10 +165,19 @@ class Tracing:
 
     def _size_value(self, size: Dim) -> Value:
         if size not in self._size_values:
-            source, axis = self._size_sources[size]
+            source, axis = self._size_source(size)
             op = self.builder.add(ops.dim, [source], {"axis": axis}, current_location())
             self._size_values[size] = op.result
         return self._size_values[size]
+
+    def _size_source(self, size: Size) -> tuple[Value, int]:
+        """The first array here to have a size, unless it was captured: then the parent's first."""
+        source, axis = self._size_sources[size]
+        outer = next((outer for outer, local in self.captures.items() if local is source), None)
+        if self.parent is None or outer is None or not self.parent.has_size(outer.shape[axis]):
+            return source, axis
+        source, axis = self.parent._size_source(outer.shape[axis])
+        return self._imported(self.parent, source), axis
 
     def _wrap(self, value: Value) -> Any:
         """Shape arithmetic folds here: to an array if it is static, or to the size that it equals."""
@@ -192,7 +204,7 @@ class Tracing:
         size = _as_size(outer)
         if size is not None and size in self.parent._size_sources:
             # Take the array, not the number, so that the types here still know which size it is.
-            source, axis = self.parent._size_sources[size]
+            source, axis = self.parent._size_source(size)
             local = self._imported(self.parent, source).shape[axis]
             assert isinstance(local, Dim)
             return self._size_value(local)

@@ -8,6 +8,7 @@ from asyncflow.frontend.numpy import (  # noqa: F401
     indexing,
     joining,
     linalg,
+    mapping,
     mathematics,
     operators,
     products,
@@ -16,5 +17,6 @@ from asyncflow.frontend.numpy import (  # noqa: F401
     shapes,
     sorting,
     statistics,
+    strings,
     ufuncs,
 )

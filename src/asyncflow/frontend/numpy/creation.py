@@ -25,6 +25,7 @@ from asyncflow.frontend.numpy.shapes import expand_dims, flat, moveaxis, on_axis
 from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, type_of
 from asyncflow.ir import INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
+from asyncflow.ops import characters
 
 
 @hook("nested")
@@ -53,14 +54,15 @@ def _kept_layout(x: Any, order: str | None) -> Layout:
 
 def _converted(x: Any, dtype: Any) -> Any:
     """`astype`, and between numbers and text too."""
-    if not isinstance(x, Tracer) or (as_dtype(dtype) == STRING) == (dtype_of(x) == STRING):
-        wide = as_dtype(dtype) != STRING or isinstance(dtype, str) or np.dtype(dtype).kind in "OT"
-        if not wide and np.dtype(dtype).itemsize:
-            raise TypeError("traced strings have no fixed width; use dtype=str")
-        return astype(x, dtype)
-    from asyncflow.ops import text  # Rarely needed, so kept out of start-up.
-
-    return text.number_to_text(x) if dtype_of(x) != STRING else text.text_to_number(x, dtype=as_dtype(dtype))
+    wanted = as_dtype(dtype)
+    spelled = np.dtype(str if wanted != STRING or (isinstance(dtype, str) and dtype == "string") else dtype)
+    if spelled.kind in "SU" and spelled.itemsize:
+        raise TypeError("traced strings have no fixed width; use dtype=str")
+    if (wanted == STRING) == (dtype_of(x) == STRING):
+        return astype(x, wanted)
+    if wanted == STRING and spelled.kind == "O":
+        raise TypeError("an array of Python objects can't be traced; use dtype=str for text")
+    return characters.from_number(x) if wanted == STRING else characters.to_number(x, dtype=wanted)
 
 
 @implements(np.array, memory="view")

@@ -39,7 +39,29 @@ def apply_ufunc(ufunc: np.ufunc, method: str, /, *operands: Any, **options: Any)
         operands, options = operands[: ufunc.nin], {**options, "out": operands[ufunc.nin :]}
     if ufunc in ops.UFUNCS:
         return call(name, native, partial(elementwise, ufunc), "ordered", operands, options)
-    return call(name.replace("np.", "the ufunc "), native, COMPOSED.get(ufunc), "ordered", operands, options)
+    traced = COMPOSED.get(ufunc) or _FROM_SCIPY.get(ufunc.__name__)
+    return call(name.replace("np.", "the ufunc "), native, traced, "ordered", operands, options)
+
+
+def _special(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """SciPy's functions have loops for float32 and float64 alone."""
+    return lambda x: function(astype(x, np.float32 if dtype_of(x) == np.float32 else _wide(x)))
+
+
+def _wide(x: Any) -> DType:
+    if dtype_of(x).kind not in "if" or dtype_of(x).itemsize < 4:
+        raise TypeError("convert the argument to float32 or float64")
+    return np.dtype(np.float64)
+
+
+# The ufuncs of `scipy.special` that turn up beside NumPy's in everyday code.
+_FROM_SCIPY = {
+    "erf": _special(ops.erf),
+    "erfc": _special(ops.erfc),
+    "expit": _special(lambda x: 1 / (1 + np.exp(-x))),
+    "logit": _special(lambda x: np.log(x / (1 - x))),
+    "ndtr": _special(lambda x: 0.5 * ops.erfc(x * -(0.5**0.5))),
+}
 
 
 def elementwise(

@@ -1,0 +1,44 @@
+"""Whose code a function, class or module is, which decides how it is rebound."""
+
+import enum
+import os
+import sys
+import sysconfig
+from functools import lru_cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
+_HEAP_TYPE = 1 << 9
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()  # An installed package.
+    NUMPY = enum.auto()
+    SYSTEM = enum.auto()  # Python itself, and asyncflow.
+
+
+def origin_of(x: Any, own_package: str) -> Origin:
+    if isinstance(x, FunctionType):
+        # Not `__module__`, which a decorator copies from the function that it wraps.
+        name, file = x.__globals__.get("__name__"), x.__code__.co_filename
+    else:
+        name = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None)
+        module = x if isinstance(x, ModuleType) else sys.modules.get(name or "builtins")
+        file = getattr(module, "__file__", None) or ""
+        if name == "builtins" and isinstance(x, type) and x.__flags__ & _HEAP_TYPE:
+            return Origin.USER  # It was defined by `exec`.
+    return _origin(str(name or "builtins").partition(".")[0], file, own_package)
+
+
+@lru_cache(maxsize=4096)
+def _origin(package: str, file: str, own_package: str) -> Origin:
+    if package == "numpy":
+        return Origin.NUMPY
+    if package in ("asyncflow", "ml_dtypes"):
+        return Origin.SYSTEM
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return Origin.USER if package == own_package else Origin.LIBRARY
+    standard = file.startswith(_STANDARD_LIBRARY) if file else package in sys.stdlib_module_names
+    return Origin.SYSTEM if standard else Origin.USER
