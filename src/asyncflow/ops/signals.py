@@ -1,4 +1,4 @@
-"""Fourier transforms along the last axis, none of them scaled; and the convolution of two vectors."""
+"""Fourier transforms along the last axis, in which the inverse divides by the length; and convolution."""
 
 from typing import Any, Literal
 
@@ -29,7 +29,7 @@ def _fft_type(x: Value, *, inverse: bool) -> TensorType:
 
 
 def _fft(x: Array, *, inverse: bool) -> Array:
-    return np.fft.ifft(x, norm="forward") if inverse else np.fft.fft(x)
+    return np.fft.ifft(x) if inverse else np.fft.fft(x)
 
 
 def _fft_gradient(g: Any, result: Any, x: Any, *, inverse: bool) -> Any:
@@ -62,12 +62,12 @@ def _irfft_type(x: Value, length: Value) -> TensorType:
 
 def _irfft(x: Array, length: Array) -> Array:
     require(x.shape[-1] == int(length) // 2 + 1, f"{x.shape[-1]} frequencies don't fit length {length}")
-    return np.fft.irfft(x, int(length), norm="forward")
+    return np.fft.irfft(x, int(length))
 
 
 def _irfft_gradient(g: Any, result: Any, x: Any, length: Any) -> Any:
     """Every frequency but the lowest and the Nyquist stands for its mirror image too."""
-    frequencies, spectrum = iota(x.shape[-1]), np.conjugate(rfft(g))
+    frequencies, spectrum = iota(x.shape[-1]), np.conjugate(rfft(g / length))
     return np.where((frequencies == 0) | (2 * frequencies == length), spectrum, 2 * spectrum)
 
 

@@ -43,17 +43,17 @@ class Arguments:
 
     def pass_to(self, function: Callable[..., Any]) -> Any:
         """Calls NumPy itself, or other code that takes real arrays."""
-        return _each(function(*self.args, **self.kwargs), self._lifted)
+        return each_result(function(*self.args, **self.kwargs), self._lifted)
 
     def _lifted(self, result: Any) -> Any:
         return aliasing.known_result(result, self.known) if type(result) is np.ndarray else result
 
 
-def _each(result: Any, change: Callable[[Any], Any]) -> Any:
+def each_result(result: Any, change: Callable[[Any], Any]) -> Any:
     if type(result) in (list, tuple):
-        return type(result)(_each(item, change) for item in result)
+        return type(result)(each_result(item, change) for item in result)
     if isinstance(result, tuple) and hasattr(result, "_fields"):
-        return type(result)(*(_each(item, change) for item in result))
+        return type(result)(*(each_result(item, change) for item in result))
     return change(result)
 
 
@@ -92,7 +92,7 @@ def call(
     if memory == "view":
         return result
     layout = arguments.layout if memory == "ordered" else Layout.UNKNOWN
-    return _each(result, lambda item: _unshared(item, layout))
+    return each_result(result, lambda item: _unshared(item, layout))
 
 
 def _explained(error: Exception) -> str:

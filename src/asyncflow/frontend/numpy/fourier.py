@@ -33,9 +33,10 @@ def _signal(a: Any, length: Any, axis: int, least: Any) -> Any:
 
 def _scaled(x: Any, length: Any, axis: int, norm: str | None, inverse: bool) -> Any:
     one_of("norm", norm, None, "backward", "ortho", "forward")
-    if norm == "ortho" or (norm == "forward") != inverse:
+    if norm in ("ortho", "forward"):
         count = astype(length, np.finfo(x.dtype).dtype)
-        x = x * (1 / (np.sqrt(count) if norm == "ortho" else count))
+        factor = np.sqrt(count) if norm == "ortho" else count
+        x = x * (factor if inverse else 1 / factor)
     return moveaxis(x, -1, axis)
 
 

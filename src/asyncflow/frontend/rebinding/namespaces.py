@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import is_scalar
+from asyncflow.frontend.aliasing import is_scalar, known
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy import mapping
-from asyncflow.frontend.numpy.calls import Arguments, call
+from asyncflow.frontend.numpy.calls import Arguments, call, each_result
 from asyncflow.frontend.numpy.dispatch import apply_function, as_strong, astype, check, promoted
 from asyncflow.frontend.numpy.ufuncs import apply_ufunc
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import is_traced, original, originals
 from asyncflow.frontend.tracer import Tracer, is_weak, weakened
+from asyncflow.frontend.tracing import current_tracing
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import DTYPES
 
@@ -48,9 +49,14 @@ def numpy_function(function: Any) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def traced(*args: Any, **kwargs: Any) -> Any:
         options = {name: _data(value) for name, value in kwargs.items()}
-        return apply_function(function, *map(_data, args), **options)
+        return each_result(apply_function(function, *map(_data, args), **options), _writable)
 
     return traced
+
+
+def _writable(result: Any) -> Any:
+    """A result such as that of `np.zeros_like(x)` may need nothing traced, and must still take writes."""
+    return known(np.array(result)) if type(result) is np.ndarray and current_tracing() else result
 
 
 def _data(x: Any) -> Any:
@@ -194,12 +200,12 @@ def _math_function(native: Callable[..., Any], traced: Callable[..., Any]) -> Ca
     return function
 
 
+_AS_IN_NUMPY = """
+    acos asin atan atan2 ceil cos cosh degrees exp expm1 fabs floor isfinite isinf isnan log10 log1p log2 pow
+    radians sin sinh sqrt tan tanh trunc
+"""
 _MATH: dict[Any, Callable[..., Any]] = {
-    **{
-        getattr(math, name): getattr(np, name)
-        for name in """acos asin atan atan2 ceil cos cosh degrees exp expm1 fabs floor isfinite isinf isnan log10
-        log1p log2 pow radians sin sinh sqrt tan tanh trunc""".split()  # noqa: SIM905
-    },
+    **{getattr(math, name): getattr(np, name) for name in _AS_IN_NUMPY.split()},
     math.log: lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
     math.hypot: lambda *sides: functools.reduce(np.hypot, sides, 0.0),
     math.erf: ops.erf,
