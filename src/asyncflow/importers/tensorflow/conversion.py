@@ -1,9 +1,9 @@
 """Traces a TensorFlow function, node by node, through the converters."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,16 +20,29 @@ from asyncflow.importers.tensorflow.schedule import in_order, needed, roots
 from asyncflow.ir import Location, Op, TensorType, Value
 from asyncflow.ops.registry import CHECKS, NO_EFFECTS, effects_of
 
+if TYPE_CHECKING:
+    from asyncflow.importers.tensorflow.checkpoint import Checkpoint
+
 # Calls are inlined, by recursion.
 MAX_CALL_DEPTH = 40
 MAX_CONVERTED_NODES = 2_000_000
 
 # What converters, type rules and kernels raise about a node that makes no sense.
-_NODE_ERRORS = (TraceError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
+_NODE_ERRORS = (
+    TraceError,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    AssertionError,
+)
 
 
 class BadNode(FormatError):
     """A node's inputs or attributes don't fit its op."""
+
+    reason = ""
 
 
 class MissingOp(UnsupportedError):
@@ -65,8 +78,11 @@ def _normalised(item: Any) -> Tensor:
 class Conversion:
     """The state that the functions of one model share."""
 
-    def __init__(self, file: str) -> None:
-        self.file = file
+    def __init__(self, name: str, path: Path | None = None) -> None:
+        # Locations are saved with the program, so they hold the model's name; errors give its whole path.
+        self.name = name
+        self.file = str(path or name)
+        self.checkpoint: Callable[[], Checkpoint] | None = None
         self.handles: dict[Hashable, Handle] = {}
         # The only files that initialisers may read, by the names that they are fed.
         self.assets: dict[bytes, Path] = {}
@@ -80,7 +96,9 @@ class Conversion:
     def call(self, function: Function, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Inlines a function in the trace in progress, or runs it if there is none."""
         if len(arguments) != len(function.parameters):
-            raise ValueError(f"'{function.name}' takes {len(function.parameters)} inputs, not {len(arguments)}")
+            raise ValueError(
+                f"'{function.name}' takes {len(function.parameters)} inputs, not {len(arguments)}"
+            )
         with self.nested(function):
             frame = _Frame(self, function, arguments)
             for node in self.schedule(function):
@@ -91,7 +109,7 @@ class Conversion:
     def nested(self, function: Function) -> Iterator[None]:
         if self._depth >= MAX_CALL_DEPTH:
             raise UnsupportedError(
-                f"{self.file}: the function '{function.name}' is recursive, or over {MAX_CALL_DEPTH} calls deep"
+                f"{self.file}: the function '{function.name}' recurs, or is {MAX_CALL_DEPTH} calls deep"
             )
         self._depth += 1
         try:
@@ -118,13 +136,17 @@ class Conversion:
             raise MissingOp(self.file, node.op)
         self._converted += 1
         if self._converted > MAX_CONVERTED_NODES:
-            raise UnsupportedError(f"{self.file}: with calls inlined, it has over {MAX_CONVERTED_NODES} nodes")
-        location = node.location or Location(self.file, 0, node.name)
+            raise UnsupportedError(
+                f"{self.file}: with calls inlined, it has over {MAX_CONVERTED_NODES} nodes"
+            )
+        location = node.location or Location(self.name, 0, node.name)
         with self.blaming(f"{node.op} '{node.name}'"), located(location), np.errstate(all="ignore"):
             keywords = {name: node.attributes[name] for name in converter.keywords if name in node.attributes}
             special = {"node": node, "conversion": self}
             keywords.update({name: special[name] for name in converter.keywords if name in special})
-            return Outputs(converter.function(*(inputs if converter.access else map(dereferenced, inputs)), **keywords))
+            return Outputs(
+                converter.function(*(inputs if converter.access else map(dereferenced, inputs)), **keywords)
+            )
 
     def guarded(self, value: Tensor) -> Tensor:
         """A value to be written, once the writer's control edges allow."""
@@ -138,7 +160,9 @@ class Conversion:
             raise UnsupportedError(f"{self.file}: {subject}: {error}") from None
         except _NODE_ERRORS as error:
             reason = error.__cause__ if isinstance(error, TraceError) and error.__cause__ else error
-            raise BadNode(f"{self.file}: {subject} is not valid: {reason}") from error
+            bad = BadNode(f"{self.file}: {subject} is not valid: {reason}")
+            bad.reason = f"{subject}: {reason}"
+            raise bad from error
 
 
 class _Frame:
@@ -192,7 +216,7 @@ class _Frame:
         return self.fed[edge] if edge in self.fed else self.outputs[edge.node][edge]
 
     def _done(self, name: str) -> list[Value]:
-        """The values that say that a node has run. Reads need none: the chain of each resource orders them."""
+        """The values that say that a node has run. Reads need none: each resource's chain orders them."""
         if self.tracing is None or name not in self.spans:
             return []
         recorded = self.tracing.builder.ops[self.spans[name]]

@@ -46,8 +46,15 @@ class Liveness:
         if edge in self.fed:
             return frozenset()
         node = self.nodes[edge.node]
-        own = [(node.inputs[1], edge.position)] if node.op in SWITCHES else []
+        own = [(self.predicate(node), edge.position)] if node.op in SWITCHES else []
         return self.of_node[edge.node].union(own)
+
+    def predicate(self, switch: Node) -> Edge:
+        """Some of a conditional's Switches take its predicate through an Identity."""
+        edge = switch.inputs[1]
+        while edge not in self.fed and self.nodes[edge.node].op == "Identity":
+            edge = self.nodes[edge.node].inputs[0]
+        return edge
 
     def is_inside(self, name: str) -> bool:
         return name in self.nodes and (bool(self.of_node[name]) or self.nodes[name].op in SWITCHES)
@@ -104,7 +111,8 @@ def _rewritten(conditional: Conditional, liveness: Liveness, used: set[Edge]) ->
         if name in conditional.region:
             after += (source for source in node.after if source not in conditional.region)
             node = replace(node, after=tuple(source for source in node.after if source in conditional.region))
-            if node.op in SWITCHES and node.inputs[1] == conditional.predicate:
+            if node.op in SWITCHES and liveness.predicate(node) == conditional.predicate:
+                after += [node.inputs[1].node] * (node.inputs[1] != conditional.predicate)
                 op = "IdentityN" if node.op == "Switch" else FORWARD
                 node = replace(node, op=op, inputs=(node.inputs[0],) * 2)
             inside[name] = node
@@ -129,5 +137,7 @@ def _rewritten(conditional: Conditional, liveness: Liveness, used: set[Edge]) ->
         key: Function(f"{name}/{key}", inside, arguments, tuple(pair[side] for pair in results))
         for side, key in enumerate(["else_branch", "then_branch"])
     }
-    rewritten[name] = Node(name, "If", (conditional.predicate, *arguments), branches, tuple(after))
+    rewritten[name] = Node(
+        name, "If", (conditional.predicate, *arguments), branches, tuple(dict.fromkeys(after))
+    )
     return rewritten

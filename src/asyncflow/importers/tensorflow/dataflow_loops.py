@@ -40,7 +40,9 @@ def _merge_before(nodes: Mapping[str, Node], name: str) -> Node:
 def _frame(nodes: Mapping[str, Node], merge: Node) -> str | None:
     """The name of the loop that a Merge heads, if it heads one."""
     enters = (nodes[edge.node] for edge in merge.inputs if edge.node in nodes)
-    return next((enter.attributes["frame_name"] for enter in enters if enter.op in ENTERS and _varies(enter)), None)
+    return next(
+        (enter.attributes["frame_name"] for enter in enters if enter.op in ENTERS and _varies(enter)), None
+    )
 
 
 def _varies(enter: Node) -> bool:
@@ -77,5 +79,7 @@ def _rewritten_loop(nodes: Mapping[str, Node], frame: str | None) -> dict[str, N
     positions = {name: position for position, name in enumerate(merges)}
     for node in nodes.values():
         if node.op in EXITS and (merge := _merge_before(nodes, node.name).name) in positions:
-            rewritten[node.name] = replace(node, op=FORWARD, inputs=(Edge(loop.name, positions[merge]),), after=())
+            rewritten[node.name] = replace(
+                node, op=FORWARD, inputs=(Edge(loop.name, positions[merge]),), after=()
+            )
     return rewritten

@@ -11,6 +11,11 @@ Tensor: TypeAlias = Any
 # A shape attribute. None stands for an unknown size, or rank.
 StaticShape: TypeAlias = tuple[int | None, ...] | None
 
+# The attribute, of a function or an IdentityN node, that holds the `Function` which gives its gradient.
+GRADIENT = "<gradient>"
+# How many of the last inputs of such a node are there only for its gradient function to use.
+CAPTURES = "<captures>"
+
 
 class Edge(NamedTuple):
     """An output of a node. `position` counts within the output called `group`, or else across them all."""

@@ -9,7 +9,7 @@ from asyncflow import ops
 from asyncflow.frontend.tracer import Tracer, as_operand, type_of
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
-from asyncflow.ir import INT64, STRING, Array, DType, Shape, Value, dims
+from asyncflow.ir import INT64, STRING, Array, DType, Op, Shape, Value, dims
 from asyncflow.ops.guards import ensure
 from asyncflow.ops.indexing import END
 from asyncflow.ops.rules import axis_of
@@ -47,14 +47,20 @@ def with_shape(x: Tensor, sizes: Sequence[Any] | None) -> Tensor:
     if sizes is None:
         return x
     x = with_rank(x, len(sizes))
-    wanted = [-1 if want is None or _same(want, have) else want for want, have in zip(sizes, x.shape)]
-    return x if all(_same(want, -1) for want in wanted) else ops.ensure_shape(x, *wanted)
+    wanted = [-1 if want is None or same(want, have) else want for want, have in zip(sizes, x.shape)]
+    return x if all(same(want, -1) for want in wanted) else ops.ensure_shape(x, *wanted)
 
 
-def _same(a: Any, b: Any) -> bool:
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes are known to be equal."""
     if isinstance(a, Tracer) and isinstance(b, Tracer):
         return a.value is b.value
     return not (isinstance(a, Tracer) or isinstance(b, Tracer)) and bool(a == b)
+
+
+def is_array(value: Tensor) -> bool:
+    """Whether it is a value of the program, traced or not, and not a handle or a list."""
+    return isinstance(value, Tracer | np.ndarray)
 
 
 def is_constant(*values: Tensor) -> bool:
@@ -138,7 +144,7 @@ def size_along(x: Tensor, axis: int) -> Any:
 def product(sizes: Iterable[Any]) -> Any:
     total: Any = 1
     for size in sizes:
-        total = size if _same(total, 1) else total * size
+        total = size if same(total, 1) else total * size
     return total
 
 
@@ -169,3 +175,16 @@ def is_nonnegative(x: Any) -> bool:
 def nonnegative(indices: Tensor, what: str = "an index") -> Tensor:
     """TensorFlow refuses the negative indices that NumPy counts from the end."""
     return indices if is_nonnegative(indices) else checked(indices, indices >= 0, f"{what} is negative")
+
+
+def producer(x: Tensor, through: Sequence[str] = ()) -> Op | None:
+    """The op that computes a traced value, looking through the named ops to their first operands."""
+    if not isinstance(x, Tracer):
+        return None
+    value = x.value
+    for op in reversed(x.tracing.builder.ops):
+        if value in op.results:
+            if op.name not in through:
+                return op
+            value = op.operands[0]
+    return None

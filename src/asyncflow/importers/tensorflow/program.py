@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from asyncflow.errors import Error, UnsupportedError
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import Tracing
@@ -12,8 +14,6 @@ from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import needed, roots
 from asyncflow.ir import Array, Leaf, Node, Parameter, Program, Signature, Trace
 from asyncflow.ir.dtypes import frozen
-
-import numpy as np
 
 # Attributes that hold functions which run when their node does.
 _CALLEES = ("f", "then_branch", "else_branch", "branches", "cond", "body")
@@ -74,7 +74,9 @@ def _explained(conversion: Conversion, entries: Iterable[Entry], failures: list[
     refused = missing & (_OUTSIDE_WORLD | _INITIALISERS_ONLY)
     lines = [str(failure) for failure in failures if type(failure) is UnsupportedError]
     if missing - refused:
-        lines.append(f"{conversion.file}: these ops are not supported: {', '.join(sorted(missing - refused))}")
+        lines.append(
+            f"{conversion.file}: these ops are not supported: {', '.join(sorted(missing - refused))}"
+        )
     if refused:
         lines.append(
             f"{conversion.file}: these ops use files or call Python, which a model may not do: "

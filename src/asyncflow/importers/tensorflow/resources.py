@@ -1,14 +1,16 @@
 """Variables and tables. Their handles are resolved at import, so none is left in the program."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import current_tracing
-from asyncflow.importers.tensorflow.model import Tensor
+from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
 from asyncflow.ir.dtypes import frozen
@@ -16,37 +18,54 @@ from asyncflow.ir.types import conflicts
 from asyncflow.ops.registry import RECORDER
 from asyncflow.ops.state import Update
 
+# The shared name of a resource that shares nothing.
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Ops inside run at once."""
+    token = RECORDER.set(None)
+    try:
+        yield
+    finally:
+        RECORDER.reset(token)
+
+
+def identity_of(node: Node, shares_by_name: bool) -> tuple[Hashable, str]:
+    """What tells the resource that a node makes from others, and its name."""
+    name = node.attributes.get("shared_name") or (node.name if shares_by_name else _ANONYMOUS)
+    if name == _ANONYMOUS:
+        return node, node.name
+    return (node.op, node.attributes.get("container", ""), name), name
+
 
 class Handle:
     """A resource. Outside a trace the model is being initialised, and ops act on it at once."""
 
     def __init__(self, resource: Resource) -> None:
-        self._resource = resource
+        self.resource = resource
         # The steps that restore and initialise it. They run only if a signature uses it.
         self.steps: deque[Callable[[], Any]] = deque()
         self.has_value = False
         # Until a signature is seen to write it, it is taken to be constant.
         self.is_written = False
 
-    @property
-    def resource(self) -> Resource:
-        """The resource, initialised."""
-        token = RECORDER.set(None)
-        try:
+    def settled(self) -> Self:
+        """This handle, initialised."""
+        with untraced():
             while self.steps:
                 self.steps.popleft()()
-        finally:
-            RECORDER.reset(token)
-        return self._resource
+        return self
 
     def for_writing(self) -> Resource:
-        resource = self.resource
+        resource = self.settled().resource
         self.has_value = True
         self.is_written |= current_tracing() is not None
         return resource
 
     def for_reading(self) -> Resource:
-        resource = self.resource
+        resource = self.settled().resource
         if not self.has_value:
             raise Unsupported(
                 f"the {resource.kind} '{resource.name}' has no value in this file; "
@@ -67,6 +86,11 @@ class Variable(Handle):
         resource = self.for_reading()
         return ops.variable_read(resource=resource) if self.is_written else resource.state[0]
 
+    def allow_any_shape(self, value: Tensor) -> None:
+        """For an assignment that doesn't check shapes."""
+        if conflicts(self.resource.types[0], type_of(value)):
+            self.resource.types = (tensor(None, self.resource.types[0].dtype),)
+
     def write(self, value: Tensor, combine: Update = "set") -> Tensor:
         if combine != "set":
             self.for_reading()
@@ -79,13 +103,8 @@ class Variable(Handle):
 
 def _restore(resource: Resource, value: Array) -> None:
     declared, given = resource.types[0], TensorType(value.shape, value.dtype)
-    if declared.dtype != given.dtype:
-        raise ValueError(f"the variable '{resource.name}' is {declared}, but its saved value is {given}")
     if conflicts(declared, given):
-        # Old graphs write an unknown shape as a scalar's, and an assignment may skip the check.
-        if declared.shape != ():
-            raise ValueError(f"the variable '{resource.name}' is {declared}, but its saved value is {given}")
-        resource.types = (tensor(None, given.dtype),)
+        raise ValueError(f"the variable '{resource.name}' is {declared}, but its saved value is {given}")
     resource.state = (frozen(value),)
 
 

@@ -7,6 +7,7 @@ from asyncflow.importers.tensorflow.model import Edge, Function, Node
 
 # An op of our own that hands on its inputs untouched. Rewritten nodes become this, and so keep their names.
 FORWARD = "<forward>"
+MAX_PASSING_DEPTH = 8
 
 
 def sources(node: Node, fed: frozenset[Edge]) -> Iterator[str]:
@@ -54,3 +55,25 @@ def in_order(nodes: Mapping[str, Node], fed: frozenset[Edge]) -> list[Node]:
         stuck = next(node for node, count in zip(listed, unmet) if count)
         raise ValueError(f"the node '{stuck.name}' depends on a cycle that is not a loop")
     return ordered
+
+
+def passed_parameter(function: Function, edge: Edge, depth: int = MAX_PASSING_DEPTH) -> int | None:
+    """The position of the parameter that `edge` is, if it is one handed on unchanged."""
+    for _ in range(len(function.nodes) + 1):
+        if edge in function.parameters:
+            return function.parameters.index(edge)
+        node = function.nodes.get(edge.node)
+        position = None if node is None else _passed_input(node, edge.position, depth)
+        if node is None or position is None or position >= len(node.inputs):
+            break
+        edge = node.inputs[position]
+    return None
+
+
+def _passed_input(node: Node, position: int, depth: int) -> int | None:
+    if node.op in ("Identity", "IdentityN", "NextIteration", FORWARD):
+        return position
+    if node.op in ("While", "StatelessWhile") and depth:
+        body = node.attributes["body"]
+        return position if passed_parameter(body, body.results[position], depth - 1) == position else None
+    return None

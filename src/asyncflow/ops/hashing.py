@@ -1,0 +1,153 @@
+"""64-bit hashes of strings. Models store what they return, so each must stay exact to the bit."""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from asyncflow.ir import Array, TensorType, Value
+from asyncflow.ops.registry import define
+from asyncflow.ops.rules import broadcast_rows, require
+from asyncflow.ops.text import array_like, items_of, text_type
+
+Method = Literal["farmhash", "murmur", "siphash"]
+Pair = tuple[int, int]
+
+UINT64 = np.dtype(np.uint64)
+_MASK = 2**64 - 1
+_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
+MURMUR_MULTIPLIER = 0xC6A4A7935BD1E995
+
+
+def _words(data: bytes, start: int, count: int) -> tuple[int, ...]:
+    return struct.unpack_from(f"<{count}Q", data, start)
+
+
+def _rotated(word: int, right: int) -> int:
+    word &= _MASK
+    return (word >> right | word << 64 - right) & _MASK
+
+
+def _shift_mixed(word: int) -> int:
+    word &= _MASK
+    return word ^ word >> 47
+
+
+def _mixed(u: int, v: int, multiplier: int) -> int:
+    return _shift_mixed((v ^ _shift_mixed((u ^ v) * multiplier)) * multiplier) * multiplier & _MASK
+
+
+def farmhash(data: bytes) -> int:
+    """FarmHash's Fingerprint64. Sums and products are cut to 64 bits only where high bits would move down."""
+    size = len(data)
+    multiplier = _K2 + 2 * size
+    if size == 0:
+        return _K2
+    if size < 4:
+        low, high = data[0] + (data[size >> 1] << 8), size + (data[-1] << 2)
+        return _shift_mixed(low * _K2 ^ high * _K0) * _K2 & _MASK
+    if size < 8:
+        first, last = int.from_bytes(data[:4], "little"), int.from_bytes(data[-4:], "little")
+        return _mixed(size + (first << 3), last, multiplier)
+    if size <= 16:
+        a, b = int.from_bytes(data[:8], "little") + _K2, int.from_bytes(data[-8:], "little")
+        return _mixed(_rotated(b, 37) * multiplier + a, (_rotated(a, 25) + b) * multiplier, multiplier)
+    if size > 64:
+        return _farmhash_long(data)
+    (a, b), (d, c) = _words(data, 0, 2), _words(data, size - 16, 2)
+    a, c, d = a * (_K1 if size <= 32 else _K2), c * multiplier, d * _K2
+    y = _rotated(a + b, 43) + _rotated(c, 30) + d
+    z = _mixed(y, a + _rotated(b + _K2, 18) + c, multiplier)
+    if size <= 32:
+        return z
+    (e, f), (g, h) = _words(data, 16, 2), _words(data, size - 32, 2)
+    e, g, h = e * multiplier, (y + g) * multiplier, (z + h) * multiplier
+    return _mixed(_rotated(e + f, 43) + _rotated(g, 30) + h, e + _rotated(f + a, 18) + g, multiplier)
+
+
+def _seeded(words: tuple[int, ...], a: int, b: int) -> Pair:
+    start = a + words[0]
+    total = start + words[1] + words[2]
+    return (total + words[3]) & _MASK, (
+        _rotated(b + start + words[3], 21) + _rotated(total, 44) + start
+    ) & _MASK
+
+
+def _farmhash_long(data: bytes) -> int:
+    """Blocks of 64 bytes. The last overlaps the one before, and is mixed in harder."""
+    seed, size = 81, len(data)
+    x, y = seed * _K2 + _words(data, 0, 1)[0], seed * _K1 + 113
+    z = _shift_mixed(y * _K2 + 113) * _K2
+    v = w = (0, 0)
+    multiplier, weight = _K1, 1
+    for start in (*range(0, size - 64, 64), None):
+        if start is None:
+            start, multiplier, weight = size - 64, _K1 + ((z & 0xFF) << 1), 9
+            tail = w[0] + (size - 1) % 64
+            v, w = (v[0] + tail, v[1]), (v[0] + 2 * tail, w[1])
+        block = _words(data, start, 8)
+        x = _rotated(x + y + v[0] + block[1], 37) * multiplier ^ w[1] * weight
+        y = _rotated(y + v[1] + block[6], 42) * multiplier + v[0] * weight + block[5]
+        z = _rotated(z + w[0], 33) * multiplier
+        v, w = _seeded(block[:4], v[1] * multiplier, x + w[0]), _seeded(block[4:], z + w[1], y + block[2])
+        x, z = z, x
+    low = _mixed(v[0], w[0], multiplier) + _shift_mixed(y) * _K0 + z
+    return _mixed(low, _mixed(v[1], w[1], multiplier) + x, multiplier)
+
+
+def murmur(seed: int, data: bytes) -> int:
+    """MurmurHash64A."""
+    whole = len(data) // 8
+    state = seed ^ len(data) * MURMUR_MULTIPLIER
+    for word in _words(data, 0, whole):
+        state = (
+            state ^ _shift_mixed(word * MURMUR_MULTIPLIER) * MURMUR_MULTIPLIER
+        ) * MURMUR_MULTIPLIER & _MASK
+    if len(data) % 8:
+        state = (state ^ int.from_bytes(data[8 * whole :], "little")) * MURMUR_MULTIPLIER
+    return _shift_mixed(_shift_mixed(state) * MURMUR_MULTIPLIER)
+
+
+def _sip_rounds(count: int, a: int, b: int, c: int, d: int) -> tuple[int, int, int, int]:
+    for _ in range(count):
+        a, c = (a + b) & _MASK, (c + d) & _MASK
+        b, d = _rotated(b, 64 - 13) ^ a, _rotated(d, 64 - 16) ^ c
+        a, c = (_rotated(a, 32) + d) & _MASK, (c + b) & _MASK
+        b, d = _rotated(b, 64 - 17) ^ c, _rotated(d, 64 - 21) ^ a
+        c = _rotated(c, 32)
+    return a, b, c, d
+
+
+def siphash(first: int, second: int, data: bytes) -> int:
+    """SipHash-2-4, with a key of two words."""
+    constants = struct.unpack(">4Q", b"somepseudorandomlygeneratedbytes")
+    a, b, c, d = (constant ^ key for constant, key in zip(constants, (first, second) * 2))
+    padded = data + bytes(7 - len(data) % 8) + bytes([len(data) & 0xFF])
+    for word in _words(padded, 0, len(padded) // 8):
+        a, b, c, d = _sip_rounds(2, a, b, c, d ^ word)
+        a ^= word
+    a, b, c, d = _sip_rounds(4, a, b, c ^ 0xFF, d)
+    return a ^ b ^ c ^ d
+
+
+# Each function, and the number of words in its key.
+_METHODS: dict[Method, tuple[Callable[..., int], int]] = {
+    "farmhash": (farmhash, 0),
+    "murmur": (murmur, 1),
+    "siphash": (siphash, 2),
+}
+
+
+def _hash_type(x: Value, *, method: Method, key: tuple[int, ...]) -> TensorType:
+    require(len(key) == _METHODS[method][1], f"{method} takes a key of {_METHODS[method][1]} numbers")
+    return text_type(x, UINT64)
+
+
+def _hash(x: Array, *, method: Method, key: tuple[int, ...]) -> Array:
+    function = partial(_METHODS[method][0], *(word & _MASK for word in key))
+    return array_like(x, map(function, items_of(x)), UINT64)
+
+
+text_hash = define("text_hash", _hash_type, _hash, rows=broadcast_rows)
