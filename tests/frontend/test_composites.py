@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.frontend.composites import composite, replace_composite
-from asyncflow.frontend.gradients import grad
 
 X = np.array([1.0, 2.0, 3.0])
 
 
-@composite("test.scale")
+@af.composite("test.scale")
 def scale(x, *, by=2):
     return x * by
 
@@ -23,7 +21,7 @@ def model():
 
 @contextlib.contextmanager
 def replaced(replacement):
-    withdraw = replace_composite("test.scale", replacement)
+    withdraw = af.replace_composite("test.scale", replacement)
     try:
         yield
     finally:
@@ -33,7 +31,7 @@ def replaced(replacement):
 def test_the_body_runs_by_default_and_is_differentiated():
     assert scale(X).tolist() == [2, 4, 6]
     assert model()(X).tolist() == [12, 24, 36]
-    assert grad(lambda x: model()(x).sum())(X).tolist() == [12] * 3
+    assert af.grad(lambda x: model()(x).sum())(X).tolist() == [12] * 3
 
 
 @pytest.mark.parametrize("suffix", ["afb", "aft"])
@@ -64,6 +62,6 @@ def test_everything_that_a_composite_uses_is_an_operand_or_a_setting():
     with pytest.raises(af.TraceError, match="'by' is a setting"):
         af.function(lambda x: scale(x, by=x))(X)
     with pytest.raises(af.TraceError, match="isn't an argument"):
-        af.function(lambda x, y: composite("test.add")(lambda x: x + y)(x))(X, X)
+        af.function(lambda x, y: af.composite("test.add")(lambda x: x + y)(x))(X, X)
     with pytest.raises(af.TraceError, match="takes the name of an op"):
-        composite(np.sin)
+        af.composite(np.sin)

@@ -5,7 +5,6 @@ import pytest
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.frontend.gradients import grad
 from asyncflow.ir import TensorType, tensor
 from asyncflow.ops import reductions, sequences
 from asyncflow.ops.indexing import BEFORE_START, END
@@ -28,7 +27,7 @@ def test_ufunc(ufunc):
     )
     x, y = floats(2, 2, low=low, high=high), floats(2, 1, low=low, high=high)
     if ufunc is np.ldexp:
-        check_gradient(lambda x: ops.UFUNCS[ufunc](x, np.int32([2, -1])), x)
+        check_gradient(lambda x: np.ldexp(x, np.int32([2, -1])), x)
     else:
         check_gradient(ops.UFUNCS[ufunc], *[x, y][: ufunc.nin])
 
@@ -167,10 +166,10 @@ def test_scatter_multiplies_past_a_zero():
     ],
 )
 def test_corners(f, x, expected):
-    np.testing.assert_array_equal(grad(f)(np.array(x)), expected)
+    np.testing.assert_array_equal(af.grad(f)(np.array(x)), expected)
 
 
 def test_the_gradient_has_the_dtype_of_its_argument():
-    gradient = grad(lambda x: (x.astype(np.float64) ** 2).sum())(np.float16([1, 2]))
+    gradient = af.grad(lambda x: (x.astype(np.float64) ** 2).sum())(np.float16([1, 2]))
     assert TensorType(gradient.shape, gradient.dtype) == TensorType((2,), np.dtype(np.float16))
     assert gradient.tolist() == [2, 4]

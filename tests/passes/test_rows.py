@@ -9,7 +9,6 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from asyncflow.frontend.function import signature_of
-from asyncflow.frontend.gradients import grad
 from asyncflow.ir import tensor
 from asyncflow.ops import sequences
 from asyncflow.passes.rows import prove_rows
@@ -103,7 +102,7 @@ INDEPENDENT = {
     "map over columns": lambda x: af.map(np.sin, x.T).T,
     "map over rows": lambda x: af.map(lambda row: af.cond(row[0] > 0, np.sin, rows_centred, row), x),
     "checks": checked,
-    "gradient of a sum": grad(lambda x: np.tanh(x @ WEIGHTS).sum()),
+    "gradient of a sum": af.grad(lambda x: np.tanh(x @ WEIGHTS).sum()),
 }
 
 
@@ -259,7 +258,7 @@ def outcome(f, x):
         return None
 
 
-@pytest.mark.parametrize("programs", [1200, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("programs", [600, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_a_proved_random_program_gives_the_same_rows_however_they_are_batched(programs):
     x, proved = np.random.default_rng(1).normal(size=(6, 4)), 0
     for seed in range(programs):

@@ -9,6 +9,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import TraceError
 from asyncflow.frontend import trees
+from asyncflow.frontend.rebinding import rebound
 from asyncflow.frontend.tracer import is_weak
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
 from asyncflow.ir import Graph, Type
@@ -34,7 +35,7 @@ def composite(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             if current_tracing() is None:
                 return function(*args, **given)
             settings = {key: _setting(name, key, value) for key, value in {**defaults, **given}.items()}
-            return call_composite(name, settings, lambda *operands: function(*operands, **given), *args)
+            return call_composite(name, settings, functools.partial(rebound(function), **given), *args)
 
         return call
 
@@ -69,7 +70,7 @@ def replace_composite(name: str, replacement: Callable[..., Any]) -> Callable[[]
         # Under a parent, the operands' sizes get names of the function's own.
         tracing = Tracing(name, Tracing(name))
         with tracing.active():
-            results = replacement(*map(tracing.parameter, types), **settings)
+            results = rebound(replacement)(*map(tracing.parameter, types), **settings)
             graph = None if results is NotImplemented else tracing.finish(trees.split(results)[0])
         if graph and any(callee.attributes.get(IMPLEMENTS) == name for callee in reachable([graph])):
             raise TraceError(f"the replacement for '{name}' calls that op. Return NotImplemented to keep it")

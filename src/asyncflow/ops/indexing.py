@@ -148,7 +148,7 @@ def _pad_gradient(g: Any, result: Any, x: Any, fill: Any, *widths: Any, mode: Pa
             inner = slice_axis(inner, before, before + size, axis=axis, step=1)
         else:
             sources = pad(iota(size), 0, before, after, mode=mode)
-            inner = _added_along(inner, sources, with_axis(inner.shape, axis, size), axis)
+            inner = added_along(inner, sources, with_axis(inner.shape, axis, size), axis)
     if mode != "constant":
         return inner, None
     return inner, lambda: np.where(pad(np.zeros_like(x, bool), True, *widths, mode=mode), g, 0)
@@ -195,7 +195,7 @@ def _result_elements(op: Op) -> Size:
     return dims.product(op.result.tensor.shape or ())
 
 
-def _added_along(taken: Any, indices: Any, shape: tuple[Any, ...], axis: int) -> Any:
+def added_along(taken: Any, indices: Any, shape: tuple[Any, ...], axis: int) -> Any:
     """Zeros of `shape`, with each element of `taken` added where `take` would have found it."""
     axis, rank = axis_of(axis, len(shape)), indices.ndim
     zeros = broadcast_to(np.zeros((), taken.dtype), shape[axis], *with_axis(shape, axis))
@@ -211,7 +211,7 @@ take = define(
     _take,
     sizes=_take_sizes,
     rows=_take_rows,
-    gradient=lambda g, result, x, indices, *, axis: _added_along(g, indices, x.shape, axis),
+    gradient=lambda g, result, x, indices, *, axis: added_along(g, indices, x.shape, axis),
     cost=_result_elements,
 )
 

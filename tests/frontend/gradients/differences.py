@@ -3,7 +3,6 @@
 import numpy as np
 
 import asyncflow as af
-from asyncflow.frontend.gradients import grad
 
 STEP = 1e-6
 
@@ -47,7 +46,7 @@ def check_gradient(f, *arguments, order=2, symbolic=True, specs=None):
     """Checks the derivatives of `f` with respect to all its arguments, up to `order`."""
     specs = specs or specs_of(arguments, symbolic)
     scalar = af.function(lambda *given: weighted_sum(f(*given)), jit=False).trace(*specs)
-    gradient = grad(scalar, tuple(range(len(arguments)))).trace(*specs)
+    gradient = af.grad(scalar, tuple(range(len(arguments)))).trace(*specs)
     for actual, expected in zip(gradient(*arguments), differences(scalar, arguments), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, strict=True)
     if order > 1:

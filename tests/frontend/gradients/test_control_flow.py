@@ -5,7 +5,6 @@ import pytest
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.frontend.gradients import grad
 from tests.frontend.gradients.differences import check_gradient, floats
 
 
@@ -33,7 +32,7 @@ def test_switch(index):
 
 
 def test_the_branch_not_taken_adds_no_nan():
-    assert grad(lambda x: af.cond(x > 0, np.sqrt, lambda x: -x, x))(-4.0) == -1
+    assert af.grad(lambda x: af.cond(x > 0, np.sqrt, lambda x: -x, x))(-4.0) == -1
 
 
 @pytest.mark.parametrize("trips", [0, 1, 3])
@@ -58,8 +57,8 @@ def test_a_trip_count_that_depends_on_the_argument():
     def root(x):
         return af.while_loop(lambda r: np.abs(r * r - x) > 1e-14, lambda r: (r + x / r) / 2, (x,))[0]
 
-    assert grad(root)(4.0) == pytest.approx(0.25)
-    assert grad(grad(root))(4.0) == pytest.approx(-1 / 32)
+    assert af.grad(root)(4.0) == pytest.approx(0.25)
+    assert af.grad(af.grad(root))(4.0) == pytest.approx(-1 / 32)
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -77,6 +76,17 @@ def test_map(rows):
     )
 
 
+@pytest.mark.parametrize("trips", [0, 4])
+def test_an_array_that_a_loop_both_indexes_and_uses_whole(trips):
+    def f(x):
+        def step(i, total):
+            return i + 1, np.sin(total * x[i % 2].sum() + ops.take(x, -1, axis=-1) * x.sum())
+
+        return af.while_loop(lambda i, _: i < trips, step, (0, x[:, 0]))[1]
+
+    check_gradient(f, floats(2, 3))
+
+
 def test_loops_and_branches_within_loops():
     def inner(row, w):
         def step(i, a):
@@ -91,7 +101,7 @@ def test_a_third_derivative_through_a_loop():
     def fifth_power(x):
         return af.while_loop(lambda i, a: i < 4, lambda i, a: (i + 1, a * x), (0, x))[1]
 
-    assert grad(grad(grad(fifth_power)))(2.0) == 240
+    assert af.grad(af.grad(af.grad(fifth_power)))(2.0) == 240
 
 
 def test_an_op_without_a_rule_matters_only_on_the_path():
@@ -101,9 +111,9 @@ def test_an_op_without_a_rule_matters_only_on_the_path():
 
         return af.while_loop(lambda i, *_: i < 2, step, (0, x, x))
 
-    assert grad(lambda x: f(x)[1])(np.array(2.0)) == 12
+    assert af.grad(lambda x: f(x)[1])(np.array(2.0)) == 12
     with pytest.raises(af.TraceError, match=r"test_control_flow.py:\d+: the op 'bitcast' has no gradient"):
-        grad(lambda x: f(x)[2])(np.array(2.0))
+        af.grad(lambda x: f(x)[2])(np.array(2.0))
 
 
 @pytest.mark.parametrize(("n", "m"), [(3, 3), (1, 3), (3, 1), (1, 1), (0, 1)])
@@ -112,7 +122,7 @@ def test_different_symbolic_sizes_unbroadcast_at_run_time(n, m):
 
 
 def test_arguments_of_unknown_rank():
-    gradient = grad(lambda a, b: ops.reduce_sum(a * b, axes=None, keepdims=False), (0, 1))
+    gradient = af.grad(lambda a, b: ops.reduce_sum(a * b, axes=None, keepdims=False), (0, 1))
     gradient.trace(af.Spec(None, float), af.Spec(None, float))
     of_a, of_b = gradient(np.ones((2, 3)), np.arange(3.0))
     assert (of_a.tolist(), of_b.tolist()) == ([[0, 1, 2]] * 2, [2, 2, 2])

@@ -5,7 +5,6 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import asyncflow as af
-from asyncflow.frontend.gradients import custom_gradient, grad, stop_gradient, value_and_grad
 from tests.frontend.gradients.differences import check_gradient, floats
 
 X = np.array([1.0, 2.0, 3.0])
@@ -35,18 +34,18 @@ def test_gradients_have_the_structure_of_the_chosen_arguments():
     def loss(model, x, unused, power=2):
         return ((model["w"] * x + model["b"][0]) ** power).sum()
 
-    value, (of_model, of_unused) = value_and_grad(loss, (0, -2))({"w": 2.0, "b": [1.0]}, X, X, power=2)
+    value, (of_model, of_unused) = af.value_and_grad(loss, (0, -2))({"w": 2.0, "b": [1.0]}, X, X, power=2)
     assert (value, of_model, of_unused.tolist()) == (83, {"w": 68, "b": [30]}, [0, 0, 0])
 
 
 def test_static_arguments_stay_static():
     f = af.function(lambda x, times: sum(x * x for _ in range(times)), static=["times"])
-    assert grad(f)(3.0, 4) == 24
+    assert af.grad(f)(3.0, 4) == 24
 
 
 def test_an_inner_gradient_keeps_its_argument_apart_from_the_same_value_outside():
-    assert grad(lambda x: x * grad(lambda y: x + y)(x))(1.0) == 1
-    assert grad(lambda x: grad(lambda y: x * y * y)(x))(3.0) == 12
+    assert af.grad(lambda x: x * af.grad(lambda y: x + y)(x))(1.0) == 1
+    assert af.grad(lambda x: af.grad(lambda y: x * y * y)(x))(3.0) == 12
 
 
 def test_everyday_numpy_with_closed_over_arrays():
@@ -58,7 +57,7 @@ def test_everyday_numpy_with_closed_over_arrays():
         return np.dot(padded, np.arange(3.0)).sum()
 
     ids = np.array([3, 0])
-    np.testing.assert_allclose(grad(f)(floats(2, 3), ids), table[ids] * np.arange(3.0))
+    np.testing.assert_allclose(af.grad(f)(floats(2, 3), ids), table[ids] * np.arange(3.0))
 
 
 @pytest.mark.parametrize(
@@ -80,51 +79,51 @@ def test_everyday_numpy_with_closed_over_arrays():
 )
 def test_mistakes_are_named(f, argnums, x, message):
     with pytest.raises(af.TraceError, match=message):
-        grad(f, argnums)(x)
+        af.grad(f, argnums)(x)
 
 
-@custom_gradient
+@af.custom_gradient
 def cube(x):
     return gradients_cube(x), lambda g: 3 * g * x * x
 
 
 def test_a_custom_gradient_for_a_kernel():
     assert cube(X).tolist() == [1, 8, 27]
-    assert grad(lambda x: cube(x).sum())(X).tolist() == [3, 12, 27]
-    assert grad(grad(cube))(np.array(2.0)) == 12
+    assert af.grad(lambda x: cube(x).sum())(X).tolist() == [3, 12, 27]
+    assert af.grad(af.grad(cube))(np.array(2.0)) == 12
 
 
 def test_a_kernel_in_a_loop_runs_once_for_each_trip():
-    assert grad(lambda x: (af.map(cube, x) ** 2).sum())(X).tolist() == (6 * X**5).tolist()
+    assert af.grad(lambda x: (af.map(cube, x) ** 2).sum())(X).tolist() == (6 * X**5).tolist()
     assert len(calls) == 3
 
 
 def test_a_rule_that_uses_the_result_gives_higher_derivatives_by_the_rule():
-    @custom_gradient
+    @af.custom_gradient
     def root(x):
-        y = stop_gradient(np.sqrt(x))
+        y = af.stop_gradient(np.sqrt(x))
         return y, lambda g: g / (2 * y)
 
-    assert grad(grad(root))(4.0) == -1 / 32
+    assert af.grad(af.grad(root))(4.0) == -1 / 32
 
 
 def test_a_custom_gradient_with_nests_and_integers():
-    @custom_gradient
+    @af.custom_gradient
     def f(pair, count, ignored):
         result = {"sum": pair[0] + pair[1] + ignored, "count": count}
         return result, lambda g: ((g["sum"] * count, 7.0), None, None)
 
-    found = grad(lambda a, b, c, n: f((a, b), n, c)["sum"].sum(), (0, 1, 2))(X, X, X, 5)
+    found = af.grad(lambda a, b, c, n: f((a, b), n, c)["sum"].sum(), (0, 1, 2))(X, X, X, 5)
     assert [each.tolist() for each in found] == [[5] * 3, [7] * 3, [0] * 3]
 
 
 def test_a_custom_gradient_may_not_hide_a_dependence():
     def f(x, w):
-        return custom_gradient(lambda x: (x * w, lambda g: g * w))(x)
+        return af.custom_gradient(lambda x: (x * w, lambda g: g * w))(x)
 
-    assert grad(f)(2.0, 3.0) == 3
+    assert af.grad(f)(2.0, 3.0) == 3
     with pytest.raises(af.TraceError, match="not a positional argument"):
-        grad(f, 1)(2.0, 3.0)
+        af.grad(f, 1)(2.0, 3.0)
 
 
 @pytest.mark.parametrize(
@@ -137,16 +136,23 @@ def test_a_custom_gradient_may_not_hide_a_dependence():
 )
 def test_a_malformed_custom_gradient(body, message):
     with pytest.raises(af.TraceError, match=message):
-        grad(lambda x: custom_gradient(body)(x).sum())(X)
+        af.grad(lambda x: af.custom_gradient(body)(x).sum())(X)
+
+
+def test_a_custom_gradient_may_index_closed_over_arrays():
+    table = floats(4)
+    scaled = af.custom_gradient(lambda x, ids: (x * table[ids], lambda g: (-g * table[ids], None)))
+    ids = np.array([3, 0, 1])
+    np.testing.assert_allclose(af.grad(lambda x, ids: scaled(x, ids).sum())(X, ids), -table[ids])
 
 
 def test_stop_gradient():
-    assert grad(lambda x: x * stop_gradient({"x": x, "k": 1})["x"])(3.0) == 3
+    assert af.grad(lambda x: x * af.stop_gradient({"x": x, "k": 1})["x"])(3.0) == 3
 
 
 def test_variables_are_read_at_each_call():
     scale = af.Variable(2.0)
-    gradient = grad(lambda x: x * scale.read())
+    gradient = af.grad(lambda x: x * scale.read())
     assert gradient(1.0) == 2
     scale.assign(5.0)
     assert gradient(1.0) == 5
@@ -161,8 +167,8 @@ def test_writes_in_loops_and_branches_happen_once_and_reads_keep_their_values():
 
         return af.while_loop(lambda i, y: i < 4, step, (0, 1.0))[1]
 
-    assert (value_and_grad(f)(2.0), counter.read()) == ((24 * 8, 24 * 12), 4)
-    assert (grad(grad(f))(2.0), counter.read()) == (5 * 6 * 7 * 12, 7)
+    assert (af.value_and_grad(f)(2.0), counter.read()) == ((24 * 8, 24 * 12), 4)
+    assert (af.grad(af.grad(f))(2.0), counter.read()) == (5 * 6 * 7 * 12, 7)
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
@@ -174,7 +180,7 @@ def test_no_silent_zero_through_a_variable(in_loop):
         return stored.read()
 
     with pytest.raises(af.TraceError, match="through a write to a variable"):
-        grad(lambda x: af.map(f, x).sum() if in_loop else f(x[0]))(X)
+        af.grad(lambda x: af.map(f, x).sum() if in_loop else f(x[0]))(X)
 
 
 def test_a_variable_may_record_what_is_being_differentiated():
@@ -184,7 +190,7 @@ def test_a_variable_may_record_what_is_being_differentiated():
         seen.assign_add(x)
         return x * x
 
-    assert (grad(lambda x: af.map(step, x).sum())(X).tolist(), seen.read()) == ([2, 4, 6], 6)
+    assert (af.grad(lambda x: af.map(step, x).sum())(X).tolist(), seen.read()) == ([2, 4, 6], 6)
 
 
 def test_failures_in_a_loop_stay_with_their_trip_and_keep_their_cause():
@@ -192,21 +198,21 @@ def test_failures_in_a_loop_stay_with_their_trip_and_keep_their_cause():
         return af.map(lambda row: row[0] * fallback(gradients_weight(row[1])), (x, keys), 1).sum()
 
     keys = np.array([1, -1, 2])
-    found = grad(lambda x, keys: weighted(x, keys, lambda weight: af.recover(weight, 0.5)))(X, keys)
+    found = af.grad(lambda x, keys: weighted(x, keys, lambda weight: af.recover(weight, 0.5)))(X, keys)
     assert found.tolist() == [10, 0.5, 30]
     with pytest.raises(af.OpError, match="no such weight"):
-        grad(lambda x, keys: weighted(x, keys, lambda weight: weight))(X, keys)
+        af.grad(lambda x, keys: weighted(x, keys, lambda weight: weight))(X, keys)
 
 
 def test_the_gradient_goes_to_the_default_only_where_it_is_used():
-    gradient = grad(lambda x, key: af.recover(gradients_weight(key), x * 3))
+    gradient = af.grad(lambda x, key: af.recover(gradients_weight(key), x * 3))
     assert (gradient(np.array(1.0), 1), gradient(np.array(1.0), -1)) == (0, 3)
 
 
 @pytest.mark.parametrize("suffix", ["afb", "aft"])
 def test_gradients_and_custom_rules_are_saved(tmp_path, suffix):
     scale = af.Variable(2.0)
-    clipped = custom_gradient(lambda x: (x, lambda g: np.clip(g, -1, 1)))
+    clipped = af.custom_gradient(lambda x: (x, lambda g: np.clip(g, -1, 1)))
 
     @af.function
     def f(x):
@@ -214,9 +220,9 @@ def test_gradients_and_custom_rules_are_saved(tmp_path, suffix):
         return (af.while_loop(lambda a: a.shape[0] < 5, grow, (x,))[0] ** 2).sum() + (clipped(x) * 9).sum()
 
     spec, path = af.Spec(["n"], "float64"), tmp_path / f"f.{suffix}"
-    af.save(path, {"f": f.trace(spec), "gradient": grad(f).trace(spec)})
+    af.save(path, {"f": f.trace(spec), "gradient": af.grad(f).trace(spec)})
     module = af.load(path)
-    assert module["gradient"](X).tolist() == grad(module["f"])(X).tolist() == [19, 5, 7]
+    assert module["gradient"](X).tolist() == af.grad(module["f"])(X).tolist() == [19, 5, 7]
 
 
 def test_through_an_imported_model(tmp_path):

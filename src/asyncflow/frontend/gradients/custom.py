@@ -8,6 +8,7 @@ from asyncflow import ops
 from asyncflow.frontend import trees
 from asyncflow.frontend.gradients import cotangents
 from asyncflow.frontend.gradients.dependence import GRADIENT, NO_GRADIENT, is_differentiable
+from asyncflow.frontend.rebinding import rebound
 from asyncflow.frontend.tracer import Tracer, snapshot, type_of
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
 from asyncflow.ir import Attributes, Op, TensorType, Value
@@ -30,7 +31,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         inputs = list(map(snapshot, trees.split(args)[0]))
         traced = [at for at, leaf in enumerate(inputs) if isinstance(leaf, Tracer)]
         declared = [inputs[at] for at in traced]
-        returned = function(*args, **kwargs)
+        returned = rebound(function)(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise trace_error(f"'{name}' has a custom gradient, so it must return (result, backward)")
         result, backward = returned
@@ -40,7 +41,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         outputs = list(map(snapshot, leaves))
 
         def rule(*given: Any) -> list[Any]:
-            found = backward(trees.unflatten(result_tree, iter(given)))
+            found = rebound(backward)(trees.unflatten(result_tree, iter(given)))
             leaves = _argument_cotangents(name, args, found)
             return [leaves[at] for at in traced]
 

@@ -3,9 +3,10 @@
 Branches and loop bodies are computed again on the way back, so a loop keeps only its states.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,10 +25,19 @@ from asyncflow.frontend.gradients.dependence import (
 )
 from asyncflow.frontend.tracer import Tracer, is_weak, type_of
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
-from asyncflow.ir import Graph, Op, Resource, TensorType
+from asyncflow.ir import Graph, Op, Resource, TensorType, Value
 from asyncflow.ir.types import loosened
 from asyncflow.ops import sequences
+from asyncflow.ops.indexing import added_along
 from asyncflow.ops.registry import Form, definition_of, effects_of
+
+
+class Pick(NamedTuple):
+    """The cotangent of one slice of an array."""
+
+    axis: int
+    index: Any
+    cotangent: Any
 
 
 @dataclass(eq=False)
@@ -37,6 +47,8 @@ class Slot:
     value: Any
     active: bool = False
     cotangent: Any = None
+    # For an array that a loop indexes. Adding each trip's slice to a whole cotangent would be quadratic.
+    picks: list[Pick] | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +153,9 @@ def _accumulate(slot: Slot, cotangent: Any) -> None:
 def _pull_back(step: Step) -> Sequence[Any]:
     """The cotangents of a step's operands."""
     form = definition_of(step.op).form
+    if _is_pick(step) and (picks := step.operands[0].picks) is not None:
+        picks.append(Pick(step.op.attributes["axis"], step.operands[1].value, step.results[0].cotangent))
+        return []
     if form is Form.CALL:
         return _through_marker(step)
     if form not in (Form.SWITCH, Form.LOOP):
@@ -208,43 +223,61 @@ def _seed(slot: Slot) -> Any:
     return cotangents.zeros(slot.value) if is_differentiable(type_of(slot.value)) else slot.value
 
 
-def _derivatives(graph: Graph, arguments: list[Any], wanted: Container[int], seeds: list[Any]) -> list[Any]:
-    """The cotangents of the wanted arguments of a pure graph."""
+def _differentiate(graph: Graph, arguments: list[Slot], seeds: list[Any]) -> None:
     tape = Tape()
-    slots = [Slot(value, at in wanted) for at, value in enumerate(arguments)]
-    tape.backward(tape.forward(graph, slots), seeds)
-    return [cotangents.or_zeros(slot.cotangent, slot.value) for slot in slots if slot.active]
+    tape.backward(tape.forward(graph, arguments), seeds)
 
 
 def _through_switch(step: Step, wanted: list[int]) -> Any:
     index, *arguments = (slot.value for slot in step.operands)
-    seeds = [slot.cotangent for slot in step.results]
 
-    def backward(branch: Graph) -> Callable[[], Any]:
-        return lambda: _derivatives(branch, arguments, wanted, seeds)
+    def backward(branch: Graph) -> list[Any]:
+        slots = [Slot(value, at in wanted) for at, value in enumerate(arguments)]
+        _differentiate(branch, slots, [slot.cotangent for slot in step.results])
+        return [cotangents.or_zeros(slots[at].cotangent, arguments[at]) for at in wanted]
 
-    return control.switch(index, list(map(backward, step.op.attributes["branches"])))
+    return control.switch(index, [partial(backward, branch) for branch in step.op.attributes["branches"]])
 
 
 def _through_loop(step: Step, wanted: list[int]) -> Any:
     body, carried, window = (step.op.attributes[name] for name in ("body", "carried", "window"))
     arguments = [slot.value for slot in step.operands[1:]]
     trips, states_at = _history(step)
+    # The argument and the axis of each of the body's picks.
+    picked: list[tuple[int, int]] = []
 
-    def backward(left: Any, totals: list[Any]) -> tuple[Any, Any, Any]:
-        trip, known = left - 1, dict(zip(wanted, totals))
+    def backward(left: Any, totals: dict[int, Any]) -> tuple[Any, Any, Any]:
+        trip = left - 1
         rows = [
             None if slot.cotangent is None else ops.take(slot.cotangent, trip, axis=0)
             for slot in step.results[carried:]
         ]
-        seeds = [None, *map(known.get, range(carried)), *rows]
-        found = _derivatives(body, states_at(trip) + arguments[carried:], wanted, seeds)
-        totals = [new if at < carried else cotangents.added(known[at], new) for at, new in zip(wanted, found)]
-        return trip > 0, (trip, totals), ()
+        values = states_at(trip) + arguments[carried:]
+        slots = [Slot(x, at in wanted, picks=None if at < carried else []) for at, x in enumerate(values)]
+        _differentiate(body, slots, [None, *map(totals.get, range(carried)), *rows])
+        totals = {
+            at: cotangents.or_zeros(slots[at].cotangent, values[at])
+            if at < carried
+            else cotangents.added(total, slots[at].cotangent)
+            for at, total in totals.items()
+        }
+        picks = [(at, pick) for at in wanted for pick in slots[at].picks or ()]
+        picked[:] = [(at, pick.axis) for at, pick in picks]
+        return trip > 0, (trip, totals), [(pick.index, pick.cotangent) for _, pick in picks]
 
-    ends = [_seed(step.results[at]) if at < carried else cotangents.zeros(arguments[at]) for at in wanted]
-    (_, totals), _ = control.loop(trips > 0, backward, (trips, ends), window)
-    return totals
+    ends = {at: _seed(step.results[at]) if at < carried else cotangents.zeros(arguments[at]) for at in wanted}
+    (_, totals), stacked = control.loop(trips > 0, backward, (trips, ends), window)
+    for (at, axis), (indices, rows) in zip(picked, stacked):
+        spread = added_along(np.moveaxis(rows, 0, axis), indices, arguments[at].shape, axis)
+        totals[at] = cotangents.added(totals[at], spread)
+    return [totals[at] for at in wanted]
+
+
+def _is_pick(step: Step) -> bool:
+    if definition_of(step.op) is not ops.take:
+        return False
+    array, index = (Value(type_of(slot.value)) for slot in step.operands)
+    return array.ranked and index.tensor.shape == ()
 
 
 def _history(step: Step) -> tuple[Any, Callable[[Any], list[Any]]]:

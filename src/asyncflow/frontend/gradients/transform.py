@@ -13,6 +13,7 @@ from asyncflow.frontend import trees
 from asyncflow.frontend.function import Function
 from asyncflow.frontend.gradients import cotangents
 from asyncflow.frontend.gradients.tape import Slot, Tape
+from asyncflow.frontend.rebinding import rebound
 from asyncflow.frontend.traced_function import TracedFunction
 from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import trace_error
@@ -43,7 +44,7 @@ def _derived(
     name = getattr(f, "__name__", "function")
 
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = _differentiate(functools.partial(f, **kwargs), name, args, positions)
+        value, gradients = _differentiate(functools.partial(rebound(f), **kwargs), name, args, positions)
         return package(value, gradients if isinstance(argnums, Sequence) else gradients[0])
 
     if isinstance(f, TracedFunction) or inspect.isfunction(f) or inspect.ismethod(f):
