@@ -11,17 +11,17 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import FormatError, TraceError, UnsupportedError
 from asyncflow.frontend import control
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.importers.onnx.values import integers, is_static, runnable, vector_of
+from asyncflow.frontend.tracer import type_of
+from asyncflow.importers.onnx.values import integers, is_static, is_unranked, runnable, vector_of
 from asyncflow.ir import Type
 from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS
-from asyncflow.ops.rules import axes_of
+from asyncflow.ops.rules import axes_of, require
 
 # An array whose rank the model leaves open may have this many axes, at an op that depends on the rank.
 MAX_OPEN_RANK = 6
-# Enough for any order of the axes of a rank-6 array.
-MAX_CASES = 720
+# Enough for any choice among the axes of a rank-10 array.
+MAX_CASES = 256
 
 # What a converter raises about inputs that don't fit it.
 MISFITS = (TraceError, ZeroDivisionError, *RULE_ERRORS)
@@ -66,17 +66,27 @@ def choose(index: Any, cases: Sequence[Case], otherwise: str | None = None) -> S
     raise errors[len(cases) - 1]
 
 
-def with_rank(x: Tracer, convert: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
-    """`convert(x)`, for each rank that `x` may have."""
+def at_any_rank(
+    convert: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], wanted: Sequence[bool]
+) -> Sequence[Any]:
+    """`convert(inputs)`. If that needs a rank that is unknown, there is a case for each that it may be."""
+    try:
+        return convert(inputs)
+    except (*MISFITS, FormatError, UnsupportedError):
+        at = next((at for at, value in enumerate(inputs) if is_unranked(value)), None)
+        if at is None:
+            raise
 
-    def case(rank: int) -> Sequence[Any]:
-        return convert(ops.ensure_shape(x, *[-1] * rank))
+    def case(rank: int) -> list[Any]:
+        ranked = [*inputs[:at], ops.ensure_shape(inputs[at], *[-1] * rank), *inputs[at + 1 :]]
+        return list(itertools.compress(at_any_rank(convert, ranked, wanted), wanted))
 
     cases = [partial(case, rank) for rank in range(MAX_OPEN_RANK + 1)]
     remedy = (
         f"an array of undeclared rank may have at most {MAX_OPEN_RANK} axes; give the model's inputs shapes"
     )
-    return choose(ops.dim(ops.shape(x), axis=0), cases, remedy)
+    results = iter(choose(ops.dim(ops.shape(inputs[at]), axis=0), cases, remedy))
+    return [next(results, None) if is_wanted else None for is_wanted in wanted]
 
 
 def with_axes(axes: Any, rank: int, convert: Callable[[tuple[int, ...]], Any]) -> Any:
@@ -84,7 +94,8 @@ def with_axes(axes: Any, rank: int, convert: Callable[[tuple[int, ...]], Any]) -
     given = integers(axes, "the axes")
     if is_static(*given):
         return convert(tuple(sorted(axes_of(dict.fromkeys(given), rank))))
-    if not 0 < math.comb(rank, len(given)) <= MAX_CASES:
+    require(len(given) <= rank, f"{len(given)} axes are too many for rank {rank}")
+    if math.comb(rank, len(given)) > MAX_CASES:
         raise UnsupportedError(f"{len(given)} of {rank} axes can't be chosen at run time; make them constant")
     options = list(itertools.combinations(range(rank), len(given)))
     wanted = vector_of(given)

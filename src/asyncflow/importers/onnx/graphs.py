@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,12 @@ from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import located
 from asyncflow.importers import layers
 from asyncflow.importers.onnx import tensors
-from asyncflow.importers.onnx.cases import MISFITS, with_rank
+from asyncflow.importers.onnx.cases import MISFITS, at_any_rank
 from asyncflow.importers.onnx.functions import Functions, domain_of, opsets_of, subgraphs_of
 from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
-from asyncflow.importers.onnx.values import Entries, Items, is_unranked, runnable
-from asyncflow.ir import TensorType, Type
+from asyncflow.importers.onnx.values import Entries, Items, runnable
+from asyncflow.ir import TensorType
 from asyncflow.ir.dtypes import as_array
 
 # Hints from the first opsets, which never changed a result.
@@ -40,6 +41,7 @@ class Scope:
     functions: Functions
     opsets: Mapping[str, int]
     values: ChainMap[str, Any]
+    numbers: Iterator[int] = field(default_factory=itertools.count)
     # Inside a function: the attributes that its caller gave, and the node that errors are blamed on.
     attributes: Mapping[str, Any] | None = None
     caller: str | None = None
@@ -143,18 +145,25 @@ def _trace_node(node: onnx.NodeProto, inputs: list[Any], scope: Scope, name: str
     function = scope.functions.local(node)
     if function is not None and converter is None:
         return _trace_function(function, inputs, attributes, scope, scope.caller)
+    used = Node(opset, tuple(map(bool, node.output)), next(scope.numbers))
     if converter is not None:
-        return _convert(converter, Node(opset, tuple(map(bool, node.output))), inputs, attributes)
-    types: list[Type | None] = [None if value is None else type_of(runnable(value)) for value in inputs]
-    body, defaults = scope.functions.standard(_resolved(node, scope), opset, types)
-    attributes = dict(_attributes(defaults, scope)) | attributes
-    # The body may hold a copy of the node's graph attributes, which can use the values around the node.
-    return _trace_function(body, inputs, attributes, scope, name)
+        known = attributes.keys() if converter.attributes is None else converter.attributes
+        for unknown in attributes.keys() - known:
+            raise UnsupportedError(f"the attribute '{unknown}' is not supported at opset {opset}")
+        return at_any_rank(lambda inputs: _apply(converter, used, inputs, attributes), inputs, used.outputs)
+
+    def expand(inputs: list[Any]) -> list[Any]:
+        types = [None if value is None else type_of(runnable(value)) for value in inputs]
+        body, defaults = scope.functions.standard(_resolved(node, scope), opset, types)
+        return _trace_function(body, inputs, dict(_attributes(defaults, scope)) | attributes, scope, name)
+
+    return at_any_rank(expand, inputs, used.outputs)
 
 
 def _trace_function(
     function: onnx.FunctionProto, inputs: list[Any], given: dict[str, Any], outer: Scope, caller: str | None
 ) -> list[Any]:
+    """The body can see the caller's values, as it may hold a copy of one of the caller's subgraphs."""
     values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
     attributes = dict(_attributes(function.attribute_proto, outer)) | given
     opsets = {**outer.opsets, **opsets_of(function)}
@@ -180,26 +189,6 @@ def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
                 onnx.helper.make_attribute(attribute.name, value, attr_type=attribute.type or None)
             )
     return copy
-
-
-def _convert(converter: Converter, node: Node, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
-    known = attributes.keys() if converter.attributes is None else converter.attributes
-    for unknown in attributes.keys() - known:
-        raise UnsupportedError(f"the attribute '{unknown}' is not supported at opset {node.opset}")
-    try:
-        return _apply(converter, node, inputs, attributes)
-    except (*MISFITS, UnsupportedError):
-        # Most converters work whatever the rank, so only those that turn out to need it pay for the cases.
-        at = next((at for at, value in enumerate(inputs) if is_unranked(value)), None)
-        if at is None:
-            raise
-
-    def with_input(ranked: Any) -> list[Any]:
-        results = _convert(converter, node, [*inputs[:at], ranked, *inputs[at + 1 :]], attributes)
-        return [result for result, wanted in zip(results, node.outputs) if wanted]
-
-    results = iter(with_rank(inputs[at], with_input))
-    return [next(results, None) if wanted else None for wanted in node.outputs]
 
 
 def _apply(converter: Converter, node: Node, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:

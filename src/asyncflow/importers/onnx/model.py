@@ -9,13 +9,15 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from asyncflow import ops
-from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.errors import FormatError, Location, UnsupportedError
 from asyncflow.frontend.tracer import type_of
-from asyncflow.frontend.tracing import Tracing
+from asyncflow.frontend.tracing import Tracing, located
+from asyncflow.importers.layout import with_fewer_transposes
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
+from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
 from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
-from asyncflow.importers.onnx.values import Entries, runnable
+from asyncflow.importers.onnx.values import Entries, is_unranked, runnable
 from asyncflow.ir import (
     Dim,
     Graph,
@@ -37,6 +39,8 @@ from asyncflow.ir.types import conflicts, map_dims
 _PLACEHOLDERS = ("", "?", "*", "-1", "None", "unknown")
 # Before this version of the format, every initialiser had to be listed as an input.
 _FIRST_IR_WITH_DEFAULTS = 4
+# Each one multiplies the cases in which the whole graph may have to be traced.
+_MAX_UNRANKED_INPUTS = 2
 # A map is passed as its keys and its values.
 _PAIR = Node("tuple", (Leaf(), Leaf()))
 
@@ -68,7 +72,8 @@ def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:
         functions = Functions(model)
         scope = Scope(file, path, functions, opsets_of(model), ChainMap())
         functions.require_supported(model.graph, scope.opsets)
-        return Program({"main": Signature(_traces(model, scope))})
+        with located(Location(file)):
+            return Program({"main": Signature(_traces(model, scope))})
     except (FormatError, UnsupportedError) as error:
         kind = FormatError if isinstance(error, FormatError) else UnsupportedError
         raise kind(str(error) if str(error).startswith(file) else f"{file}: {error}") from error.__cause__
@@ -145,15 +150,26 @@ def _graph(
 ) -> Graph:
     tracing = Tracing(name)
     with tracing.active():
-        arguments = {input: _argument(*map(tracing.parameter, types)) for input, types in inputs.items()}
-        names = (value.name for value in graph.output)
-        results = dict(zip(names, trace_graph(graph, scope, constants | arguments)))
+        arguments = [_argument(*map(tracing.parameter, types)) for types in inputs.values()]
+        names = [value.name for value in graph.output]
+
+        def trace(given: list[Any]) -> list[Any]:
+            return trace_graph(graph, scope, constants | dict(zip(inputs, given)))
+
+        few_unranked = sum(map(is_unranked, arguments)) <= _MAX_UNRANKED_INPUTS
+        results = dict(
+            zip(
+                names,
+                at_any_rank(trace, arguments, [True] * len(names)) if few_unranked else trace(arguments),
+            )
+        )
         for output, result in results.items():
             if result is None:
                 raise FormatError(f"nothing in the model computes '{output}'")
             if isinstance(result, Entries):
                 raise UnsupportedError(f"the output '{output}' is a map, which only an input can be")
-        return tracing.finish([runnable(result) for result in results.values()])
+        traced = tracing.finish([runnable(result) for result in results.values()])
+    return with_fewer_transposes(traced)
 
 
 def _argument(first: Any, values: Any = None) -> Any:

@@ -15,14 +15,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+TRAINING = "ai.onnx.preview.training"
 # A later opset may give an op another meaning.
-NEWEST_OPSETS = {"": 29, ML: 5, MICROSOFT: 1}
+NEWEST_OPSETS = {"": 29, ML: 5, MICROSOFT: 1, TRAINING: 1}
 
 
 class Node(NamedTuple):
     opset: int
     # One flag per output: whether the model uses it.
     outputs: tuple[bool, ...]
+    # Different for each node of a model.
+    number: int = 0
 
     def wants(self, index: int) -> bool:
         return index < len(self.outputs) and self.outputs[index]

@@ -12,8 +12,11 @@ from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.ir import BOOL, STRING, DType
 from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float
+from asyncflow.ops.number_text import format_number, parse_number
 
 _POWER_OF_TWO = DTYPES["float8_e8m0fnu"]
+# Significant digits of a float as text, as ONNX Runtime writes it.
+_DIGITS = 8
 _MANTISSA_BITS = 23
 # What is added to a float32's bits so that dropping the mantissa rounds as asked.
 _POWER_ROUNDINGS = {"up": 2**_MANTISSA_BITS - 1, "down": 0, "nearest": 2 ** (_MANTISSA_BITS - 1)}
@@ -46,11 +49,18 @@ def _as_power_of_two(x: Any, saturate: bool, rounding: int) -> Any:
 
 
 def _as_text(x: Any) -> Any:
-    raise NotImplementedError
+    if not is_float(x.dtype):
+        whole = x if x.dtype.kind in "iu" else astype(x, np.int64)
+        return format_number(whole, style="general", flag="", width=0, precision=0)
+    x = layers.widened(x)
+    text = format_number(x, style="general", flag="", width=0, precision=_DIGITS)
+    for applies, spelling in ((np.isnan(x), b"NaN"), (x == np.inf, b"INF"), (x == -np.inf, b"-INF")):
+        text = ops.where(applies, spelling, text)
+    return text
 
 
 def _parsed(x: Any, dtype: DType) -> Any:
-    raise NotImplementedError
+    return parse_number(x, dtype=dtype if dtype.kind in "iu" else np.dtype(np.float64))
 
 
 @converts("Cast", since=6)

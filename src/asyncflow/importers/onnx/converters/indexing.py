@@ -34,6 +34,7 @@ def gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
 
 @converts("GatherElements")
 def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
+    require(x.ndim == indices.ndim, f"the indices have rank {indices.ndim}, and the data {x.ndim}")
     # Along the other axes, the indices may cover only the start of `x`.
     for other in range(x.ndim):
         if other != axis_of(axis, x.ndim) and not is_size(x.shape[other] == indices.shape[other], 1):

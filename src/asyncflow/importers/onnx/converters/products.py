@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
-from asyncflow.importers.onnx.registry import converts
+from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.values import moved
 from asyncflow.ir.dtypes import is_float
 
@@ -31,3 +33,18 @@ def _scaled(x: Any, factor: float) -> Any:
     if factor == 1:
         return x
     return x * (int(factor) if factor.is_integer() and not is_float(x.dtype) else factor)
+
+
+@converts("Einsum", widens=True)
+def einsum(*inputs: Any, equation: str) -> Any:
+    return astype(np.einsum(equation, *inputs), inputs[0].dtype)
+
+
+@converts("Det", widens=True)
+def determinant(x: Any) -> Any:
+    return np.linalg.det(x)
+
+
+@converts("Inverse", domain=MICROSOFT, widens=True)
+def inverse(x: Any) -> Any:
+    return np.linalg.inv(x)

@@ -121,10 +121,15 @@ def pad(x: Any, pads: Any, fill: Any = None, axes: Any = None, *, mode: str = "c
 
 def padded(x: Any, befores: list[Any], afters: list[Any], fill: Any, mode: str = "constant") -> Any:
     """`x` with these widths around each axis. A negative one crops."""
-    widths = []
+    widths = [integer(np.maximum(width, 0)) for pair in zip(befores, afters) for width in pair]
+
+    def grown(x: Any) -> Any:
+        return x if all(is_size(width, 0) for width in widths) else ops.pad(x, fill, *widths, mode=mode)
+
+    # A crop may reach into the other side's constant padding; but only what is left gets mirrored.
+    x = grown(x) if mode == "constant" else x
     for axis, (before, after) in enumerate(zip(befores, afters)):
         start, cut = integer(np.maximum(-before, 0)), integer(np.maximum(-after, 0))
         if not (is_size(start, 0) and is_size(cut, 0)):
             x = part(x, start, np.maximum(x.shape[axis] - cut, 0), axis)
-        widths += [integer(np.maximum(before, 0)), integer(np.maximum(after, 0))]
-    return x if all(is_size(width, 0) for width in widths) else ops.pad(x, fill, *widths, mode=mode)
+    return x if mode == "constant" else grown(x)

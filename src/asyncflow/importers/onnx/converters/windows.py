@@ -147,7 +147,8 @@ def _places_of(maxima: Any, x: Any, shape: Geometry, column_major: int) -> Any:
 @converts("AveragePool")
 def average_pool(x: Any, *, count_include_pad: int = 0, **attributes: Any) -> Any:
     shape = geometry(x.shape[2:], **attributes)
-    counted = shape.padding if count_include_pad else None
+    # What `ceil_mode` adds isn't counted, as in PyTorch. Only the standard has dilations, and it counts it.
+    counted = (shape.reach if max(shape.dilations) > 1 else shape.padding) if count_include_pad else None
     steps = shape.window, shape.strides, shape.dilations
     return moved(layers.average_pool(moved(x, 1, -1), *steps, shape.reach, counted), -1, 1)
 
