@@ -1,0 +1,111 @@
+"""The ASGI application: both protocols' REST routes, the metrics and the status page."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+import asyncflow as af
+from asyncflow.serving import metrics, status_page
+from asyncflow.serving.http import BodyBudget, Event, Receive, Request, Response, Send, refusal_response
+from asyncflow.serving.open_inference import rest as open_inference
+from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
+from asyncflow.serving.repository import Repository
+from asyncflow.serving.settings import Settings
+from asyncflow.serving.sources import source_of
+from asyncflow.serving.tf_serving import rest as tf_serving
+from asyncflow.serving.versions import Loader
+
+# These tell nothing about the models, so they need no token.
+_OPEN_PATHS = frozenset({"/v2/health/live", "/v2/health/ready", *status_page.FILES})
+_CORS_HEADERS = [
+    (b"access-control-allow-origin", b"*"),
+    (b"access-control-allow-methods", b"POST, GET"),
+    (b"access-control-allow-headers", b"Content-Type, Authorization"),
+]
+
+
+class App:
+    """An ASGI application, under asyncio, that answers TF Serving's and Open Inference Protocol's REST calls.
+
+    `models` is a path, as for `asyncflow serve`, or a dict from a model's name to a path, a function or a
+    module. `settings` are the command's options: `timeout`, `max_batch_size`, `token` and so on.
+    The models load on entering `async with app`, at the server's start-up, or else at the first request.
+    """
+
+    def __init__(self, models: str | os.PathLike[str] | Mapping[str, Any], **settings: Any) -> None:
+        self._attach(Repository(source_of(models), Loader(af.load, Settings(**settings), metrics.Metrics())))
+
+    @classmethod
+    def _of(cls, repository: Repository) -> Self:
+        app = cls.__new__(cls)
+        app._attach(repository)
+        return app
+
+    def _attach(self, repository: Repository) -> None:
+        self._repository, self._settings = repository, repository.settings
+        self._budget = BodyBudget(self._settings.max_request_bytes)
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._watcher is None:
+            self._repository.draining = False
+            await self._repository.refresh()
+            self._watcher = self._watcher or asyncio.create_task(self._repository.watch())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._repository.draining = True
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.cancel()
+            await asyncio.wait([watcher])
+
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._lifespan(receive, send) if scope["type"] == "lifespan" else None
+        request = Request(scope, receive, self._budget)
+        try:
+            if self._watcher is None:
+                await self.__aenter__()
+            with request:
+                response = await self._respond(request)
+        except Exception as error:
+            response = refusal_response(as_refusal(error))
+        if self._settings.cors:
+            response.headers += _CORS_HEADERS
+        with suppress(OSError):  # Some servers say so if the client has gone.
+            await response.send(send)
+
+    async def _respond(self, request: Request) -> Response:
+        path, settings, repository = request.path, self._settings, self._repository
+        if request.method == "OPTIONS":
+            if not request.headers.get(b"origin", b"").startswith((b"http://", b"https://")):
+                raise Refusal("an OPTIONS request needs an http or https Origin")
+            return Response(b"{}")
+        if settings.token is not None and path not in _OPEN_PATHS:
+            require_token(settings.token, request.headers.get(b"authorization", b""))
+        if path in ("/metrics", settings.tf_metrics_path):
+            text = repository.metrics.exposition(tf_names=path == settings.tf_metrics_path)
+            return Response(text, content_type=metrics.CONTENT_TYPE.encode())
+        if path.startswith("/v1/"):
+            return await tf_serving.respond(repository, request)
+        if path.startswith("/v2"):
+            return await open_inference.respond(repository, request)
+        if request.method in ("GET", "HEAD") and (response := status_page.respond(repository, path)):
+            return response
+        raise Refusal(
+            f"nothing is at {path!r:.80}. Try /, /v1/models/NAME or /v2/models/NAME", Code.NOT_FOUND
+        )
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            await self.__aenter__()
+        except af.Error as error:
+            return await send({"type": "lifespan.startup.failed", "message": str(error)})
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self.__aexit__()
+        await send({"type": "lifespan.shutdown.complete"})

@@ -1,0 +1,199 @@
+"""One server process: loads the models, listens on both ports, and drains when it is told to stop."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+import uvicorn
+import uvloop
+
+from asyncflow.errors import Error
+from asyncflow.serving import logs, services
+from asyncflow.serving.app import App
+from asyncflow.serving.connections import Connection
+from asyncflow.serving.guest import Guest
+from asyncflow.serving.listening import Ports, address_of
+from asyncflow.serving.metrics import Metrics
+from asyncflow.serving.open_inference import rpc as open_inference
+from asyncflow.serving.repository import Repository
+from asyncflow.serving.settings import Settings
+from asyncflow.serving.sources import Functions, Source
+from asyncflow.serving.tf_serving import rpc as tf_serving
+from asyncflow.serving.versions import Loader
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+MAX_CONCURRENT_RPCS = 4096
+# How long after its deadline a request may take to be sent, and a thread to notice that it is cancelled.
+GRACE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """All that a process needs in order to serve. It pickles, so that a worker can be handed it."""
+
+    # Imports the user's code, and says where the models are.
+    prepare: Callable[[], Source]
+    open: Callable[[Path], Functions]
+    settings: Settings
+    ports: Ports
+    json_logs: bool
+    # One model was named, so there is nothing to do if it doesn't load.
+    needs_a_model: bool
+
+    def run(
+        self, shared_metrics: Path | None = None, on_listening: Callable[[], None] = lambda: None
+    ) -> None:
+        logs.to_stderr(self.json_logs)
+        metrics = Metrics()
+        if shared_metrics is not None:
+            metrics.include_workers(shared_metrics)
+        repository = Repository(self.prepare(), Loader(self.open, self.settings, metrics))
+        # What is imported stays for good, so the collection after each version's release can skip it.
+        gc.freeze()
+        uvloop.run(self._serve(repository, shared_metrics is not None, on_listening))
+
+    async def _serve(self, repository: Repository, is_worker: bool, on_listening: Callable[[], None]) -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, _exit_now)  # Until the ports open, there is nothing to drain.
+        async with Guest() as repository.loader.guest, App._of(repository) as app:
+            self._require_models(repository)
+            rpc = await self._start_grpc(repository, is_worker)
+            for number in STOP_SIGNALS:
+                loop.add_signal_handler(number, _on_signal, stop, number)
+            http = self._start_http(app)
+            on_listening()
+            self._announce(repository)
+
+            await stop.wait()
+            repository.draining = True
+            logs.info("draining")
+            drain = self.settings.timeout + GRACE_SECONDS
+            _exit_after(drain + GRACE_SECONDS)
+            await asyncio.gather(*([rpc.stop(drain)] if rpc else []), *([http.stop()] if http else []))
+        logs.info("stopped")
+        _exit_after(GRACE_SECONDS)
+
+    def _require_models(self, repository: Repository) -> None:
+        models = repository.models.values()
+        if not any(model.versions for model in models):
+            errors = [status.error for model in models for status in model.statuses() if status.error]
+            if self.needs_a_model:
+                raise Error(errors[0] if errors else "the model can't be read")
+            logs.warning("no model is available yet; waiting for one, as PATH/NAME/VERSION/model.afb")
+
+    async def _start_grpc(self, repository: Repository, is_worker: bool) -> Any:
+        if self.ports.grpc is None:
+            return None
+        options = {
+            "grpc.so_reuseport": int(is_worker),
+            "grpc.max_receive_message_length": min(self.settings.max_request_bytes, 2**31 - 1),
+            "grpc.max_connection_idle_ms": min(int(self.ports.idle_timeout * 1000), 2**31 - 1),
+        }
+        server = grpc.aio.server(
+            handlers=[
+                service.handler(repository)
+                for service in (*tf_serving.SERVICES, open_inference.SERVICE, services.HEALTH)
+            ],
+            options=list(options.items()),
+            maximum_concurrent_rpcs=MAX_CONCURRENT_RPCS,
+        )
+        address, tls = address_of(self.ports.grpc), self.ports.tls
+        try:
+            if tls is None:
+                server.add_insecure_port(address)
+            else:
+                pair = tls.key.read_bytes(), tls.certificate.read_bytes()
+                server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        except RuntimeError:
+            raise Error(f"can't listen on {address}. Choose another port with --grpc-port") from None
+        await server.start()
+        return server
+
+    def _start_http(self, app: App) -> "_HttpServer | None":
+        if self.ports.http is None:
+            return None
+        tls = self.ports.tls
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=self.ports.idle_timeout,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=self.settings.timeout + GRACE_SECONDS,  # type: ignore[arg-type]
+            ssl_certfile=tls.certificate if tls else None,
+            ssl_keyfile=tls.key if tls else None,
+        )
+        server = _HttpServer(config)
+        server.start(self.ports.http)
+        return server
+
+    def _announce(self, repository: Repository) -> None:
+        http, rpc = self.ports.http, self.ports.grpc
+        logs.info(
+            "listening",
+            http=http and f"{'https' if self.ports.tls else 'http'}://{address_of(http)}",
+            grpc=rpc and address_of(rpc),
+            models=[name for name, model in repository.models.items() if model.versions],
+        )
+
+
+class _HttpServer(uvicorn.Server):
+    def start(self, bound: socket.socket) -> None:
+        try:
+            bound.listen(self.config.backlog)
+        except OSError as error:
+            raise Error(f"can't listen on {address_of(bound)}: {error.strerror}") from None
+        self._task = asyncio.create_task(self.serve([bound]))
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        await self._task
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The daemon handles them, for both of its servers."""
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.close_if_idle(self.config.timeout_keep_alive)
+        return await super().on_tick(counter)
+
+
+def _on_signal(stop: asyncio.Event, number: int) -> None:
+    """A second Ctrl-C doesn't wait for the drain."""
+    if stop.is_set() and number == signal.SIGINT:
+        _exit_now()
+    stop.set()
+
+
+def _exit_after(seconds: float) -> None:
+    """A kernel that blocks, or a load that is under way, is on a thread that can't be cancelled."""
+    timer = threading.Timer(seconds, _exit_now)
+    timer.daemon = True
+    timer.start()
+
+
+def _exit_now() -> None:
+    sys.stdout.flush()
+    os._exit(0)

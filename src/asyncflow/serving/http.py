@@ -1,0 +1,164 @@
+"""Requests and responses over ASGI: bounded bodies, compression, and noticing that a client has gone."""
+
+import asyncio
+import zlib
+from collections.abc import Awaitable, Callable, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from asyncflow.serving.json_tensors import dump
+from asyncflow.serving.refusals import Code, Refusal, too_large
+
+Event: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Event]]
+Send: TypeAlias = Callable[[Event], Awaitable[None]]
+
+# Watching for a disconnect costs a task, which a quick request is spared.
+WATCH_AFTER_SECONDS = 0.02
+# All the bodies in memory may add up to this many times the largest one allowed, but no less than the floor.
+BODIES_AT_ONCE = 8
+BODY_BYTES_FLOOR = 256 * 2**20
+# Above this, zlib runs on a thread.
+INLINE_ZLIB_BYTES = 2**16
+
+_WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
+
+
+@dataclass(slots=True)
+class Response:
+    body: bytes
+    status: int = 200
+    content_type: bytes = b"application/json"
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+    async def send(self, send: Send) -> None:
+        headers = [(b"content-type", self.content_type), (b"content-length", b"%d" % len(self.body))]
+        await send({"type": "http.response.start", "status": self.status, "headers": headers + self.headers})
+        await send({"type": "http.response.body", "body": self.body})
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(dump(value), status)
+
+
+def refusal_response(refusal: Refusal) -> Response:
+    response = json_response({"error": str(refusal)}, refusal.status)
+    if refusal.code is Code.UNAUTHENTICATED:
+        response.headers.append((b"www-authenticate", b"Bearer"))
+    elif refusal.code is Code.UNAVAILABLE:
+        response.headers.append((b"retry-after", b"1"))
+    return response
+
+
+class BodyBudget:
+    """Bounds each body, and all of those that a server holds at once."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.free = max(BODIES_AT_ONCE * limit, BODY_BYTES_FLOOR)
+
+
+class Request:
+    """Use it in a `with`, which is cancelled if the client goes away after `read`."""
+
+    def __init__(self, scope: Event, receive: Receive, budget: BodyBudget) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._receive, self._budget = receive, budget
+        self._held = 0
+        self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._interrupted: asyncio.Task[Any] | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._budget.free += self._held
+        if self._watch is not None:
+            self._watch.cancel()
+        if self._interrupted is not None and not self._interrupted.uncancel() and error is not None:
+            raise _gone() from None
+
+    async def read(self) -> bytes:
+        limit, declared = self._budget.limit, self.headers.get(b"content-length", b"")
+        if declared.isdigit() and int(declared) > limit:
+            raise too_large("the body", limit)
+        parts, more = [], True
+        while more:
+            event = await self._receive()
+            if event["type"] == "http.disconnect":
+                raise _gone()
+            parts.append(event.get("body", b""))
+            more = event.get("more_body", False)
+            self._hold(len(parts[-1]))
+            if self._held > limit:
+                raise too_large("the body", limit)
+        body = b"".join(parts)
+        if b"content-encoding" in self.headers:
+            body = await self._decoded(body)
+        loop = asyncio.get_running_loop()
+        self._watch = loop.call_later(WATCH_AFTER_SECONDS, self._start_watching, asyncio.current_task(loop))
+        return body
+
+    async def compressed(self, response: Response) -> Response:
+        """The response, in an encoding that the client has asked for."""
+        encoding = _preferred_encoding(self.headers.get(b"accept-encoding", b""))
+        if encoding is not None:
+            arguments = response.body, 1, _WINDOW_BITS[encoding]
+            small = len(response.body) <= INLINE_ZLIB_BYTES
+            response.body = (
+                zlib.compress(*arguments) if small else await asyncio.to_thread(zlib.compress, *arguments)
+            )
+            response.headers.append((b"content-encoding", encoding))
+        return response
+
+    def _hold(self, size: int) -> None:
+        if size > self._budget.free:
+            raise Refusal("the server holds too many large requests. Try later", Code.UNAVAILABLE)
+        self._budget.free -= size
+        self._held += size
+
+    async def _decoded(self, body: bytes) -> bytes:
+        encoding = self.headers[b"content-encoding"].strip().lower()
+        if encoding in (b"", b"identity"):
+            return body
+        if encoding not in _WINDOW_BITS:
+            raise Refusal("Content-Encoding must be gzip or deflate", status=415)
+        # Even a small body may inflate to the limit, so this is always worth a thread.
+        inflated = await asyncio.to_thread(_inflate, body, _WINDOW_BITS[encoding], self._budget.limit)
+        self._hold(len(inflated))
+        return inflated
+
+    def _start_watching(self, handler: asyncio.Task[Any] | None) -> None:
+        async def watch() -> None:
+            if (await self._receive())["type"] == "http.disconnect" and handler is not None:
+                self._interrupted = handler
+                handler.cancel()
+
+        self._watch = asyncio.create_task(watch())
+
+
+def _gone() -> Refusal:
+    return Refusal("the client went away", Code.CANCELLED)
+
+
+def _inflate(body: bytes, window_bits: int, limit: int) -> bytes:
+    inflater = zlib.decompressobj(window_bits)
+    try:
+        inflated = inflater.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise Refusal(f"the body is not what its Content-Encoding says: {error}") from None
+    if len(inflated) > limit:
+        raise too_large("the inflated body", limit)
+    if not inflater.eof or inflater.unused_data:
+        raise Refusal("the compressed body is cut short, or has bytes after its end")
+    return inflated
+
+
+def _preferred_encoding(accepted: bytes) -> bytes | None:
+    for item in accepted.lower().replace(b" ", b"").split(b","):
+        name, weighted, weight = item.partition(b";q=")
+        if name in _WINDOW_BITS and (not weighted or weight.strip(b"0.")):
+            return name
+    return None

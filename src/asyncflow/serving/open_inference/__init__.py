@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, version 2, with the extensions that Triton's clients rely on."""

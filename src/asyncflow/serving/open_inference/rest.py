@@ -1,0 +1,185 @@
+"""The protocol's REST routes, under /v2, with binary tensors."""
+
+import math
+import re
+from typing import Any
+
+from asyncflow.frontend.interface import Interface
+from asyncflow.ir import STRING, Array
+from asyncflow.serving.http import Request, Response, json_response
+from asyncflow.serving.json_tensors import array_from_json, describe, dump, json_ready, parse_object
+from asyncflow.serving.open_inference import calls, tensors
+from asyncflow.serving.refusals import Code, Refusal
+from asyncflow.serving.repository import Repository
+from asyncflow.serving.shapes import Allowance
+from asyncflow.serving.versions import Version
+
+_MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/infer)")
+_CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")
+_UNSUPPORTED_ROUTE = re.compile(
+    r"/v2/(?:.*/)?(stats|trace|logging|(?:system|cuda)sharedmemory|generate\w*)\b.*"
+)
+_JSON_LENGTH = b"inference-header-content-length"
+
+
+async def respond(repository: Repository, request: Request) -> Response:
+    path = request.path.removesuffix("/")
+    if path != "/v2/models/stats" or "stats" in repository.models:
+        match = _MODEL_ROUTE.fullmatch(path)
+        if match is not None:
+            return await _about_model(repository, request, *match.groups())
+    if path in ("/v2", "/v2/health/live", "/v2/health/ready"):
+        _require_method(request, "GET")
+        if path == "/v2":
+            return json_response(calls.server_metadata())
+        ready = repository.ready
+        return json_response({"live": True, "ready": ready}, 200 if ready or path.endswith("live") else 400)
+    if path == "/v2/repository/index":
+        only_ready = calls.parameter(await _optional_body(request), "ready", bool)
+        return json_response(calls.index(repository, only_ready))
+    if match := _CONTROL_ROUTE.fullmatch(path):
+        parameters = _parameters(await _optional_body(request))
+        await (
+            calls.load(repository, match[1], parameters)
+            if match[2] == "load"
+            else repository.unload(match[1])
+        )
+        return json_response({})
+    if match := _UNSUPPORTED_ROUTE.fullmatch(path):
+        raise Refusal(f"Triton's '{match[1]}' extension is not supported; see /metrics", Code.UNIMPLEMENTED)
+    raise Refusal(f"nothing is at {path!r:.200}. Try POST /v2/models/NAME/infer", Code.NOT_FOUND)
+
+
+async def _about_model(repository: Repository, request: Request, *route: Any) -> Response:
+    name, version, action = route
+    _require_method(request, "POST" if action == "/infer" else "GET")
+    if action == "/infer":
+        body = await request.read()
+        with repository.request("v2-rest", name, calls.version_number(version)) as found:
+            return await request.compressed(await _infer(found, body, request.headers.get(_JSON_LENGTH)))
+    if action == "/ready":
+        ready = calls.is_ready(repository, name, version)
+        return json_response({"name": name, "ready": ready}, 200 if ready else 400)
+    return json_response((calls.model_config if action else calls.model_metadata)(repository, name, version))
+
+
+def _require_method(request: Request, method: str) -> None:
+    if request.method != method:
+        raise Refusal(f"use {method} here, not {request.method}", status=405)
+
+
+async def _optional_body(request: Request) -> dict[str, Any]:
+    _require_method(request, "POST")
+    return parse_object((await request.read()).strip() or b"{}")
+
+
+async def _infer(version: Version, body: bytes, json_length: bytes | None) -> Response:
+    fields, binary = _split(body, json_length, version)
+    parameters, identifier = _parameters(fields), _field(fields, "id", str, "")
+    all_binary = calls.parameter(parameters, "binary_data_output", bool)
+    inputs = _read_inputs(_objects(fields, "inputs", None), binary, version.settings.max_request_bytes)
+    wanted = [(_field(each, "name", str), _parameters(each)) for each in _objects(fields, "outputs", [])]
+    is_binary = {name: calls.parameter(options, "binary_data", bool) for name, options in wanted}
+    del fields, binary  # A queued request should hold its arrays only.
+
+    reply: dict[str, Any] = {"model_name": version.name, "model_version": str(version.number), "outputs": []}
+    if identifier:
+        reply["id"] = identifier.encode(errors="replace").decode()
+    raw: list[bytes] = []
+    for name, array, _ in await calls.infer(version, inputs, wanted, parameters):
+        output = {"name": name, "datatype": tensors.datatype_of(name, array), "shape": array.shape}
+        if all_binary if is_binary.get(name) is None else is_binary[name]:
+            raw.append(tensors.to_raw(array))
+            reply["outputs"].append(output | {"parameters": {"binary_data_size": len(raw[-1])}})
+        else:
+            reply["outputs"].append(output | {"data": _json_data(name, array)})
+    text = dump(reply)
+    if not raw:
+        return Response(text)
+    return Response(
+        b"".join([text, *raw]), 200, b"application/octet-stream", [(_JSON_LENGTH, b"%d" % len(text))]
+    )
+
+
+def _split(body: bytes, json_length: bytes | None, version: Version) -> tuple[dict[str, Any], memoryview]:
+    if json_length is None:
+        return parse_object(body), memoryview(b"")
+    if not re.fullmatch(b"[0-9]{1,19}", json_length) or int(json_length) > len(body):
+        raise Refusal(
+            f"Inference-Header-Content-Length must be a number from 0 to the body's {len(body)} bytes"
+        )
+    length = int(json_length)
+    if length == 0:
+        return _bare_tensor(version.batcher(None).interface, body)
+    return parse_object(body[:length]), memoryview(body)[length:]
+
+
+def _bare_tensor(interface: Interface, body: bytes) -> tuple[dict[str, Any], memoryview]:
+    """The request that a body of one tensor's bytes stands for."""
+    ports = list(interface.inputs.values())
+    if len(ports) != 1 or ports[0].spec.shape is None:
+        raise Refusal("a body without JSON needs a model with one input, of known rank")
+    name, dtype = ports[0].name, ports[0].spec.dtype
+    shape = [size if isinstance(size, int) else 1 for size in ports[0].spec.shape]
+    free = [axis for axis, size in enumerate(ports[0].spec.shape) if not isinstance(size, int)]
+    if dtype == STRING:
+        body = len(body).to_bytes(4, "little") + body
+    elif len(free) > 1 + (0 in free):
+        raise Refusal(f"input '{name}' has too many free sizes for a body without JSON")
+    elif free:
+        shape[free[-1]] = len(body) // max(1, math.prod(shape) * dtype.itemsize)
+    size = {"binary_data_size": len(body)}
+    input = {"name": name, "datatype": tensors.DATATYPES.get(dtype, ""), "shape": shape, "parameters": size}
+    return {"inputs": [input], "parameters": {"binary_data_output": True}}, memoryview(body)
+
+
+def _read_inputs(listed: list[dict[str, Any]], binary: memoryview, limit: int) -> list[tuple[str, Array]]:
+    inputs, allowance = [], Allowance(limit)
+    for input in listed:
+        name, shape, parameters = _field(input, "name", str), _field(input, "shape", list), _parameters(input)
+        dtype = tensors.dtype_of(name, _field(input, "datatype", str))
+        if any(type(size) is not int for size in shape):
+            raise Refusal(f"the shape of input {name!r:.80} must be a list of integers")
+        allowance.spend(name, shape, dtype.itemsize)
+        calls.refuse_shared_memory(parameters)
+        size = calls.parameter(parameters, "binary_data_size", int)
+        if (size is None) == (input.get("data") is None):
+            raise Refusal(f"input {name!r:.80} needs exactly one of 'data' and 'binary_data_size'")
+        if size is None:
+            inputs.append((name, tensors.shaped(name, array_from_json(input["data"], dtype, name), shape)))
+            continue
+        if size > len(binary):
+            raise Refusal(f"input {name!r:.80} is said to have {size} bytes, but only {len(binary)} are left")
+        # The copy is aligned, which a view after the JSON needn't be.
+        inputs.append((name, tensors.from_raw(name, bytes(binary[:size]), dtype, shape)))
+        binary = binary[size:]
+    if binary:
+        raise Refusal(f"{len(binary)} bytes at the end of the body belong to no input")
+    return inputs
+
+
+def _json_data(name: str, array: Array) -> Any:
+    try:
+        return json_ready(array.ravel(), name, bytes.decode)
+    except UnicodeDecodeError:
+        raise Refusal(f"output '{name}' is not UTF-8 text; ask for it with binary_data") from None
+
+
+def _field(fields: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
+    value = default if fields.get(name) is None else fields[name]
+    if type(value) is not kind:
+        found = f"not {describe(value)}" if name in fields else "and is missing"
+        raise Refusal(f"'{name}' must be {describe(kind())}, {found}")
+    return value
+
+
+def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
+    parameters: dict[str, Any] = _field(fields, "parameters", dict, {})
+    return parameters
+
+
+def _objects(fields: dict[str, Any], name: str, default: Any) -> list[dict[str, Any]]:
+    items: list[Any] = _field(fields, name, list, default)
+    if any(type(item) is not dict for item in items):
+        raise Refusal(f"'{name}' must be a list of objects")
+    return items

@@ -1,0 +1,126 @@
+"""The protocol's gRPC service."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncflow.ir import STRING, Array
+from asyncflow.protos import Message
+from asyncflow.serving.json_tensors import numbers_as
+from asyncflow.serving.open_inference import calls, tensors
+from asyncflow.serving.open_inference.messages import messages
+from asyncflow.serving.refusals import Refusal, as_refusal
+from asyncflow.serving.repository import Repository
+from asyncflow.serving.services import Method, Service
+from asyncflow.serving.shapes import Allowance
+
+_CONTENTS = {
+    **{f"INT{bits}": "int_contents" for bits in (8, 16, 32)},
+    **{f"UINT{bits}": "uint_contents" for bits in (8, 16, 32)},
+    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
+}
+
+
+async def _live(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.Answer(yes=True)
+
+
+async def _ready(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.Answer(yes=repository.ready)
+
+
+async def _model_ready(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.Answer(yes=calls.is_ready(repository, request.name, request.version))
+
+
+async def _server_metadata(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.ServerMetadataResponse(**calls.server_metadata())
+
+
+async def _model_metadata(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.ModelMetadataResponse(**calls.model_metadata(repository, request.name, request.version))
+
+
+async def _model_config(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.ModelConfigResponse(config=calls.model_config(repository, request.name, request.version))
+
+
+async def _index(repository: Repository, request: Message, _: float | None) -> Message:
+    return messages.RepositoryIndexResponse(models=calls.index(repository, request.ready))
+
+
+async def _load(repository: Repository, request: Message, _: float | None) -> Message:
+    await calls.load(repository, request.model_name, request.parameters)
+    return messages.Empty()
+
+
+async def _unload(repository: Repository, request: Message, _: float | None) -> Message:
+    await repository.unload(request.model_name)
+    return messages.Empty()
+
+
+async def _infer(repository: Repository, request: Message, timeout: float | None) -> Message:
+    with repository.request(
+        "v2-grpc", request.model_name, calls.version_number(request.model_version)
+    ) as version:
+        inputs = _read_inputs(request, Allowance(version.settings.max_request_bytes))
+        wanted = [(output.name, _parameters(output)) for output in request.outputs]
+        reply = messages.ModelInferResponse(
+            model_name=version.name, model_version=str(version.number), id=request.id
+        )
+        # Always in raw form, which is the only one that tritonclient reads numbers from.
+        for name, array, _ in await calls.infer(version, inputs, wanted, _parameters(request), timeout):
+            reply.outputs.add(name=name, datatype=tensors.datatype_of(name, array), shape=array.shape)
+            reply.raw_output_contents.append(tensors.to_raw(array))
+        return reply
+
+
+async def _infer_in_stream(repository: Repository, request: Message, timeout: float | None) -> Message:
+    """A request's failure doesn't end the stream."""
+    try:
+        return messages.ModelStreamInferResponse(infer_response=await _infer(repository, request, timeout))
+    except Exception as error:
+        message = str(as_refusal(error))
+        return messages.ModelStreamInferResponse(error_message=message, infer_response={"id": request.id})
+
+
+def _parameters(message: Message) -> dict[str, Any]:
+    return {name: value for name, each in message.parameters.items() for _, value in each.ListFields()}
+
+
+def _read_inputs(request: Message, allowance: Allowance) -> list[tuple[str, Array]]:
+    raw, inputs = request.raw_input_contents, []
+    if raw and (len(raw) != len(request.inputs) or any(each.contents.ByteSize() for each in request.inputs)):
+        raise Refusal(
+            "raw_input_contents must have one entry for each input, and can't be mixed with contents"
+        )
+    for at, tensor in enumerate(request.inputs):
+        name, shape = tensor.name, list(tensor.shape)
+        dtype = tensors.dtype_of(name, tensor.datatype)
+        allowance.spend(name, shape, dtype.itemsize)
+        calls.refuse_shared_memory(tensor.parameters)
+        if raw:
+            inputs.append((name, tensors.from_raw(name, raw[at], dtype, shape)))
+        elif tensor.datatype in _CONTENTS:
+            listed = list(getattr(tensor.contents, _CONTENTS[tensor.datatype]))
+            flat = np.array(listed, STRING) if dtype == STRING else numbers_as(listed, dtype, name)
+            inputs.append((name, tensors.shaped(name, flat, shape)))
+        else:
+            raise Refusal(f"input {name!r:.80} is {tensor.datatype}, which must go in raw_input_contents")
+    return inputs
+
+
+SERVICE = Service(
+    "inference.GRPCInferenceService",
+    Method("ServerLive", messages.Empty, _live, needs_token=False),
+    Method("ServerReady", messages.Empty, _ready, needs_token=False),
+    Method("ModelReady", messages.ModelRequest, _model_ready),
+    Method("ServerMetadata", messages.Empty, _server_metadata),
+    Method("ModelMetadata", messages.ModelRequest, _model_metadata),
+    Method("ModelConfig", messages.ModelRequest, _model_config),
+    Method("ModelInfer", messages.ModelInferRequest, _infer),
+    Method("ModelStreamInfer", messages.ModelInferRequest, _infer_in_stream, streams=True),
+    Method("RepositoryIndex", messages.RepositoryIndexRequest, _index),
+    Method("RepositoryModelLoad", messages.RepositoryModelRequest, _load),
+    Method("RepositoryModelUnload", messages.RepositoryModelRequest, _unload),
+)

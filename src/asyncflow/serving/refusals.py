@@ -1,0 +1,60 @@
+"""Why a request failed, in terms that both HTTP and gRPC can say."""
+
+import enum
+import hmac
+
+from asyncflow.errors import Error, SignatureError
+from asyncflow.serving import logs
+
+MAX_MESSAGE_LENGTH = 1024
+
+
+class Code(enum.Enum):
+    """A gRPC status code's number, and its HTTP status."""
+
+    OK = 0, 200
+    CANCELLED = 1, 499
+    INVALID_ARGUMENT = 3, 400
+    DEADLINE_EXCEEDED = 4, 504
+    NOT_FOUND = 5, 404
+    PERMISSION_DENIED = 7, 403
+    RESOURCE_EXHAUSTED = 8, 429
+    FAILED_PRECONDITION = 9, 400
+    UNIMPLEMENTED = 12, 501
+    INTERNAL = 13, 500
+    UNAVAILABLE = 14, 503
+    UNAUTHENTICATED = 16, 401
+
+    def __init__(self, number: int, status: int) -> None:
+        self.number, self.status = number, status
+
+
+class Refusal(Error):
+    """A failure that the client may be told of. `status` overrides the code's HTTP status."""
+
+    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT, status: int | None = None) -> None:
+        super().__init__(message[:MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode())
+        self.code, self.status = code, status or code.status
+
+
+def as_refusal(error: Exception) -> Refusal:
+    """What to tell the client. Only the log learns of a fault in the server itself."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, SignatureError):
+        return Refusal(str(error))
+    if isinstance(error, MemoryError):
+        return Refusal("the server ran out of memory; send less at once", Code.RESOURCE_EXHAUSTED)
+    logs.fault("internal error", error)
+    return Refusal("internal error; the server's log has the cause", Code.INTERNAL)
+
+
+def too_large(what: str, limit: int) -> Refusal:
+    message = f"{what} is over the limit of {limit} bytes. Send less, or raise --max-request-bytes"
+    return Refusal(message, Code.RESOURCE_EXHAUSTED, 413)
+
+
+def require_token(token: str, authorization: bytes) -> None:
+    scheme, _, given = authorization.partition(b" ")
+    if not (scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token.encode())):
+        raise Refusal("send this server's token, as 'Authorization: Bearer TOKEN'", Code.UNAUTHENTICATED)

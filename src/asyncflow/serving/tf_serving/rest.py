@@ -1,0 +1,198 @@
+"""TF Serving's REST routes, under /v1."""
+
+import base64
+import re
+from typing import Any
+
+import numpy as np
+from google.protobuf import json_format
+
+from asyncflow.frontend.interface import Interface
+from asyncflow.protos import Message
+from asyncflow.serving.batching import Tensors
+from asyncflow.serving.http import Request, Response, json_response
+from asyncflow.serving.json_tensors import (
+    array_from_json,
+    describe,
+    is_base64,
+    json_ready,
+    numbers_as,
+    parse_object,
+    string_from_json,
+)
+from asyncflow.serving.refusals import Code, Refusal
+from asyncflow.serving.repository import Repository
+from asyncflow.serving.tf_serving import calls
+from asyncflow.serving.tf_serving.messages import messages
+from asyncflow.serving.versions import Version
+
+_ROUTE = re.compile(
+    r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(|/metadata|:predict|:classify|:regress)"
+)
+
+
+async def respond(repository: Repository, request: Request) -> Response:
+    match = _ROUTE.fullmatch(request.path)
+    if match is None or request.method != ("POST" if match[4].startswith(":") else "GET"):
+        raise Refusal(
+            f"can't {request.method} {request.path!r:.200}. Expected GET /v1/models/NAME[/metadata], or POST "
+            "/v1/models/NAME:predict, :classify or :regress, where /versions/N or /labels/L may follow NAME"
+        )
+    name, digits, label, action = match.groups()
+    number = None if digits is None else int(digits)
+    if not action:
+        return json_response(_status(repository, name, number, label))
+    if action == "/metadata":
+        return json_response(_metadata(repository.model(name).find(number, label)))
+    body = await request.read()
+    with repository.request("tf-rest", name, number, label) as version:
+        fields = parse_object(body)
+        signature = fields.get("signature_name", "")
+        if type(signature) is not str:
+            raise Refusal(f"signature_name must be text, not {describe(signature)}")
+        signature = version.signature_name(signature)
+        if action == ":predict":
+            return json_response(await _predict(version, signature, fields))
+        return json_response({"results": await _on_examples(version, signature, action, fields)})
+
+
+def _status(repository: Repository, name: str, number: int | None, label: str | None) -> dict[str, Any]:
+    statuses = [
+        {
+            "version": str(status.number),
+            "state": status.state,
+            "status": {
+                "error_code": (Code.FAILED_PRECONDITION if status.error else Code.OK).name,
+                "error_message": status.error,
+            },
+        }
+        for status in repository.model(name).statuses_of(number, label)
+    ]
+    return {"model_version_status": statuses}
+
+
+def _metadata(version: Version) -> dict[str, Any]:
+    signatures = json_format.MessageToDict(
+        calls.signature_defs(version),
+        always_print_fields_with_no_presence=True,
+        preserving_proto_field_name=True,
+    )
+    spec = {"name": version.name, "signature_name": "", "version": str(version.number)}
+    return {"model_spec": spec, "metadata": {"signature_def": signatures}}
+
+
+async def _predict(version: Version, signature: str, fields: dict[str, Any]) -> dict[str, Any]:
+    batcher, by_row = version.signatures[signature], "instances" in fields
+    if by_row == ("inputs" in fields):
+        raise Refusal("the body must have exactly one of 'instances' and 'inputs'")
+    interface = batcher.interface
+    values = (
+        _from_rows(interface, fields["instances"]) if by_row else _from_columns(interface, fields["inputs"])
+    )
+    inputs = {
+        name: array_from_json(value, interface.inputs[name].spec.dtype, name)
+        for name, value in values.items()
+    }
+    del values
+    fields.clear()  # A queued request should hold its arrays only.
+    outputs = await batcher.run(inputs)
+    written = {
+        name: json_ready(array, name, _as_base64 if name.endswith("_bytes") else _as_text)
+        for name, array in outputs.items()
+    }
+    if by_row:
+        _require_rows(outputs)
+    if len(written) == 1:
+        return {"predictions" if by_row else "outputs": written.popitem()[1]}
+    if by_row:
+        return {"predictions": [dict(zip(written, row)) for row in zip(*written.values())]}
+    return {"outputs": written}
+
+
+def _is_named(value: Any) -> bool:
+    return type(value) is dict and not is_base64(value)
+
+
+def _sole_input(interface: Interface) -> str:
+    names = [port.name for port in interface.inputs.values() if not port.optional] or list(interface.inputs)
+    if len(names) != 1:
+        raise Refusal(
+            f"send objects that name the inputs, which are: {', '.join(interface.inputs) or 'none'}"
+        )
+    return names[0]
+
+
+def _from_rows(interface: Interface, rows: Any) -> dict[str, Any]:
+    if type(rows) is not list or not rows:
+        raise Refusal("'instances' must be a list with at least one item")
+    if not _is_named(rows[0]):
+        return {_sole_input(interface): rows}
+    interface.check_names(rows[0])
+    for at, row in enumerate(rows):
+        if type(row) is not dict or row.keys() != rows[0].keys():
+            raise Refusal(f"instance {at} must be an object with the first one's keys: {', '.join(rows[0])}")
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _from_columns(interface: Interface, columns: Any) -> dict[str, Any]:
+    if not _is_named(columns):
+        return {_sole_input(interface): columns}
+    values = {name: value for name, value in columns.items() if name in interface.inputs}
+    interface.check_names(values)
+    return values
+
+
+def _require_rows(outputs: Tensors) -> None:
+    leading = {array.shape[:1] for array in outputs.values()}
+    if len(leading) > 1 or () in leading:
+        shapes = ", ".join(f"'{name}' {list(array.shape)}" for name, array in outputs.items())
+        raise Refusal(f"the outputs ({shapes}) don't divide into rows. Send 'inputs' instead of 'instances'")
+
+
+def _as_base64(string: bytes) -> Any:
+    return {"b64": base64.b64encode(string).decode()}
+
+
+def _as_text(string: bytes) -> Any:
+    try:
+        return string.decode()
+    except UnicodeDecodeError:
+        return _as_base64(string)
+
+
+async def _on_examples(version: Version, signature: str, action: str, fields: dict[str, Any]) -> Any:
+    request = (messages.ClassificationRequest if action == ":classify" else messages.RegressionRequest)()
+    request.model_spec.signature_name = signature
+    given = request.input.example_list_with_context
+    if type(fields.get("examples")) is not list:
+        raise Refusal("'examples' must be a list of objects")
+    _fill_example(given.context, fields.get("context", {}))
+    for features in fields["examples"]:
+        _fill_example(given.examples.add(), features)
+    if action == ":regress":
+        result = (await calls.regress(version, request, None)).result
+        return [np.float32(each.value) for each in result.regressions]
+    result = (await calls.classify(version, request, None)).result
+    return [[[each.label, np.float32(each.score)] for each in row.classes] for row in result.classifications]
+
+
+def _fill_example(example: Message, features: Any) -> None:
+    """The JSON token picks each feature's kind: 1 is an integer, and 1.0 a float."""
+    if type(features) is not dict:
+        raise Refusal(f"an example or a context must be an object of features, not {describe(features)}")
+    for name, value in features.items():
+        items = value if type(value) is list else [value]
+        kinds = set(map(type, items))
+        feature = example.features.feature[string_from_json(name, name).decode()]
+        if not items:
+            continue
+        if kinds <= {int, bool}:
+            feature.int64_list.value.extend(numbers_as(items, np.dtype("int64"), name).tolist())
+        elif kinds == {float}:
+            feature.float_list.value.extend(numbers_as(items, np.dtype("float32"), name).tolist())
+        elif kinds <= {str, dict}:
+            feature.bytes_list.value.extend(string_from_json(item, name) for item in items)
+        else:
+            raise Refusal(
+                f"feature {name!r:.80} must be all integers, all floats (1.0, not 1) or all strings"
+            )
