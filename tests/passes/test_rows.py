@@ -81,7 +81,17 @@ def checked(x):
     return x + 1
 
 
+def one_hot(x, below=np.less, most=3):
+    """As Keras encodes categories."""
+    codes = (x > 0) * 2
+    greatest = ops.pad(codes, -9, 0, 1, 0, 0, mode="constant").max()
+    af.check(below(greatest, 3) & (codes.min() >= 0), "out of range")
+    depth = np.minimum(most, np.maximum(3, greatest + 1))
+    return ops.scatter(zeros(count(x), depth), 1.0, ops.iota(count(x))[:, None], codes, combine="set")
+
+
 INDEPENDENT = {
+    "one-hot": lambda x: one_hot(x),
     "dense layer": lambda x: np.tanh(x @ WEIGHTS + WEIGHTS[0]),
     "layer norm": lambda x: x - x.mean(axis=1, keepdims=True),
     "folded into the batch and back": lambda x: (x.reshape(-1, 2) @ WEIGHTS[:2]).reshape(count(x), -1),
@@ -148,6 +158,8 @@ DEPENDENT = {
     "loop over the batch size": (running_total, "loop"),
     "map that sees all rows": (lambda x: af.map(lambda row: (row * x).sum(axis=1), x), "loop"),
     "map with ragged results": (lambda x: af.map(ops.argwhere, x), "loop"),
+    "depth of the greatest code": (lambda x: one_hot(x, most=4), "broadcast_to"),
+    "check that some row is large": (lambda x: one_hot(x, below=np.greater), "greater"),
     "write": (counted, "variable_assign"),
     "check of the batch size": (limited, "check"),
     "kernel": (rows_centred, "python"),
@@ -274,3 +286,12 @@ def test_a_proved_random_program_gives_the_same_rows_however_they_are_batched(pr
                 expected = np.concatenate(alone[start:stop])
                 np.testing.assert_allclose(together, expected, atol=1e-9, strict=True, err_msg=f"seed {seed}")
     assert programs * 0.15 < proved < programs * 0.85
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(("file", "independent"), [("model.onnx", True), ("model_quantized.onnx", False)])
+def test_minilm_is_proved_unless_it_is_dynamically_quantised(file, independent):
+    from huggingface_hub import hf_hub_download
+
+    model = af.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), jit=False)["main"]
+    assert {prove_rows(trace).independent for trace in signature_of(model).traces} == {independent}

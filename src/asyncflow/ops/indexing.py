@@ -279,7 +279,7 @@ def _scatter(x: Array, updates: Array, *indices: Array, combine: Combine) -> Arr
     result = np.array(x)
     index: Any = tuple(map(_signed, indices))
     if combine == "set":
-        result[(*index, ...)] = updates  # type: ignore[index]
+        result[(*index, ...)] = updates
     else:
         getattr(np, combine).at(result, index, updates)
     return result

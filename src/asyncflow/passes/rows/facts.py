@@ -33,6 +33,10 @@ class Kind(enum.Enum):
     INDEX_TUPLES = enum.auto()  # Each place on the last axis is ROWS or POSITIONS, as `parts` says.
     SIZES = enum.auto()  # A few integers, some computed from the number of rows: good only as a shape.
     ALL_ROWS = enum.auto()  # True if a test holds for every row: good only for a check.
+    PADDED = enum.auto()  # The rows and some shared elements: good only for the next two.
+    GREATEST = enum.auto()  # Of the integers in all the rows.
+    LEAST = enum.auto()
+    MIXED = enum.auto()  # An integer computed from those, which is `at_least` something if that is known.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,7 @@ class Fact:
     # For SIZES, the elements that differ between batches.
     varying: Array | None = None
     parts: tuple[Kind, ...] = ()
+    at_least: int | None = None
     # For a sequence, what holds of every item; and whether it is known to have none.
     item: Fact | None = None
     empty: bool = False
@@ -100,7 +105,7 @@ def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
             raise Unproved("holds a sequence that has rows in only some of its items")
         item = joined(a.item, b.item, ragged, ragged)
         return a if item is a.item else replace(a, item=item)
-    if (a.kind, a.parts) != (b.kind, b.parts) or (
+    if (a.kind, a.parts, a.at_least) != (b.kind, b.parts, b.at_least) or (
         a.has_rows and (a.axis, a.outer, a.row_size) != (b.axis, b.outer, b.row_size)
     ):
         raise Unproved("gives a value whose rows aren't always in the same place")

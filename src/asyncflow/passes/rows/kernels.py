@@ -21,6 +21,7 @@ from asyncflow.passes.rows.facts import (
     varies,
     varying_of,
 )
+from asyncflow.passes.rows.summaries import summary_fact
 
 _RESHAPES = (ops.reshape, ops.reshape_to, ops.expand_dims, ops.squeeze)
 # These keep the values of their first operand, and the rest say where they go.
@@ -36,16 +37,12 @@ _ONE_SIZE = "fits only batches of one size"
 def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     """`op` has the types of `operands`, and of those at least one is not shared."""
     definition, kinds = definition_of(op), {fact.kind for fact in operands}
+    if (summary := summary_fact(op, operands)) is not None:
+        return [summary]
     if definition in (ops.dim, ops.shape):
         return [sizes_fact(op.result, np.zeros(ints(op.result.shape), bool))]
     if takes_one_row(op, operands):
         return [Fact(op.result)]
-    if definition is ops.reduce_all and kinds == {Kind.ROWS} and op.result.shape == ():
-        return [Fact(op.result, Kind.ALL_ROWS)]
-    if definition is ops.UFUNCS[np.logical_and] and kinds <= {Kind.ALL_ROWS, Kind.SHARED}:
-        return [Fact(op.result, Kind.ALL_ROWS)]
-    if Kind.ALL_ROWS in kinds:
-        raise Unproved("uses a test of all the rows of the batch")
     if Kind.INDEX_TUPLES in kinds:
         return [_index_part(op, operands)]
     if definition is ops.iota and scalar_of(op.operands[0]) == BATCH:
