@@ -35,7 +35,7 @@ OPERATORS = _group(REAL + "g", True, """
     a < k, a == r, a >= 300, a != -1, a > 2**70 ¦ a & b, a | k, a ^ b, ~a, a << 2, a >> k
     k / 2, k // 2, k % 3, k * r, -k, k ** 2, k > r, (k > 0) + (k > 1), a + k * 2, round(r), 2.0 ** k
     np.add(a, b, dtype=float), np.multiply(k, r), np.sqrt(k * k), np.maximum(a, k), np.less(a, [1.5])
-    o = a.copy(); np.add(a, a, out=o, where=c); o ¦ o = np.zeros(a.shape); np.negative(a, o); o
+    o = np.array(a); np.add(a, a, out=o, where=c); o ¦ o = np.zeros(a.shape); np.negative(a, o); o
     o = np.array(a); o += 1; o *= o; o ¦ o = np.zeros(a.shape); np.divmod(a, 3, out=(None, o))
     np.add.outer(v, u), np.maximum.outer(v, k) ¦ np.add.reduce(m), np.fmax.reduce(t, (0, 2), initial=1)
     np.subtract.reduce(m, 1), np.logical_xor.reduce(m, keepdims=True) ¦ np.bitwise_or.reduce(m, None)
@@ -113,8 +113,8 @@ ORDERING = _group(REAL, True, """
     np.isposinf(a), np.isneginf(a), np.fix(a), np.round(a) ¦ np.asarray_chkfinite(a)
     np.diff(v), np.diff(t, 2, 1), np.diff(v, prepend=k, append=u), np.ediff1d(m, v[:1], v)
     np.median(m, 0), np.median(a), np.median(t, (0, 2), keepdims=True), np.nanmedian(m, 1)
-    np.packbits(m, 0), np.packbits(t, bitorder="little"), np.unpackbits(np.packbits(m, 1), 1, count=k)
-    np.bincount(abs(i)), np.bincount(abs(i), v[i], 6) ¦ v.view(f"u{v.itemsize}")
+    np.packbits(m, 0), np.packbits(t, bitorder="little"), np.unpackbits(np.packbits(np.c_[m, v], 1), 1, count=k)
+    np.bincount(abs(i)), np.bincount(np.r_[abs(i), 1], np.r_[v[i], 2], 6) ¦ v.view(f"u{v.itemsize}")
 """)  # fmt: skip
 
 SUMS = _group("biufe", True, """
@@ -153,7 +153,7 @@ ARITHMETIC = _group("biufc", False, """
     np.linalg.cholesky(s), np.linalg.cholesky(s, upper=True), np.linalg.eigh(s), np.linalg.eigvalsh(s, "U")
     np.linalg.eig(s + 0j), np.linalg.eigvals(np.triu(s)) ¦ np.linalg.matrix_power(s, 3), np.linalg.matrix_power(s, -1), np.linalg.matrix_power(s, 0)
     np.linalg.svd(m), np.linalg.svd(t, False), np.linalg.svdvals(m), np.linalg.qr(m), np.linalg.qr(m, "complete")
-    np.linalg.pinv(s[1:]), np.linalg.lstsq(s[:, 1:], v), np.linalg.lstsq(s, m), np.linalg.matrix_rank(m), np.linalg.matrix_rank(t, 0.3)
+    np.linalg.pinv(s[:, 1:] * 1.0), np.linalg.lstsq(s[:, 1:], v), np.linalg.lstsq(s, m), np.linalg.matrix_rank(m), np.linalg.matrix_rank(t, 0.3)
     np.fft.fft(v), np.fft.ifft(m, 5, 0, "ortho"), np.fft.fft2(m), np.fft.ifft2(t), np.fft.fftn(t, (2, 3), (0, 2)), np.fft.ifftn(m, norm="forward")
     np.fft.rfft(v), np.fft.rfft(m, 6), np.fft.rfft2(m), np.fft.rfftn(t), np.fft.ihfft(v)
     np.fft.irfft(v), np.fft.irfft(m, 5), np.fft.irfft2(m), np.fft.irfftn(t, (2, 3), (0, 1)), np.fft.hfft(v, 4)

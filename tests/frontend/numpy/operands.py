@@ -55,6 +55,8 @@ def _numbers(rng, shape, dtype, extremes):
 
 def make(seed, first, second, sizes, rank, extremes=False):
     """Every argument, and a Spec for it in which all sizes are symbolic."""
+    if ml_dtypes.bfloat16 in (first, second):
+        second = first  # NumPy has no dtype that it shares with most others.
     rng, axes = np.random.default_rng(seed), {**AXES, **dict.fromkeys("abc", "nhj"[:rank])}
     shapes = {name: tuple(sizes[axis] for axis in own) for name, own in axes.items()}
     values = {

@@ -80,7 +80,8 @@ def call(
         arguments.args[0] = args[0]
     arguments.kwargs.pop("out", None)
     try:
-        result = traced(*arguments.args, **arguments.kwargs)
+        with np.errstate(all="ignore"):
+            result = traced(*arguments.args, **arguments.kwargs)
         if out is not None:
             return _stored(
                 result, targets, kwargs.get("casting", "same_kind"), kwargs.get("where", True), name

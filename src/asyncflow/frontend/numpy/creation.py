@@ -23,7 +23,7 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.shapes import expand_dims, flat, moveaxis, on_axis, with_rank
 from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, type_of
-from asyncflow.ir import INT64, STRING
+from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.ops import characters
 
@@ -128,6 +128,8 @@ def view(x: Any, dtype: Any = None) -> Any:
     own, other = x.dtype, x.dtype if dtype is None else as_dtype(dtype)
     if own == other:
         return x[...]
+    if BOOL in (own, other) and own.itemsize == other.itemsize:
+        return view_of(x, lambda parent: astype(parent, other), "this view is read-only", layout_of(x))
     if own.itemsize != other.itemsize:
         raise TypeError("only a view with the same item size can be traced; use shifts and masks")
     return view_of(

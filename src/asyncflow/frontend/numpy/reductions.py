@@ -112,7 +112,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, /, *operands: Any) -> None:
     x, operands = snapshot(a), tuple(map(as_strong, operands))
     if ufunc is np.subtract and x.dtype.kind == "f":
         ufunc, operands = np.add, (-astype(operands[0], result_type(x, *operands)),)
-    if ufunc in _SCATTERS and (result_type(x, *operands) == x.dtype or _wraps_alike(ufunc, x, *operands)):
+    if ufunc in _SCATTERS and (np.can_cast(operands[0].dtype, x.dtype) or _wraps_alike(ufunc, x, *operands)):
         return overwrite(a, Index(x, indices).write(x, astype(operands[0], x.dtype), ufunc.__name__))  # type: ignore[arg-type]
     positions = getitem(ops.reshape(ops.iota(x.size), *x.shape), indices)
     values = [flat(broadcast_like(operand, positions)) for operand in operands]
@@ -122,7 +122,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, /, *operands: Any) -> None:
 
 def _wraps_alike(ufunc: np.ufunc, x: Any, operand: Any) -> bool:
     """Whether narrowing the operand first gives what narrowing each result does."""
-    integers = operand.dtype.kind in "iu" and result_type(x, operand).kind in "iu" and x.dtype != BOOL
+    integers = {x.dtype.kind, operand.dtype.kind} <= set("iu") and result_type(x, operand).kind in "iu"
     return ufunc in (np.add, np.multiply) and integers
 
 

@@ -105,7 +105,7 @@ class _Groups:
             self.order, ordered = argsort(items), sort(items)
         else:
             rows = ops.reshape(items, self.count, product(items.shape[1:]))
-            self.order = lexsort(rows.T[::-1])
+            self.order = lexsort(rows.T[::-1]) if rows.shape[1] else ops.iota(self.count)
             ordered = ops.take(items, self.order, axis=0)
         previous = roll(ordered, 1, 0)
         differs = ordered != previous

@@ -1,0 +1,113 @@
+"""What can't be compiled is an error that says where and what to write, never another answer."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+import asyncflow as af
+from tests.frontend.numpy.comparing import assert_as_numpy
+
+X = np.arange(6.0).reshape(2, 3)
+GENERATOR, LEGACY, DRAW = np.random.default_rng(0), np.random.RandomState(0), np.random.rand
+MASKED = np.ma.masked_less(X, 2)
+PRICES = {0: 1.0}
+
+REFUSED = [
+    (lambda x: x if x.sum() > 0 else -x, "np.where or af.cond"),
+    (lambda x: x[0, 0] > 0 and x[0, 1] > 0, "& and | to combine"),
+    (lambda x: float(x.sum()), r"\.astype\(float\)"),
+    (lambda x: int(x[0, 0]), r"\.astype\(int\)"),
+    (lambda x: x.sum().item(), "Keep it an array"),
+    (lambda x: x.tolist(), "Keep it an array"),
+    (lambda x: math.gamma(x[0, 0]), "NumPy's functions"),
+    (lambda x: [1.0, 2.0][x.argmax()], "index an array"),
+    (lambda x: [1.0] * x.argmax(), "a Python int is needed"),
+    (lambda x: PRICES[x.argmax()], "af.Table"),
+    (lambda x: 1 in x, "np.isin"),
+    (lambda x: list(x[x > 0]), "af.map"),
+    (lambda x: x[x > 0].squeeze(), "pass squeeze an axis"),
+    (lambda x: x + np.random.normal(size=3), "af.random"),
+    (lambda x: x + np.random.default_rng().random(), "af.random"),
+    (lambda x: x + np.random.Generator(np.random.PCG64()).random(), "af.random"),
+    (lambda x: x + np.random.default_rng(x.argmax()).random(), "af.random"),
+    (lambda x: x + GENERATOR.random(3), "af.random"),
+    (lambda x: x + LEGACY.rand(3), "af.random"),
+    (lambda x: x + DRAW(3), "af.random"),
+    (lambda x: x + random.random(), "af.random"),
+    (lambda x: x + MASKED, "np.where for a mask"),
+    (lambda x: np.ma.masked_less(x, 2).mean(), "af.op"),
+    (lambda x: np.roots(x[0]), r"np\.roots can't be traced.*af\.op"),
+    (lambda x: x.strides, r"\.strides can't be traced"),
+    (lambda x: np.sort(x, order="a"), "'order' can't be traced"),
+    (lambda x: np.quantile(x, 0.5, method="inverted_cdf", weights=x), "'weights' can't be traced"),
+    (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type"),
+    (lambda x: np.histogram(x, "auto"), "give a number of bins"),
+    (lambda x: x.T.ravel("K"), "order='K'"),
+    (lambda x: x.astype("datetime64[s]"), "not supported"),
+    (lambda x: x.astype(np.uint8) + 300, "out of bounds for uint8"),
+    (lambda x: x + np.ones(2), "don't broadcast"),
+    (lambda x: x[0, 0, 0], "too many indices"),
+    (lambda x: x[np.ones(3, bool)], "boolean index"),
+    (lambda x: np.stack([x, x[:1]]), "must be equal"),
+]
+
+
+@pytest.mark.parametrize(("function", "remedy"), REFUSED)
+def test_the_error_has_the_line_and_the_remedy(function, remedy):
+    with pytest.raises(af.TraceError, match=remedy) as raised:
+        af.function(function)(X)
+    assert f"test_surprises.py:{function.__code__.co_firstlineno}:" in str(raised.value)
+
+
+def test_a_masked_argument_is_refused():
+    with pytest.raises(af.SignatureError, match="mask"):
+        af.function(np.sum)(MASKED)
+
+
+def test_a_generator_that_the_function_seeds_itself_gives_numpys_numbers():
+    assert_as_numpy(lambda x: x @ np.random.default_rng(3).normal(size=(3, 2)), X)
+
+
+def test_a_value_that_escaped_its_trace_is_an_error():
+    kept = []
+    af.function(lambda x: kept.append(x + 1))(X)
+    with pytest.raises(af.TraceError, match="escaped"):
+        af.function(lambda x: x + kept[0])(X)
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda a, b: (a + b, -a, a & b, a * 2.5), (True, True)),
+        (lambda a: (a**-2, a / 2, a // -2, round(a / 2), max(a, 9), min([a, 2, 3])), (5,)),
+        (lambda a: (math.sqrt(a), math.floor(a), math.log(a, 2), np.float32(1) * math.exp(a)), (2.5,)),
+        (lambda a: (np.uint8([0, 255]) < a, np.uint8([0, 255]) > -a, np.uint8([9]).clip(-a, a)), (300,)),
+        (lambda a: np.float32([1]) * (a * 2 + 1), (0.1,)),
+        (lambda a, b: a * b + a, (2**31, 2**31)),
+    ],
+)
+def test_python_numbers_follow_python(function, args):
+    assert_as_numpy(function, *args, jit=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "message"),
+    [
+        (lambda a: np.uint8([1]) + a, (300,), "out of bounds for uint8"),
+        (lambda a: np.uint64([1]) + a, (-1,), "out of bounds for uint64"),
+        (lambda a, b: a * b, (2**40, 2**40), "overflows 64 bits"),
+        (lambda a, b: a + b, (2**62, 2**62), "overflows 64 bits"),
+        (lambda a: 10**a, (30,), "overflows 64 bits"),
+        (lambda a: 1 << a, (70,), "overflows 64 bits"),
+        (lambda a: 2**a, (-1,), "negative"),
+        (lambda a: 1 // a, (0,), "by zero"),
+        (lambda a: a**0.5, (-1.0,), "complex"),
+        (lambda a: math.log(a), (-1.0,), "undefined"),
+        (lambda a: np.linalg.eigvals(a), (np.array([[0.0, -1], [1, 0]]),), "complex matrix"),
+    ],
+)
+def test_an_answer_that_the_dtype_cant_hold_fails_the_call(function, args, message):
+    with pytest.raises(af.OpError, match=message):
+        af.function(function)(*args)
