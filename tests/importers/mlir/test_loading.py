@@ -62,7 +62,7 @@ def test_switch_merge_and_loop_frames_run():
 
 def test_an_island_runs_only_if_it_is_fetched(load):
     text = """
-    func.func @f(%x: tensor<i1>) -> tensor<i1> attributes {tf.entry_function = {inputs = "x", outputs = "y"}} {
+    func @f(%x: tensor<i1>) -> tensor<i1> attributes {tf.entry_function = {inputs = "x", outputs = "y"}} {
       %0 = tf_executor.graph {
         %y, %done = tf_executor.island {
           %1 = "tf.LogicalNot"(%x) : (tensor<i1>) -> tensor<i1>

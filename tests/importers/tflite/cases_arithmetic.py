@@ -141,7 +141,7 @@ def normalisations(n):
 
 
 def default_kernels(n):
-    """The reference kernel leaves out each window's last channel, unlike TensorFlow's and LiteRT's default."""
+    """The reference kernel leaves out each window's last channel, unlike LiteRT's default one."""
     yield one("LOCAL_RESPONSE_NORMALIZATION", n.normal(2, 2, 2, 6), radius=2, bias=2.0, alpha=0.3, beta=0.75)
 
 

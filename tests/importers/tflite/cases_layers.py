@@ -140,8 +140,8 @@ def detection(n):
     for regular, per_box, total in [(False, 1, 5), (False, 2, 3), (True, 1, 5), (True, 1, 40)]:
         options = {
             "max_detections": total, "max_classes_per_detection": per_box, "detections_per_class": 4,
-            "use_regular_nms": regular, "nms_score_threshold": 0.8, "nms_iou_threshold": 0.3, "num_classes": 3,
-            "y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0,
+            "use_regular_nms": regular, "nms_score_threshold": 0.8, "nms_iou_threshold": 0.3,
+            "num_classes": 3, "y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0,
         }  # fmt: skip
         operands = n.normal(1, 20, 4), n.positive(1, 20, 4), fixed(n.positive(20, 4))
         custom = bytes(flexbuffers.Dumps(options))

@@ -1,4 +1,4 @@
-"""Whole models for TensorFlow's converter. Each gives a module, and the arguments of some calls by signature."""
+"""Whole models for TensorFlow's converter. Each gives a module, and some calls' arguments by signature."""
 
 import numpy as np
 import tensorflow as tf
@@ -64,7 +64,7 @@ def unet():
 
 def transformer():
     x = keras.Input((None,), dtype="int32")
-    h = layers.Embedding(100, 32, mask_zero=True)(x)
+    h = layers.Embedding(100, 32)(x)
     h = layers.LayerNormalization()(h + layers.MultiHeadAttention(4, 8)(h, h, use_causal_mask=True))
     h = layers.LayerNormalization()(h + layers.Dense(32)(layers.Dense(64, "gelu")(h)))
     network = keras.Model(x, layers.Dense(3)(layers.GlobalAveragePooling1D()(h)))

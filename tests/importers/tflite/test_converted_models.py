@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
+from asyncflow.importers.tflite.model import parse
 from tests.importers.tflite.cases import reference_interpreter
 
 pytestmark = pytest.mark.tensorflow
@@ -61,6 +62,12 @@ def answers(content, module, calls, form):
                 interpreter.reset_all_variables()
 
 
+def last_step(content, form):
+    """The step of a quantised model's result, which may be off by one."""
+    last = parse(content).subgraphs[0].operators[-1]
+    return last.inputs[0].scale if form in ("int8", "int16") else 0
+
+
 @pytest.mark.parametrize(("name", "form"), [(name, form) for name in MODELS for form in MODELS[name]])
 def test_a_converted_model_agrees_with_litert(name, form, tmp_path):
     from tests.importers.tflite import models
@@ -76,6 +83,4 @@ def test_a_converted_model_agrees_with_litert(name, form, tmp_path):
         for key, want in wanted.items():
             want = np.asarray(want)
             assert (results[key].dtype, results[key].shape) == (want.dtype, want.shape)
-            # An 8-bit result spans 255 steps, and may be off by one.
-            step = np.ptp(np.append(want, 0)) / 200 if form == "int8" else 0
-            np.testing.assert_allclose(results[key], want, rtol=1e-3, atol=1e-4 + step)
+            np.testing.assert_allclose(results[key], want, rtol=1e-3, atol=1e-4 + last_step(content, form))

@@ -22,6 +22,11 @@ def load(tmp_path):
     return load
 
 
+def only(results):
+    (result,) = results.values()
+    return result.tolist()
+
+
 def negation(x):
     y = Tensor("float32", x.shape, name="y")
     return [Subgraph([x], [y], [Operator("NEG", [x], [y])])]
@@ -59,17 +64,17 @@ def test_in_a_file_from_before_ranks_were_marked_an_empty_shape_is_a_scalar(load
     main = load(write(one("MUL", np.zeros(2, np.float32), np.zeros((), np.float32)), marks_ranks=False))[
         "main"
     ]
-    assert [*main([1.0, 2.0], 3.0).values()][0].tolist() == [3, 6]
+    assert only(main([1.0, 2.0], 3.0)) == [3, 6]
     with pytest.raises(af.SignatureError):
         main([1.0, 2.0], [3.0, 3.0])
 
 
 def test_a_variable_keeps_its_value_between_calls_and_through_a_save(load, tmp_path):
     module = load(write(cases_arrays.accumulator(Numbers(""))))
-    totals = [[*module["main"]([10.0, 10.0]).values()][0].tolist() for _ in range(2)]
+    totals = [only(module["main"]([10.0, 10.0])) for _ in range(2)]
     assert totals == [[11, 12], [21, 22]]
     af.save(tmp_path / "model.afb", module)
-    assert [*af.load(tmp_path / "model.afb")["main"]([1.0, 1.0]).values()][0].tolist() == [22, 23]
+    assert only(af.load(tmp_path / "model.afb")["main"]([1.0, 1.0])) == [22, 23]
 
 
 def test_a_recurrent_layers_state_does_not_leak_into_the_next_call(load):
@@ -85,6 +90,30 @@ def test_a_recurrent_layer_takes_any_batch_although_its_state_is_declared_for_on
     graph.inputs[0].dynamic, graph.operators[0].inputs[-1].shape = (0, 1), (1, 4)
     (part,) = load(write([graph]))["main"](np.tile(x[:, :3], (2, 1, 1))).values()
     np.testing.assert_allclose(part, np.tile(whole[:, :3], (2, 1, 1)), rtol=1e-5, atol=1e-6)
+
+
+def test_an_input_of_any_rank_can_be_reduced_whole(load):
+    x, rank, axes, total = Tensor("float32"), Tensor("int32", ()), Tensor("int32"), Tensor("float32")
+    operators = [
+        Operator("RANK", [x], [rank]),
+        Operator("RANGE", [fixed(0), rank, fixed(1)], [axes]),
+        Operator("SUM", [x, axes], [total]),
+    ]
+    main = load(write([Subgraph([x], [total], operators)]))["main"]
+    assert [only(main(np.ones(shape, np.float32))) for shape in [(), (2, 3)]] == [1, 6]
+
+
+def test_sizes_that_an_einsum_merges_stay_known(load):
+    x, y = Tensor("float32", (1, 2, 3), dynamic=(0,)), Tensor("float32")
+    shape, merged = Tensor("int32", (3,)), Tensor("int32", (2,))
+    operators = [
+        Operator("SHAPE", [x], [shape]),
+        Operator("UNSORTED_SEGMENT_PROD", [shape, fixed([0, 1, 1]), fixed(2)], [merged]),
+        Operator("RESHAPE", [x, merged], [y]),
+    ]
+    main = load(write([Subgraph([x], [y], operators)]))["main"]
+    assert ", 6]" in repr(main)
+    assert np.shape(only(main(np.ones((4, 2, 3), np.float32)))) == (4, 6)
 
 
 @pytest.mark.parametrize("name", ["GATHER", "EMBEDDING_LOOKUP"])

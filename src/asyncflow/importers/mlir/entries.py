@@ -76,7 +76,7 @@ def _input_type(name: str, type: Type) -> TensorType:
 
 
 def _graph_entry(body: Body) -> Entry:
-    """A converted GraphDef has no feeds or fetches: take its placeholders, and the values that nothing uses."""
+    """A converted GraphDef has no feeds or fetches: take its placeholders, and what nothing uses."""
     nodes = body.nodes
     used = {name for node in nodes.values() for name in sources(node, frozenset())}
     feeds = [Edge(name) for name, node in nodes.items() if node.op == "Placeholder"]

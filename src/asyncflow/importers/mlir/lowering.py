@@ -53,7 +53,8 @@ class Library:
             if operation.name == "builtin.module" and operation.regions:
                 self._collect(operation.regions[0].operations)
             elif operation.name == "func.func" and operation.regions and isinstance(name, bytes):
-                if self.definitions.setdefault(name.decode("utf-8", "replace"), operation) is not operation:
+                first = self.definitions.setdefault(name.decode("utf-8", "replace"), operation)
+                if first is not operation:
                     raise Malformed(operation.line, "an earlier function has this one's name")
 
 

@@ -25,7 +25,8 @@ from asyncflow.ir import Node as Container
 
 # What a converter raises when an operator's operands or options make no sense.
 _MISFITS = (
-    TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, MemoryError, struct.error,
+    TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, MemoryError,
+    struct.error,
 )  # fmt: skip
 
 

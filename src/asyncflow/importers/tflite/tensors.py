@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -144,7 +145,7 @@ def _strings(name: str, raw: Array) -> Array:
     if count < 0 or len(offsets) != count + 1 or offsets != sorted(offsets) or offsets[-1] > raw.size:
         raise Damage(f"the strings of constant '{name}' are out of place")
     data = raw.tobytes()
-    return np.array([data[start:end] for start, end in zip(offsets, offsets[1:])], STRING)
+    return np.array([data[start:end] for start, end in pairwise(offsets)], STRING)
 
 
 def _unpacked(raw: Array, bits: int, dtype: str) -> Array:

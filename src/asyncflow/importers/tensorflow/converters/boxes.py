@@ -102,9 +102,10 @@ def suppress_by_overlaps(
 def best_of_all_classes(
     boxes: Tensor, scores: Tensor, per_class: Any, total: Any, overlap: Any, floor: Any
 ) -> tuple[Tensor, ...]:
-    """Suppresses within each class, and keeps the best. Boxes are `[n, 1 or classes, 4]`, scores `[n, classes]`.
+    """Suppresses within each class, and keeps the best.
 
-    Returns the boxes, scores and classes, filled up to `total` with zeros, and how many are real.
+    Boxes are `[n, 1 or classes, 4]`, and scores `[n, classes]`. Returns the boxes, scores and classes, filled
+    up to `total` with zeros, and how many are real.
     """
     classes = scores.shape[1]
 

@@ -34,7 +34,7 @@ def _convolved(node: Node, x: Any, filters: Any, groups: int, axes: str = "hw") 
 def _layer(
     node: Node, product: Product, x: Any, filters: Any, bias: Any, asymmetric: bool, at: int = 0
 ) -> Any:
-    """A convolution with its bias and its activation. The image is operand `at`, and the filters operand 1."""
+    """A convolution with its bias and activation. The image is operand `at`, and the filters operand 1."""
     source, weights, target = node.input(at), node.input(1), node.output
     x, filters = with_rank(x, 4), with_rank(filters, 4)
     if source.quantisation is None:

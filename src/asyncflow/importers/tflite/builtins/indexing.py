@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import cast, integers, nonnegative, scalar
+from asyncflow.importers.tensorflow.operands import cast, integers, is_constant, nonnegative, scalar, vector
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow
 
 same_as_tensorflow(
@@ -21,8 +21,17 @@ _UNSORTED = {
 }
 
 
+def _merges_sizes(x: Any, ids: Any, count: Any) -> bool:
+    is_shape = not is_constant(x) and x.value.sizes is not None and x.ndim == 1
+    return is_shape and is_constant(ids, count) and ids.shape == x.shape and ids.max() < count.item() <= len(ids)
+
+
 @builtin(*_UNSORTED)
 def unsorted_segments(node: Node, x: Any, ids: Any, count: Any) -> Any:
+    if node.operator.name.endswith("PROD") and _merges_sizes(x, ids, count):
+        # A converted einsum merges the sizes of a shape this way. As plain products, they stay symbolic.
+        members = (ops.take(x, np.flatnonzero(ids == at), axis=0) for at in range(count.item()))
+        return vector((ops.reduce_prod(each, axes=(0,), keepdims=False) for each in members), x.dtype)
     return as_tensorflow(_UNSORTED[node.operator.name], x, ids, scalar(count))
 
 

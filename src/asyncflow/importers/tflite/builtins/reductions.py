@@ -15,6 +15,7 @@ from asyncflow.importers.tensorflow.operands import (
     is_constant,
     is_ranked,
     size_along,
+    with_shape,
 )
 from asyncflow.importers.tflite.quantisation import centred, fixed_point, multiply, saturate
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form
@@ -33,7 +34,13 @@ def _distinct(axes: Any, x: Any) -> tuple[int, ...]:
 
 @builtin(*_TENSORFLOW_NAMES)
 def reduce(node: Node, x: Any, axes: Any) -> Any:
-    axes = np.array(_distinct(axes, x), np.int32) if is_constant(axes) else axes
+    if is_constant(axes):
+        axes = np.array(_distinct(axes, x), np.int32)
+    elif not (is_ranked(x) or node.options.keep_dims):
+        # This is how a converter reduces the whole of an input of any rank.
+        every = ops.iota(ops.dim(ops.shape(x), axis=0))
+        x = checked(x, with_shape(axes, every.shape) == every, "an input of any rank must be reduced whole")
+        x, axes = ops.reshape(x, -1), np.zeros(1, np.int32)
     return as_tensorflow(_TENSORFLOW_NAMES[node.operator.name], x, axes, keep_dims=node.options.keep_dims)
 
 
