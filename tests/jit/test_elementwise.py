@@ -62,7 +62,7 @@ def applicable(dtype):
 def test_every_ufunc_follows_numpy_on_edge_values(dtype):
     a, b = np.array(list(itertools.product(edge_values(dtype), repeat=2)), dtype).T.copy()
     ufuncs = list(applicable(dtype))
-    native = Native(lambda a, b: [ops.UFUNCS[u](*(a, b)[: u.nin]) for u in ufuncs], spec_of(a), spec_of(b))
+    native = Native(lambda a, b: [u(*(a, b)[: u.nin]) for u in ufuncs], spec_of(a), spec_of(b))
     for ufunc, result in zip(ufuncs, native(a, b), strict=True):
         with np.errstate(all="ignore"):
             wanted = ufunc(*(a, b)[: ufunc.nin])

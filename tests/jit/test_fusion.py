@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
+from asyncflow.jit.native.compiler import counts
 from tests.jit.native import Native, random, spec
 
 
@@ -95,8 +96,6 @@ def test_ops_that_stay_on_numpy_split_a_segment_as_little_as_possible():
 
 
 def test_a_long_chain_reuses_a_few_kernels():
-    from asyncflow.jit.native.compiler import counts
-
     def chain(x):
         for step in range(1500):
             x = x * 0.999 + step / 1000

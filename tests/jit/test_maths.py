@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.special import erf
 
 from asyncflow import ops
 from tests.jit.native import Native, spec
@@ -24,8 +25,6 @@ def worst_error(native, name, x):
     (result,) = native(x)
     with np.errstate(all="ignore"):
         if name == "erf":
-            from scipy.special import erf
-
             exact = erf(x.astype(np.float64))
         else:
             exact = getattr(np, name)(x.astype(np.float64 if x.dtype == np.float32 else np.longdouble))

@@ -63,7 +63,7 @@ def load(recipe: Recipe, target: Target, imports: Mapping[str, int] | None = Non
     with lock:
         code = _loaded.get(key)
         if code is None:
-            code = _loaded[key] = _link(_cached_object_code(source_of(recipe, target), target), imports or {})
+            code = _loaded[key] = _link(cached_object_code(source_of(recipe, target), target), imports or {})
             _recent.append(code)
         return code
 
@@ -95,7 +95,7 @@ def object_code(source: str, target: Target) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def _cached_object_code(source: str, target: Target) -> bytes:
+def cached_object_code(source: str, target: Target) -> bytes:
     identity = (_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(target), source)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     code = disk.read(key)

@@ -1,0 +1,70 @@
+"""What compiled functions keep between calls."""
+
+import gc
+import sys
+import weakref
+
+import numpy as np
+import psutil
+
+from asyncflow.jit import memory
+from asyncflow.jit.native.compiler import counts
+from tests.jit.native import Native, random, spec
+
+WEIGHTS = random(16, 16)
+
+
+def attention(x):
+    scores = np.exp((x @ WEIGHTS) @ x.transpose(0, 2, 1) / 100)
+    return (scores / scores.sum(-1, keepdims=True)) @ x
+
+
+def resident():
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def test_thousands_of_shapes_compile_nothing_and_keep_nothing():
+    native, x = Native(attention, spec("b", "s", 16), threads=1), random(50, 100, 16)
+    native(x)
+    loaded, before = counts.loaded, resident()
+    for batch in range(50, 0, -1):
+        for length in range(1, 101):
+            assert native(x[:batch, :length]) is not None
+    assert counts.loaded == loaded
+    assert resident() - before < 4 * 2**20
+
+
+def test_memory_comes_back_after_a_huge_input():
+    native = Native(attention, spec("b", "s", 16))
+    native(random(1, 100, 16))
+    before = resident()
+    assert native(random(1, 5000, 16)) is not None  # Its scores take 100 MB.
+    assert resident() - before < 16 * 2**20
+
+
+def test_a_kept_arena_shrinks_with_the_calls():
+    memory.return_arena(memory.borrow_arena(50 * 2**20))
+    assert len(memory.borrow_arena(2**20)) <= memory.ALWAYS_KEPT_ARENA
+
+
+def test_a_call_that_cannot_get_its_memory_is_declined():
+    native = Native(lambda x: (np.exp(x[:, None, None] + x[:, None] * x)).sum(0), spec("n"))
+    assert native(np.zeros(2**17, np.float32)) is None
+
+
+def test_calls_leak_no_references():
+    native, x = Native(lambda x, i: np.take(x, i) * 2 + 1, spec("n"), spec(1, dtype="int64")), random(5)
+    (cluster,) = native.clusters
+    calls = [[x, np.array([1])], [x, np.array([9])], [x[::2], np.array([1])], [x, np.array([1, 2])]]
+
+    def references():
+        return [sys.getrefcount(each) for each in (x, x.dtype, None, False, NotImplemented)]
+
+    native(*calls[0])
+    before = references()
+    for inputs in calls * 1000:
+        cluster.run(inputs, None)
+    assert np.abs(np.subtract(references(), before)).max() < 500
+    result = weakref.ref(cluster.run(calls[0], None)[0])
+    assert result() is None

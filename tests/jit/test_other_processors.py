@@ -1,0 +1,56 @@
+"""Every kind of kernel compiles for processors that the tests can't run on."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import asyncflow as af
+from asyncflow.jit.native import compiler
+from asyncflow.jit.native.machine import Machine
+from asyncflow.jit.target import target_for, targeting
+from tests.jit.native import Native, random, spec
+from tests.jit.test_elementwise import applicable
+from tests.jit.test_products import convolve
+
+X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
+# With the ELF or Mach-O number of each one's machine, and where that lies in an object file.
+PROCESSORS = {
+    "avx512": (target_for(X86, "znver4", AVX512), 18, 62),
+    "aarch64 linux": (target_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 18, 183),
+    "aarch64 macos": (target_for("arm64-apple-darwin", "apple-m1", ""), 4, 12),
+}
+UFUNCS = list(applicable("float32"))
+
+
+def everything(x, image, indices, small):
+    scores = np.exp(x @ x.T - (x @ random(24, 40)).max(1, keepdims=True))
+    depthwise = convolve(image, random(3, 3, 1, 24), {"groups": 24, "padding": ((1, 1), (1, 1))})
+    return (
+        (scores / scores.sum(1, keepdims=True)) @ x,
+        convolve(depthwise, random(3, 3, 24, 32), {"padding": ((1, 1), (1, 1))}),
+        np.stack([np.take(x, indices, 1), np.take(x.T, indices, 0).T], -1).astype(np.int32).argmax(1),
+        small.astype(np.int32) @ random(24, 9, dtype="int32"),
+        [ufunc(*[x] * ufunc.nin) for ufunc in UFUNCS],
+        af.while_loop(lambda n: n % 7 != 0, lambda n: (n // 3,), (indices[0],)),
+    )
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_every_kind_of_kernel_compiles(name):
+    target, place, machine = PROCESSORS[name]
+    specs = spec("n", 24), spec(1, 16, 16, 24), spec("k", dtype="int64"), spec("n", 24, dtype="int8")
+    native, recipes, load = Native(everything, *specs, on_numpy=["remainder"]), {Machine(): None}, compiler.load
+
+    def record(recipe, chosen, imports=None):
+        if chosen != target:
+            return load(recipe, chosen, imports)
+        recipes[recipe] = None
+        return compiler.Code(0)
+
+    with targeting(target), mock.patch.object(compiler, "load", record):
+        assert not any("fallback" in line for line in native.kernels)
+    kinds = {"Machine", "Tiles", "RowKernel", "ProductKernel", "ScalarLoopKernel"}
+    assert {type(recipe).__name__ for recipe in recipes} == kinds
+    for recipe in recipes:
+        assert compiler.cached_object_code(compiler.source_of(recipe, target), target)[place] == machine
