@@ -1,0 +1,99 @@
+"""NumPy's files, read a batch at a time. Each array of an .npz, or field of a record array, is a column."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+
+from asyncflow.batch.columns import column_of
+from asyncflow.batch.readers.source import ReadOptions, Rows, Source
+from asyncflow.batch.selection import Wanted
+from asyncflow.batch.storage import Place
+from asyncflow.errors import Error
+from asyncflow.ir import Array
+
+
+class _Stored:
+    """One array in an open file."""
+
+    def __init__(self, stream: IO[bytes], stack: ExitStack) -> None:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        self.shape, self._by_column, self.dtype = header(stream)
+        self._stream, self._offset, self._stack = stream, stream.tell(), stack
+        self._mapped: Array | None = None
+
+    def rows(self, start: int, count: int) -> Array:
+        if self.dtype.hasobject:
+            raise Error("it holds pickled objects, which are never loaded. Save text with dtype=str")
+        if not self.shape:
+            raise Error("it holds a scalar, not an array of rows")
+        if self._by_column and count:
+            return np.ascontiguousarray(self._map()[start : start + count])
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._stream.seek(self._offset + start * row_bytes)
+        data = self._stream.read(count * row_bytes)
+        if len(data) < count * row_bytes:
+            raise EOFError(f"it ends before the {self.shape[0]:,} rows that its header promises")
+        return np.ndarray((count, *self.shape[1:]), self.dtype, data)
+
+    def _map(self) -> Array:
+        """In Fortran order a row is spread over the whole file, which may be compressed or far away."""
+        if self._mapped is None:
+            copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._stream.seek(self._offset)
+            shutil.copyfileobj(self._stream, copy)
+            copy.flush()
+            self._mapped = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
+        return self._mapped
+
+
+class ArraySource(Source):
+    def __init__(self, file: Place, wanted: Wanted, options: ReadOptions) -> None:
+        self.file = file
+        self._zipped = (options.format or file.format) == "npz"
+        # A lone array has no name. It takes that of the only input, or else that of its file.
+        required = [terms for name, terms in wanted.feeds.items() if name not in wanted.optional]
+        self._lone_name = required[0][0] if len(required) == 1 else file.base.partition(".")[0]
+        with ExitStack() as stack:
+            arrays = self._arrays(stack)
+            self.selection = wanted.select(list(arrays))
+            self.kept_types = {name: kept.type for name, kept in self._rows(arrays, 0, 0).kept.items()}
+            counts = {name: arrays[name][0].shape[0] for name in self.selection.columns}
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
+            raise Error(f"its arrays must have the same number of rows, but {listed}")
+        self.rows = next(iter(counts.values()))
+
+    def read(self, start: int, stop: int, size: int) -> Iterator[Rows]:
+        with ExitStack() as stack:
+            arrays = self._arrays(stack)
+            for at in range(start, stop, size):
+                yield self._rows(arrays, at, min(size, stop - at))
+
+    def _rows(self, arrays: dict[str, tuple[_Stored, str | None]], start: int, count: int) -> Rows:
+        loaded: dict[_Stored, Array] = {}
+        columns: dict[str, Any] = {}
+        for name in self.selection.columns:
+            stored, field = arrays[name]
+            if stored not in loaded:
+                loaded[stored] = stored.rows(start, count)
+            columns[name] = column_of(loaded[stored] if field is None else loaded[stored][field])
+        return Rows(start, count, columns, {name: columns[own] for name, own in self.selection.kept.items()})
+
+    def _arrays(self, stack: ExitStack) -> dict[str, tuple[_Stored, str | None]]:
+        stream = stack.enter_context(self.file.unzipped())
+        if not self._zipped:
+            stored = _Stored(stream, stack)
+            return {field or self._lone_name: (stored, field) for field in stored.dtype.names or [None]}
+        archive = stack.enter_context(zipfile.ZipFile(stream))
+        return {
+            name.removesuffix(".npy"): (_Stored(stack.enter_context(archive.open(name)), stack), None)
+            for name in archive.namelist()
+            if name.endswith(".npy")
+        }
