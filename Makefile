@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-slow
+.PHONY: demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -19,6 +19,11 @@ lint: .venv/test.stamp
 
 test-slow: .venv/test.stamp
 	$(BIN)/pytest --quiet --numprocesses auto -m slow
+
+# Needs Chromium or Chrome on the PATH.
+test-browser: .venv/test.stamp
+	$(INSTALL) --group browser
+	$(BIN)/pytest --quiet -m browser tests/serving
 
 .venv/pip.stamp:
 	$(PYTHON) -m venv .venv

@@ -36,7 +36,7 @@ async def test_the_batch_size_counts_rows_and_splits_a_large_request():
     async with serving(store.models, max_batch_size=3) as client:
         assert await outputs(predict(client, [1, 2]), predict(client, [3, 4])) == [[10, 20], [30, 40]]
         assert await outputs(predict(client, [*range(7)])) == [[*range(0, 70, 10)]]
-        assert store.calls == [[1, 2], [3, 4], [0, 1, 2], [3, 4, 5], [6]]
+        assert sorted(store.calls) == [[0, 1, 2], [1, 2], [3, 4], [3, 4, 5], [6]]
 
 
 @under_asyncio

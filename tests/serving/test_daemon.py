@@ -114,7 +114,7 @@ def test_a_single_model_that_does_not_load_ends_the_command(tmp_path, workers):
     ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 2 and "Traceback" not in result.stderr
-    assert result.stderr.splitlines()[-1].startswith(f"Error: {tmp_path / 'm.afb'}")
+    assert result.stderr.splitlines()[-1].startswith(f"Error: can't load {tmp_path / 'm.afb'}")
 
 
 def test_a_python_function_is_served_and_its_asyncio_kernels_run_on_the_servers_loop(tmp_path):

@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import asyncflow as af
 from tests.serving.daemons import PATIENCE, adder, daemon, put
+
+pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -14,9 +15,10 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 @pytest.fixture
 def page():
+    from playwright.sync_api import expect, sync_playwright
+
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if chromium is None:
-        pytest.skip("needs Chromium on the PATH")
+    assert chromium is not None, "install Chromium or Chrome, and put it on the PATH"
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET, timeout=PATIENCE * 1000)
@@ -25,6 +27,8 @@ def page():
 
 
 def test_the_page_shows_the_models_and_tries_a_request(page, tmp_path):
+    from playwright.sync_api import expect
+
     put(folder := tmp_path / "models", "add", 1, adder(7))
     put(folder, "add", 2, adder(7)).write_bytes(b"rubbish")
     centre = af.function(lambda x: {MARKUP: x - x.mean(0)}).trace(af.Spec(["n", 2], "float32"))

@@ -108,7 +108,8 @@ def metrics_path(path: Path) -> str | None:
 
 def _parse(path: Path, message: Message) -> Message:
     try:
-        return text_format.Parse("\n".join(decode_text(path.read_bytes()).splitlines()), message)
+        lines = decode_text(path.read_bytes()).removeprefix("\ufeff").splitlines()
+        return text_format.Parse("\n".join(lines), message)
     except OSError as error:
         raise Error(f"{path}: {error.strerror}") from None
     except (text_format.ParseError, FormatError, ValueError) as error:
