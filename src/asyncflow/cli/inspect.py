@@ -14,9 +14,9 @@ from asyncflow import bytecode
 from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.drawing import Panel, draw
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument
-from asyncflow.cli.shared.names import input_names, leaf_names
 from asyncflow.cli.shared.units import counted, size, type_name
 from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.interface import input_names, leaf_names
 from asyncflow.frontend.module import program_of
 from asyncflow.ir import Fixed, Program, Resource, Trace
 from asyncflow.ir.graph import flat_attributes

@@ -13,9 +13,10 @@ import asyncflow as af
 from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.shared.arguments import bound, read_arguments
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, signature_option
-from asyncflow.cli.shared.names import named_results
+from asyncflow.frontend import trees
+from asyncflow.frontend.interface import leaf_names
 from asyncflow.ir import STRING, Array, TensorType
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.dtypes import as_array, is_float
 
 
 @click.command("run")
@@ -37,7 +38,8 @@ def command(
     functions = model.open()
     function = functions[chosen_signature(functions, signature)]
     call = bound(function, read_arguments(function, arguments))
-    results = list(named_results(call() if profile is None else _profiled(call, profile)))
+    leaves, tree = trees.split(call() if profile is None else _profiled(call, profile))
+    results = list(zip(leaf_names(tree), map(as_array, leaves)))
     if out is not None:
         replace_file(out, [_archive(results)])
     for name, array in results:

@@ -4,7 +4,7 @@ Nested structures are flattened, and a leaf is named by its path: `features.age`
 is `output`, and the items of a tuple of results are `output.0`, `output.1` and so on.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from asyncflow.errors import SignatureError
 from asyncflow.frontend import trees
 from asyncflow.frontend.function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
-from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, TensorType, Tree, Type
+from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, TensorType, Trace, Tree, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.registry import graph_effects
@@ -45,6 +45,19 @@ def default_signature(names: Iterable[str]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
+def leaf_names(tree: Tree, name: str | None = None) -> list[str]:
+    """Each leaf's path below the parameter `name`, or among the results."""
+    if not isinstance(tree, Node):
+        return ["output" if name is None else name] if isinstance(tree, Leaf) else []
+    prefix = f"{name}." if name else "" if tree.keys else "output."
+    names = [f"{prefix}{key}" for key in tree.keys or range(len(tree.children))]
+    return [leaf for child, own in zip(tree.children, names) for leaf in leaf_names(child, own)]
+
+
+def input_names(trace: Trace) -> list[str]:
+    return [name for parameter in trace.parameters for name in leaf_names(parameter.tree, parameter.name)]
+
+
 class Interface:
     """The flat view of a function's first trace. Calls may use its other traces, and never make a new one."""
 
@@ -60,13 +73,12 @@ class Interface:
         self._trace = trace = signature.traces[0]
         self.attributes = signature.attributes
 
-        names = [name for each in trace.parameters for name in _paths(each.tree, each.name)]
+        self._parameter_names = names = input_names(trace)
         defaults = [
             array for each in trace.parameters for array in each.default or [None] * count_leaves(each.tree)
         ]
         self.inputs = self._ports(names, [value.type for value in trace.graph.parameters], defaults)
-        keyed = isinstance(trace.results, Node) and trace.results.keys
-        names = list(_paths(trace.results, "" if keyed else "output"))
+        names = leaf_names(trace.results)
         self._result_types = dict(zip(names, [value.type for value in trace.graph.results]))
         self.outputs = self._ports(names, [value.type for value in trace.graph.results], [None] * len(names))
 
@@ -151,7 +163,9 @@ class Interface:
             self.check_names(inputs)
         if self._flat_arguments:
             return (), inputs
-        leaves = (_unpacked(inputs.get(name, port.default), port.type) for name, port in self.inputs.items())
+        # A chain has no port, and is passed as None.
+        ports = map(self.inputs.get, self._parameter_names)
+        leaves = (port and _unpacked(inputs.get(port.name, port.default), port.type) for port in ports)
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         for parameter in self._trace.parameters:
@@ -169,14 +183,6 @@ class Interface:
             for name, leaf in zip(self._result_types, leaves)
             if leaf is not None
         }
-
-
-def _paths(tree: Tree, prefix: str) -> Iterator[str]:
-    if isinstance(tree, Leaf):
-        yield prefix
-    elif isinstance(tree, Node):
-        for key, child in zip(tree.keys or range(len(tree.children)), tree.children):
-            yield from _paths(child, f"{prefix}.{key}" if prefix else str(key))
 
 
 def _leaves(tree: Tree, value: Any) -> list[Any]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import asyncflow as af
-from asyncflow.cli.shared.names import input_names, leaf_names
 from asyncflow.frontend import trees
 from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.interface import input_names, leaf_names
 from asyncflow.ir import STRING, Fixed, Leaf, Node, TensorType, Trace, Tree, Type
 from asyncflow.ir.dtypes import as_array, is_float
 from asyncflow.ir.program import count_leaves
