@@ -149,16 +149,18 @@ def distilgpt2_step(path: Path) -> None:
     net.save(path, inputs, [net.MatMul(normalised(x), embeddings.T), *presents])
 
 
-def minilm(path: Path) -> None:
+def _published_minilm(name: str) -> bytes:
     from huggingface_hub import hf_hub_download
 
-    path.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")).read_bytes()
+
+
+def minilm(path: Path) -> None:
+    path.write_bytes(_published_minilm("model"))
 
 
 def minilm_int8(path: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantize_dynamic(built(minilm, path.parent), path, op_types_to_quantize=["MatMul"], reduce_range=True)
+    path.write_bytes(_published_minilm("model_quantized"))
 
 
 def built(model: Callable[[Path], None], folder: Path) -> Path:

@@ -161,7 +161,18 @@ class LaunchBuilder:
 
     def launch(self) -> Launch:
         product = next((node for node in self.group.nodes if node.op == "product"), None)
+        if product is not None and product.method is not None:
+            return product.method(self)
         return self._rows() if product is None else self._product(product)
+
+    def code(self, recipe: compiler.Recipe) -> Argument:
+        """The address of a routine that the kernel calls."""
+        code = compiler.load(recipe, self.site.target)
+        self.site.owned.append(code)
+        return self.argument(code.address)
+
+    def launching(self, recipe: compiler.Recipe, tasks: Amount, work: Amount, scratch_bytes: Amount) -> Launch:
+        return Launch(recipe, self.arguments, tasks, work, aligned(scratch_bytes))
 
     def _rows(self) -> Launch:
         group = self.group

@@ -1,10 +1,14 @@
 """The loops that ops are lowered to, before they are fused."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from asyncflow.ir import DType, Shape
 from asyncflow.jit.views import Buffer, View
+
+if TYPE_CHECKING:
+    from asyncflow.jit.launches import Launch, LaunchBuilder
 
 
 class Literal(NamedTuple):
@@ -38,6 +42,8 @@ class Node:
     # Read at other indices too, and so they must be in memory.
     arrays: tuple[View, ...] = ()
     combine: str = ""
+    # For a `product` whose rows come from a kernel of its own, which gives `arrays` their meaning.
+    method: "Callable[[LaunchBuilder], Launch] | None" = None
 
     @property
     def can_fail(self) -> bool:
