@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +46,10 @@ def read(path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str]
         needed(nodes, nodes, frozenset())  # A file cut between two nodes still parses.
 
         outputs = _unused(path, nodes) if outputs is None else outputs
-        fetches = {name: _existing(path, nodes, name) for name in outputs if not name.startswith("^")}
-        targets = tuple(_existing(path, nodes, name[1:]).node for name in outputs if name.startswith("^"))
-        feeds = {name: _existing(path, nodes, name) for name in inputs or ()}
+        existing = partial(_existing, path, nodes, graph.HasField("versions"))
+        fetches = {name: existing(name) for name in outputs if not name.startswith("^")}
+        targets = tuple(existing(name[1:]).node for name in outputs if name.startswith("^"))
+        feeds = {name: existing(name) for name in inputs or ()}
         function = Function("main", nodes, tuple(feeds.values()), tuple(fetches.values()), targets)
         unfed = {f"{edge.node}:0": edge for edge in _unfed_placeholders(function)}
         if inputs is None:
@@ -81,14 +83,14 @@ def _unused(path: Path, nodes: Mapping[str, Node]) -> list[str]:
     return found
 
 
-def _existing(path: Path, nodes: Mapping[str, Node], name: str) -> Edge:
+def _existing(path: Path, nodes: Mapping[str, Node], has_version: bool, name: str) -> Edge:
     edge = edge_of(name)
-    if edge.node not in nodes:
-        close = difflib.get_close_matches(edge.node, nodes, 3)
-        raise Error(
-            f"{path}: there is no node '{edge.node}'" + f"; did you mean one of {close}?" * bool(close)
-        )
-    return edge
+    if edge.node in nodes:
+        return edge
+    close = difflib.get_close_matches(edge.node, nodes, 3)
+    message = f"{path}: there is no node '{edge.node}'" + f"; did you mean one of {close}?" * bool(close)
+    # TensorFlow writes the version last.
+    raise Error(message) if has_version else FormatError(f"{message} (The file may be cut short.)")
 
 
 def _unfed_placeholders(function: Function) -> list[Edge]:
