@@ -97,14 +97,17 @@ def last_span(column: Val, inside: Val | int, lanes: int) -> Span:
 
 
 class Body:
-    def __init__(self, arguments: Arguments, terms: tuple[Term, ...], columns: Number) -> None:
+    def __init__(
+        self, arguments: Arguments, terms: tuple[Term, ...], columns: Number, cut_every: int = ROW_SLACK
+    ) -> None:
+        """Parts of a row may start at any multiple of `cut_every`, a power of two."""
         self.f = f = arguments.f
         self.arguments = arguments
         self.terms = terms
         self.columns = columns
         self.varies, self.sweep, self.kept = schedule(terms)
         # Two registers of float32 at a time: one chain of dependent steps can't keep a core busy.
-        self.lanes = f.target.vector_bytes // 2
+        self.lanes = min(f.target.vector_bytes // 2, cut_every)
         if isinstance(columns, int):
             self.lanes = min(self.lanes, _power_of_two(columns))
         self.values: dict[int, Val] = {}

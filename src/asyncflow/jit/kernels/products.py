@@ -34,8 +34,8 @@ class ProductKernel(NamedTuple):
     def emit(self, module: Module) -> None:
         f = module.function(ENTRY, 3)
         arguments, task = Arguments(f, self.arguments), f.parameters[1]
-        body = Body(arguments, self.terms, self.columns)
         dtype, width = self.left.dtype, panel_width(f.target, self.left.dtype)
+        body = Body(arguments, self.terms, self.columns, cut_every=width)
         height, blocks, groups = arguments[self.height], arguments[self.blocks], arguments[self.groups]
         group, block, matrix = task % groups, task // groups % blocks, task // groups // blocks
 
