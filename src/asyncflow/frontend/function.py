@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from asyncflow import bytecode, ops
 from asyncflow.errors import SignatureError
-from asyncflow.frontend import signatures, trees
+from asyncflow.frontend import call_forms, signatures, trees
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.ir import Attributes, Dim, Program, Signature, TensorType, Trace
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Executable, Options
 from asyncflow.runtime.values import PendingArgument
 
-# How many argument shapes a function remembers having checked.
+# How many forms of call a function remembers having checked.
 MAX_REMEMBERED_CALLS = 512
 
 
@@ -32,14 +30,12 @@ class Call:
 class Compiled:
     """A trace, and the executable that runs it."""
 
-    __slots__ = ("executable", "trace")
+    __slots__ = ("executable", "package", "trace")
 
     def __init__(self, trace: Trace, options: Options) -> None:
         self.trace = trace
         self.executable = Executable(trace.graph, options)
-
-    def package(self, results: Iterable[Any]) -> Any:
-        return trees.unflatten(self.trace.results, iter(results))
+        self.package = trees.builder(trace.results)
 
 
 class Function:
@@ -50,8 +46,8 @@ class Function:
         self._options = options
         self._attributes: Attributes = signature.attributes
         self._compiled = [Compiled(trace, options) for trace in signature.traces]
-        # Calls whose arguments are all plain arrays skip the checks when their shapes have fitted before.
-        self._checked: dict[tuple[Any, ...], tuple[Compiled, list[int] | None]] = {}
+        # A call skips the checks when one of the same form has fitted before.
+        self._checked: dict[tuple[Any, ...], tuple[Compiled, call_forms.Route | None]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if RECORDER.get() is not None:
@@ -89,30 +85,19 @@ class Function:
         self, args: Sequence[Any], kwargs: dict[str, Any], awaits: bool = True
     ) -> tuple[Compiled, Sequence[Any]]:
         """The trace for a call, and the arguments of its graph."""
-        given = (*args, *kwargs.values()) if kwargs else args
-        key: list[Any] = [*kwargs]
-        for argument in given:
-            if type(argument) is not np.ndarray:
-                compiled, arguments = self._fit(args, kwargs)
-                if not awaits and any(isinstance(each, PendingArgument) for each in arguments):
-                    raise SignatureError(
-                        f"{self.__name__}: an async value needs .acall() or .start(), or an await"
-                    )
-                return compiled, arguments
-            key += argument.shape, argument.dtype
-        checked = self._checked.get(tuple(key))
-        if checked is not None:
-            compiled, order = checked
-            return compiled, given if order is None else [given[at] for at in order]
-        # Distinct views, to tell where each argument goes even if the caller passed one array twice.
-        views = [argument.view() for argument in given]
-        compiled, arguments = self._fit(views[: len(args)], dict(zip(kwargs, views[len(args) :])))
-        positions = {id(view): at for at, view in enumerate(views)}
-        if len(arguments) == len(views) and all(id(argument) in positions for argument in arguments):
-            if len(self._checked) >= MAX_REMEMBERED_CALLS:
-                self._checked = {}
-            order = [positions[id(argument)] for argument in arguments]
-            self._checked[tuple(key)] = compiled, None if order == sorted(order) else order
+        form, leaves = call_forms.form_of(args, kwargs)
+        if form is not None and (checked := self._checked.get(form)) is not None:
+            compiled, route = checked
+            return compiled, leaves if route is None else route(leaves)
+        compiled, arguments = self._fit(args, kwargs)
+        if not awaits and any(isinstance(each, PendingArgument) for each in arguments):
+            raise SignatureError(f"{self.__name__}: an async value needs .acall() or .start(), or an await")
+        if form is not None:
+            with suppress(call_forms.Converted):
+                route = call_forms.route(compiled.trace, args, kwargs, leaves, arguments)
+                if len(self._checked) >= MAX_REMEMBERED_CALLS:
+                    self._checked = {}
+                self._checked[form] = compiled, route
         return compiled, arguments
 
     def _fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:

@@ -1,8 +1,9 @@
 """Arrays nested in tuples, lists and dicts, to and from flat lists."""
 
 from collections import namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from asyncflow.frontend.tracer import is_weak
@@ -43,6 +44,19 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind == "namedtuple":
         return (tree.factory or _record_class(tree.keys))(*children)
     return children if tree.kind == "list" else tuple(children)
+
+
+def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:
+    """`unflatten` for one tree, which is quicker for the usual ones."""
+    if isinstance(tree, Leaf):
+        return itemgetter(0)
+    if isinstance(tree, Node) and all(isinstance(child, Leaf) for child in tree.children):
+        if tree.kind == "dict":
+            keys = tree.keys
+            return lambda leaves: dict(zip(keys, leaves))
+        if tree.kind in ("tuple", "list"):
+            return tuple if tree.kind == "tuple" else list
+    return lambda leaves: unflatten(tree, iter(leaves))
 
 
 def leaves_like(tree: Tree, value: Any, path: str) -> list[tuple[str, Leaf, Any]]:

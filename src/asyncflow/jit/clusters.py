@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,10 @@ _GENERAL: Ones = frozenset()
 MAX_VARIANTS = 16
 
 
+class JitWarning(RuntimeWarning):
+    """The JIT met a fault of its own. The results are still right."""
+
+
 class Cluster:
     """Optimistic: `run` returns None if anything is amiss, and the caller then runs `ops` one by one."""
 
@@ -36,7 +41,7 @@ class Cluster:
         self._programs: dict[Ones, Program | str] = {}
 
     def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
-        results = self._execute(inputs, self._arrays)
+        results = self.run_arrays(inputs)
         return None if results is None else results + self._chains
 
     def compile(self) -> None:
@@ -47,14 +52,15 @@ class Cluster:
         program = self._program(_GENERAL)
         return [f"fallback, since {program}"] if isinstance(program, str) else program.lines
 
-    def _execute(self, inputs: Sequence[Any], declared: Sequence[Value]) -> tuple[Array, ...] | None:
+    def run_arrays(self, inputs: Sequence[Any], declared: Sequence[Value] = ()) -> tuple[Array, ...] | None:
+        """The outputs that aren't chains, each a new array. `declared` is for a program with other inputs."""
         program = self._programs.get(_GENERAL) or self._program(_GENERAL)
         results = None if isinstance(program, str) else program.run(inputs)
         if results is None:
             # The general program supposes that no run-time size of 1 is stretched by broadcasting.
             ones = frozenset(
                 (index, axis)
-                for index, (value, given) in enumerate(zip(declared, inputs))
+                for index, (value, given) in enumerate(zip(declared or self._arrays, inputs))
                 for axis, (size, actual) in enumerate(zip(value.shape, np.shape(given)))
                 if actual == 1 and isinstance(size, Dim)
             )
@@ -76,6 +82,9 @@ class Cluster:
                         self._programs[ones] = self._compile(ones)
                     except (Declined, MemoryError) as reason:
                         self._programs[ones] = str(reason)
+                    except Exception as error:  # A fault in the JIT needn't cost the caller an answer.
+                        self._programs[ones] = f"the JIT failed with {error!r}"
+                        warnings.warn(f"some ops run on NumPy: {self._programs[ones]}", JitWarning, 1)
         return self._programs[ones]
 
     def _compile(self, ones: Ones) -> Program:
@@ -103,7 +112,7 @@ class LoopCluster(Cluster):
         while go:
             poll()
             progress = np.array([0, max(done, self.FIRST_STACK_ROWS) if stacks else 2**62], np.int64)
-            results = self._execute([*arguments, progress], [*changing[1:], *captured])
+            results = self.run_arrays([*arguments, progress], [*changing[1:], *captured])
             if results is None:
                 return None
             go, count = results[0], int(progress[0])

@@ -19,9 +19,9 @@ from asyncflow.runtime.kernels import python_ops, require_kernels
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.partition import calls_python
 from asyncflow.runtime.plan import Plan
-from asyncflow.runtime.profiling import new_timeline
+from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.results import exported_all
-from asyncflow.runtime.segments import Segment
+from asyncflow.runtime.segments import NativeCall, Segment
 from asyncflow.runtime.values import AsyncValue, PendingArgument
 
 
@@ -35,6 +35,7 @@ class Executable:
         self._prepared = False
         # The whole function, if nothing in it needs an event loop.
         self._direct: Segment | None = None
+        self._native: NativeCall | None = None
 
     @property
     def lowered(self) -> Graph:
@@ -52,6 +53,7 @@ class Executable:
                 kernels = require_kernels(python_ops(reachable([self.lowered])))
                 if not any(kernel.needs_event_loop for kernel in kernels):
                     self._direct = Segment.of_graph(self.lowered, self.options)
+                    self._native = self._direct.as_native_call(len(self._types))
                 self._prepared = True
 
     def plan(self, pending: frozenset[int] = frozenset(), separate_results: bool = False) -> Plan:
@@ -66,8 +68,12 @@ class Executable:
         """The plan of a call: segments, fused kernels, and the ops that fell back to NumPy."""
         return "\n".join(self.plan().describe())
 
-    def call(self, arguments: Sequence[Any]) -> list[Any]:
+    def call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Runs to the end on this thread, or waits for it."""
+        if self._native is not None and PROFILE.get() is None:
+            results = self._native(arguments)
+            if results is not None:
+                return results
         if not self._prepared:
             self.prepare()
         if self._direct is None:

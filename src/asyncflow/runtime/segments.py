@@ -18,7 +18,9 @@ from asyncflow.runtime.instructions import Instruction, Native, Poll, instructio
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.profiling import Timeline
 
-Fetch = Callable[[list[Any]], Sequence[Any]]
+Fetch = Callable[[Sequence[Any]], Sequence[Any]]
+# Gives new arrays, or None if anything is amiss.
+NativeCall = Callable[[Sequence[Any]], Sequence[Any] | None]
 # An instruction's shortcut, how to fetch its inputs, its result registers, and the registers to clear.
 Line = tuple[Callable[..., Any] | None, Fetch, tuple[int, ...], tuple[int, ...], Instruction]
 
@@ -79,6 +81,25 @@ class Segment:
             for register in dead:
                 registers[register] = None
         return self._fetch_outputs(registers)
+
+    def as_native_call(self, count: int) -> NativeCall | None:
+        """A shorter way to the first `count` outputs, if one cluster makes each of them and does all else."""
+        only = self.instructions[0] if len(self.instructions) == 1 else None
+        if not isinstance(only, Native) or type(only.cluster) is not jit.Cluster:
+            return None
+        wanted = self.outputs[:count]
+        if len(set(wanted) & set(only.outputs)) < count:
+            return None
+        run = only.cluster.run_arrays
+        if only.inputs == tuple(self.inputs) and only.outputs == tuple(wanted):
+            return run
+        fetch, arrange = self._lines[0][1], _fetcher([*map(only.outputs.index, wanted)])
+
+        def call(inputs: Sequence[Any]) -> Sequence[Any] | None:
+            results = run(fetch(inputs))
+            return None if results is None else arrange(results)
+
+        return call
 
     def describe(self) -> list[str]:
         return [line for instruction in self.instructions for line in instruction.describe()]
