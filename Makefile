@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-slow test-browser
+.PHONY: fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -24,6 +24,14 @@ test-slow: .venv/test.stamp
 test-browser: .venv/test.stamp
 	$(INSTALL) --group browser
 	$(BIN)/pytest --quiet -m browser tests/serving
+
+# Set PYTHONS to a list of interpreters to try more than one.
+test-installation: .venv/test.stamp
+	$(BIN)/pytest --quiet -m installation tests/test_installation.py
+
+fuzz: .venv/test.stamp
+	$(INSTALL) --group fuzz
+	$(BIN)/python -m tests.fuzzing 600
 
 .venv/pip.stamp:
 	$(PYTHON) -m venv .venv
