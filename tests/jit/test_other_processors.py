@@ -10,8 +10,8 @@ from asyncflow.jit.native import compiler
 from asyncflow.jit.native.machine import Machine
 from asyncflow.jit.target import target_for, targeting
 from tests.jit.native import Native, random, spec
+from tests.jit.test_convolution import convolve
 from tests.jit.test_elementwise import applicable
-from tests.jit.test_products import convolve
 
 X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 # With the ELF or Mach-O number of each one's machine, and where that lies in an object file.
@@ -40,7 +40,11 @@ def everything(x, image, indices, small):
 def test_every_kind_of_kernel_compiles(name):
     target, place, machine = PROCESSORS[name]
     specs = spec("n", 24), spec(1, 16, 16, 24), spec("k", dtype="int64"), spec("n", 24, dtype="int8")
-    native, recipes, load = Native(everything, *specs, on_numpy=["remainder"]), {Machine(): None}, compiler.load
+    native, recipes, load = (
+        Native(everything, *specs, on_numpy=["remainder"]),
+        {Machine(): None},
+        compiler.load,
+    )
 
     def record(recipe, chosen, imports=None):
         if chosen != target:
@@ -50,7 +54,7 @@ def test_every_kind_of_kernel_compiles(name):
 
     with targeting(target), mock.patch.object(compiler, "load", record):
         assert not any("fallback" in line for line in native.kernels)
-    kinds = {"Machine", "Tiles", "RowKernel", "ProductKernel", "ScalarLoopKernel"}
+    kinds = {"Machine", "Tiles", "RowKernel", "ProductKernel", "ScalarLoopKernel", "WinogradKernel"}
     assert {type(recipe).__name__ for recipe in recipes} == kinds
     for recipe in recipes:
         assert compiler.cached_object_code(compiler.source_of(recipe, target), target)[place] == machine

@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -64,17 +65,19 @@ class Packer:
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
 
-    def panels(self, view: View, width: int, in_pairs: bool) -> Panels:
-        """Packs a constant's view, whose sizes are all known. Every program that needs it shares the result."""
+    def panels(
+        self, view: View, width: int, in_pairs: bool, transform: Callable[[Array], Array] = np.asarray
+    ) -> Panels:
+        """Packs a constant's view, whose sizes are all known. All programs that need it share the result."""
         assert view.buffer is not None and view.buffer.constant is not None
         source, layout = view.buffer.constant, np.array([view.shape, view.strides], np.int64)
         start = int(view.offset) * source.itemsize  # type: ignore[arg-type]
-        key = (source.ctypes.data, source.dtype, start, layout.tobytes(), width, in_pairs)
+        key = (source.ctypes.data, source.dtype, start, layout.tobytes(), width, in_pairs, transform)
         found = _packed.get(key)
         if found is None:
             matrices: Array = np.ndarray(layout[0], source.dtype, source, start, layout[1] * source.itemsize)
             found = _packed[key] = Panels(
-                source, self._pack(_paired(matrices) if in_pairs else matrices, width)
+                source, self._pack(_paired(matrices) if in_pairs else transform(matrices), width)
             )
         return found
 

@@ -20,7 +20,7 @@ class Buffer:
     dtype: DType
     count: Size
     constant: Array | None = None
-    # For integers: no element is further from zero, if that is known.
+    # The elements are whole numbers no further from zero, if that is known.
     bound: int | None = None
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from asyncflow.ir import Op, Value
 from asyncflow.jit.kernels.arithmetic import OPERATIONS
 from asyncflow.jit.lowering.context import Lowering, rule
+from asyncflow.jit.lowering.integers import bounded
 from asyncflow.jit.nodes import Literal, Source
 from asyncflow.jit.views import View
 
@@ -23,26 +24,6 @@ def _is_scalar_constant(value: Value) -> bool:
     return value.constant is not None and value.constant.ndim == 0
 
 
-def bound_of(view: View) -> int | None:
-    """How far from zero a view's integers can be, if that is less than their dtype allows."""
-    if view.dtype.itemsize == 1:
-        return 255
-    if view.buffer is None:
-        return None
-    known = view.buffer.constant
-    if known is not None and view.buffer.bound is None and known.dtype.kind in "iu":
-        view.buffer.bound = max(int(known.max()), -int(known.min()))
-    return view.buffer.bound
-
-
-def _bounded(result: View, *parts: View) -> View:
-    if result.dtype.kind == "i" and result.buffer is not None:
-        bounds = [bound for part in parts if part.dtype.kind != "f" and (bound := bound_of(part)) is not None]
-        if len(bounds) == len(parts) and sum(bounds) <= np.iinfo(result.dtype).max:
-            result.buffer.bound = sum(bounds)
-    return result
-
-
 @rule(*(name for name in OPERATIONS if name != "power"), accepts=_takes_dtypes)
 def _elementwise(lowering: Lowering, op: Op) -> View:
     operands = op.operands
@@ -53,7 +34,7 @@ def _elementwise(lowering: Lowering, op: Op) -> View:
     if op.name in _BETTER_WITH_LITERAL and _is_scalar_constant(operands[1]):
         sources[1] = Literal(operands[1].dtype, np.asarray(operands[1].constant).tobytes())
     result = lowering.apply(op.name, op.result.dtype, *sources)
-    return _bounded(result, *views) if op.name in ("add", "subtract") else result
+    return bounded(result, *views) if op.name in ("add", "subtract") else result
 
 
 def _exponent(op: Op) -> float | None:
@@ -75,7 +56,7 @@ def _power(lowering: Lowering, op: Op) -> View:
 @rule("cast")
 def _cast(lowering: Lowering, op: Op) -> View:
     x = lowering.view(op.operands[0])
-    return x if x.dtype == op.result.dtype else _bounded(lowering.cast(x, op.result.dtype), x)
+    return x if x.dtype == op.result.dtype else bounded(lowering.cast(x, op.result.dtype), x)
 
 
 @rule("bitcast")

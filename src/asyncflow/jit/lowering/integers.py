@@ -1,0 +1,70 @@
+"""Products of small whole numbers, as quantised models have. Processors multiply two pairs of int16 at once.
+
+The sums are int32 from the first step on, so nothing saturates.
+"""
+
+import numpy as np
+
+from asyncflow.ir import Size
+from asyncflow.jit.native.values import INT16, INT32
+from asyncflow.jit.target import current_target
+from asyncflow.jit.views import View, strides_of
+
+# A constant's first few elements nearly always show that it has fractions.
+_SAMPLE = 64
+
+
+def is_fixed(view: View) -> bool:
+    """Whether all its elements are known now."""
+    is_constant = view.buffer is not None and view.buffer.constant is not None
+    sizes = [size for size, stride in zip(view.shape, view.strides) if stride != 0]
+    return is_constant and all(isinstance(size, int) for size in (*sizes, *view.strides, view.offset))
+
+
+def whole_bound(view: View) -> int | None:
+    """How far from zero the elements can be, if they are known to be whole numbers within a bound."""
+    if view.dtype.itemsize == 1:
+        return 255
+    if view.buffer is None:
+        return None
+    known = view.buffer.constant
+    if known is not None and view.buffer.bound is None and known.size:
+        parts = (known.flat[:_SAMPLE], known) if known.dtype.kind == "f" else ()
+        if all(np.isfinite(part).all() and (np.rint(part) == part).all() for part in parts):
+            view.buffer.bound = max(int(known.max()), -int(known.min()))
+    return view.buffer.bound
+
+
+def bounded(result: View, *parts: View) -> View:
+    """Notes the bound of a result that is a sum, a difference or a cast of these parts."""
+    if result.dtype.kind not in "if" or result.buffer is None:
+        return result
+    total = 0
+    for part in sorted(parts, key=is_fixed):  # Constants are looked through only if the others have bounds.
+        if (bound := whole_bound(part)) is None:
+            return result
+        total += bound
+    is_float = result.dtype.kind == "f"
+    if total <= (2 ** np.finfo(result.dtype).nmant if is_float else np.iinfo(result.dtype).max):
+        result.buffer.bound = total
+    return result
+
+
+def fits_pairs(x: View, weights: View, run: Size) -> bool:
+    """Whether to multiply in pairs. `weights` has columns last, and `x` has runs of that many elements."""
+    depth, columns = weights.shape[-2:]
+    if not (is_fixed(weights) and isinstance(depth, int) and isinstance(columns, int) and run % 2 == 0):
+        return False
+    if x.dtype != INT32 and not (x.dtype.kind == "f" and current_target().has("avx2")):
+        return False
+    if (left := whole_bound(x)) is None or (right := whole_bound(weights)) is None:
+        return False
+    # int32 wraps around in any case, but floats don't.
+    largest_sum = 0 if x.dtype == INT32 else left * right * depth
+    return max(left, right) <= np.iinfo(INT16).max and largest_sum <= np.iinfo(INT32).max
+
+
+def as_pairs(x: View) -> View:
+    """A whole int16 array, with each two neighbours along its last axis as one int32."""
+    shape = (*x.shape[:-1], x.shape[-1] // 2)
+    return View(x.buffer, INT32, shape, strides_of(shape))

@@ -1,0 +1,91 @@
+"""Chooses Winograd's method for a convolution, and shares its work among tasks."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from asyncflow.ir import Op
+from asyncflow.jit.assembler import Amount, ceil_divide, larger, smaller
+from asyncflow.jit.kernels import winograd
+from asyncflow.jit.kernels.tiles import Tiles, panel_width
+from asyncflow.jit.lowering.context import Lowering, constant
+from asyncflow.jit.lowering.integers import is_fixed, whole_bound
+from asyncflow.jit.nodes import Node
+from asyncflow.jit.views import View, new_view
+
+if TYPE_CHECKING:
+    from asyncflow.jit.launches import Launch, LaunchBuilder
+
+# With fewer channels the transforms cost more than they save. With fewer patches, reading the filters does.
+MIN_CHANNELS = 16
+MIN_PATCHES = 16
+# The patches of a task. Filters that overflow the second-level cache need more to repay fetching them.
+BLOCK_PATCHES = 24
+BLOCK_PATCHES_FOR_LARGE_FILTERS = 60
+LARGE_FILTERS_BYTES = 256 * 1024
+TASKS_PER_THREAD = 2
+
+
+def suits(op: Op, filters: View) -> bool:
+    attributes, (height, width) = op.attributes, (1, *op.result.shape[1:-1])[-2:]
+    is_plain = attributes["groups"] == 1 and attributes["strides"] == attributes["dilations"] == (1, 1)
+    if not (is_plain and filters.shape[:2] == (3, 3) and filters.dtype.kind == "f" and is_fixed(filters)):
+        return False
+    if min(filters.shape[2:]) < MIN_CHANNELS or 1 in (height, width):  # type: ignore[type-var, operator]
+        return False
+    patches = (height + 1) // 2 * ((width + 1) // 2)
+    if isinstance(patches, int) and patches < MIN_PATCHES:
+        return False
+    assert filters.buffer is not None and filters.buffer.constant is not None
+    # Quantised models rely on sums of whole numbers being exact.
+    return whole_bound(filters) is None and bool(np.isfinite(filters.buffer.constant).all())
+
+
+def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
+    x = lowering.with_adjacent_columns(x)
+    target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
+    method = partial(_launch, op, x, filters)
+    lowering.nodes.append(
+        Node("product", target.shape, target, arrays=(x,), combine="winograd", method=method)
+    )
+    return target
+
+
+def _launch(op: Op, x: View, filters: View, builder: LaunchBuilder) -> Launch:
+    site, dtype, counts = builder.site, x.dtype, op.result.shape[1:3]
+    channels, outputs = np.array(filters.shape[2:], int).tolist()
+    panels = site.packer.panels(filters, panel_width(site.target, dtype), False, winograd.transformed_filters)
+    site.owned.append(panels)
+
+    high, wide = (ceil_divide(builder.size(count), 2) for count in counts)
+    patches = builder.size(x.shape[0]) * high * wide
+    most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.packed.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
+    blocks = ceil_divide(patches, most)
+    groups: Amount = 1
+    if site.threads > 1:
+        wanted = site.threads * TASKS_PER_THREAD
+        groups = smaller(ceil_divide(wanted, larger(blocks, 1)), len(panels.packed))
+        blocks = larger(blocks, smaller(ceil_divide(wanted, groups), patches // (2 * site.target.tile_rows)))
+
+    number = builder.number
+    down, across = (
+        winograd.Axis(number(size), number(stride), before, number(count))
+        for size, stride, (before, _), count in zip(
+            x.shape[1:], x.strides[1:], op.attributes["padding"], counts
+        )
+    )
+    image = builder.start(x), number(x.strides[0]), down, across
+    tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels.packed))
+    tiles = builder.code(Tiles(dtype))
+    shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
+    return builder.launching(
+        winograd.WinogradKernel(
+            len(builder.arguments), builder.terms, dtype, channels, outputs, *image, *tables, tiles, *shares
+        ),
+        tasks=blocks * groups,
+        work=patches * outputs * (winograd.POINTS * channels // 2 + 4 * builder.element_work),
+        scratch_bytes=winograd.scratch_elements(most, channels) * dtype.itemsize,
+    )
