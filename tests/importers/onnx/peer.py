@@ -16,7 +16,9 @@ def session_of(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model if isinstance(model, str) else model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(
+        model if isinstance(model, str) else model.SerializeToString(), options
+    )
 
 
 def floats(*shape, seed=0):
@@ -57,13 +59,19 @@ def one_node(op, *inputs, opset=21, outputs=1, given=1, **attributes):
         [helper.make_node(name, names, results, domain=domain, **attributes)],
         name,
         [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim
+            )
             for name, array in arguments.items()
         ],
         [onnx.ValueInfoProto(name=result) for result in results if result],
         [numpy_helper.from_array(array, name) for name, array in arrays if name not in arguments],
     )
-    versions = {"": 21, "ai.onnx.ml": opset if opset < 6 else 3} if domain == "ai.onnx.ml" else {"": opset, "com.microsoft": 1}
+    versions = (
+        {"": 21, "ai.onnx.ml": opset if opset < 6 else 3}
+        if domain == "ai.onnx.ml"
+        else {"": opset, "com.microsoft": 1}
+    )
     opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), arguments
 
@@ -71,7 +79,9 @@ def one_node(op, *inputs, opset=21, outputs=1, given=1, **attributes):
 def assert_agrees(model, *calls, rtol=1e-4, atol=1e-5, jit=False):
     ours, theirs = onnx_backend.prepare(model, jit=jit), session_of(model)
     for inputs in calls:
-        assert_matches(list(ours.run(inputs)), [_as_matrix(output) for output in theirs.run(None, inputs)], rtol, atol)
+        assert_matches(
+            list(ours.run(inputs)), [_as_matrix(output) for output in theirs.run(None, inputs)], rtol, atol
+        )
 
 
 def _as_matrix(output):

@@ -10,6 +10,17 @@ from onnx.backend.test.loader import load_model_tests
 
 from asyncflow.ir.dtypes import as_array, is_float
 
+# They raise UnsupportedError.
+REFUSED = {
+    f"test_image_decoder_decode_{kind}"
+    for kind in ("bmp_rgb", "jpeg2k_rgb", "jpeg_bgr", "jpeg_grayscale", "jpeg_rgb", "png_rgb", "pnm_rgb", "tiff_rgb", "webp_rgb")
+}  # fmt: skip
+# Their expected values are one generator's draws, so only the dtypes and shapes can match.
+RANDOM = {
+    *(f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")),
+    *(f"test_training_dropout{kind}{mask}" for kind in ("", "_default") for mask in ("", "_mask")),
+}
+
 
 @cache
 def node_cases():
@@ -39,12 +50,10 @@ def assert_matches(got, want, rtol, atol, values=True):
         # As the standard's own runner does, bfloat16 is allowed two of its steps.
         rtol = max(rtol, 2**-6) if want.dtype.name == "bfloat16" else rtol
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol)
+    elif values and want.dtype.kind == "c":
+        np.testing.assert_allclose(got, want, rtol, atol)
     elif values:
         np.testing.assert_array_equal(got, want)
-
-
-def as_declared(model, inputs):
-    return model, inputs
 
 
 def _with_constants(model, inputs, kept):

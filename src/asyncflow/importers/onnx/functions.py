@@ -14,6 +14,9 @@ from asyncflow.ir.stored import MAX_INLINED_SIZE, MAX_NESTING
 
 Key = tuple[str, str, str]
 
+# Its weights are in blocks of a size that the file doesn't record.
+_BLOCKED_LAYOUT = "com.microsoft.nchwc"
+
 
 def domain_of(proto: Any) -> str:
     return "" if proto.domain == "ai.onnx" else str(proto.domain)
@@ -30,13 +33,28 @@ def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def schema_with_body(domain: str, name: str, opset: int) -> Any:
-    """The op's schema, if the standard defines the op as a function of others."""
+def _schema(domain: str, name: str, opset: int) -> Any:
     try:
-        schema: Any = onnx.defs.get_schema(name, min(opset, 2**31 - 1), domain)
+        return onnx.defs.get_schema(name, min(opset, 2**31 - 1), domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
-    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def schema_with_body(domain: str, name: str, opset: int) -> Any:
+    """The op's schema, if the standard defines the op as a function of others."""
+    schema = _schema(domain, name, opset)
+    return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
+
+
+def _is_too_new(domain: str, name: str, opset: int) -> bool:
+    """Whether the op may have changed since the newest opset here. A later `onnx` can tell that it hasn't."""
+    newest = NEWEST_OPSETS.get(domain, opset)
+    if opset <= newest:
+        return False
+    schema = _schema(domain, name, opset)
+    return (
+        domain != "" or opset > onnx.defs.onnx_opset_version() or not schema or schema.since_version > newest
+    )
 
 
 class Functions:
@@ -55,6 +73,8 @@ class Functions:
         schema = schema_with_body(domain_of(node), node.op_type, opset)
         if schema is None:
             raise UnsupportedError(f"the op {node.op_type} is not supported")
+        for unknown in {attribute.name for attribute in node.attribute} - schema.attributes.keys():
+            raise UnsupportedError(f"the attribute '{unknown}' is not supported at opset {opset}")
         versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
         version = max((version for version in versions if version <= opset), default=min(versions))
         if schema.has_context_dependent_function:
@@ -80,10 +100,10 @@ class Functions:
             listed = ", ".join(
                 name + f" ({count} nodes)" * (count > 1) for name, count in sorted(self._missing.items())
             )
-            raise UnsupportedError(
-                f"these ops are not supported: {listed}. Export the model with standard ONNX ops, "
-                f"at opset {NEWEST_OPSETS['']} or lower"
-            )
+            remedy = f"Export the model with standard ONNX ops, at opset {NEWEST_OPSETS['']} or lower"
+            if _BLOCKED_LAYOUT in listed:
+                remedy = "ONNX Runtime wrote them for one processor. Optimise at ORT_ENABLE_EXTENDED instead"
+            raise UnsupportedError(f"these ops are not supported: {listed}. {remedy}")
         if size > MAX_INLINED_SIZE:
             raise UnsupportedError(f"its functions expand to {size} nodes; the limit is {MAX_INLINED_SIZE}")
 
@@ -105,7 +125,7 @@ class Functions:
                         function.node, {**opsets, **opsets_of(function)}, (*path, key)
                     )
                 size += self._sizes[key]
-            elif opset > NEWEST_OPSETS.get(domain, opset):
+            elif _is_too_new(domain, node.op_type, opset):
                 self._missing[f"{name} of opset {opset}"] += 1
             elif not (
                 converter_for(domain, node.op_type, opset) or schema_with_body(domain, node.op_type, opset)

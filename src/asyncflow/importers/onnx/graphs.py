@@ -116,7 +116,11 @@ def _names_used(node: onnx.NodeProto) -> Iterator[str]:
 
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The file's order, but each node after those that it needs: graph editors leave nodes unsorted."""
-    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    makers: dict[str, int] = {}
+    for at, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, at) != at:
+                raise FormatError(f"'{name}' is computed twice")
     users: list[list[int]] = [[] for _ in nodes]
     waiting = []
     for at, node in enumerate(nodes):

@@ -1,16 +1,18 @@
 """ONNX's tensors and types, as arrays and IR types."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from asyncflow.errors import FormatError, UnsupportedError
-from asyncflow.ir import STRING, Array, DType, SequenceType, Size, Type, tensor
-from asyncflow.ir.dtypes import DTYPES, dtype_name, frozen
+from asyncflow.ir import BOOL, STRING, Array, DType, SequenceType, Size, Type, tensor
+from asyncflow.ir.dtypes import DTYPES, frozen, is_float
 from asyncflow.ir.stored import string_tensor
 
 # In the order of `TensorProto.DataType`, from 1.
@@ -70,7 +72,7 @@ def array_of(proto: onnx.TensorProto, model_path: Path | None) -> Array:
             return string_tensor(list(proto.string_data), shape)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             raw = _external_bytes(proto, model_path)
-            if _is_whole_bytes(dtype):
+            if _bits(dtype) >= 8:
                 return frozen(np.frombuffer(raw, dtype).reshape(shape))
             proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw)
         return frozen(numpy_helper.to_array(proto).view(dtype))
@@ -93,37 +95,42 @@ def dense_array_of(proto: onnx.SparseTensorProto, model_path: Path | None) -> Ar
     return frozen(dense)
 
 
-def _is_whole_bytes(dtype: DType) -> bool:
-    return not dtype_name(dtype).startswith(("int4", "uint4", "int2", "uint2", "float4", "float6_"))
+def _bits(dtype: DType) -> int:
+    """How many an element takes in a file."""
+    if dtype.itemsize > 1 or dtype == BOOL:
+        return 8 * dtype.itemsize
+    return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
 
 
 def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
+    try:
+        with _external_file(location, model_path).open("rb") as stream:
+            offset, available = int(entries.get("offset", 0)), stream.seek(0, os.SEEK_END)
+            expected = -(-math.prod(proto.dims) * _bits(dtype_of(proto.data_type)) // 8)
+            length = int(entries.get("length", 0)) or expected
+            if min(offset, length) < 0 or offset + length > available:
+                raise ValueError(
+                    f"it takes {length} bytes from offset {offset}, but '{location}' has {available}"
+                )
+            stream.seek(offset)
+            return stream.read(length)
+    except OSError as error:
+        raise FormatError(f"can't read the external data file '{location:.200}': {error.strerror}") from error
+
+
+def _external_file(location: str, model_path: Path | None) -> Path:
     if model_path is None:
-        raise FormatError(
-            f"the tensor '{proto.name}' is in the file '{location}': load the model by its path"
-        )
-    file = (model_path.parent / location).resolve()
+        raise FormatError(f"its weights are in the file '{location}': load the model by its path")
+    file = Path(os.path.realpath(model_path.parent / location))
     # A download cache links the model and its data into one other folder.
     folders = model_path.parent.resolve(), model_path.resolve().parent
     named_inside = not Path(location).is_absolute() and ".." not in Path(location).parts
     if not (named_inside and any(map(file.is_relative_to, folders))):
         raise FormatError(
-            f"the tensor '{proto.name}' is in '{location}', which is outside the model's folder. "
-            "External data is read only from inside it"
+            f"the external data file '{location}' is outside the model's folder. Copy it in, beside the model"
         )
     if not file.is_file():
         raise FormatError(f"the external data file '{location}' is missing; keep it beside the model")
-    offset, available = int(entries.get("offset", 0)), file.stat().st_size
-    dtype = dtype_of(proto.data_type)
-    expected = math.prod(proto.dims) * dtype.itemsize if _is_whole_bytes(dtype) else available - offset
-    length = int(entries.get("length", 0)) or expected
-    if min(offset, length) < 0 or offset + length > available:
-        raise ValueError(f"it takes {length} bytes from offset {offset}, but '{location}' has {available}")
-    try:
-        with file.open("rb") as stream:
-            stream.seek(offset)
-            return stream.read(length)
-    except OSError as error:
-        raise FormatError(f"can't read the external data file '{location}': {error.strerror}") from error
+    return file

@@ -14,6 +14,7 @@ from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.converters import activations as functions
 from asyncflow.importers.onnx.converters.indexing import reverse_sequence
+from asyncflow.importers.onnx.converters.withdrawn import affine, scaled_tanh
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.values import along, filled, moved, part
 from asyncflow.ops.rules import require
@@ -25,10 +26,10 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": functions.relu,
     "tanh": lambda x: np.tanh(x),
     "sigmoid": layers.sigmoid,
-    "affine": lambda x, *, alpha=1.0, beta=0.0: alpha * x + beta,
+    "affine": affine,
     "leakyrelu": functions.leaky_relu,
     "thresholdedrelu": functions.thresholded_relu,
-    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: alpha * np.tanh(beta * x),
+    "scaledtanh": scaled_tanh,
     "hardsigmoid": functions.hard_sigmoid,
     "elu": functions.elu,
     "softsign": functions.softsign,

@@ -14,6 +14,7 @@ from asyncflow.ir import INT64, STRING, Array
 from asyncflow.ir.dtypes import as_array
 from asyncflow.ops import text
 from asyncflow.ops.indexing import END
+from asyncflow.ops.murmur3 import murmur3
 from asyncflow.ops.regex import regex_match
 from asyncflow.ops.rules import require
 from asyncflow.ops.tokens import text_tokens
@@ -77,6 +78,11 @@ def tokenise(
     keep = "gaps" if separators and not is_by_character else "matches"
     items, counts = text_tokens(x, patterns=patterns, keep=keep, shortest=max(mincharnum, 1))
     return _padded_lists(items, counts, as_array(pad_value).item(), bool(mark))
+
+
+@converts("MurmurHash3", domain=MICROSOFT)
+def hashed(x: Any, *, positive: int = 1, seed: int = 0) -> Any:
+    return astype(murmur3(x, seed=seed), np.uint32 if positive else np.int32)
 
 
 def _in_case(x: Any, upper: bool) -> Any:
@@ -168,5 +174,10 @@ def count_ngrams(
 
     is_capped, is_weighted = chosen({"TF": (0, 0), "IDF": (1, 1), "TFIDF": (0, 1)}, mode, "mode")
     counts = np.minimum(counts, 1) if is_capped else counts
-    counts = counts * np.array(weights[:width], np.float32) if is_weighted and weights else counts
+    if is_weighted and weights:
+        # The weights are in the pool's order, not the columns'.
+        require(len(weights) == len(ngram_indexes), "it needs a weight for each n-gram")
+        by_column = np.zeros(width, np.float32)
+        by_column[list(ngram_indexes)] = weights
+        counts = counts * by_column
     return ops.squeeze(counts, axes=(0,)) if x.ndim == 1 else counts

@@ -13,6 +13,7 @@ from asyncflow.importers.onnx.converters import (
     normalisation,
     products,
     shapes,
+    slicing,
     windows,
 )
 from asyncflow.importers.onnx.converters.ml.linear import squared_distances
@@ -40,8 +41,15 @@ converts("GatherND", domain=MICROSOFT)(indexing.gather_nd)
 converts("Range", domain=MICROSOFT)(
     lambda start, limit, step=1: shapes.arange(start, limit, astype(step, start.dtype))
 )
+converts("Pad", domain=MICROSOFT)(slicing.pad)
 converts("Trilu", domain=MICROSOFT)(shapes.triangle)
 converts("ExpandDims", domain=MICROSOFT)(lambda x, axis: shapes.unsqueeze(x, axis))
+
+
+@converts("Unique", domain=MICROSOFT)
+def unique(x: Any) -> Any:
+    values, _, places, counts = indexing.unique(x, sorted=0)
+    return values, places, counts
 
 
 def _plus(x: Any, *others: Any) -> Any:

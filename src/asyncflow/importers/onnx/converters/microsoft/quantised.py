@@ -10,10 +10,21 @@ from asyncflow.errors import UnsupportedError
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, quantisation
 from asyncflow.importers.onnx.converters import activations, products, quantised, recurrent, windows
+from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
-from asyncflow.importers.onnx.registry import MICROSOFT, Node, converts
+from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
 from asyncflow.importers.onnx.values import moved, part, scalar
 from asyncflow.ir.dtypes import is_float
+
+# What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and the normal quantiles of NF4.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_BNB4_LEVELS = {
+    0: [*_FP4, *-_FP4],
+    1: [
+        -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+    ],
+}  # fmt: skip
 
 
 def _real(x: Any, scale: Any, zero: Any) -> Any:
@@ -135,6 +146,13 @@ def dynamic_lstm(x: Any, w: Any, r: Any, *inputs: Any, **attributes: Any) -> Any
     return recurrent.lstm(x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), *others, **attributes)
 
 
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantised_embedding(ids: Any, segment_ids: Any, *inputs: Any, epsilon: float = 1e-12) -> Any:
+    tables, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
+    real = (x if x is None else _real(x, scale, zero) for x, scale, zero in zip(tables, scales, zeros))
+    return embed_layer_norm(ids, segment_ids, *real, mask, epsilon=epsilon)[:2]
+
+
 def _unpacked(packed: Any, bits: int) -> Any:
     """The fields of the bytes along the last axis, low bits first."""
     if 8 % bits:
@@ -175,6 +193,27 @@ def packed_matmul(
     weights = quantisation.dequantise(part(_unpacked(ops.reshape(packed, N, -1), bits), 0, K), scales, zeros)
     result = products.matmul(a, weights.T)
     return result if bias is None else result + bias
+
+
+@converts("MatMulBnb4", domain=MICROSOFT, widens=True)
+def levelled_matmul(
+    a: Any,
+    packed: Any,
+    scales: Any,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Any:
+    """Blocks run on from one row of the weights to the next, and a byte's high bits come first."""
+    levels = np.array(chosen(_BNB4_LEVELS, quant_type, "quant_type"), a.dtype)
+    codes = ops.reshape(layers.flipped(_unpacked(ops.reshape(packed, -1, 1), 4), 1), -1)
+    values = ops.take(levels, part(codes, 0, N * K), axis=0)
+    weights = ops.reshape(values * spread(scales, values, 0, block_size), N, K)
+    return products.matmul(a, weights.T if transB else weights)
 
 
 @converts("GatherBlockQuantized", domain=MICROSOFT)

@@ -41,8 +41,9 @@ def _numbered_forest(attributes: dict[str, Any], prefix: str) -> tuple[Forest, l
     for tree, node, target, weight in zip(*leaves):
         forest.weights[tree, node].append((target, weight))
     roots: dict[int, Hashable] = {}
+    branching = {tree for tree, _ in children}
     for key in known:
-        if key not in children:
+        if key not in children and (key in forest.splits or key[0] not in branching):
             roots.setdefault(key[0], key)
     require(len(roots) == len(set(nodes[0])), "a tree has a cycle")
     return forest, list(roots.values())

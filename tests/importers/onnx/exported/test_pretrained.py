@@ -47,13 +47,18 @@ def assert_close(got, want, tolerance):
 
 def sentences():
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    rows = [tokenizer.encode(text).ids[:16] for text in ("The cat sat on the mat.", "Shares fell sharply on Monday.")]
+    rows = [
+        tokenizer.encode(text).ids[:16]
+        for text in ("The cat sat on the mat.", "Shares fell sharply on Monday.")
+    ]
     ids = np.array([row + [0] * (16 - len(row)) for row in rows])
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": ids * 0}
 
 
 def test_minilm(jit):
-    assert_close(*both(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), jit)(**sentences()), 1e-5)
+    assert_close(
+        *both(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), jit)(**sentences()), 1e-5
+    )
 
 
 def test_quantised_minilm(jit):
@@ -77,7 +82,9 @@ def test_distilgpt2_decodes_with_its_cache(jit):
     ids, total = np.array([[464, 3139, 286, 4881, 318]]), 5
     for _ in range(6):
         places = np.arange(total - ids.shape[1], total)[None]
-        got, want = run(input_ids=ids, attention_mask=np.ones((1, total), np.int64), position_ids=places, **past)
+        got, want = run(
+            input_ids=ids, attention_mask=np.ones((1, total), np.int64), position_ids=places, **past
+        )
         assert_close(got, want, 1e-4)
         ids, total = got["logits"][:, -1:].argmax(-1), total + 1
         assert ids.item() == want["logits"][0, -1].argmax()
@@ -93,7 +100,15 @@ def test_whisper(jit):
 def test_piper_voice_without_noise(jit):
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     settings = json.loads(Path(hf_hub_download("rhasspy/piper-voices", f"{voice}.json")).read_text("utf-8"))
-    ids = np.array([[number for sound in "^_h_ə_l_ˈ_o_ʊ_ _w_ˈ_ɜ_ː_l_d_$" for number in settings["phoneme_id_map"][sound]]])
+    ids = np.array(
+        [
+            [
+                number
+                for sound in "^_h_ə_l_ˈ_o_ʊ_ _w_ˈ_ɜ_ː_l_d_$"
+                for number in settings["phoneme_id_map"][sound]
+            ]
+        ]
+    )
     run = both(hf_hub_download("rhasspy/piper-voices", voice), jit)
     got, want = run(input=ids, input_lengths=np.array([ids.shape[1]]), scales=np.array([0, 1, 0], np.float32))
     assert np.abs(want["output"]).max() > 0.05
