@@ -78,8 +78,8 @@ class TracedFunction(Function):
         description = signatures.describe("", compiled.trace)
         with self._lock:
             others = [c for c in self._compiled if signatures.describe("", c.trace) != description]
-            self._compiled, self._checked = [*others, compiled], {}
             self._automatic = [c for c in self._automatic if c in others]
+            self._keep([*(c for c in others if c not in self._automatic), compiled])
         return self
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
@@ -114,10 +114,14 @@ class TracedFunction(Function):
             if fitted is not None:
                 return fitted
             compiled = self._with_defaults(self._compile_for_call, args, kwargs)
-            self._automatic.append(compiled)
-            dropped = self._automatic.pop(0) if len(self._automatic) > MAX_AUTOMATIC_TRACES else None
-            self._compiled, self._checked = [*(c for c in self._compiled if c is not dropped), compiled], {}
+            registered = [c for c in self._compiled if c not in self._automatic]
+            self._automatic = [*self._automatic, compiled][-MAX_AUTOMATIC_TRACES:]
+            self._keep(registered)
         return compiled, signatures.fit(compiled.trace, args, kwargs, exact=False)
+
+    def _keep(self, registered: list[Compiled]) -> None:
+        """A server shows the first trace: a registered one, or else the newest, which is the most general."""
+        self._compiled, self._checked = [*registered, *reversed(self._automatic)], {}
 
     def _existing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]] | None:
         """Only a registered trace converts its arguments: the others must give what NumPy would."""
