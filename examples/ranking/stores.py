@@ -1,0 +1,73 @@
+"""A key-value store: Redis where `redis-server` is installed, and SQLite otherwise."""
+
+import shutil
+import sqlite3
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+import redis
+
+
+class RedisStore:
+    def __init__(self, socket: str) -> None:
+        self.client = redis.Redis(unix_socket_path=socket)
+
+    def put(self, values: dict[int, bytes]) -> None:
+        self.client.mset(values)
+
+    def get(self, keys: list[int]) -> list[bytes | None]:
+        return self.client.mget(keys)
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        self.client.client_pause(2000)
+        yield
+
+
+class SqliteStore:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def put(self, values: dict[int, bytes]) -> None:
+        with closing(sqlite3.connect(self.path)) as database, database:
+            database.execute("create table if not exists items (key integer primary key, value blob)")
+            database.executemany("replace into items values (?, ?)", values.items())
+
+    def get(self, keys: list[int]) -> list[bytes | None]:
+        with closing(sqlite3.connect(self.path)) as database:
+            rows = [database.execute("select value from items where key = ?", [k]).fetchone() for k in keys]
+        return [row and row[0] for row in rows]
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        with closing(sqlite3.connect(self.path)) as database:
+            database.execute("begin exclusive")
+            yield
+
+
+@cache
+def open_store(address: str) -> RedisStore | SqliteStore:
+    return RedisStore(address) if address.endswith(".sock") else SqliteStore(address)
+
+
+@contextmanager
+def new_store(path: Path) -> Iterator[str]:
+    """The address of an empty store, which lasts for the block."""
+    if not shutil.which("redis-server"):
+        yield f"{path}.db"
+        return
+    socket = Path(f"{path}.sock")
+    command = ["redis-server", "--port", "0", "--unixsocket", socket, "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=path.parent) as server:
+        try:
+            while not socket.exists():
+                if server.poll() is not None:
+                    raise RuntimeError("redis-server didn't start")
+                time.sleep(0.01)
+            yield str(socket)
+        finally:
+            server.terminate()

@@ -1,0 +1,103 @@
+"""Fuzzes readers with atheris, under a memory cap: `python -m tests.fuzzing SECONDS [READER...]`.
+
+Inputs that crash, hang or raise anything but `af.Error` are kept in build/fuzz/READER/found.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+MEMORY_MB = 2500
+HANG_SECONDS = 60
+HOME = Path("build/fuzz")
+
+
+def single_op_models(suffix):
+    """Far more ops than the sample files reach. They take too long to make for the brief run."""
+    if suffix == ".onnx":
+        from tests.importers.onnx.standard_cases import node_cases
+
+        cases = {tuple(n.op_type for n in case.model.graph.node): case for case in node_cases().values()}
+        return [case.model.SerializeToString() for ops, case in cases.items() if len(ops) == 1]
+    from tests.importers.tflite.cases import all_cases
+
+    cases = {case.subgraphs[0].operators[0].name: case for case in all_cases()}
+    return [case.file(dynamic=True) for case in cases.values()]
+
+
+def more_seeds(name, folder):
+    if name in ("onnx", "tflite"):
+        yield from single_op_models(f".{name}")
+    elif name in ("bytecode", "text"):
+        import asyncflow as af
+
+        saved = folder / ("saved.afb" if name == "bytecode" else "saved.aft")
+        for model in single_op_models(".onnx"):
+            (folder / "model.onnx").write_bytes(model)
+            with suppress(af.UnsupportedError):
+                af.save(saved, af.load(folder / "model.onnx"))
+                yield saved.read_bytes()
+
+
+def write_seeds(name, folder):
+    from tests.fuzzing.readers import READERS
+
+    for at, seed in enumerate([*READERS[name].seeds(), *more_seeds(name, folder)]):
+        if len(seed) < 50_000:
+            (HOME / name / "inputs" / f"seed-{at}").write_bytes(seed)
+
+
+def fuzz(name, seconds, folder):
+    import atheris
+
+    # The readers guide the search. Tracing the JIT too would make each input several times slower.
+    untraced = [f"asyncflow.{package}" for package in ("backends", "frontend", "jit", "passes", "runtime")]
+    hook = atheris.instrument_imports(include=["asyncflow"], exclude=untraced)
+    hook.__enter__()  # For good, since importers are loaded on first use.
+    from tests.fuzzing.readers import READERS
+
+    found = HOME / name / "found"
+
+    def exercise(data):
+        try:
+            READERS[name].exercise(data, folder)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            label = f"{type(error).__name__}-{Path(place.filename).stem}-{place.lineno}"
+            (found / label).write_bytes(data)
+            (found / f"{label}.txt").write_text(traceback.format_exc())
+
+    flags = [f"-max_total_time={seconds}", f"-timeout={HANG_SECONDS}", f"-rss_limit_mb={MEMORY_MB}"]
+    flags += [f"-artifact_prefix={found}/", "-print_final_stats=1", "-report_slow_units=3600"]
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_MB << 20, MEMORY_MB << 20))
+    atheris.Setup([sys.argv[0], str(HOME / name / "inputs"), *flags], exercise)
+    atheris.Fuzz()
+
+
+def main(seconds, names):
+    from tests.fuzzing.readers import READERS
+
+    failed = False
+    for name in names or READERS:
+        for part in ("inputs", "found"):
+            (HOME / name / part).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder, open(HOME / name / "log", "w") as log:
+            write_seeds(name, Path(folder))
+            command = [sys.executable, "-m", "tests.fuzzing", "--child", name, seconds, folder]
+            code = subprocess.call(command, stderr=log, env={**os.environ, "XDG_CACHE_HOME": folder})
+        found = sorted(file.name for file in (HOME / name / "found").iterdir() if file.suffix != ".txt")
+        print(f"{name}: exit code {code}; found {found or 'nothing'}; see {log.name}", flush=True)
+        failed |= bool(code or found)
+    return failed
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--child":
+        fuzz(sys.argv[2], sys.argv[3], Path(sys.argv[4]))
+    else:
+        sys.exit(main(sys.argv[1], sys.argv[2:]))

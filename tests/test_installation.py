@@ -1,0 +1,106 @@
+"""Installs asyncflow as a user would, outside the checkout: `make test-installation`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# The interpreters to install into, separated by spaces.
+PYTHONS = os.environ.get("PYTHONS", "").split() or [sys.executable]
+CORPUS = ROOT / "tests" / "importers"
+SAVED_MODEL = ROOT / "examples" / "ranking" / "scorer"
+
+MAKE_MODEL = """
+import asyncflow as af
+af.save("double.afb", af.function(lambda x: x * 2).trace(af.Spec(["n"], "int64")))
+assert af.load("double.afb")["main"]([21]) == 42
+open("rows.csv", "w").write("x\\n21\\n")
+"""
+SERVE_ONE_REQUEST = """
+import json, subprocess, sys, urllib.request
+command = [sys.executable, "-m", "asyncflow", "serve", "double.afb", "--http-port", "0", "--grpc-port", "0"]
+with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+    try:
+        for line in daemon.stderr:
+            if '"listening"' in line:
+                url = json.loads(line)["http"] + "/v1/models/double:predict"
+                direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                sys.exit(json.load(direct.open(url, b'{"inputs": [21]}')) != {"outputs": [42]})
+            print(line, file=sys.stderr)
+        sys.exit(daemon.wait())
+    finally:
+        daemon.terminate()
+"""
+# What each extra allows, as Python's arguments.
+JOBS = {
+    "onnx": ["-m", "asyncflow", "bench", *sorted(CORPUS.rglob("*.onnx"))[:1], "--seconds", "0.1"],
+    "tensorflow": [
+        "-m",
+        "asyncflow",
+        "run",
+        SAVED_MODEL,
+        "similarity=[[1]]",
+        "click_rate=[[0]]",
+        "--signature=serve",
+    ],
+    "serve": ["-c", SERVE_ONE_REQUEST],
+    "batch": ["-m", "asyncflow", "batch", "double.afb", "rows.csv", "-o", "out.parquet", "--overwrite"],
+}
+
+
+def run(folder, *command, exits=0):
+    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert ran.returncode == exits, ran.stderr
+    return ran
+
+
+def installed(folder, base, *requirements):
+    run(folder, base, "-m", "venv", "--without-pip", "venv")
+    python = folder / "venv" / "bin" / "python"
+    run(folder, sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *requirements)
+    return python
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.installation
+@pytest.mark.parametrize("base", PYTHONS)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(source, base, wheel, tmp_path):
+    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    python = installed(tmp_path, base, f"asyncflow[onnx] @ {url}", "huggingface_hub", "tokenizers")
+    assert "Refunds" in run(tmp_path, python, ROOT / "examples" / "search.py").stdout.split("Query: ")[1][:60]
+    assert "compile" in run(tmp_path, python.with_name("asyncflow"), "--help").stdout
+
+
+@pytest.mark.installation
+@pytest.mark.parametrize("extra", JOBS)
+def test_an_extra_works_alone(extra, wheel, tmp_path):
+    python = installed(tmp_path, sys.executable, f"{wheel}[{extra}]")
+    run(tmp_path, python, "-c", MAKE_MODEL)
+    run(tmp_path, python, *JOBS[extra])
+
+
+@pytest.mark.installation
+def test_a_missing_extra_gives_the_command_that_adds_it(wheel, tmp_path):
+    python = installed(tmp_path, sys.executable, wheel)
+    run(tmp_path, python, "-c", MAKE_MODEL)
+    for extra, job in JOBS.items():
+        message = run(tmp_path, python, *job, exits=2).stderr
+        assert f'pip install ".[{extra}]"' in message
+        assert "Traceback" not in message
+
+
+def test_importing_the_package_loads_no_importer_server_or_compiler():
+    loaded = run(ROOT, sys.executable, "-c", "import asyncflow, sys; print(*sys.modules)").stdout.split()
+    heavy = ["llvmlite", "onnx", "google.protobuf", "grpc", "uvicorn", "pyarrow", "cupy", "trio"]
+    heavy += ["asyncflow.importers", "asyncflow.serving", "asyncflow.batch"]
+    assert sorted(set(heavy) & set(loaded)) == []
