@@ -103,6 +103,12 @@ def _multiply_add(a: Val, b: Val, total: Val) -> Val:
     if a.dtype != INT32:
         return a.times_plus(b, total)
     f = a.function
+    if a.lanes == 8 and f.target.has("avx2") and not f.target.has("avxvnni"):
+        # As assembly, since LLVM reorders integer sums until they overflow the 16 registers.
+        text = '"vpmaddwd $2, $3, $1; vpaddd $1, $0, $0", "=x,=x,x,x,0"'
+        both = f"{{{a.type}, {a.type}}}"
+        pair = f.assign(f"call {both} asm sideeffect {text}({a}, {b}, {total})")
+        return f.value(INT32, 8, f"extractvalue {both} {pair}, 0")
     for lanes, feature, name in [(16, "avx512bw", "avx512.pmaddw.d.512"), (8, "avx2", "avx2.pmadd.wd")]:
         if a.lanes == lanes and f.target.has(feature):
             # Where there is VNNI, LLVM merges this and the sum into one instruction.
