@@ -54,7 +54,15 @@ def test_every_kind_of_kernel_compiles(name):
 
     with targeting(target), mock.patch.object(compiler, "load", record):
         assert not any("fallback" in line for line in native.kernels)
-    kinds = {"Machine", "Tiles", "RowKernel", "ProductKernel", "ScalarLoopKernel", "WinogradKernel"}
+    kinds = {
+        "Machine",
+        "Tiles",
+        "RowKernel",
+        "ProductKernel",
+        "ScalarLoopKernel",
+        "WinogradKernel",
+        "DepthwiseKernel",
+    }
     assert {type(recipe).__name__ for recipe in recipes} == kinds
     for recipe in recipes:
         assert compiler.cached_object_code(compiler.source_of(recipe, target), target)[place] == machine

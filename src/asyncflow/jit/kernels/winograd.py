@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.ir import INT64, Array, DType
+from asyncflow.ir import INT64, Array
 from asyncflow.jit.kernels.body import Arguments, Body
-from asyncflow.jit.kernels.terms import Argument, Number, Term
+from asyncflow.jit.kernels.depthwise import Image
+from asyncflow.jit.kernels.terms import Argument, Term
 from asyncflow.jit.kernels.tiles import MAX_COLUMNS, panel_width
 from asyncflow.jit.native.emit import ENTRY, Module
 from asyncflow.jit.native.values import Pointer, Val
@@ -53,13 +54,6 @@ def scratch_elements(patches: int, channels: int) -> int:
     return POINTS * (patches * (channels + CHUNK) + 2 * SKEW)
 
 
-class Axis(NamedTuple):
-    size: Number  # Of the image.
-    stride: Number
-    before: int  # The padding.
-    count: Number  # Of the result.
-
-
 class WinogradKernel(NamedTuple):
     """A task is a block of patches by a group of chunks.
 
@@ -68,13 +62,8 @@ class WinogradKernel(NamedTuple):
 
     arguments: int
     terms: tuple[Term, ...]
-    dtype: DType
-    channels: int
+    image: Image
     outputs: int
-    image: Argument
-    image_stride: Number
-    down: Axis
-    across: Axis
     zeros: Argument  # Stands for a pixel of the padding.
     filters: Argument
     tiles: Argument  # The address of the code for `Tiles`.
@@ -89,7 +78,9 @@ class WinogradKernel(NamedTuple):
 class _Task:
     def __init__(self, kernel: WinogradKernel, arguments: Arguments) -> None:
         self.kernel, self.arguments, self.f = kernel, arguments, arguments.f
-        self.lanes = self.f.target.vector_bytes // kernel.dtype.itemsize
+        self.dtype, self.channels = kernel.image.dtype, kernel.image.channels
+        self.axes = kernel.image.down, kernel.image.across
+        self.lanes = self.f.target.vector_bytes // self.dtype.itemsize
         self.body = Body(arguments, kernel.terms, kernel.outputs, cut_every=CHUNK)
         task, patches, blocks = self.f.parameters[1], arguments[kernel.patches], arguments[kernel.blocks]
         block, self.group = task % blocks, task // blocks
@@ -97,8 +88,8 @@ class _Task:
         self.count = patches * (block + 1) // blocks - self.first
 
     def factors(self, point: Val | int, patch: Val | int) -> Pointer:
-        plane = self.count * self.kernel.channels + SKEW
-        return self.f.parameters[2].pointer(self.kernel.dtype) + plane * point + patch * self.kernel.channels
+        plane = self.count * self.channels + SKEW
+        return self.f.parameters[2].pointer(self.dtype) + plane * point + patch * self.channels
 
     def products(self, point: Val | int, patch: Val) -> Pointer:
         """`Tiles` leaves room between rows, which further points fill."""
@@ -108,9 +99,7 @@ class _Task:
 
     def corner(self, patch: Val) -> tuple[Val, Val, Val]:
         """The image, row and column of a patch's first result."""
-        high, wide = (
-            (self.arguments[axis.count] + 1) >> 1 for axis in (self.kernel.down, self.kernel.across)
-        )
+        high, wide = ((self.arguments[axis.count] + 1) >> 1 for axis in self.axes)
         number = self.first + patch
         return number // wide // high, number // wide % high * 2, number % wide * 2
 
@@ -130,33 +119,33 @@ class _Task:
     def transform(self, patch: Val) -> None:
         f, kernel, arguments = self.f, self.kernel, self.arguments
         image, *corner = self.corner(patch)
-        start = arguments[kernel.image].pointer(kernel.dtype) + image * arguments[kernel.image_stride]
+        start = arguments[kernel.image.start].pointer(self.dtype) + image * arguments[kernel.image.pitch]
         rows, columns = (
             [
-                ((at >= 0) & (at < arguments[axis.size]), at * arguments[axis.stride])
+                ((at >= 0) & (at < arguments[axis.size]), at * arguments[axis.pitch])
                 for at in (position + (tap - axis.before) for tap in range(4))
             ]
-            for position, axis in zip(corner, (kernel.down, kernel.across))
+            for position, axis in zip(corner, self.axes)
         )
         pixels = [
             (has_row & has_column).choose((start + row + column).address, arguments[kernel.zeros])
             for has_row, row in rows
             for has_column, column in columns
         ]
-        with f.loop(0, kernel.channels, self.lanes) as at:
-            channel = at.at_most(kernel.channels - self.lanes)  # The last vector overlaps the one before.
-            square = [(pixel.pointer(kernel.dtype) + channel).load(self.lanes) for pixel in pixels]
+        with f.loop(0, self.channels, self.lanes) as at:
+            channel = at.at_most(self.channels - self.lanes)  # The last vector overlaps the one before.
+            square = [(pixel.pointer(self.dtype) + channel).load(self.lanes) for pixel in pixels]
             for point, value in enumerate(_both_ways(_forward, square)):
                 (self.factors(point, patch) + channel).store(value)
 
     def multiply(self, chunk: Val, point: Val, columns: Val) -> None:
         f, kernel = self.f, self.kernel
-        width, size = panel_width(f.target, kernel.dtype), kernel.channels * CHUNK
-        matrix = self.arguments[kernel.filters].pointer(kernel.dtype) + (chunk * POINTS + point) * size
+        width, size = panel_width(f.target, self.dtype), self.channels * CHUNK
+        matrix = self.arguments[kernel.filters].pointer(self.dtype) + (chunk * POINTS + point) * size
         panels = (columns + (width - 1)) // width
         tiles = (self.count + (f.target.tile_rows - 1)) // f.target.tile_rows
         # The next point's filters are fetched meanwhile.
-        pace = (tiles + (width * kernel.dtype.itemsize - 1)) // tiles
+        pace = (tiles + (width * self.dtype.itemsize - 1)) // tiles
         rows, offsets = f.array(f.target.tile_rows), f.array(1)
         offsets[0] = 0
         with f.loop(0, tiles) as tile:
@@ -164,15 +153,15 @@ class _Task:
             height = self.count * (tile + 1) // tiles - top
             with f.loop(0, height) as row:
                 rows[row] = self.factors(point, top + row).address
-            ahead = (matrix + size).address + tile * panels * kernel.channels * pace
-            left = height, rows.address, offsets.address, 1, kernel.channels
+            ahead = (matrix + size).address + tile * panels * self.channels * pace
+            left = height, rows.address, offsets.address, 1, self.channels
             right = matrix.address, panels, self.products(point, top).address, ahead, pace
             f.call(self.arguments[kernel.tiles], *left, *right, returns=INT64)
 
     def finish(self, patch: Val, first: Val, last: Val) -> None:
-        f, kernel = self.f, self.kernel
-        results = f.array(4 * CHUNK, kernel.dtype)
-        total = f.variable(f.literal(0, kernel.dtype, self.lanes))
+        f = self.f
+        results = f.array(4 * CHUNK, self.dtype)
+        total = f.variable(f.literal(0, self.dtype, self.lanes))
         with f.loop(0, last - first, self.lanes) as at:
             square = [(self.products(point, patch) + at).load(self.lanes) for point in range(POINTS)]
             a, b, c, d = _both_ways(_backward, square)
@@ -183,7 +172,7 @@ class _Task:
             f.give(1)
 
         image, top, left = self.corner(patch)
-        height, width = self.arguments[kernel.down.count], self.arguments[kernel.across.count]
+        height, width = (self.arguments[axis.count] for axis in self.axes)
         with f.loop(0, 4) as place:
             row, column = top + (place >> 1), left + (place & 1)
             with f.when((row < height) & (column < width)):

@@ -21,6 +21,12 @@ def is_fixed(view: View) -> bool:
     return is_constant and all(isinstance(size, int) for size in (*sizes, *view.strides, view.offset))
 
 
+def is_finite(view: View) -> bool:
+    """Whether it is known to hold no NaN or infinity."""
+    known = view.buffer and view.buffer.constant
+    return view.dtype.kind != "f" or (known is not None and bool(np.isfinite(known).all()))
+
+
 def whole_bound(view: View) -> int | None:
     """How far from zero the elements can be, if they are known to be whole numbers within a bound."""
     if view.dtype.itemsize == 1:

@@ -1,37 +1,43 @@
-"""Rules for convolution and pooling."""
+"""Rules for convolution and pooling.
 
+In general, the windows are a view of a padded image, which is multiplied by the filters or folded.
+"""
+
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from asyncflow.ir import Op, Shape
+import numpy as np
+
+from asyncflow.ir import Op, Shape, Size
 from asyncflow.jit.kernels.arithmetic import identity
 from asyncflow.jit.kernels.products import MAX_SEGMENTS
-from asyncflow.jit.lowering import winograd
-from asyncflow.jit.lowering.context import Lowering, rule, scalar
-from asyncflow.jit.lowering.integers import as_pairs, fits_pairs
+from asyncflow.jit.lowering import depthwise, winograd
+from asyncflow.jit.lowering.context import Lowering, constant, rule, scalar
+from asyncflow.jit.lowering.integers import as_pairs, fits_pairs, is_finite
 from asyncflow.jit.lowering.products import product
 from asyncflow.jit.native.values import INT16
-from asyncflow.jit.views import View, count_of
+from asyncflow.jit.views import View, count_of, new_view
+
+# A transposed convolution is a convolution for each place within a stride.
+MAX_PHASES = 64
 
 
-def _windows(x: View, op: Op, window: Shape) -> View:
+def _windows(x: View, counts: Sequence[Size], window: Shape, strides: Any, dilations: Any) -> View:
     """A padded image as `[batch, *positions, *window, channels]`."""
-    steps = x.strides[1:-1]
-    strides = [stride * step for stride, step in zip(op.attributes["strides"], steps)]
-    gaps = [dilation * step for dilation, step in zip(op.attributes["dilations"], steps)]
-    shape = (x.shape[0], *op.result.shape[1:-1], *window, x.shape[-1])
-    return x.laid_out(shape, (x.strides[0], *strides, *gaps, x.strides[-1]))
+    pitches = x.strides[1:-1]
+    steps = [step * pitch for each in (strides, dilations) for step, pitch in zip(each, pitches)]
+    return x.laid_out((x.shape[0], *counts, *window, x.shape[-1]), (x.strides[0], *steps, x.strides[-1]))
 
 
-def _padded(lowering: Lowering, x: View, op: Op, fill: float) -> View:
-    padded = lowering.padded(x, scalar(fill, x.dtype), [(0, 0), *op.attributes["padding"], (0, 0)])
+def _windows_of(op: Op, x: View, window: Shape) -> View:
+    return _windows(x, op.result.shape[1:-1], window, op.attributes["strides"], op.attributes["dilations"])
+
+
+def _padded(lowering: Lowering, x: View, padding: Sequence[tuple[int, int]], fill: float = 0) -> View:
+    padded = lowering.padded(x, scalar(fill, x.dtype), [(0, 0), *padding, (0, 0)])
     return lowering.with_adjacent_columns(padded)
-
-
-def _window_last(windows: View, rank: int) -> View:
-    """`[batch, *positions, channels, *window]`, for an image of that rank."""
-    last = len(windows.shape) - 1
-    return windows.axes([*range(rank - 1), last, *range(rank - 1, last)])
 
 
 def _has_fixed_filters(op: Op) -> bool:
@@ -40,40 +46,98 @@ def _has_fixed_filters(op: Op) -> bool:
     return len(sizes) == len(shape) and math.prod(sizes[:-2]) <= MAX_SEGMENTS and op.result.dtype.kind != "b"
 
 
-@rule("conv", accepts=_has_fixed_filters)
-def _conv(lowering: Lowering, op: Op) -> View:
-    x, filters = lowering.view(op.operands[0]), lowering.in_memory(lowering.view(op.operands[1]))
-    groups, rank, window = op.attributes["groups"], len(x.shape), filters.shape[:-2]
-    inputs, outputs = filters.shape[-2], filters.shape[-1] // groups
-    lowering.assembler.require_equal(x.shape[-1], inputs * groups)
-    x = x.laid_out((*x.shape[:-1], inputs * groups), x.strides)
-    if winograd.suits(op, filters):
-        return winograd.convolved(lowering, op, x, filters)
-    weights = lowering.reshape(filters, (count_of(filters.shape[:-1]), groups, outputs)).axes([1, 0, 2])
-    is_depthwise = inputs == 1 and groups > 1
-    in_pairs = not is_depthwise and fits_pairs(x, weights, inputs)
-    if in_pairs:
-        image = _padded(lowering, lowering.cast(x, INT16), op, 0)
-        windows = _windows(as_pairs(image if image.is_whole else lowering.copied(image)), op, window)
-    else:
-        windows = _windows(_padded(lowering, x, op, 0), op, window)
+def _operands(lowering: Lowering, op: Op) -> tuple[View, View]:
+    x, filters = map(lowering.view, op.operands)
+    channels = filters.shape[-2] * op.attributes["groups"]
+    lowering.assembler.require_equal(x.shape[-1], channels)
+    return x.laid_out((*x.shape[:-1], channels), x.strides), lowering.in_memory(filters)
+
+
+def _matrices(lowering: Lowering, filters: View, groups: int) -> View:
+    """`[group, depth, outputs]`."""
+    shape = count_of(filters.shape[:-1]), groups, filters.shape[-1] // groups
+    return lowering.reshape(filters, shape).axes([1, 0, 2])
+
+
+def _filtered(lowering: Lowering, windows: View, filters: View, groups: int, in_pairs: bool = False) -> View:
+    rank, (*window, inputs, outputs) = len(filters.shape), filters.shape
     grouped = lowering.reshape(windows, (*windows.shape[:-1], groups, windows.shape[-1] // groups))
     last = len(grouped.shape) - 1
     pixels, taps = range(rank - 1), range(rank - 1, last - 1)
-
-    if is_depthwise or not (in_pairs or x.dtype.kind == "f"):
-        left = grouped.axes([*pixels, last - 1, *taps, last]).inserted(rank, outputs)
-        split = lowering.reshape(filters, (*window, inputs, groups, outputs))
+    if in_pairs or (filters.dtype.kind == "f" and (inputs != 1 or groups == 1)):
+        left = grouped.axes([last - 1, *pixels, *taps, last])
+        stacked = product(lowering, left, _matrices(lowering, filters, groups), rank - 1)
+        result = lowering.cast(stacked, filters.dtype).axes([*range(1, rank), 0, rank])
+    else:
+        left = grouped.axes([*pixels, last - 1, *taps, last]).inserted(rank, outputs // groups)
+        split = lowering.reshape(filters, (*window, inputs, groups, outputs // groups))
         right = lowering.broadcast(split.axes([rank - 1, rank, *range(rank - 1)]), left.shape)
         result = lowering.fold("add", rank + 1, left, right)
-    else:
-        stacked = product(lowering, grouped.axes([last - 1, *pixels, *taps, last]), weights, rank - 1)
-        result = lowering.cast(stacked, x.dtype).axes([*range(1, rank), 0, rank])
-    return lowering.reshape(result, (*result.shape[: rank - 1], filters.shape[-1]))
+    return lowering.reshape(result, (*result.shape[: rank - 1], outputs))
+
+
+@rule("conv", accepts=_has_fixed_filters)
+def _conv(lowering: Lowering, op: Op) -> View:
+    (x, filters), groups, padding = _operands(lowering, op), op.attributes["groups"], op.attributes["padding"]
+    if winograd.suits(op, filters):
+        return winograd.convolved(lowering, op, x, filters)
+    # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
+    if filters.shape[-2:] == (1, groups) and depthwise.suits(x) and filters.is_whole and is_finite(filters):
+        return depthwise.combined(lowering, op, x, "add", filters)
+    in_pairs = fits_pairs(x, _matrices(lowering, filters, groups), filters.shape[-2])
+    image = _padded(lowering, lowering.cast(x, INT16) if in_pairs else x, padding)
+    if in_pairs:
+        image = as_pairs(image if image.is_whole else lowering.copied(image))
+    return _filtered(lowering, _windows_of(op, image, filters.shape[:-2]), filters, groups, in_pairs)
+
+
+def _has_few_phases(op: Op) -> bool:
+    return _has_fixed_filters(op) and math.prod(op.attributes["strides"]) <= MAX_PHASES
+
+
+@rule("conv_transpose", accepts=_has_few_phases)
+def _conv_transpose(lowering: Lowering, op: Op) -> View:
+    """The results at each place within a stride come from their own taps, so no zeros are multiplied."""
+    (x, filters), known = _operands(lowering, op), op.operands[1].constant
+    strides, dilations = op.attributes["strides"], op.attributes["dilations"]
+    window: Any = filters.shape[:-2]
+    for size in x.shape[1:-1]:
+        lowering.assembler.require_at_most(1, size)
+    spans = [(taps - 1) * dilation for taps, dilation in zip(window, dilations)]
+    margins = [span // stride for span, stride in zip(spans, strides)]
+    padded = _padded(lowering, x, [(margin, margin) for margin in margins])
+    whole = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
+
+    for phases in itertools.product(*map(range, strides)):
+        target, image, own, picks, gaps = whole, padded, filters, [], []
+        for axis, (phase, stride, dilation) in enumerate(zip(phases, strides, dilations)):
+            count = x.shape[axis + 1] + (spans[axis] - phase) // stride
+            target = target.sliced(axis + 1, phase, count, stride)
+            # The last tap meets the earliest pixel.
+            taps = [tap for tap in reversed(range(window[axis])) if tap * dilation % stride == phase]
+            common, first = math.gcd(stride, dilation), taps[0] if taps else 0
+            image = image.sliced(axis + 1, margins[axis] - first * dilation // stride, count)
+            own = own.sliced(axis, first, len(taps), -stride // common)
+            picks.append(taps)
+            gaps.append(dilation // common)
+        if 0 in target.shape:
+            continue
+        if not all(picks):
+            lowering.copy(scalar(0, x.dtype), target)
+            continue
+        if known is not None:
+            own = constant(known[np.ix_(*picks)])
+        windows = _windows(image, target.shape[1:-1], own.shape[:-2], [1] * len(gaps), gaps)
+        lowering.copy(_filtered(lowering, windows, own, op.attributes["groups"]), target)
+    return whole
 
 
 @rule("pool")
 def _pool(lowering: Lowering, op: Op) -> View:
     x, combine = lowering.view(op.operands[0]), "maximum" if op.attributes["reduce"] == "max" else "add"
-    windows = _windows(_padded(lowering, x, op, identity(combine, x.dtype)), op, op.attributes["window"])
-    return lowering.fold(combine, len(x.shape), _window_last(windows, len(x.shape)))
+    if depthwise.suits(x):
+        return depthwise.combined(lowering, op, x, combine)
+    image = _padded(lowering, x, op.attributes["padding"], identity(combine, x.dtype))
+    windows, rank = _windows_of(op, image, op.attributes["window"]), len(x.shape)
+    last = len(windows.shape) - 1
+    return lowering.fold(combine, rank, windows.axes([*range(rank - 1), last, *range(rank - 1, last)]))

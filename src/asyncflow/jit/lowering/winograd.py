@@ -12,7 +12,8 @@ from asyncflow.jit.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.jit.kernels import winograd
 from asyncflow.jit.kernels.tiles import Tiles, panel_width
 from asyncflow.jit.lowering.context import Lowering, constant
-from asyncflow.jit.lowering.integers import is_fixed, whole_bound
+from asyncflow.jit.lowering.depthwise import image_of
+from asyncflow.jit.lowering.integers import is_finite, is_fixed, whole_bound
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.views import View, new_view
 
@@ -39,9 +40,8 @@ def suits(op: Op, filters: View) -> bool:
     patches = (height + 1) // 2 * ((width + 1) // 2)
     if isinstance(patches, int) and patches < MIN_PATCHES:
         return False
-    assert filters.buffer is not None and filters.buffer.constant is not None
     # Quantised models rely on sums of whole numbers being exact.
-    return whole_bound(filters) is None and bool(np.isfinite(filters.buffer.constant).all())
+    return whole_bound(filters) is None and is_finite(filters)
 
 
 def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
@@ -70,20 +70,13 @@ def _launch(op: Op, x: View, filters: View, builder: LaunchBuilder) -> Launch:
         groups = smaller(ceil_divide(wanted, larger(blocks, 1)), len(panels.packed))
         blocks = larger(blocks, smaller(ceil_divide(wanted, groups), patches // (2 * site.target.tile_rows)))
 
-    number = builder.number
-    down, across = (
-        winograd.Axis(number(size), number(stride), before, number(count))
-        for size, stride, (before, _), count in zip(
-            x.shape[1:], x.strides[1:], op.attributes["padding"], counts
-        )
-    )
-    image = builder.start(x), number(x.strides[0]), down, across
+    image = image_of(builder, op, x, filters.shape[:2])
     tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels.packed))
     tiles = builder.code(Tiles(dtype))
     shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
     return builder.launching(
         winograd.WinogradKernel(
-            len(builder.arguments), builder.terms, dtype, channels, outputs, *image, *tables, tiles, *shares
+            len(builder.arguments), builder.terms, image, outputs, *tables, tiles, *shares
         ),
         tasks=blocks * groups,
         work=patches * outputs * (winograd.POINTS * channels // 2 + 4 * builder.element_work),
