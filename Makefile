@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: fuzz test-installation demo test lint test-slow test-browser
+.PHONY: bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -33,6 +33,10 @@ fuzz: .venv/test.stamp
 	$(INSTALL) --group fuzz
 	$(BIN)/python -m tests.fuzzing 600
 
+bench: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.cpu --chart docs/performance.svg
+	$(BIN)/python -m benchmarks.startup
+
 .venv/pip.stamp:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
@@ -44,4 +48,8 @@ fuzz: .venv/test.stamp
 
 .venv/test.stamp: pyproject.toml constraints.txt | .venv/pip.stamp
 	$(INSTALL) --editable ".[all]" --group test
+	touch $@
+
+.venv/bench.stamp: pyproject.toml constraints.txt | .venv/pip.stamp
+	$(INSTALL) --editable ".[onnx]" --group bench
 	touch $@
