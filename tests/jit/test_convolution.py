@@ -65,3 +65,48 @@ def test_transposes_between_convolutions_cost_nothing():
     native = Native(lambda x: layer(layer(x.transpose(0, 3, 1, 2))).mean((2, 3)), spec("b", 5, 6, 16))
     native.check(random(2, 5, 6, 16))
     assert len(native.kernels) == 3
+
+
+# The filters' shape, then the strides, dilations and groups.
+TRANSPOSED = {
+    "twice the size": ((2, 2, 5, 17), (2, 2), (1, 1), 1),
+    "overlapping": ((3, 4, 5, 6), (2, 1), (1, 2), 1),
+    "with gaps": ((2, 5, 6), (4,), (1,), 1),
+    "shorter than a stride": ((1, 5, 6), (3,), (1,), 1),
+    "dilated": ((5, 2, 9), (4,), (6,), 3),
+    "depthwise": ((4, 1, 9), (2,), (3,), 9),
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_transposed_convolution(name):
+    shape, strides, dilations, groups = TRANSPOSED[name]
+    filters, channels, rank = random(*shape), shape[-2] * groups, len(strides)
+
+    def layer(x, filters):
+        return ops.conv_transpose(x, filters, strides=strides, dilations=dilations, groups=groups)
+
+    native = Native(lambda x: layer(x, filters), spec(*"bhw"[: rank + 1], channels))
+    for sizes in [(0, 2, 2), (1, 1, 1), (2, 7, 5)]:
+        native.check_between_guards(random(*sizes[: rank + 1], channels))
+    for size in (1, 4):
+        x = random(2, *[size] * rank, channels)
+        Native(layer, spec_of(x), spec_of(filters)).check_between_guards(x, filters)
+
+
+def test_a_whole_network_is_one_native_call():
+    stem, inner, each, up = (
+        random(*shape) / 9 for shape in [(3, 3, 3, 16), (3, 3, 16, 16), (3, 3, 1, 16), (2, 2, 16, 4)]
+    )
+    same, halving = {"padding": ((1, 1), (1, 1))}, {"strides": (2, 2), "dilations": (1, 1)}
+
+    def network(x):
+        x = ops.pad(x.transpose(0, 2, 3, 1), np.float32(0), 0, 0, 1, 1, 1, 1, 0, 0, mode="reflect")
+        x = ops.pool(np.maximum(convolve(x, stem, {}), 0), reduce="max", window=(3, 3), **halving, **same)
+        x = x + convolve(convolve(x, inner, same), each, same | {"groups": 16})
+        x = x * np.tanh(x.mean((1, 2), keepdims=True))
+        return ops.conv_transpose(x, up, groups=1, **halving).max((1, 2))
+
+    native = Native(network, spec("b", 3, "h", "w"))
+    assert len(native.clusters) == 1 and native.steps[-1] in native.clusters
+    native.check_between_guards(random(2, 3, 13, 18))

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from asyncflow.ir import INT64, Dim, Op, Size, Value, dims
 from asyncflow.jit.assembler import Declined
-from asyncflow.jit.lowering.context import Lowering, is_plain, rule
+from asyncflow.jit.lowering import margins
+from asyncflow.jit.lowering.context import Lowering, is_plain, rule, scalar
 from asyncflow.jit.views import View, new_view, strides_of
 from asyncflow.ops.indexing import slice_bound
 from asyncflow.ops.rules import axes_of, contents, scalar_of
@@ -97,6 +98,11 @@ def _broadcast_to(lowering: Lowering, op: Op) -> View:
     return lowering.broadcast(lowering.view(op.operands[0]), op.result.shape)
 
 
+@rule("zeros_like", is_free=True)
+def _zeros_like(lowering: Lowering, op: Op) -> View:
+    return lowering.broadcast(scalar(0, op.result.dtype), op.result.shape)
+
+
 @rule("slice", accepts=_sizes_known(1), is_free=True)
 def _slice(lowering: Lowering, op: Op) -> View:
     x, step = lowering.view(op.operands[0]), op.attributes["step"]
@@ -151,8 +157,14 @@ def _update_slice(lowering: Lowering, op: Op) -> View:
     return _join(lowering, parts, axis, x.shape)
 
 
-@rule("pad", accepts=lambda op: op.attributes["mode"] == "constant" and _sizes_known(2)(op))
+def _has_known_margins(op: Op) -> bool:
+    return _sizes_known(2)(op) if op.attributes["mode"] == "constant" else margins.are_simple(op)
+
+
+@rule("pad", accepts=_has_known_margins)
 def _pad(lowering: Lowering, op: Op) -> View:
+    if op.attributes["mode"] != "constant":
+        return margins.padded(lowering, op)
     widths = [_size(operand) for operand in op.operands[2:]]
     for width in widths:
         lowering.assembler.require_at_most(0, width)
