@@ -36,6 +36,7 @@ def load(
     device: str = "cpu",
     threads: int | None = None,
     jit: bool = True,
+    keep_on_device: bool = False,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     tags: Sequence[str] | None = None,
@@ -44,7 +45,7 @@ def load(
 
     `inputs` and `outputs` are a GraphDef's feeds and fetches; `tags` choose a SavedModel's graph.
     """
-    options = Options(device, threads, jit)
+    options = Options(device, threads, jit, keep_on_device)
     given = {"inputs": inputs, "outputs": outputs, "tags": tags}
     chosen = {
         name: [items] if isinstance(items, str) else list(items)

@@ -13,7 +13,8 @@ from asyncflow.frontend import call_forms, signatures, trees
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.ir import Attributes, Dim, Program, Signature, TensorType, Trace
 from asyncflow.ops.registry import RECORDER
-from asyncflow.runtime import Executable, Options
+from asyncflow.runtime import Options
+from asyncflow.runtime.placed import executable_for, homes_of
 from asyncflow.runtime.values import PendingArgument
 
 # How many forms of call a function remembers having checked.
@@ -30,12 +31,20 @@ class Call:
 class Compiled:
     """A trace, and the executable that runs it."""
 
-    __slots__ = ("executable", "package", "trace")
+    __slots__ = ("_elsewhere", "executable", "package", "trace")
 
-    def __init__(self, trace: Trace, options: Options) -> None:
+    def __init__(self, trace: Trace, options: Options, homes: tuple[str, ...] = ()) -> None:
         self.trace = trace
-        self.executable = Executable(trace.graph, options)
+        self.executable = executable_for(trace.graph, options, homes)
         self.package = trees.builder(trace.results)
+        self._elsewhere: dict[tuple[str, ...], Compiled] = {}
+
+    def where(self, arguments: Sequence[Any]) -> Compiled:
+        """This trace for arguments of which some may be on devices."""
+        homes = homes_of(arguments)
+        if homes and homes not in self._elsewhere:
+            self._elsewhere[homes] = Compiled(self.trace, self.executable.options, homes)
+        return self._elsewhere[homes] if homes else self
 
 
 class Function:
@@ -98,7 +107,7 @@ class Function:
                 if len(self._checked) >= MAX_REMEMBERED_CALLS:
                     self._checked = {}
                 self._checked[form] = compiled, route
-        return compiled, arguments
+        return compiled.where(arguments), arguments
 
     def _fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
         # Conversions come second, so that a call finds the trace that was made for it.

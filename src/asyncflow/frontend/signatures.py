@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from asyncflow import ops
+from asyncflow.backends.driver import DeviceArray, to_host
+from asyncflow.backends.names import received
 from asyncflow.errors import SignatureError
 from asyncflow.frontend import trees
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, is_weak
 from asyncflow.ir import (
-    Array,
     Dim,
     Fixed,
     Leaf,
@@ -97,20 +98,23 @@ def _fit_value(value: Any, type: Type, sizes: Sizes, path: str) -> Any:
         if not isinstance(value, list | tuple):
             raise SignatureError(f"{path} should be a list of {type.item}, not {trees.describe(value)}")
         return tuple(
-            _fit_value(item, loosened(type.item), {}, f"{path}[{at}]") for at, item in enumerate(value)
+            to_host(_fit_value(item, loosened(type.item), {}, f"{path}[{at}]"))
+            for at, item in enumerate(value)
         )
     if not isinstance(type, TensorType):
         return None
     try:
-        array = conformed(value, type.dtype)
+        value = received(value)
+        array = value if isinstance(value, DeviceArray) else conformed(value, type.dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise SignatureError(f"{path} should be {type}, not {trees.describe(value)}: {error}") from None
     _check_type(TensorType(array.shape, array.dtype), type, sizes, path)
     return array
 
 
-def as_argument(value: Any) -> Array:
-    return as_array(value)
+def as_argument(value: Any) -> Any:
+    value = received(value)
+    return value if isinstance(value, DeviceArray) else as_array(value)
 
 
 def _check_type(given: Type, wanted: Type, sizes: Sizes, path: str) -> None:

@@ -30,8 +30,8 @@ class Cost:
     def _add(self, ops: Sequence[Op]) -> None:
         for op in ops:
             definition = definition_of(op)
-            if definition.form is Form.LOOP:
-                self._terms[THREAD_THRESHOLD] += 1  # It may run for any time.
+            if definition.form is Form.LOOP or op.device is not None:
+                self._terms[THREAD_THRESHOLD] += 1  # It may run, or wait for a device, for any time.
             elif definition.form is Form.SWITCH:
                 for branch in op.graphs:
                     self._terms[STEPS_PER_INSTRUCTION] += len(branch.ops)

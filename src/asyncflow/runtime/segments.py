@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -17,6 +17,7 @@ from asyncflow.runtime.failures import first_failure, op_failure
 from asyncflow.runtime.instructions import Instruction, Native, Poll, instruction_for
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.profiling import Timeline
+from asyncflow.runtime.stages import staged
 
 Fetch = Callable[[Sequence[Any]], Sequence[Any]]
 # Gives new arrays, or None if anything is amiss.
@@ -33,13 +34,17 @@ class Segment:
     ) -> None:
         self.ops = [op for op in ops if not is_constant(op)]
         self.inputs, self.outputs = inputs, outputs
-        fused = jit.fuse(self.ops, set(outputs), options.threads) if options.jit else self.ops
         body_of = partial(Segment.of_graph, options=options)
         unfused = partial(Segment, options=Options(jit=False))
-        self.instructions = [
-            instruction_for(step, body_of) if isinstance(step, Op) else Native(step, unfused)
-            for step in fused
-        ]
+
+        def on_host(ops: Sequence[Op], live: Set[Value]) -> list[Instruction]:
+            fused = jit.fuse(ops, live, options.threads) if options.jit else ops
+            return [instruction_for(s, body_of) if isinstance(s, Op) else Native(s, unfused) for s in fused]
+
+        if options.placed:
+            self.instructions = staged(self.ops, outputs, options.jit, on_host, body_of, unfused)
+        else:
+            self.instructions = on_host(self.ops, set(outputs))
         self._allocate_registers()
         self._all_native = all(isinstance(instruction, Native) for instruction in self.instructions)
 

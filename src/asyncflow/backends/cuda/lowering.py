@@ -1,0 +1,163 @@
+"""From a function whose sizes are all known to the kernels and products that compute it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from asyncflow.backends.fusable import PRODUCTS, is_fusable
+from asyncflow.ir import Graph, Op, Value
+from asyncflow.jit import fusion
+from asyncflow.jit.arena import plan_arena
+from asyncflow.jit.assembler import Declined
+from asyncflow.jit.kernels.arithmetic import identity
+from asyncflow.jit.lowering import Lowering
+from asyncflow.jit.lowering.context import scalar
+from asyncflow.jit.lowering.reductions import reduced
+from asyncflow.jit.nodes import Node
+from asyncflow.jit.views import Buffer, View, count_of, new_view
+
+# A node that cuBLAS computes, from stacks of matrices. Its shape is (), which keeps it out of every fusion.
+GEMM = "gemm"
+# cuBLAS takes sizes as C ints.
+MAX_GEMM_SIZE = 2**31 - 1
+# One block of threads reduces a row, so a longer row is reduced in pieces of about this length first.
+MAX_REDUCED_ROW = 16384
+PIECE = 4096
+
+
+class Lowered(NamedTuple):
+    groups: Sequence[fusion.Group]
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    # Where the other buffers lie in an arena of that many bytes.
+    offsets: dict[Buffer, Any]
+    arena_bytes: Any
+
+
+def lowered(graph: Graph) -> Lowered:
+    """Raises `Declined` if the ops can't be compiled for these sizes."""
+    lowering = Lowering()
+    inputs = [new_view(parameter.dtype, parameter.shape) for parameter in graph.parameters]
+    values = dict(zip(graph.parameters, map(lowering.value_of, inputs)))
+    for op in graph.ops:
+        if not is_fusable(op):
+            raise Declined(f"there is no rule for this {op.name}")
+        if op.name in PRODUCTS:
+            operands = [lowering.in_memory(lowering.view(values.get(x, x))) for x in op.operands]
+            values[op.result] = lowering.value_of(_RULES[op.name](lowering, op, *operands))
+        else:
+            lowering.run([op], values)
+    given = [_buffer(view) for view in inputs]
+    outputs = _outputs(lowering, [values[result] for result in graph.results], given)
+    nodes = [piece for node in fusion.needed(lowering.nodes, set(outputs)) for piece in _in_pieces(node)]
+    groups = fusion.grouped(nodes, set(outputs))
+    return Lowered(groups, given, outputs, *plan_arena(groups, {*given, *outputs}, lowering.assembler))
+
+
+def matrix_layout(stack: View) -> tuple[bool, int] | None:
+    """Whether a stack's matrices lie column by column, and the distance between their rows or columns."""
+    sizes: Any = (*stack.shape[1:], *stack.strides[1:])
+    rows, columns, down, across = sizes
+    if stack.strides[0] not in range(2**62):
+        return None
+    if (across == 1 or columns == 1) and (columns <= down <= MAX_GEMM_SIZE or rows == 1):
+        return False, columns if rows == 1 else down
+    if (down == 1 or rows == 1) and (rows <= across <= MAX_GEMM_SIZE or columns == 1):
+        return True, rows if columns == 1 else across
+    return None
+
+
+def _buffer(view: View) -> Buffer:
+    assert view.buffer is not None
+    return view.buffer
+
+
+def _outputs(lowering: Lowering, results: Sequence[Value], inputs: Sequence[Buffer]) -> list[Buffer]:
+    """Each is a whole buffer that nothing else has."""
+    outputs: list[Buffer] = []
+    for result in results:
+        view = lowering.view(result)
+        is_new = view.is_whole and _buffer(view).constant is None and view.buffer not in (*inputs, *outputs)
+        outputs.append(_buffer(view if is_new else lowering.copied(view)))
+    return outputs
+
+
+def _in_pieces(node: Node) -> list[Node]:
+    source: Any = node.sources[0] if node.op == "reduce" else None
+    if source is None or source.shape[-1] <= MAX_REDUCED_ROW:
+        return [node]
+    *rows, length = source.shape
+    whole, rest = divmod(length, PIECE)
+    parts, step = new_view(source.dtype, (*rows, whole + bool(rest))), source.strides[-1]
+    head = source.laid_out((*rows, whole, PIECE), (*source.strides[:-1], step * PIECE, step))
+    nodes = [Node("reduce", head.shape, parts.sliced(-1, 0, whole), (head,), combine=node.combine)]
+    if rest:
+        tail, last = source.sliced(-1, whole * PIECE, rest), parts.sliced(-1, whole, 1).axes(range(len(rows)))
+        nodes.append(Node("reduce", tail.shape, last, (tail,), combine=node.combine))
+    return [*nodes, *_in_pieces(Node("reduce", parts.shape, node.target, (parts,), combine=node.combine))]
+
+
+def _matmul(lowering: Lowering, op: Op, a: View, b: View) -> View:
+    return _product(lowering, a, b)
+
+
+def _product(lowering: Lowering, a: View, b: View) -> View:
+    stack = lowering.common_shape(a.shape[:-2], b.shape[:-2])
+    (rows, depth), columns, rank = a.shape[-2:], b.shape[-1], len(stack) + 2
+    a, b = (lowering.broadcast(each, (*stack, *each.shape[-2:])) for each in (a, b))
+    across = b.axes([*range(rank - 2), rank - 1, rank - 2])
+    if columns == 1:
+        return reduced(lowering, lowering.apply("multiply", a.dtype, a, across), "add", [rank - 1])
+    if a.dtype.kind != "f":
+        factors = a.inserted(rank - 1, columns), across.inserted(rank - 2, rows)
+        return lowering.fold("add", rank, *factors)
+
+    count: Any = count_of(stack)
+    if all(stride == 0 for _, stride in b.axes(range(rank - 2)).runs):  # One matrix for all the rows.
+        count, height, b = 1, count * rows, b.axes([rank - 2, rank - 1])
+    else:
+        height = rows
+    if max(count, height, depth, columns) > MAX_GEMM_SIZE:
+        raise Declined("a product is too large for cuBLAS")
+    stacks = lowering.reshape(a, (count, height, depth)), lowering.reshape(b, (count, depth, columns))
+    arrays = tuple(each if matrix_layout(each) else lowering.copied(each) for each in stacks)
+    target = new_view(a.dtype, (count, height, columns))
+    lowering.nodes.append(Node(GEMM, (), target, arrays=arrays))
+    return lowering.reshape(target, (*stack, rows, columns))
+
+
+def _windows(lowering: Lowering, op: Op, x: View, window: Sequence[Any], fill: float) -> View:
+    """The padded image as `[batch, *positions, *window, channels]`."""
+    x = lowering.padded(x, scalar(fill, x.dtype), [(0, 0), *op.attributes["padding"], (0, 0)])
+    batch, *pixels, channel = x.strides
+    moves, taps = ([n * s for n, s in zip(op.attributes[name], pixels)] for name in ("strides", "dilations"))
+    return x.laid_out((*op.result.shape[:-1], *window, x.shape[-1]), (batch, *moves, *taps, channel))
+
+
+def _conv(lowering: Lowering, op: Op, x: View, filters: View) -> View:
+    *window, inputs, outputs = filters.shape
+    windows, groups = _windows(lowering, op, x, window, 0), op.attributes["groups"]
+    places, depth = op.result.shape[:-1], count_of(filters.shape[:-1])
+    if groups == 1:
+        patches = lowering.reshape(windows, (count_of(places), depth))
+        result = _product(lowering, patches, lowering.reshape(filters, (depth, outputs)))
+        return lowering.reshape(result, op.result.shape)
+    # Both as `[*places, group, output, *window, input]`.
+    rank, taps = len(places), len(window)
+    split = lowering.reshape(windows, (*places, *window, groups, inputs))
+    pixels = split.axes([*range(rank), rank + taps, *range(rank, rank + taps), rank + taps + 1])
+    pixels = pixels.inserted(rank + 1, outputs // groups)
+    weights = lowering.reshape(filters, (*window, inputs, groups, outputs // groups))
+    weights = weights.axes([taps + 1, taps + 2, *range(taps + 1)]).inserted(0, *places)
+    return lowering.reshape(lowering.fold("add", rank + 2, pixels, weights), op.result.shape)
+
+
+def _pool(lowering: Lowering, op: Op, x: View) -> View:
+    combine, rank = "maximum" if op.attributes["reduce"] == "max" else "add", len(x.shape)
+    windows = _windows(lowering, op, x, op.attributes["window"], identity(combine, x.dtype))
+    channels = len(windows.shape) - 1
+    return lowering.fold(
+        combine, rank, windows.axes([*range(rank - 1), channels, *range(rank - 1, channels)])
+    )
+
+
+_RULES: dict[str, Any] = {"matmul": _matmul, "conv": _conv, "pool": _pool}

@@ -1,0 +1,206 @@
+"""`stream:N`: the host as a device, with threads, queues and buffers of its own.
+
+It is as unforgiving as a GPU. A buffer holds rubbish until it is written and after it is released, so a missing
+event, transfer or reference gives a wrong answer on any machine.
+"""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncflow import jit
+from asyncflow.backends.fusable import CHECKED, UNCHECKED, is_fusable
+from asyncflow.backends.interface import FusingDevice, Kernel, Stream
+from asyncflow.ir import BOOL, Array, DType, Graph, Op, TensorType, Value
+from asyncflow.ops.registry import all_definitions, definition_of
+
+# Each has three threads.
+MAX_DEVICES = 64
+RUBBISH = 0xA5
+
+
+class _Memory:
+    """What a queued job holds. As with a raw pointer, that doesn't keep the buffer from being released."""
+
+    def __init__(self, shape: Any, dtype: DType) -> None:
+        try:
+            self.array = np.empty(shape, dtype)
+        except ValueError as error:  # Too large even to ask for.
+            raise MemoryError(str(error)) from None
+        self.failure: Exception | None = None
+        self.spoil()
+
+    def spoil(self) -> None:
+        self.array.reshape(-1).view("u1").fill(RUBBISH)
+
+    def read(self) -> Array:
+        if self.failure is not None:
+            raise self.failure
+        return self.array
+
+
+class HostBuffer:
+    def __init__(self, memory: _Memory) -> None:
+        self.memory = memory
+
+    def __del__(self) -> None:
+        self.memory.spoil()
+
+    @property
+    def __array_interface__(self) -> Any:
+        return self.memory.array.__array_interface__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(self).__dlpack__(**options)  # That array keeps this buffer alive.
+
+    def __dlpack_device__(self) -> Any:
+        return self.memory.array.__dlpack_device__()
+
+
+class HostEvent(threading.Event):
+    failure: Exception | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        is_set = super().wait(timeout)
+        if self.failure is not None:
+            raise self.failure
+        return is_set
+
+
+class HostStream(Stream):
+    def __init__(self, device: HostDevice) -> None:
+        self._device = device
+        self._process: int | None = None
+        # What has gone wrong since the last event.
+        self._failure: Exception | None = None
+
+    def enqueue(self, job: Callable[[], object]) -> None:
+        if self._process != os.getpid():  # A forked child has none of its parent's threads.
+            self._process, self._jobs = os.getpid(), queue.SimpleQueue[Callable[[], object]]()
+            name = f"asyncflow stream:{self._device.index}"
+            threading.Thread(target=self._work, name=name, daemon=True).start()
+        self._jobs.put(job)
+
+    def upload(self, array: Array) -> HostBuffer:
+        memory = _Memory(array.shape, array.dtype)
+        self.enqueue(lambda: self._device.before_work())
+        self.enqueue(lambda: np.copyto(memory.array, array))
+        return HostBuffer(memory)
+
+    def download(self, buffer: HostBuffer, array: Array) -> None:
+        memory = buffer.memory
+        self.enqueue(lambda: self._device.before_work())
+        self.enqueue(lambda: np.copyto(array, memory.read()))
+
+    def record(self) -> HostEvent:
+        event = HostEvent()
+
+        def reach() -> None:
+            event.failure, self._failure = self._failure, None
+            event.set()
+
+        self.enqueue(reach)
+        return event
+
+    def wait(self, event: HostEvent) -> None:
+        self.enqueue(lambda: threading.Event.wait(event))
+
+    def clock(self) -> Callable[[], float]:
+        times: list[float] = []
+        self.enqueue(lambda: times.append(time.perf_counter()))
+        return lambda: times[0]
+
+    def _work(self) -> None:
+        np.seterr(all="ignore")
+        while True:
+            try:
+                self._jobs.get()()
+            except Exception as error:
+                self._failure = error
+
+
+class HostDevice(FusingDevice, kind="stream"):
+    @classmethod
+    def count(cls) -> int:
+        return MAX_DEVICES
+
+    def before_work(self) -> None:
+        """Runs on a stream's thread before each copy and kernel. Tests put their delays here."""
+
+    def stream(self) -> HostStream:
+        return HostStream(self)
+
+    def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> Kernel:
+        definition = all_definitions()[op]
+
+        def compute(*operands: Array) -> Any:
+            results = definition.compute(operands, attributes)
+            return results if definition.multiple else [results]
+
+        # An integer's power fails if the exponent is negative.
+        return self._queued(compute, may_fail=op not in UNCHECKED or op == "power")
+
+    def fuses(self, op: Op) -> bool:
+        return is_fusable(op)
+
+    def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel:
+        steps = jit.fuse(graph.ops, set(graph.results), threads=1)
+
+        def compute(*operands: Array) -> list[Array]:
+            values: dict[Value, Any] = dict(zip(graph.parameters, operands))
+            for step in steps:
+                _run(step, values)
+            return [values[result] for result in graph.results]
+
+        return self._queued(compute, may_fail=any(op.name in CHECKED for op in graph.ops))
+
+    def _queued(self, compute: Callable[..., Any], may_fail: bool) -> Kernel:
+        def kernel(
+            stream: HostStream, operands: Sequence[Any], types: Sequence[TensorType]
+        ) -> list[HostBuffer]:
+            sources = [each.memory if isinstance(each, HostBuffer) else each for each in operands]
+            results = [_Memory(type.shape, type.dtype) for type in types]
+            flags = [_Memory((), BOOL)] if may_fail else []
+
+            def job() -> None:
+                self.before_work()
+                try:
+                    arrays = compute(
+                        *(each.read() if isinstance(each, _Memory) else each for each in sources)
+                    )
+                    for memory, array in zip(results, arrays, strict=True):
+                        np.copyto(memory.array, array)
+                except Exception as error:
+                    for memory in results:
+                        memory.failure = error
+                    if not flags:
+                        raise
+                    flags[0].array.fill(True)
+                else:
+                    for flag in flags:
+                        flag.array.fill(False)
+
+            stream.enqueue(job)
+            return [HostBuffer(memory) for memory in results + flags]
+
+        return kernel
+
+
+def _run(step: Op | jit.Cluster, values: dict[Value, Any]) -> None:
+    inputs = [values.get(value, value.constant) for value in step.inputs]
+    if isinstance(step, Op):
+        definition = definition_of(step)
+        computed = definition.compute(inputs, step.attributes)
+        values.update(zip(step.results, computed if definition.multiple else [computed]))
+    elif (results := step.run(inputs, lambda: None)) is not None:
+        values.update(zip(step.outputs, results))
+    else:
+        for op in step.ops:
+            _run(op, values)

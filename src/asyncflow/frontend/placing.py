@@ -1,0 +1,23 @@
+"""`af.device`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from asyncflow.backends.names import full_name
+from asyncflow.frontend.tracing import DEVICE, current_tracing, trace_error
+
+
+@contextmanager
+def device(name: str) -> Iterator[None]:
+    """Places the ops traced inside the block on a device, and those of the functions that they call."""
+    name = full_name(name)
+    if current_tracing() is None:
+        raise trace_error(
+            f"af.device places ops inside an @af.function. For a whole function, pass device={name!r} "
+            "to @af.function or af.load"
+        )
+    token = DEVICE.set(name)
+    try:
+        yield
+    finally:
+        DEVICE.reset(token)
