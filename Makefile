@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -36,6 +36,18 @@ fuzz: .venv/test.stamp
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.cpu --chart docs/performance.svg
 	$(BIN)/python -m benchmarks.startup
+
+# The exporters get an environment of their own: they are large, and need another release of tokenizers.
+PRETRAINED ?= .venv-pretrained
+test-pretrained: $(PRETRAINED)/pretrained.stamp
+	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported
+
+$(PRETRAINED)/pretrained.stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(PRETRAINED)
+	$(PRETRAINED)/bin/pip install --quiet "pip>=25.1"
+	grep -v '^tokenizers==' constraints.txt > $(PRETRAINED)/constraints.txt
+	$(PRETRAINED)/bin/pip install --quiet --constraint $(PRETRAINED)/constraints.txt --editable ".[onnx]" --group pretrained
+	touch $@
 
 .venv/pip.stamp:
 	$(PYTHON) -m venv .venv
