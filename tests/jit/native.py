@@ -69,6 +69,19 @@ def _guarded_arena(size):
     return guarded(np.full(size, 0xFF, np.uint8))
 
 
+def check_fenced(cluster, inputs, expected):
+    """Runs a cluster, which must be used for nothing else, with its arrays against guard pages."""
+    for at_end in (True, False):
+        outputs = [guarded(np.zeros_like(array), at_end) for array in expected]
+        with (
+            _outputs_as_inputs(),
+            mock.patch.multiple(memory, borrow_arena=_guarded_arena, return_arena=lambda arena: None),
+        ):
+            given = [*(guarded(array, at_end) for array in inputs), *outputs]
+            assert cluster.run(given, lambda: None) is not None
+        assert [output.tobytes() for output in outputs] == [array.tobytes() for array in expected]
+
+
 class Native:
     """A function traced for these specs. Only ops named in `on_numpy`, and free views, may stay on NumPy."""
 
@@ -131,18 +144,10 @@ class Native:
         if self._fenced_steps is None:
             self._fenced_steps = [step for step in self._fused() if not isinstance(step, Op | LoopCluster)]
         for cluster in self._fenced_steps:
-            for at_end in (True, False):
-                inputs = [guarded(values[value], at_end) for value in arrays_of(cluster.inputs)]
-                outputs = [
-                    guarded(np.zeros_like(values[value]), at_end) for value in arrays_of(cluster.outputs)
-                ]
-                with (
-                    _outputs_as_inputs(),
-                    mock.patch.multiple(memory, borrow_arena=_guarded_arena, return_arena=lambda arena: None),
-                ):
-                    assert cluster.run(inputs + outputs, lambda: None) is not None
-                for output, value in zip(outputs, cluster.outputs):
-                    assert output.tobytes() == values[value].tobytes()
+            inputs, outputs = (
+                [values[v] for v in arrays_of(own)] for own in (cluster.inputs, cluster.outputs)
+            )
+            check_fenced(cluster, inputs, outputs)
         return results
 
 

@@ -53,7 +53,9 @@ def test_a_folder_that_others_can_write_to_is_ignored():
     assert compiles() and compiles()
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
+)
 def test_a_damaged_entry_is_replaced(damage):
     compiles()
     (entry,) = cache.folder().iterdir()

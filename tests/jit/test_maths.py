@@ -15,6 +15,13 @@ BOUNDS = {
     ("log", "float32"): 1.5,
     ("tanh", "float32"): 7,
     ("erf", "float32"): 7,
+    ("expm1", "float32"): 3,
+    ("log1p", "float32"): 2,
+    ("sin", "float32"): 2,
+    ("cos", "float32"): 2,
+    **{(name, "float32"): 0.51 for name in ["exp2", "log2", "log10", "sinh", "cosh"]},
+    ("expm1", "float64"): 3,
+    ("log1p", "float64"): 2,
     ("exp", "float64"): 1.5,
     ("log", "float64"): 1.5,
     ("tanh", "float64"): 4,
@@ -48,12 +55,27 @@ def test_errors_stay_within_the_stated_bounds(target, name, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
+@pytest.mark.parametrize("name", [name for name, dtype in BOUNDS if dtype == "float32"])
 def test_the_bounds_hold_for_every_float32(name):
     native = compiled(name, "float32")
     for start in range(0, 2**32, 2**22):
         x = np.arange(start, start + 2**22, dtype=np.uint32).view(np.float32)
         assert worst_error(native, name, x) <= BOUNDS[name, "float32"]
+
+
+def test_float32_powers_are_rounded_from_float64(target):
+    generator = np.random.default_rng(0)
+    x, y = (generator.uniform(-limit, limit, 50_000).astype(np.float32) for limit in (30, 20))
+    y[::2] = np.rint(y[::2])
+    (result,) = Native(lambda x, y: x**y, spec("n"), spec("n"))(x, y)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(result, np.float_power(x, y).astype(np.float32), rtol=2**-23, atol=1e-45)
+
+
+def test_exact_logarithms_and_powers_are_exact():
+    n = np.arange(11, dtype=np.float32)
+    native = Native(lambda n: [np.log10(10**n), np.log2(np.exp2(-n * 14)) / -14, 3**n], spec("n"))
+    np.testing.assert_array_equal(native(n), [n, n, [3**k for k in range(11)]])
 
 
 @pytest.mark.parametrize("name", ["tanh", "erf"])

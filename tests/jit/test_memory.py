@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import psutil
 
+import asyncflow as af
 from asyncflow.jit import memory
 from asyncflow.jit.native.compiler import counts
 from tests.jit.native import Native, random, spec
@@ -25,12 +26,12 @@ def resident():
 
 
 def test_thousands_of_shapes_compile_nothing_and_keep_nothing():
-    native, x = Native(attention, spec("b", "s", 16), threads=1), random(50, 100, 16)
-    native(x)
+    f, x = af.function(attention, threads=1).trace(spec("b", "s", 16)), random(50, 100, 16)
+    f(x)
     loaded, before = counts.loaded, resident()
     for batch in range(50, 0, -1):
         for length in range(1, 101):
-            assert native(x[:batch, :length]) is not None
+            assert f(x[:batch, :length]).shape == (batch, length, 16)
     assert counts.loaded == loaded
     assert resident() - before < 4 * 2**20
 

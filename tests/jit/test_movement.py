@@ -109,3 +109,22 @@ def test_sizes_that_overflow_are_declined():
     native = Native(stretch, spec("n"))
     native.check(random(3))
     assert native(np.zeros(2**16, np.float32)) is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_transposing_copies_at_awkward_sizes(target, dtype):
+    def swapped(x):
+        return np.concatenate([x[:, ::-1].transpose(0, 2, 1), x.transpose(0, 2, 1)], axis=2)
+
+    native = Native(swapped, spec("b", "h", "w", dtype=dtype))
+    for shape in [
+        (0, 9, 9),
+        (2, 0, 9),
+        (1, 1, 1),
+        (2, 7, 9),
+        (1, 8, 8),
+        (3, 63, 65),
+        (1, 130, 64),
+        (2, 65, 3),
+    ]:
+        native.check_between_guards(random(*shape, dtype=dtype))

@@ -31,6 +31,7 @@ def everything(x, image, indices, small):
         convolve(depthwise, random(3, 3, 24, 32), {"padding": ((1, 1), (1, 1))}),
         np.stack([np.take(x, indices, 1), np.take(x.T, indices, 0).T], -1).astype(np.int32).argmax(1),
         small.astype(np.int32) @ random(24, 9, dtype="int32"),
+        np.tanh(x).T,
         [ufunc(*[x] * ufunc.nin) for ufunc in UFUNCS],
         af.while_loop(lambda n: n % 7 != 0, lambda n: (n // 3,), (indices[0],)),
     )
@@ -58,6 +59,7 @@ def test_every_kind_of_kernel_compiles(name):
         "Machine",
         "Tiles",
         "RowKernel",
+        "TransposeKernel",
         "ProductKernel",
         "ScalarLoopKernel",
         "WinogradKernel",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import asyncflow as af
 from asyncflow import ops
 from tests.jit.native import Native, check, random, spec, spec_of
 
@@ -71,3 +72,9 @@ def test_a_long_sum_stays_accurate(shape):
 
 def test_a_square_array_does_not_confuse_rows_with_columns():
     check(lambda x: (x - x.sum(1), x - x.sum(1)[:, None], x - x.sum(0), x.T * x.max(1)), random(16, 16))
+
+
+def test_a_gradient_sums_over_the_axes_that_turn_out_to_be_broadcast():
+    native = Native(af.grad(lambda a, b: np.tanh(a * b).sum(), (0, 1)), spec("m", "n"), spec("k"))
+    for a, b in [((5, 9), 9), ((5, 1), 9), ((5, 9), 1), ((0, 9), 9)]:
+        native.check_between_guards(random(*a), random(b))

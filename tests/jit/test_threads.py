@@ -31,7 +31,9 @@ def in_new_process(body):
         f = af.function(lambda x: np.tanh(x @ x.T).sum(1), threads=3)
     """
     script = textwrap.dedent(setup) + textwrap.dedent(body)
-    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=120
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.split()
 
@@ -79,26 +81,24 @@ def test_python_threads_run_during_a_native_call():
         watcher.join()
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="reads threads from /proc")
 def test_callers_share_the_workers_which_sleep_when_idle():
-    added, idle_switches = in_new_process("""
-        def tasks():
-            return set(os.listdir("/proc/self/task"))
+    added, busy = in_new_process("""
+        import psutil
 
-        def progress(task):
-            return open(f"/proc/self/task/{task}/schedstat").read()
+        def times():
+            return {own.id: own.user_time + own.system_time for own in psutil.Process().threads()}
 
-        before = tasks()
+        before = times()
         f(x)
         callers = [threading.Thread(target=lambda: [f(x) for _ in range(20)]) for _ in range(8)]
         [caller.start() for caller in callers], [caller.join() for caller in callers]
         time.sleep(0.5)
-        workers = tasks() - before
-        asleep = {task: progress(task) for task in workers}
-        time.sleep(0.3)
-        print(len(workers), sum(progress(task) != asleep[task] for task in workers))
+        asleep = times()
+        workers = asleep.keys() - before.keys()
+        time.sleep(0.5)
+        print(len(workers), sum(times()[worker] != asleep[worker] for worker in workers))
     """)
-    assert 2 <= int(added) < max(3, usable_cores()) and idle_switches == "0"
+    assert 2 <= int(added) < max(3, usable_cores()) and busy == "0"
 
 
 def test_a_child_forked_amid_calls_can_call_and_compile():
@@ -112,6 +112,14 @@ def test_a_child_forked_amid_calls_can_call_and_compile():
             print(os.waitpid(child, 0)[1])
     """)
     assert statuses == ["0"] * 3
+
+
+def test_processes_that_fill_one_compile_cache_at_once_all_get_answers(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    script = "from asyncflow.jit.native.compiler import counts; print(f(x).sum(), counts.compiled)"
+    with ThreadPoolExecutor(3) as processes:
+        assert [total for total, _ in processes.map(in_new_process, [script] * 3)] == ["250000.0"] * 3
+    assert in_new_process(script) == ["250000.0", "0"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from asyncflow.ir import INT64, Dim, Size
 from asyncflow.jit.arena import aligned
 from asyncflow.jit.assembler import Address, Amount, Assembler, Declined, ceil_divide, larger, smaller
-from asyncflow.jit.fusion import Group
+from asyncflow.jit.fusion import MIN_COLUMNS, Group
 from asyncflow.jit.kernels.arithmetic import OPERATIONS
 from asyncflow.jit.kernels.body import ROW_SLACK
 from asyncflow.jit.kernels.products import ProductKernel
@@ -14,11 +14,12 @@ from asyncflow.jit.kernels.rows import Pieces, RowKernel
 from asyncflow.jit.kernels.scalar_loops import Carried, ScalarLoopKernel
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
 from asyncflow.jit.kernels.tiles import MAX_COLUMNS, Tiles, panel_width
+from asyncflow.jit.kernels.transposes import BLOCK, TransposeKernel
 from asyncflow.jit.memory import Packer
 from asyncflow.jit.native import compiler
 from asyncflow.jit.nodes import Literal, Node, Source
 from asyncflow.jit.target import Target
-from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, runs_of, strides_of
+from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, merged_axes, runs_of, strides_of
 
 # The work of one task of a row kernel: a few microseconds.
 TASK_WORK = 32768
@@ -163,7 +164,7 @@ class LaunchBuilder:
         product = next((node for node in self.group.nodes if node.op == "product"), None)
         if product is not None and product.method is not None:
             return product.method(self)
-        return self._rows() if product is None else self._product(product)
+        return (self._transpose() or self._rows()) if product is None else self._product(product)
 
     def code(self, recipe: compiler.Recipe) -> Argument:
         """The address of a routine that the kernel calls."""
@@ -171,7 +172,9 @@ class LaunchBuilder:
         self.site.owned.append(code)
         return self.argument(code.address)
 
-    def launching(self, recipe: compiler.Recipe, tasks: Amount, work: Amount, scratch_bytes: Amount) -> Launch:
+    def launching(
+        self, recipe: compiler.Recipe, tasks: Amount, work: Amount, scratch_bytes: Amount
+    ) -> Launch:
         return Launch(recipe, self.arguments, tasks, work, aligned(scratch_bytes))
 
     def _rows(self) -> Launch:
@@ -195,6 +198,30 @@ class LaunchBuilder:
             tasks=ceil_divide(rows, rows_per_task) * pieces,
             work=rows * row_work,
             scratch_bytes=aligned((columns + ROW_SLACK) * row_bytes) if row_bytes else 0,
+        )
+
+    def _transpose(self) -> Launch | None:
+        """The launch for a lone copy whose source and target are adjacent along different axes."""
+        node, *others = self.group.nodes
+        if others or node.op != "copy" or node.target.dtype.itemsize < 4 or node.views[0].buffer is None:
+            return None
+        source, target = merged_axes(node.views[0], node.target)
+        if source.strides.count(1) != 1 or target.strides.count(1) != 1:
+            return None
+        down, across = source.strides.index(1), target.strides.index(1)
+        sides = target.shape[down], target.shape[across]
+        if down == across or any(isinstance(side, int) and side < MIN_COLUMNS for side in sides):
+            return None
+        stack = [axis for axis in range(len(target.shape)) if axis not in (down, across)]
+        accesses = [
+            self.access(view.axes(stack), len(stack), 1)._replace(step=self.number(view.strides[axis]))
+            for view, axis in ((source, across), (target, down))
+        ]
+        parts = accesses[0], accesses[1], self.number(sides[0]), self.number(sides[1])
+        blocks = ceil_divide(self.size(sides[0]), BLOCK) * ceil_divide(self.size(sides[1]), BLOCK)
+        tasks = blocks * self.size(count_of(target.axes(stack).shape))
+        return self.launching(
+            TransposeKernel(len(self.arguments), *parts), tasks, self.size(target.count) * 4, 0
         )
 
     def _product(self, node: Node) -> Launch:

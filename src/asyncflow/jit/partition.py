@@ -17,9 +17,12 @@ _HOST_IS_SUPPORTED = (
     and platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64")
 )
 # NumPy gives the very same bits for these, and is about as fast when there is only one.
-_AS_GOOD_ALONE = frozenset(
-    ["absolute", "add", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "check", "concatenate", "divide", "ensure", "equal", "floor_divide", "greater", "greater_equal", "invert", "less", "less_equal", "logical_and", "logical_not", "logical_or", "multiply", "negative", "not_equal", "remainder", "sqrt", "square", "subtract", "take"]
-)
+_AS_GOOD_ALONE = frozenset([
+    "absolute", "add", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "check", "concatenate", "divide",
+    "ensure", "equal", "floor_divide", "greater", "greater_equal", "invert", "less", "less_equal",
+    "logical_and", "logical_not", "logical_or", "multiply", "negative", "not_equal", "remainder", "sqrt",
+    "square", "subtract", "take",
+])  # fmt: skip
 _VIEWS = frozenset(["ensure_shape", "expand_dims", "reshape", "reshape_to", "slice", "squeeze", "transpose"])
 
 
@@ -33,9 +36,8 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
     ready: dict[Value, tuple[int, bool]] = {}
     for op in ops:
         stage, after_cluster = max((ready.get(value, (-1, True)) for value in op.inputs), default=(-1, True))
-        supported = op.name != "join" and is_supported(
-            op
-        )  # Joins order effects, which needn't wait for a cluster.
+        # Joins order effects, which needn't wait for a cluster.
+        supported = op.name != "join" and is_supported(op)
         stage += supported and after_cluster
         (native if supported else others).setdefault(stage, []).append(op)
         ready.update(dict.fromkeys(op.results, (stage, not supported)))

@@ -116,6 +116,17 @@ def new_view(dtype: DType, shape: Sequence[Size], constant: Array | None = None)
     return View(Buffer(dtype, count_of(shape), constant), dtype, shape, strides_of(shape))
 
 
+def merged_axes(first: View, second: View) -> tuple[View, View]:
+    """Two views of one shape, with as few axes as the strides of both allow."""
+    axes: list[tuple[Size, Size, Size]] = []
+    for size, one, other in zip(first.shape, first.strides, second.strides):
+        if size != 1:
+            joins = axes and axes[-1][1:] == (one * size, other * size)
+            axes.append((size * axes.pop()[0] if joins else size, one, other))
+    shape, ones, others = ([axis[at] for axis in axes] for at in range(3))
+    return first.laid_out(shape, ones), second.laid_out(shape, others)
+
+
 # Symbolic arithmetic is slow, and a model has few distinct shapes.
 @lru_cache(1024)
 def count_of(shape: Shape) -> Size:

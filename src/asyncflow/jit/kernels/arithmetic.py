@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow.ir import BOOL, INT64, DType
-from asyncflow.jit.kernels import maths
+from asyncflow.jit.kernels import derived_maths, maths
 from asyncflow.jit.native.values import INT32, UINT64, Val
 
 
@@ -92,10 +92,10 @@ def cast(x: Val, dtype: DType) -> Val:
 
 _C_NAMES = {
     "arccos": "acos", "arccosh": "acosh", "arcsin": "asin", "arcsinh": "asinh", "arctan": "atan",
-    "arctan2": "atan2", "arctanh": "atanh", "power": "pow",
-    **{name: name for name in ["cbrt", "cos", "cosh", "erfc", "exp2", "expm1", "fmod", "hypot", "log10"]},
-    **{name: name for name in ["log1p", "log2", "sin", "sinh", "tan"]},
+    "arctan2": "atan2", "arctanh": "atanh",
+    **{name: name for name in ["cbrt", "erfc", "fmod", "hypot", "tan"]},
 }  # fmt: skip
+_DERIVED = ["cos", "cosh", "exp2", "log10", "log1p", "log2", "logaddexp", "power", "sin", "sinh"]
 
 OPERATIONS: dict[str, Operation] = {
     "add": Operation("biuf", _add),
@@ -122,6 +122,7 @@ OPERATIONS: dict[str, Operation] = {
     "trunc": Operation("biuf", partial(_rounded, "trunc")),
     "rint": Operation("f", partial(_rounded, "roundeven")),
     "exp": Operation("f", maths.exp, 12),
+    "expm1": Operation("f", maths.expm1, 12),
     "log": Operation("f", maths.log, 16),
     "tanh": Operation("f", maths.tanh, 12),
     "erf": Operation("f", maths.erf, 12),
@@ -146,6 +147,8 @@ OPERATIONS: dict[str, Operation] = {
     "left_shift": Operation("iu", lambda x, count: _too_far(x, count).choose(0, x << count)),
     "right_shift": Operation("iu", _right_shift),
     "where": Operation("biuf", Val.choose),
+    **dict.fromkeys(["deg2rad", "radians"], Operation("f", lambda x: x * (math.pi / 180))),
+    **{name: Operation("f", getattr(derived_maths, name), 40) for name in _DERIVED},
     **{name: Operation("f", partial(maths.from_c_library, c_name), 100) for name, c_name in _C_NAMES.items()},
 }
 

@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh` and `erf` for vectors. A lane's result doesn't depend on the vector's width.
+"""`exp`, `expm1`, `log`, `tanh` and `erf` for vectors. A lane's result doesn't depend on the vector's width.
 
 The float32 coefficients are minimax fits for relative error; the float64 ones are Taylor series.
 """
@@ -31,7 +31,7 @@ _ERF = (
 )
 
 
-def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.times_plus(x, coefficient)
@@ -61,7 +61,15 @@ def exp(x: Val) -> Val:
     # 2ⁿ in two factors, so that results overflow and become subnormal just where they should.
     half = exponent >> 1
     first, second = ((part << fraction).viewed(x.dtype) for part in (half, exponent - half))
-    return _polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]]) * first * second
+    return polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]]) * first * second
+
+
+def expm1(x: Val) -> Val:
+    _, fraction, bias = _layout(x)
+    r, exponent = _reduce_exponent(x.at_least(-50).at_most((bias + 1.4) * math.log(2)), bias - 1)
+    half_scale = (exponent << fraction).viewed(x.dtype)  # 2ⁿ itself may overflow where the result doesn't.
+    grown = (r * r).times_plus(polynomial(r, _EXP[x.dtype.itemsize]), r)
+    return (x.intrinsic("fabs") < 2.0**-60).choose(x, half_scale.times_plus(grown, half_scale - 0.5) * 2)
 
 
 def log(x: Val) -> Val:
@@ -78,7 +86,7 @@ def log(x: Val) -> Val:
     # log(1 + f) = 2 atanh(s) = f - s (f - rest).
     s = f / (f + 2)
     terms = 4 if x.dtype == FLOAT32 else 10
-    rest = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(terms)])
+    rest = s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(terms)])
     high, low = _LN2[x.dtype.itemsize]
     result = n.times_plus(high, f - s.times_plus(f - rest, n * -low))
     special = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
@@ -89,18 +97,15 @@ def _odd_rational(x: Val, above: Sequence[float], below: Sequence[float], limit:
     """A function that levels off at ±1, which it reaches exactly and never passes."""
     size = x.intrinsic("fabs")
     square = size * size
-    ratio = size * _polynomial(square, above) / _polynomial(square, below)
+    ratio = size * polynomial(square, above) / polynomial(square, below)
     return (size >= limit).choose(1, ratio.at_most(1)).intrinsic("copysign", x)
 
 
 def tanh(x: Val) -> Val:
     if x.dtype == FLOAT32:
         return _odd_rational(x, *_TANH)
-    _, fraction, bias = _layout(x)
-    r, exponent = _reduce_exponent(x.intrinsic("fabs").at_most(20) * 2, bias)
-    scale = (exponent << fraction).viewed(x.dtype)
-    expm1 = scale.times_plus((r * r).times_plus(_polynomial(r, _EXP[8]), r), scale - 1)
-    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+    grown = expm1(x.intrinsic("fabs").at_most(20) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
 def erf(x: Val) -> Val:

@@ -10,6 +10,7 @@ from asyncflow.ir import INT64
 from asyncflow.jit.kernels.body import Arguments, Body, Span, last_span
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term
 from asyncflow.jit.kernels.tiles import MAX_COLUMNS, panel_width
+from asyncflow.jit.kernels.transposes import transposed
 from asyncflow.jit.native.emit import ENTRY, Module
 from asyncflow.jit.native.values import Pointer, Val
 
@@ -118,7 +119,7 @@ class ProductKernel(NamedTuple):
                     with f.loop(0, square, lanes) as k:
                         corner = source + ((column + side) * arguments[step] + k)
                         lines = [(corner + arguments[step] * lane).load(lanes) for lane in range(lanes)]
-                        for at, line in enumerate(_transposed(lines)):
+                        for at, line in enumerate(transposed(lines)):
                             (panels + ((column - first) * depth + (k + at) * width + side)).store(line)
                 with f.loop(square, depth) as k:
                     copy(Span(column, width), k)
@@ -127,16 +128,3 @@ class ProductKernel(NamedTuple):
                 copy(Span(column, width), k)
         with f.when(whole < last), f.loop(0, depth) as k:
             copy(last_span(whole, last - whole, width), k)
-
-
-def _transposed(lines: list[Val]) -> list[Val]:
-    """Swaps the off-diagonal blocks of a square, for each size of block."""
-    lanes, block = len(lines), 1
-    while block < lanes:
-        low = [lane + (lanes - block) * bool(lane & block) for lane in range(lanes)]
-        high = [pick + block for pick in low]
-        lines = [
-            lines[at & ~block].shuffle(high if at & block else low, lines[at | block]) for at in range(lanes)
-        ]
-        block *= 2
-    return lines

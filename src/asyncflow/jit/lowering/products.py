@@ -32,6 +32,10 @@ def _matmul(lowering: Lowering, op: Op) -> View:
     columns = b.axes([*range(rank - 2), rank - 1, rank - 2])
     if b.shape[-1] == 1:
         return reduced(lowering, lowering.apply("multiply", a.dtype, a, columns), "add", [rank - 1])
+    if a.shape[-2] == 1 and b.strides[-2] == 1 and b.buffer is not None and b.buffer.constant is None:
+        # One row doesn't repay transposing the other matrix into panels.
+        sums = reduced(lowering, lowering.apply("multiply", a.dtype, columns, a), "add", [rank - 1])
+        return sums.axes([*range(rank - 2), rank - 1, rank - 2])
     if fits_pairs(a, b, depth):
         pairs = as_pairs(lowering.copied(lowering.cast(a, INT16)))
         pairs = lowering.broadcast(pairs, (*stack, *pairs.shape[-2:]))

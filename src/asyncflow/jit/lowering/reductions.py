@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 
-from asyncflow.ir import BOOL, INT64, Op
+from asyncflow.ir import BOOL, INT64, Op, Size
+from asyncflow.jit.assembler import Declined
 from asyncflow.jit.lowering.context import Lowering, rule, scalar
+from asyncflow.jit.native.values import INT32
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.views import View, count_of, new_view
-from asyncflow.ops.rules import axes_of
+from asyncflow.ops.rules import axes_of, contents
 
 _COMBINE = {
     "reduce_sum": "add",
@@ -75,5 +77,29 @@ def _search(lowering: Lowering, op: Op) -> View:
     if x.dtype.kind == "f":
         found = lowering.apply("logical_or", BOOL, found, lowering.apply("isnan", BOOL, x))
     positions = View(None, INT64, x.shape, tuple(int(at == axis) for at in range(len(x.shape))))
-    candidates = lowering.apply("where", INT64, found, positions, scalar(2**62, INT64))
-    return _without(reduced(lowering, candidates, "minimum", [axis]), [axis], op.attributes["keepdims"])
+    # Vectors of int64 have no minimum before AVX-512.
+    lowering.assembler.require_at_most(x.shape[axis], 2**31 - 1)
+    candidates = lowering.apply(
+        "where", INT32, found, lowering.cast(positions, INT32), scalar(2**31 - 1, INT32)
+    )
+    first = lowering.cast(reduced(lowering, candidates, "minimum", [axis]), INT64)
+    return _without(first, [axis], op.attributes["keepdims"])
+
+
+def _wanted_shape(op: Op) -> list[Size] | None:
+    sizes = contents(op.operands[1])
+    return None if sizes is None or None in list(sizes.flat) else list(sizes.flat)
+
+
+@rule("sum_to", accepts=lambda op: _wanted_shape(op) is not None and op.result.dtype != BOOL)
+def _sum_to(lowering: Lowering, op: Op) -> View:
+    """Supposes, as broadcasting does, that a size known only at run time wasn't stretched."""
+    x, wanted = lowering.view(op.operands[0]), _wanted_shape(op)
+    if wanted is None:
+        raise Declined("a size depends on data")
+    padded = [1] * (len(x.shape) - len(wanted)) + wanted
+    for have, want in zip(x.shape, padded):
+        if want != 1:
+            lowering.assembler.require_equal(have, want)
+    total = reduced(lowering, x, "add", [axis for axis, want in enumerate(padded) if want == 1])
+    return total.axes(range(len(padded) - len(wanted), len(padded)))

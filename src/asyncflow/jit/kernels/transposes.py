@@ -1,0 +1,57 @@
+"""The kernel for a copy that swaps two axes. It moves squares, so that it reads and writes whole vectors."""
+
+from typing import NamedTuple
+
+from asyncflow.jit.kernels.body import Arguments
+from asyncflow.jit.kernels.terms import Access, Number
+from asyncflow.jit.native.emit import ENTRY, Module
+from asyncflow.jit.native.values import Val
+
+# A task is a block with this many elements on a side, of one matrix of a stack.
+BLOCK = 64
+SQUARE_BYTES = 32
+
+
+class TransposeKernel(NamedTuple):
+    """The accesses' rows are the matrices. Each one's step is the stride along the axis that isn't 1."""
+
+    arguments: int
+    source: Access  # Adjacent along the target's height.
+    target: Access
+    height: Number
+    width: Number
+
+    def emit(self, module: Module) -> None:
+        f = module.function(ENTRY, 3)
+        arguments, task = Arguments(f, self.arguments), f.parameters[1]
+        height, width = arguments[self.height], arguments[self.width]
+        down, across = (height + (BLOCK - 1)) // BLOCK, (width + (BLOCK - 1)) // BLOCK
+        top, left, matrix = task % down * BLOCK, task // down % across * BLOCK, task // down // across
+        bottom, right = (top + BLOCK).at_most(height), (left + BLOCK).at_most(width)
+        source, target = arguments.pointer(self.source, matrix), arguments.pointer(self.target, matrix)
+        source_step, target_step = arguments[self.source.step], arguments[self.target.step]
+        side = min(SQUARE_BYTES, f.target.vector_bytes) // self.source.dtype.itemsize
+        whole_bottom, whole_right = bottom & -side, right & -side
+
+        with f.loop(top, whole_bottom, side) as row, f.loop(left, whole_right, side) as column:
+            lines = [(source + ((column + at) * source_step + row)).load(side) for at in range(side)]
+            for at, line in enumerate(transposed(lines)):
+                (target + ((row + at) * target_step + column)).store(line)
+        with (
+            f.loop(top, bottom) as row,
+            f.loop((row < whole_bottom).choose(whole_right, left), right) as column,
+        ):
+            target[row * target_step + column] = source[column * source_step + row]
+
+
+def transposed(lines: list[Val]) -> list[Val]:
+    """Swaps the off-diagonal blocks of a square, for each size of block."""
+    lanes, block = len(lines), 1
+    while block < lanes:
+        low = [lane + (lanes - block) * bool(lane & block) for lane in range(lanes)]
+        high = [pick + block for pick in low]
+        lines = [
+            lines[at & ~block].shuffle(high if at & block else low, lines[at | block]) for at in range(lanes)
+        ]
+        block *= 2
+    return lines
