@@ -80,11 +80,11 @@ def assert_agrees(model, *calls, rtol=1e-4, atol=1e-5, jit=False):
     ours, theirs = onnx_backend.prepare(model, jit=jit), session_of(model)
     for inputs in calls:
         assert_matches(
-            list(ours.run(inputs)), [_as_matrix(output) for output in theirs.run(None, inputs)], rtol, atol
+            list(ours.run(inputs)), [as_matrix(output) for output in theirs.run(None, inputs)], rtol, atol
         )
 
 
-def _as_matrix(output):
+def as_matrix(output):
     """ZipMap's dicts, as the matrix that we give."""
     is_zipped = isinstance(output, list) and output and isinstance(output[0], dict)
     return np.array([list(row.values()) for row in output], np.float32) if is_zipped else output

@@ -90,6 +90,10 @@ CASES = [
         classifier([0, 1, 2, 2, 0, 1], SHARES, classlabels_strings=[*"abc"], post_transform=kind)
         for kind in TRANSFORMS
     ),
+    ml(
+        "TreeEnsembleRegressor", EDGES, n_targets=1,
+        **{name: column * (2 if "target" in name else 1) for name, column in trees("target", [0] * 6, SHARES).items()},
+    ),
     classifier([0] * 6, SHARES, classlabels_int64s=[0, 1]),
     classifier([0] * 6, SHARES, classlabels_strings=["no", "yes"]),
     classifier([0] * 6, numbers(6), classlabels_int64s=[0, 1], post_transform="LOGISTIC"),

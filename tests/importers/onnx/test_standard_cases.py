@@ -7,12 +7,16 @@ import pytest
 
 import asyncflow as af
 from asyncflow import onnx_backend
-from tests.importers.onnx import standard_cases
+from tests.importers.onnx import op_table, standard_cases
 from tests.importers.onnx.standard_cases import RANDOM, REFUSED, assert_matches, node_cases, plain
 
 # Making the cases takes seconds, so tests are named for a share of them and collect without it.
 SHARES = 8
-pytestmark = pytest.mark.parametrize("share", range(SHARES))
+
+
+@pytest.fixture(params=range(SHARES))
+def share(request):
+    return request.param
 
 
 def assert_all_pass(share, run, may_refuse=()):
@@ -49,6 +53,10 @@ def test_through_load_save_and_load_again(share, tmp_path):
         return [outputs[value.name] for value in model.graph.output]
 
     assert_all_pass(share, run)
+
+
+def test_the_table_in_the_docs_is_current():
+    assert op_table.PAGE.read_text("utf-8") == op_table.current_page(), op_table.__doc__
 
 
 @pytest.mark.slow

@@ -1,7 +1,4 @@
-"""Exports pretrained models with PyTorch: `python export_pretrained.py NAME OUT.onnx`.
-
-It needs torch, transformers and onnxscript, but not asyncflow, so it may run in another environment.
-"""
+"""Exports pretrained models with PyTorch: `python export_pretrained.py NAME OUT.onnx`."""
 
 import sys
 

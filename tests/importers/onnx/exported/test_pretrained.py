@@ -1,6 +1,6 @@
 """Full-size pretrained models agree with ONNX Runtime.
 
-Three are exported with PyTorch, by the interpreter that EXPORT_PYTHON names (by default this one), and cached.
+Three are exported with PyTorch, each in a process of its own, and cached.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 import asyncflow as af
 from tests.importers.onnx.peer import session_of
@@ -27,7 +27,7 @@ def exported(name):
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         script = Path(__file__).with_name("export_pretrained.py")
-        subprocess.run([os.environ.get("EXPORT_PYTHON", sys.executable), script, name, path], check=True)
+        subprocess.run([sys.executable, script, name, path], check=True)
     return path
 
 
@@ -46,13 +46,10 @@ def assert_close(got, want, tolerance):
 
 
 def sentences():
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    rows = [
-        tokenizer.encode(text).ids[:16]
-        for text in ("The cat sat on the mat.", "Shares fell sharply on Monday.")
-    ]
-    ids = np.array([row + [0] * (16 - len(row)) for row in rows])
-    return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": ids * 0}
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=file, pad_token="[PAD]")
+    texts = ["The cat sat on the mat.", "Shares fell sharply on Monday, after a week of gains."]
+    return dict(tokenizer(texts, padding=True, return_token_type_ids=True, return_tensors="np"))
 
 
 def test_minilm(jit):

@@ -251,8 +251,9 @@ OPERATORS = {
 MODELS = {
     **{
         f"cnn_opset_{opset}": exported(apply, images, classic_cnn, opset=opset)
-        for opset in (7, 9, 10, 11, 13, 20)
+        for opset in (9, 10, 11, 13, 20)
     },
+    "cnn_opset_7": exported(apply, images, plain_cnn, opset=7),
     "cnn_dynamo": exported(apply, images, classic_cnn, opset=23, dynamo=True),
     "resampling": exported(resampling, images, opset=20),
     "resampling_dynamo": exported(resampling, images, opset=20, dynamo=True),

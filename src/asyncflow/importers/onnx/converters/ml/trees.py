@@ -63,7 +63,11 @@ def regressor(
     post_transform: str = "NONE",
     **attributes: Any,
 ) -> Any:
-    totals = _aggregated(*_numbered_forest(attributes, "target"), x, n_targets, aggregate_function)
+    forest, roots = _numbered_forest(attributes, "target")
+    if n_targets == 1:
+        # scikit-learn's converter repeats a leaf's weight for each class, and ONNX Runtime reads the first.
+        forest.weights.update({leaf: weights[:1] for leaf, weights in forest.weights.items()})
+    totals = _aggregated(forest, roots, x, n_targets, aggregate_function)
     return astype(scores.transformed(_with_base(totals, attributes), post_transform), np.float32)
 
 
