@@ -1,6 +1,10 @@
 """An async dataflow runtime for tensor programs."""
 
+from asyncflow.backends.driver import DeviceArray
+from asyncflow.backends.interface import Device, Stream
+from asyncflow.backends.names import devices
 from asyncflow.errors import Error, FormatError, OpError, SignatureError, TraceError, UnsupportedError
+from asyncflow.frontend import random
 from asyncflow.frontend.composites import composite, replace_composite
 from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
@@ -8,6 +12,8 @@ from asyncflow.frontend.function import Function
 from asyncflow.frontend.gradients import custom_gradient, grad, stop_gradient, value_and_grad
 from asyncflow.frontend.kernels import op
 from asyncflow.frontend.module import Module
+from asyncflow.frontend.placing import device
+from asyncflow.frontend.replicas import all_gather, all_reduce, replicate
 from asyncflow.frontend.spec import Spec
 from asyncflow.frontend.state import Table, Variable
 from asyncflow.frontend.traced_function import function
@@ -17,6 +23,8 @@ from asyncflow.runtime.profiling import profile
 __version__ = "0.1.0"
 
 __all__ = [
+    "Device",
+    "DeviceArray",
     "Error",
     "FormatError",
     "Function",
@@ -24,24 +32,31 @@ __all__ = [
     "OpError",
     "SignatureError",
     "Spec",
+    "Stream",
     "Table",
     "TraceError",
     "UnsupportedError",
     "Variable",
     "after",
+    "all_gather",
+    "all_reduce",
     "check",
     "composite",
     "cond",
     "constant",
     "custom_gradient",
+    "device",
+    "devices",
     "function",
     "grad",
     "load",
     "map",
     "op",
     "profile",
+    "random",
     "recover",
     "replace_composite",
+    "replicate",
     "save",
     "stop_gradient",
     "switch",

@@ -125,12 +125,12 @@ def begin_write(target: Any) -> None:
     if is_scalar(target):
         raise trace_error("a scalar can't be written to; make it an array with np.array(...)")
     root, step = target.root, target
+    if root.refusal is not None:
+        raise trace_error(root.refusal)
     while step.alias is not None:
         if isinstance(step.alias.write, str):
             raise trace_error(f"{step.alias.write}; write to a .copy() of it")
         step = step.alias.parent
-    if root.refusal is not None:
-        raise trace_error(root.refusal)
     tracing = current_tracing()
     if tracing is not None and any(owner.home is not tracing for owner in root.rivals or [root]):
         raise trace_error(

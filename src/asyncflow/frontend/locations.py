@@ -2,9 +2,11 @@
 
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from types import FrameType
 
 import numpy as np
@@ -12,7 +14,12 @@ import numpy as np
 from asyncflow.errors import Location, TraceError
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), np.__file__))
+STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
+# The global that marks a frame as running a rebound copy of a function; and whether that is the user's.
+REBOUND = "__asyncflow_is_users__"
+
 _LOCATION: ContextVar[Location | None] = ContextVar("location", default=None)
+_RAISED: ContextVar[list[TraceError] | None] = ContextVar("raised", default=None)
 
 
 @contextmanager
@@ -30,11 +37,58 @@ def current_location() -> Location | None:
     if (location := _LOCATION.get()) is not None:
         return location
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+    while frame is not None and (frame.f_code.co_filename.startswith(LIBRARY_FOLDERS) or _is_borrowed(frame)):
         frame = frame.f_back
     return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
 
 
+def _is_borrowed(frame: FrameType) -> bool:
+    return not frame.f_globals.get(REBOUND, not is_standard(frame.f_code.co_filename))
+
+
+def is_installed(file: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(file.split(os.sep)))
+
+
+@lru_cache(maxsize=4096)
+def is_standard(file: str) -> bool:
+    return file.startswith(STANDARD_LIBRARY) and not is_installed(file)
+
+
 def trace_error(message: str, kind: type[TraceError] = TraceError) -> TraceError:
     location = current_location()
-    return kind(f"{location}: {message}" if location else message)
+    error = kind(f"{location}: {message}" if location else message)
+    if (raised := _RAISED.get()) is not None:
+        raised.append(error)
+    return error
+
+
+@contextmanager
+def uncatchable_errors() -> Iterator[None]:
+    """Raises again a TraceError that traced code catches: with NumPy, its `except` would not have run."""
+    raised: list[TraceError] = []
+    outer = _RAISED.get()
+    token = _RAISED.set(raised)
+    try:
+        yield
+    except TraceError as error:
+        if outer is not None:
+            outer.append(error)
+        raise
+    except Exception as error:
+        # NumPy and other libraries replace the tracer's own complaint with one that doesn't help.
+        if isinstance(error.__cause__, TraceError):
+            raise error.__cause__ from None
+        _raise_if_caught(raised)
+        raise
+    else:
+        _raise_if_caught(raised)
+    finally:
+        _RAISED.reset(token)
+
+
+def _raise_if_caught(raised: list[TraceError]) -> None:
+    for error in raised:
+        # A traceback begins at the frame that caught it.
+        if error.__traceback__ is not None and REBOUND in error.__traceback__.tb_frame.f_globals:
+            raise error from None

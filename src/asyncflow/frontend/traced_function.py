@@ -7,28 +7,36 @@ import inspect
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.errors import SignatureError, TraceError
-from asyncflow.frontend import signatures, trees
+from asyncflow.errors import Location, SignatureError, TraceError
+from asyncflow.frontend import signatures, surprises, trees
 from asyncflow.frontend.function import Compiled, Function, best_fit
-from asyncflow.frontend.rebinding import rebinding, rebound
+from asyncflow.frontend.generalising import attempts, generalised
+from asyncflow.frontend.locations import located, uncatchable_errors
+from asyncflow.frontend.rebinding import Session, original, rebinding, rebound
+from asyncflow.frontend.size_guards import Guards, guarded_by
 from asyncflow.frontend.spec import Spec, type_of_spec
-from asyncflow.frontend.tracer import Tracer, is_weak, type_of, weakened
+from asyncflow.frontend.tracer import Tracer, is_weak, weakened
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
-from asyncflow.ir import Dim, Fixed, Graph, Parameter, Signature, Size, TensorType, Trace, Tree, Type, dims
+from asyncflow.ir import Fixed, Graph, Node, Parameter, Signature, TensorType, Trace, Tree, Type
 from asyncflow.ir.dtypes import frozen
-from asyncflow.ir.types import loosened, substituted
+from asyncflow.ir.types import loosened
 from asyncflow.runtime import Options
 from asyncflow.runtime.values import AsyncValue
 
 # Traces that calls caused, beyond which the oldest is dropped. Registered traces are always kept.
 MAX_AUTOMATIC_TRACES = 32
+# Sizes that take the other side of a test get exact traces, until there have been this many.
+MAX_EXCEPTIONAL_SIZES = 4
+
+# Stands for a default such as `np.float32` or `np.tanh`, which a file couldn't hold.
+_OMITTED = Fixed("<default>")
 
 _METHODS = "_asyncflow_methods"
 T = TypeVar("T")
@@ -50,6 +58,14 @@ class Arguments:
     @property
     def structure(self) -> tuple[Tree, ...]:
         return tuple(parameter.tree for parameter in self.parameters)
+
+
+class Guarded(Compiled):
+    """A trace that is only for sizes that pass its tests."""
+
+    def __init__(self, trace: Trace, options: Options, guards: Guards) -> None:
+        super().__init__(trace, options)
+        self.guards = guards
 
 
 class TracedFunction(Function):
@@ -125,11 +141,14 @@ class TracedFunction(Function):
 
     def _existing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]] | None:
         """Only a registered trace converts its arguments: the others must give what NumPy would."""
-        fitted, _ = best_fit(self._compiled, args, kwargs, exact=True)
-        if fitted is None:
-            registered = [compiled for compiled in self._compiled if compiled not in self._automatic]
-            fitted, _ = best_fit(registered, args, kwargs, exact=False)
-        return fitted
+        candidates = self._compiled
+        while (fitted := best_fit(candidates, args, kwargs, exact=True)[0]) is not None:
+            compiled, arguments = fitted
+            if not isinstance(compiled, Guarded) or compiled.guards.hold_for(arguments):
+                return fitted
+            candidates = [other for other in candidates if other is not compiled]
+        registered = [compiled for compiled in self._compiled if compiled not in self._automatic]
+        return best_fit(registered, args, kwargs, exact=False)[0]
 
     def _with_defaults(
         self, trace: Callable[[Arguments], T], args: Sequence[Any], kwargs: dict[str, Any]
@@ -151,21 +170,68 @@ class TracedFunction(Function):
         types = [_leaf_type(leaf) for leaf in arguments.leaves]
         general = types
         for compiled in self._automatic:
-            if tuple(parameter.tree for parameter in compiled.trace.parameters) == arguments.structure:
-                general = _generalised(general, [value.type for value in compiled.trace.graph.parameters])
-        for attempt in _attempts(general, types):
-            key = arguments.structure, tuple(attempt)
-            if key not in self._too_general:
+            if _structure(compiled) == arguments.structure:
+                general = generalised(general, _types(compiled))
+        for attempt in attempts(general, types):
+            guards = Guards(attempt, arguments.leaves)
+            # Sizes of 0 and 1 tend to be the special cases, so no answer is taken from them.
+            typical = all(isinstance(size, int) and size > 1 for size in guards.example.values())
+            key = arguments.structure, tuple(attempt), typical
+            if key not in self._too_general and not self._has_guarded(arguments, attempt):
                 try:
-                    return self._compile(arguments, attempt)
+                    return self._compile(arguments, attempt, guards if typical else None)
                 except Exception:
-                    # It needs a size as a Python int, as `range(len(x))` does; or it fails again below.
+                    # It needs a size as a Python int, as `for row in x` does; or it fails again below.
                     self._too_general.append(key)
         return self._compile(arguments, types)
 
-    def _compile(self, arguments: Arguments, types: Sequence[Type]) -> Compiled:
-        graph, results, _ = self._run(Tracing(self.__name__), arguments, types)
-        return Compiled(Trace(graph, arguments.parameters, results), self._options)
+    def _has_guarded(self, arguments: Arguments, types: Sequence[Type]) -> bool:
+        """Whether to trace for exact sizes, as a file can't choose between traces of the same types."""
+        similar = [compiled for compiled in self._automatic if _structure(compiled) == arguments.structure]
+        rivals = [
+            at
+            for at, compiled in enumerate(similar)
+            if isinstance(compiled, Guarded) and _types(compiled) == list(types)
+        ]
+        return bool(rivals) and len(similar) - rivals[-1] <= MAX_EXCEPTIONAL_SIZES
+
+    def _compile(self, arguments: Arguments, types: Sequence[Type], guards: Guards | None = None) -> Compiled:
+        with rebinding(self._python) as session, guarded_by(guards):
+            graph, results, _ = self._run(Tracing(self.__name__), arguments, types)
+        with located(self._definition()):
+            surprises.refuse_placeholders(graph, results)
+        if session.doubts and current_tracing() is None:
+            self._rehearse(graph, session, arguments, types, guards and Guards(types, arguments.leaves))
+        trace = Trace(graph, arguments.parameters, results)
+        return (
+            Guarded(trace, self._options, guards)
+            if guards and guards.answers
+            else Compiled(trace, self._options)
+        )
+
+    def _definition(self) -> Location | None:
+        code = getattr(inspect.unwrap(self._python), "__code__", None)
+        return None if code is None else Location(code.co_filename, code.co_firstlineno)
+
+    def _rehearse(
+        self, graph: Graph, first: Session, arguments: Arguments, types: Sequence[Type], guards: Guards | None
+    ) -> None:
+        """Runs the Python once more, to see that a second call would do the same as the first."""
+        cause = None
+        try:
+            with rebinding(self._python, is_rehearsal=True), guarded_by(guards):
+                again = self._run(Tracing(self.__name__), arguments, types)[0]
+            if surprises.same_computation(graph, again):
+                return
+        except Exception as error:
+            cause = error
+        first.undo.close()
+        with located(self._definition()):
+            raise trace_error(
+                f"'{self.__name__}' {' and '.join(dict.fromkeys(first.doubts))}, and so does something else "
+                "on its next call; but Python runs only while tracing. Keep state in an af.Variable, "
+                "pass it in and return it, or use af.random"
+            ) from cause
 
     def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self._with_defaults(self._record_call, args, kwargs)
@@ -185,23 +251,27 @@ class TracedFunction(Function):
     ) -> tuple[Graph, Tree, list[bool]]:
         """Runs the Python function on tracers. Returns its graph, its results' form, and which are weak."""
         try:
-            with tracing.active(), rebinding(self._python):
+            with tracing.active(), rebinding(self._python) as session, uncatchable_errors():
+                reached = len(session.codes)
                 tracers = iter([_parameter(tracing, t, leaf) for t, leaf in zip(types, arguments.leaves)])
                 bound = self._signature.bind_partial()
-                for name, tree in ((parameter.name, parameter.tree) for parameter in arguments.parameters):
-                    value = trees.unflatten(tree, tracers)
-                    bound.arguments[name] = rebound(value) if isinstance(tree, Fixed) else value
+                for parameter in arguments.parameters:
+                    value = trees.unflatten(_with_classes(parameter.tree, rebound), tracers)
+                    if parameter.tree == _OMITTED:
+                        value = self._signature.parameters[parameter.name].default
+                    bound.arguments[parameter.name] = (
+                        rebound(value) if type(parameter.tree) is Fixed else value
+                    )
                 leaves, tree = trees.split(rebound(self._python)(*bound.args, **bound.kwargs))
+                flags = any(type(leaf) is bool for leaf in arguments.leaves)
+                surprises.refuse_identity_tests(session.codes[reached:], flags)
                 try:
-                    return tracing.finish(leaves), tree, [is_weak(leaf) for leaf in leaves]
+                    graph = tracing.finish(leaves)
                 except TypeError as error:
                     wanted = "arrays and numbers, in tuples, lists and dicts"
                     raise trace_error(f"'{self.__name__}' must return {wanted}: {error}") from None
-        except (TypeError, ValueError, IndexError) as error:
-            # NumPy replaces the tracer's own complaint with one that doesn't help.
-            if isinstance(error.__cause__, TraceError) and not isinstance(error, TraceError):
-                raise error.__cause__ from None
-            raise
+                outermost = tracing.parent is None
+                return graph, _with_classes(tree, original) if outermost else tree, list(map(is_weak, leaves))
         finally:
             tracing.finished = True
 
@@ -218,6 +288,7 @@ class TracedFunction(Function):
             fixed = name in self._static or _is_option(declared, value, fix_defaults and name in omitted)
             try:
                 tree = Fixed(_hashable(value)) if fixed else trees.flatten(value, own)
+                tree = _OMITTED if fixed and name in omitted and callable(value) else tree
                 for leaf in own:
                     _leaf_type(leaf)
             except (TypeError, ValueError, OverflowError) as error:
@@ -242,6 +313,22 @@ class _Methods:
         return _Methods, ()
 
 
+def _structure(compiled: Compiled) -> tuple[Tree, ...]:
+    return tuple(parameter.tree for parameter in compiled.trace.parameters)
+
+
+def _types(compiled: Compiled) -> list[Type]:
+    return [value.type for value in compiled.trace.graph.parameters]
+
+
+def _with_classes(tree: Tree, change: Callable[[Any], Any]) -> Tree:
+    """Swaps the classes of named tuples for their stand-ins, or back."""
+    if not isinstance(tree, Node):
+        return tree
+    children = tuple(_with_classes(child, change) for child in tree.children)
+    return replace(tree, children=children, factory=change(tree.factory))
+
+
 def _is_option(declared: inspect.Parameter, value: Any, numbers_too: bool) -> bool:
     """Whether an argument's default shows it to be a setting, such as a mode or a dtype, and not data."""
     if declared.default is declared.empty:
@@ -258,21 +345,6 @@ def _parameter(tracing: Tracing, type: Type, leaf: Any) -> Tracer:
     return tracer
 
 
-def _attempts(general: list[Type], exact: list[Type]) -> Iterator[list[Type]]:
-    """Types to trace for: with every varying size symbolic, then with all but one, then with only one."""
-    pairs = [
-        (a.shape or (), b.shape or ())
-        for a, b in zip(general, exact)
-        if isinstance(a, TensorType) and isinstance(b, TensorType)
-    ]
-    given = {a: b for shapes in pairs for a, b in zip(*shapes) if isinstance(a, Dim) and a != b}
-    everything = set(given)
-    for free in (everything, *(everything - {size} for size in given), *({size} for size in given)):
-        if free:
-            bindings = {size: size if size in free else value for size, value in given.items()}
-            yield [substituted(type, bindings) for type in general]
-
-
 def _hashable(value: Any) -> Any:
     hash(value)
     return value
@@ -282,6 +354,8 @@ def _default(declared: inspect.Parameter, tree: Tree, leaves: list[Any]) -> Any:
     """The parameter's default as arrays, if a call that leaves it out can use this trace."""
     if declared.default is declared.empty:
         return None
+    if tree == _OMITTED:
+        return ()
     if isinstance(tree, Fixed):
         return () if type(declared.default) is type(tree.value) and Fixed(declared.default) == tree else None
     defaults: list[Any] = []
@@ -298,31 +372,10 @@ def _leaf_type(leaf: Any) -> Type:
         return type_of_spec(leaf)
     if isinstance(leaf, AsyncValue):
         return loosened(leaf.type)
-    return leaf.type if isinstance(leaf, Tracer) else type_of(signatures.as_argument(leaf))
-
-
-def _generalised(types: list[Type], earlier: list[Type]) -> list[Type]:
-    """`types`, with a symbol wherever `earlier` differs. Sizes that moved together share one."""
-    symbols: dict[tuple[Size, Size], Dim] = {}
-    result: list[Type] = []
-    for new, old in zip(types, earlier):
-        if not (isinstance(new, TensorType) and isinstance(old, TensorType)):
-            return types
-        if (
-            new.dtype != old.dtype
-            or new.shape is None
-            or old.shape is None
-            or len(new.shape) != len(old.shape)
-        ):
-            return types
-        shape = (
-            a
-            if a == b and isinstance(a, int)
-            else symbols.setdefault((a, b), dims.symbol(f"n{len(symbols)}"))
-            for a, b in zip(new.shape, old.shape)
-        )
-        result.append(TensorType(tuple(shape), new.dtype))
-    return result
+    if isinstance(leaf, Tracer):
+        return leaf.type
+    array = signatures.as_argument(leaf)
+    return TensorType(array.shape, array.dtype)
 
 
 @overload
@@ -337,12 +390,13 @@ def function(  # type: ignore[misc]
     device: str = "cpu",
     threads: int | None = None,
     jit: bool = True,
+    keep_on_device: bool = False,
 ) -> Any:
     """Compiles a NumPy function, tracing it on its first call.
 
     `static` names the arguments that are compile-time constants. Closed-over arrays are frozen when traced.
     """
-    options = Options(device, threads, jit)
+    options = Options(device, threads, jit, keep_on_device)
     if python is None:
         return lambda python: TracedFunction(python, static, options)
     return TracedFunction(python, static, options)

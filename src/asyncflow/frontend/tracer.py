@@ -7,13 +7,14 @@ tracer holds a real array instead, and NumPy itself computes with it until it me
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from asyncflow.errors import TraceError
-from asyncflow.frontend.locations import trace_error
+from asyncflow.frontend.locations import REBOUND, trace_error
 from asyncflow.ir import Array, DType, TensorType, Type, Value
 from asyncflow.ir.dtypes import as_array, as_dtype
 from asyncflow.ops.registry import RECORDER, constant_value
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 
+# How a value without contents begins as text.
+PLACEHOLDER = "<traced "
 _NO_VALUE = "has no value until the function runs"
 _STATIC = "If it comes from an argument that is an option, name that in @af.function(static=...)"
 
@@ -184,16 +187,29 @@ class Tracer:
     def nbytes(self) -> Any:
         return self.size * self.itemsize
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`match` and `singledispatchmethod` go by this, so they are told what it stands for."""
+        scope = sys._getframe(1).f_globals
+        return python_class(self) if REBOUND in scope or scope.get("__name__") == "functools" else Tracer
+
+    def _reassign(self, value: Any) -> None:
+        raise trace_error("a traced array keeps its shape and dtype. Use `x = x.reshape(...)` or .view(...)")
+
+    shape, dtype = shape.setter(_reassign), dtype.setter(_reassign)  # type: ignore[attr-defined]
     T = property(_method("transpose"))
     mT = property(lambda self: self.swapaxes(-1, -2))
     flat = property(_method("<flat>"), lambda self, value: self.flat.__setitem__(slice(None), value))
+    strides = property(_method("<strides>"))
     real = property(_method("<real>"), lambda self, value: self.real.__setitem__(..., value))
     imag = property(_method("<imag>"), lambda self, value: self.imag.__setitem__(..., value))
 
     def __getattr__(self, name: str) -> Any:
         if name in METHODS:
             return METHODS[name].__get__(self)
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if not name.startswith("_") and self.dtype.hasobject and hasattr(str, name):
+            raise trace_error(f"a traced string has no .{name}; use np.strings", MissingAttribute)
+        if name.startswith("_") or not (hasattr(np.ndarray, name) or hasattr(python_class(self), name)):
             raise AttributeError(f"a traced array has no attribute '{name}'")
         if self.known is not None:
             return getattr(self.known, name)
@@ -206,7 +222,7 @@ class Tracer:
         return METHODS["<function>"](function, *args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"<traced {self.type}>" if self.known is None else repr(self.known)
+        return f"{PLACEHOLDER}{self.type}>" if self.known is None else repr(self.known)
 
     def __format__(self, format_spec: str) -> str:
         return repr(self) if self.known is None else format(self.known, format_spec)
@@ -229,6 +245,16 @@ class Tracer:
             f"{self!r} can't be a key of a dict or in a set. Use af.Table. {_STATIC}", Unhashable
         )
 
+    def __bool__(self) -> bool:
+        answer: bool | None = METHODS["<decide>"](self) if self.known is None else bool(self.known)
+        if answer is None:
+            raise trace_error(
+                f"{self!r} {_NO_VALUE}, so Python's if, while, and, or, not, min and max can't test it. "
+                "Use np.where or af.cond to choose, af.while_loop to repeat, & and | to combine, "
+                f"np.minimum, np.maximum, or af.check. {_STATIC}"
+            )
+        return answer
+
     def __round__(self, digits: int | None = None) -> Any:
         return METHODS["<round>"](self, digits)
 
@@ -236,11 +262,6 @@ class Tracer:
         return self if self.weak else self.copy("K")
 
     __deepcopy__ = __copy__
-    __bool__ = _needs_value(
-        bool,
-        "so Python's if, while, and, or, not, min and max can't test it. Use np.where or af.cond to choose, "
-        f"af.while_loop to repeat, & and | to combine, np.minimum, np.maximum, or af.check. {_STATIC}",
-    )
     __index__ = _needs_value(
         np.ndarray.__index__,
         f"but a Python int is needed here. Use af.while_loop for a loop, or index an array. {_STATIC}",
@@ -248,7 +269,8 @@ class Tracer:
     __array__ = _needs_value(
         np.array,
         "but it has reached NumPy code that the tracer can't see into. If it indexes an array or is stored "
-        "in one, wrap that array in af.constant(...). If it is passed to a library, call that in an @af.op",
+        "in one, wrap that array in af.constant(...). If it is passed to a library, call that in an @af.op. "
+        "If this is a method of an enum, make it a plain function",
     )
     __contains__ = _needs_value(np.ndarray.__contains__, "so `in` can't search it. Use np.isin")
     item = _needs_value(np.ndarray.item, "so it has no .item(). Keep it an array: use .reshape(())")
@@ -276,6 +298,13 @@ class Tracer:
     __xor__, __rxor__, __ixor__ = _operators("xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("lshift")
     __rshift__, __rrshift__, __irshift__ = _operators("rshift")
+
+
+def python_class(x: Tracer) -> type:
+    """The class of what a tracer stands for."""
+    if x.array is not None or x.is_array or getattr(x.type, "shape", None) != ():
+        return np.ndarray
+    return type(x.dtype.type(0).item()) if x.weak else bytes if x.dtype.hasobject else x.dtype.type
 
 
 def is_weak(x: Any) -> bool:

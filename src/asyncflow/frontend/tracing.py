@@ -12,7 +12,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.locations import current_location, located, trace_error
 from asyncflow.frontend.tracer import Tracer, as_operand
-from asyncflow.ir import INT64, Array, Attributes, Dim, Graph, Size, TensorType, Type, Value, dims
+from asyncflow.ir import INT64, Array, Attributes, Dim, Graph, Op, Size, TensorType, Type, Value, dims
 from asyncflow.ir.types import map_dims
 from asyncflow.ops.builder import RULE_ERRORS, Builder, infer_results
 from asyncflow.ops.registry import RECORDER, OpDef, constant_value, plain
@@ -56,7 +56,8 @@ class Tracing:
         # size, keeps `np.zeros(y.shape)` from waiting for `y`, or failing with it.
         self._size_sources: dict[Size, tuple[Value, int]] = {}
         self._size_values: dict[Dim, Value] = {}
-        self._from_sizes: set[Value] = set()
+        # The values computed from sizes and constants alone, and the op that gives each.
+        self.made_from_sizes: dict[Value, Op] = {}
         self._constants: dict[int, tuple[Array, Value]] = {}
 
     @contextmanager
@@ -90,7 +91,7 @@ class Tracing:
         except RULE_ERRORS as error:
             raise trace_error(f"{definition.name}: {error}") from error
         if definition.is_pure and all(map(self.follows_from_sizes, values)):
-            self._from_sizes.update(op.results)
+            self.made_from_sizes.update(dict.fromkeys(op.results, op))
         results = tuple(map(self._wrap, op.results))
         return results if definition.multiple else results[0]
 
@@ -132,7 +133,7 @@ class Tracing:
 
     def follows_from_sizes(self, value: Value) -> bool:
         """Whether a scalar is computed from sizes and constants alone."""
-        return value.sizes is not None or value.constant is not None or value in self._from_sizes
+        return value.sizes is not None or value.constant is not None or value in self.made_from_sizes
 
     def _parameter(self, type: Type) -> Value:
         value = self.builder.parameter(map_dims(type, self._local_size) if self.parent else type)

@@ -1,5 +1,6 @@
 """Python's `str` methods on each element, which is read as UTF-8; and NumPy's conversions of numbers."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -81,3 +82,25 @@ def _to_number(x: Array, *, dtype: DType) -> Array:
 
 
 to_number = define("str_to_number", _to_number_type, _to_number, rows=broadcast_rows)
+
+
+def _format_type(pattern: Value, x: Value) -> TensorType:
+    require(pattern.dtype == STRING, f"the pattern must be a string, not {pattern.type}")
+    return TensorType(broadcast_shapes(pattern.tensor.shape, x.tensor.shape), STRING)
+
+
+def _format(pattern: Array, x: Array) -> Array:
+    patterns, values = np.broadcast_arrays(
+        np.asarray(pattern, object), np.asarray(x, getattr(x, "dtype", object))
+    )
+    texts = [_formatted(_decoded(each), _decoded(value)) for each, value in zip(patterns.flat, values.flat)]
+    return as_array(np.array(texts, object)).reshape(patterns.shape)
+
+
+def _formatted(pattern: str, value: Any) -> str:
+    require(not re.search(r"%[-+ #0.\d]*?[1-9]\d{4}", pattern), "a width or precision is over 9999")
+    return str(pattern % value)
+
+
+# Python's `pattern % x`.
+percent_format = define("str_format", _format_type, _format, rows=broadcast_rows)

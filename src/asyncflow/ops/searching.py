@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from asyncflow.ir import INT64, Array, TensorType, Value, tensor
+from asyncflow.ops.reductions import argsort
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import axis_of, require, require_integers, same_dtype
 
@@ -46,6 +47,10 @@ partition, argpartition = (
     )
     for function, infer in [(np.partition, _partition_type), (np.argpartition, _argpartition_type)]
 )
+
+
+# NumPy's default sort, which is quicker than the stable one, and orders ties as NumPy does on this machine.
+quick_argsort = define("quick_argsort", argsort.infer, np.argsort, rows=argsort.rows)
 
 
 def _repeated_indices_type(counts: Value) -> TensorType:

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncflow.ir import Array, Op, Size, TensorType, Value, dims, tensor
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import require, same_dtype, same_size, size_of, with_axis
+from asyncflow.ops.rules import broadcast_rows, require, same_dtype, same_size, size_of, with_axis
 from asyncflow.ops.shapes import iota
 
 # A transform takes about this many steps for each element.
@@ -96,3 +96,12 @@ convolve = define(
     cost=lambda op: op.operands[0].shape[0] * op.operands[1].shape[0],
     gradient=_convolve_gradient,
 )
+
+
+def _bessel_i0_type(x: Value) -> TensorType:
+    require(x.dtype.kind == "f", f"expected floats, not {x.type}")
+    return x.tensor
+
+
+# The modified Bessel function of order 0, which shapes the Kaiser window.
+bessel_i0 = define("bessel_i0", _bessel_i0_type, np.i0, rows=broadcast_rows)

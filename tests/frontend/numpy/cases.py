@@ -1,6 +1,7 @@
 """A use of every supported function, as source. The last statement is the result.
 
 The letters are arguments, made in `operands`. Each group says which dtypes and values it is tried on.
+Cases are separated by a line break or by ¦, and a line that is indented further continues the one before.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ class Case(NamedTuple):
 def _group(kinds, extremes, text):
     return [
         Case(source.strip(), kinds, extremes)
-        for line in text.strip().splitlines()
+        for line in text.replace("\n        ", " ").strip().splitlines()
         for source in line.split(" ¦ ")
     ]
 
@@ -73,6 +74,9 @@ SHAPES = _group(ALL, True, """
     np.diag_indices(len(v)), np.diag_indices_from(s), m[np.ix_(i, m[0] != 0)]
     np.unravel_index(np.arange(t.size), t.shape), np.ravel_multi_index((i, i), m.shape, "wrap", "F")
     np.iscomplexobj(a), np.isrealobj(a), np.isscalar(k), np.isscalar(v), np.iterable(v), np.can_cast(v, int), np.result_type(v, r).itemsize
+    np.require(m, requirements="C"), np.real_if_close(a.real), np.array_equiv(m, m[:1]), np.broadcast(m, v[:, None]).shape, a == None
+    np.fromiter((e for e in (k, r)), float), np.common_type(v.real)(1), [e for _, e in np.ndenumerate(np.resize(a, (1, 2)))]
+    o = m.copy(); o[0, 0] = 1; np.lib.stride_tricks.as_strided(o, (2, o.size - 1), o.strides[1:] * 2)
     np.real(a), np.imag(a), a.real, a.imag, np.isreal(a), np.iscomplex(a), a.conj(), a.conjugate()
 """)  # fmt: skip
 
@@ -85,7 +89,7 @@ INDEXING = _group(ALL, True, """
     o = np.array(a); o[c] = 0; o[~c] = a[~c]; o ¦ o = t.copy(); o[i, :, 0] = m[i]; o[1:, [0], ::-1] = 1; o[None, 0] = t[-1]; o
     o = m.copy(); o[v != 0] = m[0]; o[:, m[0] == 0] = 1; o.flat[::2] = [1, 0]; o, o.flat[1:]
     np.take(a, [0]), m.take(i, 0), np.take(v, i * 3, mode="wrap"), np.take(v, i * 3, mode="clip")
-    np.take_along_axis(m, i[:, None] * 0, 1).shape, np.take_along_axis(m, i[:, None], 0), np.take_along_axis(m, i, None)
+    np.take_along_axis(m, m.argsort(1, stable=True), 1), np.take_along_axis(m, i[:, None], 0), np.take_along_axis(m, i, None)
     o = m.copy(); np.put(o, i, [1, 0]); o.put(0, 1); np.put_along_axis(o, i[:1, None], 0, 0); o
     o = m.copy(); np.putmask(o, p != 0, [1, 0]); np.place(o, m == 0, [0, 1]); o ¦ o = m.copy(); np.fill_diagonal(o, [1, 0]); o
     o = np.array(a); np.copyto(o, a * a, where=c); o ¦ o = m.copy(); o[:1].fill(1); o
@@ -97,10 +101,11 @@ INDEXING = _group(ALL, True, """
 
 ORDERING = _group(REAL, True, """
     np.sort(m), np.sort(a, None), np.argsort(m, 0, stable=True), v.argsort(kind="stable"), np.lexsort((v, w))
+    np.argsort(np.tile(v, 9)), m.argsort(0), np.sort_complex(v) ¦ np.max(m, 1, None, True), m.max(0, None, True), max(v), sum(v)
     o = m.copy(); o.sort(0); o ¦ np.partition(v, k), np.argpartition(m, 0), v.argpartition(-1) ¦ o = v.copy(); o.partition(0); o
     np.searchsorted(np.sort(v), b), np.sort(v).searchsorted(r, "right"), np.searchsorted(v, u, sorter=np.argsort(v))
     np.digitize(a, [0, 1, 5]), np.digitize(a, np.arange(len(v) + 2)[::-1], right=True)
-    np.unique(a), np.unique(a, True, True, True) ¦ np.unique(m == 0, True, True, True, axis=1), np.unique(v, equal_nan=False)
+    np.unique(a), np.unique(a, True, True, True) ¦ np.unique(np.vstack([m[0], m[-1]]) == 0, True, True, True, axis=1), np.unique(m[:, [0, -1]] > 0, axis=0), np.unique(v, equal_nan=False)
     np.unique_all(c), np.unique_counts(v), np.unique_inverse(c), np.sort(np.unique_values(v))
     np.isin(a, u), np.isin(a, [0, 1], invert=True), np.union1d(v, u), np.setdiff1d(v, u), np.setxor1d(v, u)
     np.intersect1d(v, u, return_indices=True)
@@ -114,7 +119,7 @@ ORDERING = _group(REAL, True, """
     np.diff(v), np.diff(t, 2, 1), np.diff(v, prepend=k, append=u), np.ediff1d(m, v[:1], v)
     np.median(m, 0), np.median(a), np.median(t, (0, 2), keepdims=True), np.nanmedian(m, 1)
     np.packbits(m, 0), np.packbits(t, bitorder="little"), np.unpackbits(np.packbits(np.c_[m, v], 1), 1, count=k)
-    np.bincount(abs(i)), np.bincount(np.r_[abs(i), 1], np.r_[v[i], 2], 6) ¦ v.view(f"u{v.itemsize}")
+    np.bincount(abs(i)), np.bincount(np.r_[abs(i), 1], np.r_[v[i], 2], 6) ¦ v.view(f"u{v.itemsize}"), m.copy().view("u1")
 """)  # fmt: skip
 
 SUMS = _group("biufe", True, """
@@ -146,6 +151,7 @@ ARITHMETIC = _group("biufc", False, """
     np.cross(np.resize(a, (2, 3)), np.resize(b, 3)), np.linalg.cross(np.resize(v, 3), np.resize(w, 3))
     np.gradient(m), np.gradient(v, r + 9) ¦ np.gradient(m, np.arange(len(v)) ** 2, axis=0, edge_order=2), np.gradient(v, edge_order=2)
     np.trapezoid(m, axis=0), np.trapezoid(v, w), np.trapezoid(v, dx=r) ¦ np.polyval([1, 2, 3], a), np.polyder(v), np.vander(v), np.vander(v, 2, True)
+    np.polyint(v, 2), np.polyadd(v, u), np.polysub(u, v), np.polymul(v, u) ¦ np.poly1d([k, r, 1])(a), np.apply_over_axes(np.sum, t, (0, 2))
     np.apply_along_axis(np.cumsum, 0, t), np.apply_along_axis(lambda x: x.sum(), 1, m), np.vectorize(lambda x, y: x * y)(v, r)
     np.linalg.norm(m, axis=1), np.linalg.norm(v, 1), np.linalg.norm(v, np.inf), np.linalg.norm(m, 3, 0, True), np.linalg.vector_norm(t, ord=0)
     [np.linalg.norm(m, order) for order in ("fro", "nuc", 1, -1, 2, np.inf)], np.linalg.matrix_norm(t, keepdims=True)
@@ -160,6 +166,9 @@ ARITHMETIC = _group("biufc", False, """
     np.fft.fftshift(m), np.fft.ifftshift(t, 1), np.fft.fftfreq(len(v), 0.1), np.fft.rfftfreq(len(v), r + 9)
 """) + _group("iuf", False, """
     [np.quantile(m, [0, 0.3, 0.5, 1], 0, method=name, keepdims=True) for name in ("lower", "higher", "nearest", "midpoint", "inverted_cdf")]
+    [np.quantile(v, [0, 0.3, 0.5, 0.625, 1], method=name) for name in ("closest_observation", "averaged_inverted_cdf")]
+    np.quantile(v, [0, 0.4, 1], weights=np.arange(len(v)), method="inverted_cdf") ¦ np.i0(a), np.kaiser(len(v), r)
+    [np.histogram(v, rule) for rule in ("auto", "fd", "rice", "scott", "sqrt", "sturges")]
     [np.quantile(a, 0.3, method=name) for name in ("hazen", "weibull", "median_unbiased", "normal_unbiased", "interpolated_inverted_cdf")], np.quantile(v, 1)
     np.histogram(a), np.histogram(v, 4, (0, 2), weights=w), np.histogram(v, [-9, 0, 1, 20], density=True), np.histogram_bin_edges(v, 2)
     np.histogram2d(v, w, 2), np.histogram2d(v, w, [2, 4], [[0, 4], [-4, 4]]), np.histogramdd(np.c_[v, w], [[0, 1, 3], [0, 2]], weights=v)
@@ -182,6 +191,7 @@ _TEXT = """
 _CALLS = [*_TEXT.split(), *(f"{name}(x)" for name in _TESTS.split())]
 STRINGS = [Case(f"np.strings.{call}, np.char.{call}", "i", False) for call in _CALLS] + _group("i", False, """
     np.strings.decode(np.strings.encode(x)), np.char.decode(np.char.encode(x, "utf-8")), np.strings.slice(x, 1, 3)
+    np.strings.mod("%03d", v), np.char.mod("<%s>", x)
     np.sort(x), np.unique(x, return_inverse=True), np.isin(x, y), np.isin(x, ["a", "é"]), np.where(x == "a", y, "b"), x[i], np.concatenate([x, y])
 """)  # fmt: skip
 

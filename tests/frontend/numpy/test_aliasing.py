@@ -16,6 +16,7 @@ DERIVATIONS = [
     "{}.copy()", "{} * 2", "np.asarray({})", "np.array({})", "{}[[0, 0]]", "{}[..., [0]]", "np.flip({})",
     "np.atleast_2d({})[0]", "{}.astype(float, copy=False)", "np.ascontiguousarray({})", "{}.real",
     "np.array_split({}, 1)[0]", "np.round({})", "{}.reshape(-1, 1)", "np.einsum('...', {})", "np.zeros_like({})",
+    "{}.conj()", "np.diff({}, 0)", "np.require({})",
 ]  # fmt: skip
 WRITES = [
     "{}[...] = x[0, 1]", "{} += x.sum()", "{}[:1] = -1", "{}[..., -1:] *= 3", "{0}[1:] += {0}[:-1]",
@@ -25,7 +26,10 @@ WRITES = [
 
 @st.composite
 def programs(draw):
-    lines, names = ["a = x + 0", "b = np.arange(6.0).reshape(2, 3)", "c = np.ones((2, 3), order='F')"], [*"abc"]
+    lines, names = (
+        ["a = x + 0", "b = np.arange(6.0).reshape(2, 3)", "c = np.ones((2, 3), order='F')"],
+        [*"abc"],
+    )
     for step in range(draw(st.integers(2, 8))):
         source = draw(st.sampled_from(names[::-1]))
         if draw(st.booleans()):

@@ -5,15 +5,17 @@ import pytest
 
 import asyncflow as af
 from tests.frontend.numpy.comparing import assert_same, plainly, reloaded, traces_of
-from tests.frontend.numpy.programs import features, finance, ranking, signals  # noqa: F401
+from tests.frontend.numpy.programs import features, finance, objects, ranking, science, signals  # noqa: F401
 from tests.frontend.numpy.programs.catalogue import PROGRAMS
 
-# These have a Python loop over a size, and so are traced for each.
-UNROLLED = {"viterbi", "forward_fill_and_smooth"}
-
-
-def test_there_are_forty():
-    assert len(PROGRAMS) == 40
+# Four sizes make two traces, unless Python loops over the size or spells it out, or it doesn't vary.
+TRACES = {
+    "viterbi": 4,
+    "forward_fill_and_smooth": 4,
+    "columns_in_a_dict": 4,
+    "kalman_filter": 1,
+    "robot_arm": 1,
+}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -24,5 +26,5 @@ def test_a_program_gives_numpys_results_at_every_size_and_after_a_load(name, tmp
         args = arguments(np.random.default_rng(size), size)
         expected = plainly(function, *args)
         assert_same(compiled(*args), expected)
-    assert len(traces_of(compiled)) == (4 if name in UNROLLED else 2)
+    assert len(traces_of(compiled)) == TRACES.get(name, 2)
     assert_same(reloaded(compiled, tmp_path)(*args), expected)

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import asyncflow as af
-from asyncflow.frontend import random
+from asyncflow import random
 from tests.frontend.numpy.comparing import assert_same, reloaded, traces_of
 
 COUNT = 20_000

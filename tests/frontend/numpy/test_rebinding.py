@@ -6,7 +6,8 @@ import enum
 import functools
 import pickle
 import threading
-from collections import namedtuple
+from collections import deque, namedtuple
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,6 +63,17 @@ class Child(Base):
         return super().forward(ids) + super(Child, self).forward(ids)  # noqa: UP008
 
 
+def kind_of(x):
+    match x:
+        case np.ndarray():
+            return 0
+        case int():
+            return 1
+        case Base():
+            return 2
+    return 3
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Settings:
     table: np.ndarray
@@ -74,7 +86,12 @@ class Mode(enum.Enum):
 
 MODEL, SETTINGS = Child(), Settings(TABLE)
 NESTED = {"layers": [namedtuple("Layer", "table")(TABLE), SimpleNamespace(table=TABLE)]}
-PARTIAL, WRAPPED, BOUND, TAKE = functools.partial(look_up, table=-TABLE), logged(look_up), MODEL.forward, TABLE.take
+PARTIAL, WRAPPED, BOUND, TAKE = (
+    functools.partial(look_up, table=-TABLE),
+    logged(look_up),
+    MODEL.forward,
+    TABLE.take,
+)
 NAMES = {look_up: 1, np.tanh: 2, Child: 3, np.float32: 4}
 SCALER = StandardScaler().fit(np.arange(20.0).reshape(2, 10))
 
@@ -94,12 +111,26 @@ REACHES = {
     "identities": lambda ids: (
         [NAMES[key] for key in (look_up, np.tanh, type(MODEL), ids.astype("f4").dtype.type)],
         (isinstance(MODEL, Base), type(MODEL) is Child, issubclass(Child, Base), Mode(1) is Mode.FAST),
-        (ids.dtype == int, np.issubdtype(ids.dtype, np.integer), np.finfo(np.float32).eps, type(1) is int),
+        (ids.dtype == int, np.issubdtype(ids.dtype, np.integer), np.finfo(np.float32).eps, int is int),
     ),
     "kinds of value": lambda ids: (
         (isinstance(ids, np.ndarray), isinstance(TABLE, np.ndarray), isinstance(ids[0], np.integer)),
         (isinstance(len(ids), int | float), isinstance(ids[0], int), isinstance(ids, (list, tuple))),
     ),
+    "duck typing": lambda ids: (
+        [hasattr(x, name) for x in (ids, ids[0], len(ids)) for name in ("__len__", "shape", "strides")],
+        (getattr(len(ids), "ndim", 5), isinstance(len(ids), Iterable), ids.__class__ is np.ndarray),
+        [kind_of(x) for x in (ids, ids[0], len(ids), MODEL)],
+    ),
+    "built-in functions": lambda ids: (
+        sum(ids),
+        max(ids),
+        min(ids / 2),
+        any(ids > 3),
+        all(ids),
+        ids[range(len(ids))],
+    ),
+    "a seeded generator": lambda ids: np.random.default_rng(0).random(9)[ids],
     "known values": lambda ids: ids * (int(TABLE[2]) if TABLE.sum() > 0 and 4 in TABLE else TABLE.tolist()),
 }
 
@@ -171,6 +202,53 @@ def test_state_carried_between_calls_in_python_is_an_error():
             af.function(function)(IDS)
     assert_same((holder.total, totals["all"], total), (0.0, 0.0, np.zeros(3)))
     assert type(calls) is int
+
+
+class Streaming:
+    def __init__(self):
+        self.window, self.steps, self.seen = deque(maxlen=3), 0, []
+
+    def smooth(self, x):
+        self.window.append(x)
+        return np.mean(self.window, axis=0)
+
+    def decay(self, x):
+        self.steps += 1
+        return x / self.steps
+
+    def count(self, x):
+        self.seen.append("call")
+        return x * len(self.seen)
+
+    def only_count(self, x):
+        self.steps += 1
+        self.seen.append(x.ndim)
+        return x
+
+
+@pytest.mark.parametrize("method", ["smooth", "decay", "count"])
+def test_python_state_that_would_change_the_next_answer_is_an_error_and_is_put_back(method):
+    streaming = Streaming()
+    with pytest.raises(af.TraceError, match=r"test_rebinding.py:\d+: .*next call.*af\.Variable"):
+        af.function(getattr(streaming, method))(IDS)
+    assert vars(streaming) == vars(Streaming())
+
+
+def test_python_state_that_changes_no_answer_is_updated_once_for_each_trace():
+    streaming = Streaming()
+    assert_same(af.function(streaming.only_count)(IDS), IDS)
+    assert (streaming.steps, streaming.seen) == (1, [1])
+
+
+class Pair(namedtuple("Pair", "ids weights")):
+    def scored(self):
+        return self._replace(weights=TABLE[self.ids] * np.asarray(self.weights))
+
+
+def test_a_named_tuple_has_rebound_methods_and_comes_back_as_itself():
+    result = af.function(lambda pair: pair.scored())(Pair(IDS, IDS / 2))
+    assert type(result) is Pair
+    assert_same(result, Pair(IDS, IDS / 2).scored())
 
 
 def test_numpy_is_untouched_for_other_threads_while_tracing():

@@ -61,8 +61,60 @@ def test_a_size_that_python_needs_stays_static_while_the_others_vary():
     assert len(runs) <= 10
 
 
+def checked_mean(x, weights):
+    if len(x) == 0:
+        return np.zeros(())
+    if x.shape[0] != weights.shape[0]:
+        raise ValueError("one weight for each row")
+    assert len(x[1:]) < 1000
+    return (weights @ x / weights.sum()).squeeze()
+
+
+def test_tests_of_sizes_make_a_handful_of_traces_and_keep_their_meaning():
+    compiled, runs = counted(checked_mean)
+    for size in (*range(500), 0, 1):
+        x, weights = np.arange(float(size))[:, None], np.ones(size)
+        assert_same(compiled(x, weights), checked_mean(x, weights))
+    assert len(runs) <= 5
+    with pytest.raises(ValueError, match="one weight"):
+        compiled(np.ones((3, 1)), np.ones(4))
+    with pytest.raises(AssertionError):
+        compiled(np.ones((1001, 1)), np.ones(1001))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x if len(x) % 2 else -x,
+        lambda x: (x[:, None] * 2).squeeze(),
+        lambda x: af.function(lambda y: y.sum() if y.size > 40 else y)(np.r_[x, x[2:]]),
+        lambda x: af.cond(x.sum() > 0, lambda y: y * (2 if len(y) < 9 else 3), np.negative, x[1:]),
+    ],
+)
+def test_each_side_of_a_test_of_a_size_gets_its_own_trace(f):
+    compiled, runs = counted(f)
+    for size in np.random.default_rng(0).permutation(80):
+        assert_same(compiled(np.ones(size)), f(np.ones(size)))
+    assert len(runs) <= 12
+
+
+def test_a_saved_trace_checks_the_tests_of_sizes_that_it_was_made_under(tmp_path):
+    compiled = af.function(lambda x: x if len(x) > 4 else -x, jit=False)
+    for size in (5, 6, 3):
+        compiled(np.ones(size))
+    loaded = reloaded(compiled, tmp_path)
+    assert [loaded(np.ones(size))[0] for size in (5, 6, 3, 70)] == [1, 1, -1, 1]
+    with pytest.raises(af.OpError, match=r"test_retracing.py.*other answer"):
+        loaded(np.ones(2))
+
+
+def test_a_registered_trace_cant_test_a_size():
+    with pytest.raises(af.TraceError, match=r"af\.cond"):
+        af.function(lambda x: x if len(x) > 4 else -x).trace(af.Spec(["n"], "float64"))
+
+
 def test_memory_levels_off_when_every_size_needs_a_trace():
-    compiled, _ = counted(lambda x: x if len(x) % 2 else -x)
+    compiled, _ = counted(lambda x: x * [-1, 1][len(x) % 2])
 
     def memory_after(sizes):
         for size in sizes:

@@ -2,9 +2,11 @@
 
 import math
 import random
+import time
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import asyncflow as af
 from tests.frontend.numpy.comparing import assert_as_numpy
@@ -39,11 +41,22 @@ REFUSED = [
     (lambda x: x + MASKED, "np.where for a mask"),
     (lambda x: np.ma.masked_less(x, 2).mean(), "af.op"),
     (lambda x: np.roots(x[0]), r"np\.roots can't be traced.*af\.op"),
-    (lambda x: x.strides, r"\.strides can't be traced"),
+    (lambda x: x.flags, r"\.flags can't be traced"),
+    (lambda x: x.T.strides, "sliding_window_view"),
+    (lambda x: setattr(x + 1, "shape", 6), "reshape"),
+    (lambda x: x.astype(str)[0, 0].upper(), "np.strings"),
+    (lambda x: {f"over {x.min()}": x}, "static="),
+    (lambda x: np.strings.add("<", str(x[0, 0])), r"\.astype\(str\)"),
+    (lambda x: x.dtype.type is np.float64, "Use =="),
+    (lambda x: np.errstate(divide="raise"), "af.check"),
+    (lambda x: stats.rankdata(x), r"scipy\.stats\.rankdata can't be traced.*af\.op"),
+    (lambda x: x + stats.norm.rvs(), "draws random numbers.*af.random"),
+    (lambda x: x + time.perf_counter_ns(), "uses time"),
+    (lambda x: np.random.default_rng(0).shuffle(x + 1), "af.random"),
     (lambda x: np.sort(x, order="a"), "'order' can't be traced"),
-    (lambda x: np.quantile(x, 0.5, method="inverted_cdf", weights=x), "'weights' can't be traced"),
+    (lambda x: np.quantile(x, 0.5, method="inverted_cdf", weights=x), "only for a vector"),
     (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type"),
-    (lambda x: np.histogram(x, "auto"), "give a number of bins"),
+    (lambda x: np.histogram(x, "stone"), "give a number of bins"),
     (lambda x: x.T.ravel("K"), "order='K'"),
     (lambda x: x.astype("datetime64[s]"), "not supported"),
     (lambda x: x.astype(np.uint8) + 300, "out of bounds for uint8"),
@@ -59,6 +72,34 @@ def test_the_error_has_the_line_and_the_remedy(function, remedy):
     with pytest.raises(af.TraceError, match=remedy) as raised:
         af.function(function)(X)
     assert f"test_surprises.py:{function.__code__.co_firstlineno}:" in str(raised.value)
+
+
+def test_an_except_clause_cant_hide_the_error():
+    def number_or_zero(x):
+        try:
+            return float(x)
+        except Exception:
+            return 0.0
+
+    def recovering(x):
+        try:
+            return af.function(float)(x)
+        except Exception:
+            return 0.0
+
+    for function in (number_or_zero, recovering):
+        with pytest.raises(af.TraceError, match="Python float"):
+            af.function(function)(X[0, 1])
+
+
+def test_a_flag_that_is_tested_by_identity_has_to_be_static():
+    def f(x, negate=True):
+        return -x if negate is True else x
+
+    assert_as_numpy(f, X)
+    assert_as_numpy(f, X, True, static="negate")
+    with pytest.raises(af.TraceError, match=rf"py:{f.__code__.co_firstlineno + 1}: `is`.*static="):
+        af.function(f)(X, True)
 
 
 def test_a_masked_argument_is_refused():
@@ -86,6 +127,7 @@ def test_a_value_that_escaped_its_trace_is_an_error():
         (lambda a: (np.uint8([0, 255]) < a, np.uint8([0, 255]) > -a, np.uint8([9]).clip(-a, a)), (300,)),
         (lambda a: np.float32([1]) * (a * 2 + 1), (0.1,)),
         (lambda a, b: a * b + a, (2**31, 2**31)),
+        (lambda a: (int(a), np.float32(2) * float(int(a)), math.isclose(a, -2.5), math.fmod(a, 2)), (-2.5,)),
     ],
 )
 def test_python_numbers_follow_python(function, args):
@@ -101,6 +143,8 @@ def test_python_numbers_follow_python(function, args):
         (lambda a, b: a + b, (2**62, 2**62), "overflows 64 bits"),
         (lambda a: 10**a, (30,), "overflows 64 bits"),
         (lambda a: 1 << a, (70,), "overflows 64 bits"),
+        (lambda a: int(a), (math.nan,), "NaN"),
+        (lambda a: math.floor(a), (math.inf,), "64-bit integer"),
         (lambda a: 2**a, (-1,), "negative"),
         (lambda a: 1 // a, (0,), "by zero"),
         (lambda a: a**0.5, (-1.0,), "complex"),

@@ -17,6 +17,7 @@ from asyncflow.frontend.numpy import (  # noqa: F401
     shapes,
     sorting,
     statistics,
+    strides,
     strings,
     ufuncs,
 )

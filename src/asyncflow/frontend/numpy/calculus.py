@@ -34,7 +34,7 @@ from asyncflow.ops import signals
 _LATER, _EARLIER = slice(1, None), slice(None, -1)
 
 
-@implements(np.diff, memory="ordered")
+@implements(np.diff, memory="view")
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a = as_operand(a)
     axis = axis_in(a, axis)
@@ -162,6 +162,19 @@ implements(np.blackman)(_window(lambda t: 0.42 + 0.5 * np.cos(np.pi * t) + 0.08 
 implements(np.bartlett)(_window(lambda t: 1 - np.abs(t)))
 
 
+@implements(np.i0)
+def bessel_i0(x: Any) -> Any:
+    if dtype_of(x).kind == "c":
+        raise TypeError("complex values are not supported")
+    return signals.bessel_i0(as_inexact(x))
+
+
+@implements(np.kaiser)
+def kaiser(M: Any, beta: Any) -> Any:
+    beta = astype(beta, np.float64)
+    return _window(lambda t: bessel_i0(beta * np.sqrt(1 - t * t)) / bessel_i0(beta))(M)
+
+
 @implements(np.polyval)
 def polyval(p: Any, x: Any) -> Any:
     x = as_strong(x)
@@ -177,6 +190,34 @@ def polyder(p: Any, m: int = 1) -> Any:
     for _ in range(m):
         p = p[:-1] * (p.shape[0] - 1 - ops.iota(p.shape[0] - 1))
     return p
+
+
+@implements(np.polyint)
+def polyint(p: Any, m: int = 1) -> Any:
+    p = as_operand(p)
+    for _ in range(m):
+        p = concatenate([p / (p.shape[0] - ops.iota(p.shape[0])), [0.0]])
+    return p
+
+
+def _aligned(a1: Any, a2: Any) -> list[Any]:
+    """Coefficients, with zeros before the shorter."""
+    both = [with_rank(a, 1) for a in (a1, a2)]
+    length = larger(*(a.shape[0] for a in both))
+    return [ops.ensure_shape(np.pad(a, (length - a.shape[0], 0)), length) for a in both]
+
+
+implements(np.polyadd)(lambda a1, a2: np.add(*_aligned(a1, a2)))
+implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
+
+
+@implements(np.polymul)
+def polymul(a1: Any, a2: Any) -> Any:
+    def trimmed(p: Any) -> Any:
+        p = with_rank(p, 1)
+        return p[np.argmax(np.append(p[:-1] != 0, True)) :]
+
+    return convolve(trimmed(a1), trimmed(a2))
 
 
 @implements(np.polyfit)

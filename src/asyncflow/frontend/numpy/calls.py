@@ -1,6 +1,10 @@
 """What happens around every NumPy call on tracers: known arguments, `out=`, aliasing and errors."""
 
+import inspect
+from collections import deque
 from collections.abc import Callable
+from functools import lru_cache
+from types import MethodDescriptorType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -8,12 +12,34 @@ import numpy as np
 from asyncflow.errors import Error
 from asyncflow.frontend import aliasing
 from asyncflow.frontend.locations import trace_error
-from asyncflow.frontend.tracer import METHODS, Layout, Tracer, as_operand
+from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Layout, Tracer, as_operand, holds_tracer
 from asyncflow.ops.builder import RULE_ERRORS
 
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;
 # or it may return a view of its first argument; or it writes to that.
 Memory: TypeAlias = Literal["new", "ordered", "view", "writes"]
+
+
+class TracedRange:
+    """`range(len(x))`. As an index or an array it stays traced; anything else needs its bounds."""
+
+    def __init__(self, bounds: tuple[Any, ...]) -> None:
+        self.bounds = bounds
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(range(*self.bounds), name)
+
+    def __iter__(self) -> Any:
+        return iter(range(*self.bounds))
+
+    def __len__(self) -> int:
+        return len(range(*self.bounds))
+
+    def __getitem__(self, key: Any) -> Any:
+        return range(*self.bounds)[key]
+
+    def __eq__(self, other: object) -> bool:
+        return range(*self.bounds) == other
 
 
 class Arguments:
@@ -35,6 +61,12 @@ class Arguments:
                 x = x.known
         elif type(x) in (list, tuple):
             return type(x)(map(self._lowered, x))
+        elif isinstance(x, deque | tuple) and holds_tracer(list(x)):
+            return (tuple if isinstance(x, tuple) else list)(map(self._lowered, x))
+        elif type(x) is TracedRange:
+            return self._lowered(FUNCTIONS[np.arange](*x.bounds))
+        elif type(x) is METHODS["<flat>"]:
+            return self._lowered(x[:])
         elif type(x) is slice:
             return slice(*map(self._lowered, (x.start, x.stop, x.step)))
         if aliasing.layout_of(x) is Layout.UNKNOWN and x.ndim > 1:
@@ -66,6 +98,7 @@ def call(
     kwargs: dict[str, Any],
 ) -> Any:
     """Calls `native` if nothing in the arguments is traced, and otherwise `traced`."""
+    args, kwargs = _with_out_by_name(native, args, kwargs)
     arguments = Arguments(args, kwargs)
     out = kwargs.get("out")
     targets = out if isinstance(out, tuple) else (out,)
@@ -76,9 +109,11 @@ def call(
         return arguments.pass_to(native)
     if traced is None:
         raise trace_error(f"{name} can't be traced. Use other NumPy functions, or call it in an @af.op")
-    if memory in ("view", "writes") and args:
+    if memory in ("view", "writes") and args and isinstance(args[0], Tracer):
         arguments.args[0] = args[0]
-    arguments.kwargs.pop("out", None)
+    # The others say what kind of array to make, and there is only one.
+    for option in ("out", "subok", "like", "device"):
+        arguments.kwargs.pop(option, None)
     try:
         with np.errstate(all="ignore"):
             result = traced(*arguments.args, **arguments.kwargs)
@@ -94,6 +129,27 @@ def call(
         return result
     layout = arguments.layout if memory == "ordered" else Layout.UNKNOWN
     return each_result(result, lambda item: _unshared(item, layout))
+
+
+def _with_out_by_name(
+    native: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Implementations don't take `out`, so they take what comes after it by keyword."""
+    function = getattr(np, native.__name__, None) if type(native) is MethodDescriptorType else native
+    names = _positional_names(function) if len(args) > 1 and type(function) is type(np.sum) else ()
+    if "out" not in names[: len(args)] or len(args) > len(names):
+        return args, kwargs
+    at = names.index("out")
+    return args[:at], {**dict(zip(names[at:], args[at:])), **kwargs}
+
+
+@lru_cache(maxsize=512)
+def _positional_names(function: Any) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return ()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def _explained(error: Exception) -> str:

@@ -1,6 +1,8 @@
 """New arrays, from sizes and values that may be traced, and conversions between dtypes."""
 
+import enum
 import operator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,13 @@ from asyncflow.frontend.numpy.dispatch import (
     larger,
     one_of,
     result_type,
+    sample,
 )
 from asyncflow.frontend.numpy.shapes import expand_dims, flat, moveaxis, on_axis, with_rank
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, type_of
+from asyncflow.frontend.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, type_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
-from asyncflow.ops import characters
+from asyncflow.ops import characters, special
 
 
 @hook("nested")
@@ -67,6 +70,8 @@ def _converted(x: Any, dtype: Any) -> Any:
 
 @implements(np.array, memory="view")
 def array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0) -> Any:
+    if isinstance(copy, enum.Enum):
+        copy = copy.name == "ALWAYS"
     if isinstance(object, list | tuple):
         return _new(with_rank(from_nested(object, dtype), ndmin))
     x = as_operand(object)
@@ -104,6 +109,25 @@ def asarray_chkfinite(a: Any, dtype: Any = None) -> Any:
     return a
 
 
+@implements(np.require, memory="view")
+def require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
+    wanted = {requirement[0].upper() for requirement in requirements or ()}
+    if "W" in wanted or "O" in wanted:
+        raise ValueError("whether a traced array is writeable or owns its data isn't known; use .copy()")
+    return asarray(a, dtype, "C" if "C" in wanted else "F" if "F" in wanted else None)
+
+
+def from_iterable(iter: Any, dtype: Any, count: int = -1) -> Any:
+    """The items have to be taken out before it is known whether any is traced."""
+    items = (
+        iter if isinstance(iter, Tracer) and count < 0 else list(islice(iter, None if count < 0 else count))
+    )
+    if count >= 0 and len(items) < count:
+        raise ValueError(f"the iterator has {len(items)} items, not {count}")
+    return FUNCTIONS[np.array](items, dtype)
+
+
+FUNCTIONS[np.fromiter] = from_iterable
 implements(np.copy, memory="view")(lambda a, order="K": array(a, order=order))
 
 
@@ -131,7 +155,12 @@ def view(x: Any, dtype: Any = None) -> Any:
     if BOOL in (own, other) and own.itemsize == other.itemsize:
         return view_of(x, lambda parent: astype(parent, other), "this view is read-only", layout_of(x))
     if own.itemsize != other.itemsize:
-        raise TypeError("only a view with the same item size can be traced; use shifts and masks")
+        return view_of(
+            x,
+            lambda parent: special.view_as(parent, dtype=other),
+            lambda parent, contents: ops.reshape(special.view_as(contents, dtype=own), *parent.shape),
+            layout_of(x),
+        )
     return view_of(
         x,
         lambda parent: ops.bitcast(parent, dtype=other),
@@ -306,6 +335,7 @@ def _dtype_like(x: Any) -> Any:
 
 
 implements(np.result_type)(lambda *items: np.result_type(*map(_dtype_like, items)))
+implements(np.common_type)(lambda *arrays: np.common_type(*map(sample, arrays)))
 implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(dtype_of(from_), to, casting))
 implements(np.iscomplexobj)(lambda x: dtype_of(x).kind == "c")
 implements(np.isrealobj)(lambda x: dtype_of(x).kind != "c")

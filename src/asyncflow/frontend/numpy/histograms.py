@@ -1,5 +1,6 @@
 """Counting values into bins."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.creation import linspace
 from asyncflow.frontend.numpy.dispatch import (
+    as_inexact,
     as_number,
     as_strong,
     astype,
@@ -43,9 +45,40 @@ def _weights(weights: Any, x: Any) -> Any:
     return ops.ensure_shape(as_operand(weights), *x.shape)
 
 
+def _automatic_width(x: Any) -> Any:
+    robust, sturges = _RULES["fd"](x), _RULES["sturges"](x)
+    if np.lib.NumpyVersion(np.__version__) < "2.3.0":
+        return np.where(robust > 0, np.minimum(robust, sturges), sturges)
+    return np.minimum(np.maximum(robust, _RULES["sqrt"](x) / 2), sturges)
+
+
+# The width of a bin.
+_RULES: dict[str, Callable[[Any], Any]] = {
+    "sqrt": lambda x: np.ptp(x) / np.sqrt(x.size),
+    "sturges": lambda x: np.ptp(x) / (np.log2(x.size) + 1.0),
+    "rice": lambda x: np.ptp(x) / (2.0 * np.power(x.size, 1.0 / 3)),
+    "scott": lambda x: np.power(24.0 * np.pi**0.5 / x.size, 1.0 / 3.0) * np.std(x),
+    "fd": lambda x: 2.0 * np.subtract(*np.percentile(x, [75, 25])) * np.power(x.size, -1.0 / 3.0),
+    "auto": _automatic_width,
+}
+
+
+def _count_by_rule(x: Any, rule: str, limits: Any) -> Any:
+    if rule not in _RULES or limits is not None:
+        raise ValueError(
+            f"bins='{rule}' can't be traced; give a number of bins, their edges, "
+            f"or (with no range) one of {', '.join(_RULES)}"
+        )
+    check(x.shape[0] > 0, f"bins='{rule}' needs at least one value")
+    numbers = as_inexact(x)
+    width = _RULES[rule](numbers)
+    width = np.where((width > 0) & (x.dtype.kind in "iu"), np.maximum(width, 1), width)
+    return as_number(astype(np.where(width > 0, np.ceil(np.ptp(numbers) / width), 1), INT64))
+
+
 def _edges(x: Any, bins: Any, limits: Any, dtype: Any = None) -> Any:
     if isinstance(bins, str):
-        raise ValueError(f"bins='{bins}' can't be traced; give a number of bins, or their edges")
+        bins = _count_by_rule(x, bins, limits)
     if as_operand(bins).ndim:
         edges = as_operand(bins)
         check(~(edges[:-1] > edges[1:]), "the edges of the bins must increase")

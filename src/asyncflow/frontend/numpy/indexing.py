@@ -240,7 +240,8 @@ def updated(x: Any, key: Any, value: Any) -> Any:
 
 @implements(method="__setitem__", memory="writes")
 def setitem(x: Any, key: Any, value: Any) -> None:
-    overwrite(x, updated(snapshot(x), key, value))
+    contents = Tracer(x.tracing, x.value) if isinstance(x, Tracer) else x
+    overwrite(x, updated(contents, key, value))
 
 
 @implements(np.copyto, memory="writes")

@@ -9,7 +9,15 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.creation import arange, linspace, meshgrid
-from asyncflow.frontend.numpy.dispatch import as_strong, astype, axis_in, implements, product, promoted
+from asyncflow.frontend.numpy.dispatch import (
+    as_strong,
+    as_tuple,
+    astype,
+    axis_in,
+    implements,
+    product,
+    promoted,
+)
 from asyncflow.frontend.numpy.joining import column_stack, concatenate, stack
 from asyncflow.frontend.numpy.shapes import broadcast_arrays, flat, moveaxis, with_rank
 from asyncflow.frontend.tracer import as_operand, is_weak, weakened
@@ -24,6 +32,16 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any
     rows = control.map_rows(lambda vector: as_strong(func1d(vector, *args, **kwargs)), vectors)
     result = ops.reshape(rows, *others, *rows.shape[1:])
     return moveaxis(result, range(len(others), result.ndim), range(axis, axis + rows.ndim - 1))
+
+
+@implements(np.apply_over_axes)
+def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Any:
+    a = as_operand(a)
+    for axis in as_tuple(axes):
+        axis = axis_in(a, axis)
+        result = as_strong(func(a, axis))
+        a = result if result.ndim == a.ndim else np.expand_dims(result, axis)
+    return a
 
 
 def vectorized(native: Any, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -69,7 +69,19 @@ def round_to(a: Any, decimals: Any = 0) -> Any:
 
 
 implements(np.fix)(lambda x: np.trunc(x))
-implements(method="conj")(implements(method="conjugate")(lambda x: np.conjugate(x) if x.dtype != BOOL else x))
+
+
+@implements(method="conj", memory="view")
+@implements(method="conjugate", memory="view")
+def _conjugate_method(x: Any) -> Any:
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
+@implements(np.real_if_close, memory="view")
+def real_if_close(a: Any, tol: Any = 100) -> Any:
+    if dtype_of(a).kind == "c":
+        raise TypeError("the dtype of the result would depend on the values; use .real")
+    return as_strong(a)
 
 
 def _part(x: Any, op: ops.OpDef) -> Any:
@@ -166,6 +178,12 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     if equal_nan and dtype_of(a) != STRING:
         equal = equal | (np.isnan(a) & np.isnan(b))
     return same & np.all(equal)
+
+
+@implements(np.array_equiv)
+def array_equiv(a1: Any, a2: Any) -> Any:
+    """Shapes that don't broadcast are an error here, where NumPy gives False."""
+    return np.all(as_strong(a1) == as_strong(a2))
 
 
 @implements(np.packbits)

@@ -10,7 +10,7 @@ import numpy as np
 from asyncflow.frontend.aliasing import is_scalar
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import call
-from asyncflow.frontend.numpy.dispatch import astype, check, dtype_of, hook
+from asyncflow.frontend.numpy.dispatch import apply_function, astype, check, dtype_of, hook
 from asyncflow.frontend.numpy.ufuncs import COMPARISONS, COMPOSED, apply_ufunc, elementwise
 from asyncflow.frontend.tracer import Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
@@ -32,7 +32,10 @@ _SMALL_STEP = 2**20
 def apply_operator(name: str, *operands: Any) -> Any:
     ufunc = _UFUNCS[name]
     if name in ("eq", "ne") and any(x is None or x is ... for x in operands):
-        return NotImplemented
+        x = next(x for x in operands if isinstance(x, Tracer))
+        return NotImplemented if is_scalar(x) else apply_function(np.full_like, x, name == "ne", bool)
+    if len(operands) > 2:
+        raise trace_error("pow with a modulus can't be traced; use ** and %")
     if name == "mul" and any(isinstance(x, list | tuple) for x in operands):
         items, count = sorted(operands, key=lambda x: isinstance(x, Tracer))
         if is_scalar(count) and count.dtype.kind in "iu":

@@ -22,7 +22,7 @@ from asyncflow.frontend.numpy.indexing import Index, getitem, truth
 from asyncflow.frontend.numpy.shapes import broadcast_like, diagonal, expand_dims, flat, with_rank
 from asyncflow.frontend.numpy.ufuncs import UFUNC_METHODS, elementwise
 from asyncflow.frontend.tracer import as_operand, snapshot
-from asyncflow.ir import BOOL, INT64, STRING
+from asyncflow.ir import INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.ops import ufunc_methods
 

@@ -24,7 +24,7 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.indexing import getitem, nonzero, setitem, truth, updated
 from asyncflow.frontend.numpy.joining import stack
 from asyncflow.frontend.numpy.shapes import broadcast_arrays, diagonal, flat, on_axis, reshape, resize
-from asyncflow.frontend.tracer import Tracer, as_operand
+from asyncflow.frontend.tracer import as_operand
 from asyncflow.ir import BOOL, INT64, STRING
 
 
@@ -215,12 +215,12 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise", order: s
     return total
 
 
-@implements(np.trim_zeros)
+@implements(np.trim_zeros, memory="view")
 def trim_zeros(filt: Any, trim: str = "fb") -> Any:
     filt = as_operand(filt)
     if filt.ndim != 1:
         raise ValueError("only a vector can be trimmed in a traced function")
     kept = truth(filt)
-    after_first, before_last = np.cumsum(kept) > 0, np.cumsum(kept[::-1])[::-1] > 0
-    inside = (after_first | ("f" not in trim.lower())) & (before_last | ("b" not in trim.lower()))
-    return getitem(filt, inside) if isinstance(inside, Tracer) else filt[inside]
+    leading, trailing = (np.argmax(np.append(side, True)) for side in (kept, kept[::-1]))
+    start, stop = leading * ("f" in trim.lower()), filt.shape[0] - trailing * ("b" in trim.lower())
+    return filt[start:stop]

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
 from asyncflow import ops
+from asyncflow.errors import TraceError
 from asyncflow.frontend.aliasing import layout_of, view_of, view_or_copy
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.dispatch import (
@@ -27,7 +28,6 @@ from asyncflow.frontend.numpy.dispatch import (
     smaller,
 )
 from asyncflow.frontend.tracer import Layout, Tracer, as_operand, snapshot, type_of, weakened
-from asyncflow.ir import Dim
 
 implements(np.ndim)(lambda a: as_operand(a).ndim)
 implements(np.shape)(lambda a: as_operand(a).shape)
@@ -139,9 +139,12 @@ def expand_dims(a: Any, axis: Any) -> Any:
 @implements(np.squeeze, method="squeeze", memory="view")
 def squeeze(a: Any, axis: Any = None) -> Any:
     a = as_operand(a)
-    if axis is None and any(isinstance(size, Dim) for size in sizes_of(a)):
-        raise trace_error(f"which axes of {a!r} have size 1 isn't known yet; pass squeeze an axis")
-    axes = _static_ints([at for at, size in enumerate(a.shape) if size == 1] if axis is None else axis)
+    try:
+        axes = _static_ints([at for at, size in enumerate(a.shape) if size == 1] if axis is None else axis)
+    except TraceError:
+        if axis is not None:
+            raise
+        raise trace_error(f"which axes of {a!r} have size 1 isn't known yet; pass squeeze an axis") from None
     if not axes:
         return a
     return view_of(a, lambda parent: ops.squeeze(parent, axes=axes), _reshaped_back, layout_of(a))

@@ -1,4 +1,4 @@
-"""Sorting, searching and sets. Every sort is stable, whatever `kind` asks for."""
+"""Sorting, searching and sets."""
 
 import operator
 from typing import Any, NamedTuple
@@ -39,10 +39,23 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any
     return ops.sort(a, axis=axis)
 
 
-@implements(np.argsort, method="argsort")
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def argsort(a: Any, axis: Any = -1) -> Any:
     a, axis = _along(a, axis)
     return ops.argsort(a, axis=axis)
+
+
+@implements(np.argsort, method="argsort")
+def _argsort_of_kind(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    one_of("kind", kind, None, "quicksort", "mergesort", "stable")
+    if stable or kind in ("mergesort", "stable"):
+        return argsort(a, axis)
+    a, axis = _along(a, axis)
+    return searching.quick_argsort(a, axis=axis)
+
+
+@implements(np.sort_complex)
+def sort_complex(a: Any) -> Any:
+    return astype(sort(a), np.sort_complex(np.zeros(1, dtype_of(a))).dtype)
 
 
 @implements(np.partition)

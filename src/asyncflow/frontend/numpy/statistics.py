@@ -196,6 +196,7 @@ _ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
     "lower": lambda count, q: np.floor((count - 1) * q),
     "higher": lambda count, q: np.ceil((count - 1) * q),
     "nearest": lambda count, q: np.rint((count - 1) * q),
+    "closest_observation": lambda count, q: np.maximum(np.rint(count * q) - 1, 0),
     "inverted_cdf": lambda count, q: np.maximum(np.ceil(count * q - 1), 0),
 }
 
@@ -206,6 +207,8 @@ def _interpolated(ordered: _Ordered, q: Any, method: str, dtype: Any) -> Any:
     position = (ordered.count - 1) * q
     if method == "midpoint":
         position = (np.floor(position) + np.ceil(position)) / 2
+    elif method == "averaged_inverted_cdf":
+        position = (np.ceil(ordered.count * q - 1) + np.floor(ordered.count * q)) / 2
     elif method != "linear":
         alpha, beta = _PLOTTING_POSITIONS[method]
         position = ordered.count * q + (alpha + q * (1 - alpha - beta)) - 1
@@ -213,6 +216,17 @@ def _interpolated(ordered: _Ordered, q: Any, method: str, dtype: Any) -> Any:
     low, high = (ordered.at(np.minimum(np.maximum(at, 0), last)) for at in (below, below + 1))
     share, gap = astype(position - below, dtype), high - low
     return np.where(share >= 0.5, high - gap * (1 - share), low + gap * share)
+
+
+def _weighted_quantile(a: Any, q: Any, weights: Any) -> Any:
+    order = ops.argsort(a, axis=0)
+    ordered, totals = (ops.take(x, order, axis=0) for x in (a, ops.ensure_shape(weights, *a.shape)))
+    totals = np.cumsum(totals)
+    check((weights >= 0) & np.isfinite(weights) & (totals[-1] > 0), "the weights must be positive and finite")
+    # Leading elements of no weight are never chosen.
+    shares = astype(np.where(totals == 0, -1, totals / totals[-1]), q.dtype)
+    values = ops.take(ordered, np.minimum(np.searchsorted(shares, q), a.shape[0] - 1), axis=0)
+    return values if a.dtype.kind in "biu" else np.where(np.isnan(ordered[-1]), np.nan, values)
 
 
 def _quantile(native: Callable[..., Any], whole: int, ignore_nan: bool) -> Callable[..., Any]:
@@ -224,13 +238,21 @@ def _quantile(native: Callable[..., Any], whole: int, ignore_nan: bool) -> Calla
         overwrite_input: bool = False,
         method: str = "linear",
         keepdims: bool = False,
+        weights: Any = None,
     ) -> Any:
-        one_of("method", method, "linear", "midpoint", *_ROUNDINGS, *_PLOTTING_POSITIONS)
+        one_of(
+            "method", method, "linear", "midpoint", "averaged_inverted_cdf", *_ROUNDINGS, *_PLOTTING_POSITIONS
+        )
         a, given = as_strong(a), sample(q)
         dtype = native(sample(a), given, method=method).dtype
         whole_numbers = whole == 1 and method == "linear" and np.asarray(given).dtype.kind in "iu"
         q = as_inexact(q) / whole
         check((q >= 0) & (q <= 1), f"q must be between 0 and {whole}")
+        if weights is not None:
+            if method != "inverted_cdf" or ignore_nan or a.ndim != 1:
+                raise ValueError("weights can be traced only for a vector, with method='inverted_cdf'")
+            values = _weighted_quantile(a, q, astype(weights, np.float64))
+            return expand_dims(values, -1) if keepdims else values
         ordered = _Ordered(a, axis, ignore_nan)
         values = _interpolated(ordered, ops.reshape(q, -1), "lower" if whole_numbers else method, dtype)
         values = moveaxis(astype(values, dtype), -1, 0)

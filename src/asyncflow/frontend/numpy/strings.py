@@ -71,6 +71,7 @@ def _recoded(a: Any, encoding: str | None = None) -> Any:
 
 _implements("str_len", _plain(characters.length))
 _implements("multiply", lambda a, i: _apply(characters.repeat, a, i))
+_implements("mod", lambda a, values: characters.percent_format(as_strong(a), as_strong(values)))
 _implements("slice", _substring)
 _implements("encode", _recoded)
 _implements("decode", _recoded)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend.numpy import scipy_special
 from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.dispatch import astype, dtype_of, hook, one_of
 from asyncflow.frontend.tracer import Tracer, as_operand, is_weak
@@ -39,29 +40,8 @@ def apply_ufunc(ufunc: np.ufunc, method: str, /, *operands: Any, **options: Any)
         operands, options = operands[: ufunc.nin], {**options, "out": operands[ufunc.nin :]}
     if ufunc in ops.UFUNCS:
         return call(name, native, partial(elementwise, ufunc), "ordered", operands, options)
-    traced = COMPOSED.get(ufunc) or _FROM_SCIPY.get(ufunc.__name__)
+    traced = COMPOSED.get(ufunc) or scipy_special.UFUNCS.get(ufunc.__name__)
     return call(name.replace("np.", "the ufunc "), native, traced, "ordered", operands, options)
-
-
-def _special(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """SciPy's functions have loops for float32 and float64 alone."""
-    return lambda x: function(astype(x, np.float32 if dtype_of(x) == np.float32 else _wide(x)))
-
-
-def _wide(x: Any) -> DType:
-    if dtype_of(x).kind not in "if" or dtype_of(x).itemsize < 4:
-        raise TypeError("convert the argument to float32 or float64")
-    return np.dtype(np.float64)
-
-
-# The ufuncs of `scipy.special` that turn up beside NumPy's in everyday code.
-_FROM_SCIPY = {
-    "erf": _special(ops.erf),
-    "erfc": _special(ops.erfc),
-    "expit": _special(lambda x: 1 / (1 + np.exp(-x))),
-    "logit": _special(lambda x: np.log(x / (1 - x))),
-    "ndtr": _special(lambda x: 0.5 * ops.erfc(x * -(0.5**0.5))),
-}
 
 
 def elementwise(

@@ -6,6 +6,6 @@ helper functions and objects as copies and proxies that do the same. Nothing els
 """
 
 from asyncflow.frontend.rebinding.rules import rebound
-from asyncflow.frontend.rebinding.session import rebinding
+from asyncflow.frontend.rebinding.session import Session, original, rebinding
 
-__all__ = ["rebinding", "rebound"]
+__all__ = ["Session", "original", "rebinding", "rebound"]

@@ -1,14 +1,13 @@
 """Whose code a function, class or module is, which decides how it is rebound."""
 
 import enum
-import os
 import sys
-import sysconfig
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
+from asyncflow.frontend.locations import is_installed, is_standard
+
 _HEAP_TYPE = 1 << 9
 
 
@@ -29,6 +28,8 @@ def origin_of(x: Any, own_package: str) -> Origin:
         file = getattr(module, "__file__", None) or ""
         if name == "builtins" and isinstance(x, type) and x.__flags__ & _HEAP_TYPE:
             return Origin.USER  # It was defined by `exec`.
+    if str(name).startswith("numpy.polynomial"):
+        return Origin.LIBRARY  # It is plain Python, over the rest of NumPy.
     return _origin(str(name or "builtins").partition(".")[0], file, own_package)
 
 
@@ -38,7 +39,7 @@ def _origin(package: str, file: str, own_package: str) -> Origin:
         return Origin.NUMPY
     if package in ("asyncflow", "ml_dtypes"):
         return Origin.SYSTEM
-    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+    if is_installed(file):
         return Origin.USER if package == own_package else Origin.LIBRARY
-    standard = file.startswith(_STANDARD_LIBRARY) if file else package in sys.stdlib_module_names
+    standard = is_standard(file) if file else package in sys.stdlib_module_names
     return Origin.SYSTEM if standard else Origin.USER

@@ -1,21 +1,31 @@
 """Stand-ins for objects, modules and classes: what is read from them comes rebound."""
 
-from collections.abc import Callable
-from functools import lru_cache
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import cached_property, lru_cache
 from inspect import getattr_static
-from types import MethodType
+from types import MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
 
+from asyncflow.frontend.locations import REBOUND
 from asyncflow.frontend.rebinding import rules
-from asyncflow.frontend.rebinding.session import SESSION, carried_state, is_traced, original, settled
+from asyncflow.frontend.rebinding.session import (
+    SESSION,
+    carried_state,
+    class_of,
+    is_traced,
+    original,
+    settled,
+)
 
 # The special methods that a proxy has of its own, or that make no sense on one.
 _NOT_FORWARDED = {
     "__class__", "__class_getitem__", "__del__", "__delattr__", "__getattr__", "__getattribute__", "__init__",
     "__init_subclass__", "__new__", "__setattr__", "__subclasshook__",
 }  # fmt: skip
+_MISSING = object()
 
 
 def _real(proxy: Any) -> Any:
@@ -32,13 +42,21 @@ class Proxy:
 
     def __getattribute__(self, name: str) -> Any:
         real = _real(self)
-        if name in ("__class__", "__dict__"):
-            return getattr(real, name)
+        if name == "__class__":
+            # For `self.__class__(...)`, but not for `isinstance`.
+            caller = sys._getframe(1)
+            asked = REBOUND in caller.f_globals and name in caller.f_code.co_names
+            return rules.rebound(real.__class__) if asked else real.__class__
+        if name == "__dict__":
+            return _Attributes(real) if hasattr(real, name) else real.__dict__
         declared = getattr_static(type(real), name, None)
         if type(declared) is property and declared.fget is not None:
             return rules.rebound(declared.fget)(self)
-        value = getattr(real, name)
         session = SESSION.get()
+        made = session is not None and id(real) in session.made
+        if made and type(declared) is cached_property and name not in vars(real):
+            vars(real)[name] = original(rules.rebound(declared.func)(self))
+        value = getattr(real, name)
         if session is not None and (id(real), name) not in session.written:
             session.read.add((id(real), name))
         return rules.rebound(value)
@@ -50,21 +68,50 @@ class Proxy:
         delattr(_real(self), name)
 
 
-def _assign(real: Any, name: str, value: Any) -> None:
+class _Attributes(MutableMapping[str, Any]):
+    """A proxy's `__dict__`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getitem__(self, name: str) -> Any:
+        return rules.rebound(vars(self._real)[name])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        _assign(self._real, name, value, lambda real, *item: vars(real).__setitem__(*item))
+
+    def __delitem__(self, name: str) -> None:
+        del vars(self._real)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self._real))
+
+    def __len__(self) -> int:
+        return len(vars(self._real))
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+
+def _assign(real: Any, name: str, value: Any, store: Callable[..., None] = setattr) -> None:
     session = SESSION.get()
     if session is not None and id(real) not in session.made:
         if is_traced(value) and (id(real), name) in session.read:
             raise carried_state(name)
         if (id(real), name) not in session.written:
             session.written.add((id(real), name))
-            session.at_end(lambda: _settle(real, name))
-    setattr(real, name, original(value))
+            session.at_end(lambda: _settle(real, name, store))
+            before = getattr(real, name, _MISSING)
+            session.changed(
+                f"'{name}'", lambda: delattr(real, name) if before is _MISSING else store(real, name, before)
+            )
+    store(real, name, original(value))
 
 
-def _settle(real: Any, name: str) -> None:
+def _settle(real: Any, name: str, store: Callable[..., None]) -> None:
     value = getattr(real, name, None)
     if settled(value) is not value:
-        setattr(real, name, settled(value))
+        store(real, name, settled(value))
 
 
 @lru_cache(maxsize=256)
@@ -85,7 +132,24 @@ def proxy_class(kind: type) -> type:
         name: forwarded(name) for name in special if callable(getattr_static(kind, name, None))
     }
     members.update({name: getattr(kind, name) for name in special if name.startswith("__dataclass")})
-    return type(kind.__name__, (Proxy,), {**members, "__slots__": ()})
+    # `object.__setattr__(self, ...)` passes the proxy's own method by, so it must find the real storage.
+    slots = (name for name in dir(kind) if type(getattr_static(kind, name, None)) is MemberDescriptorType)
+    members.update({name: _slot(name) for name in slots if name != "real" and not name.startswith("__")})
+    return type(kind.__name__, (Proxy,), members)
+
+
+def _slot(name: str) -> property:
+    return property(
+        lambda self: getattr(self, name),
+        lambda self, value: _assign(_real(self), name, value, object.__setattr__),
+    )
+
+
+def proxy_of(real: Any) -> Any:
+    proxy = proxy_class(type(real))(real)
+    if type(getattr(real, "__dict__", None)) is dict:
+        object.__setattr__(proxy, "__dict__", vars(real))
+    return proxy
 
 
 class ClassStandIn(type):
@@ -107,7 +171,7 @@ class ClassStandIn(type):
         return cls._real[key]
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, cls._real)
+        return issubclass(class_of(instance), cls._real)
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         return issubclass(original(subclass), cls._real)
@@ -120,6 +184,9 @@ class ClassStandIn(type):
 
     def __repr__(cls) -> str:
         return repr(cls._real)
+
+
+STAND_INS = (Proxy, ClassStandIn)
 
 
 def class_stand_in(real: type, call: Callable[..., Any]) -> Any:

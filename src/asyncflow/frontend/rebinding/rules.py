@@ -2,13 +2,15 @@
 
 import argparse
 import builtins
-import copy
+import dataclasses
 import enum
 import functools
 import math
 import random
+import traceback
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -22,33 +24,41 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.errors import TraceError
 from asyncflow.frontend.aliasing import CLOSED_OVER, known
-from asyncflow.frontend.numpy.calls import Arguments
-from asyncflow.frontend.rebinding import namespaces, proxies
+from asyncflow.frontend.locations import REBOUND, trace_error, uncatchable_errors
+from asyncflow.frontend.numpy import scipy_special
+from asyncflow.frontend.numpy.calls import Arguments, call
+from asyncflow.frontend.rebinding import containers, namespaces, proxies, python_builtins
 from asyncflow.frontend.rebinding.origins import Origin, origin_of
 from asyncflow.frontend.rebinding.session import (
     SESSION,
     Session,
     carried_state,
+    class_of,
     is_traced,
     originals,
+    replaces_number,
     settled,
 )
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import current_tracing
 
-_PLAIN = {bool, int, float, complex, str, bytes, type(None), Tracer}
+PLAIN = {bool, int, float, complex, str, bytes, type(None), Tracer}
 # Classes of Python and NumPy whose instances are there to hold other things.
 _HOLDERS = (SimpleNamespace, argparse.Namespace, MappingProxyType, np.lib.npyio.NpzFile)
 _LEFT_ALONE = (enum.Enum, BaseException, str, bytes, int, float, np.ndarray, np.generic)
 _CACHED_FUNCTION = type(functools.cache(len))
+_SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+# What these give differs from call to call.
+_CHANGING_MODULES = {"time", "datetime", "secrets", "uuid"}
 _EMPTY = object()
 
 
 def rebound(x: Any) -> Any:
     """What traced code sees in place of `x`. Outside a trace, that is `x`."""
     session = SESSION.get()
-    if type(x) in _PLAIN or session is None or current_tracing() is None or id(x) in session.originals:
+    if type(x) in PLAIN or session is None or current_tracing() is None or id(x) in session.originals:
         return x
     if id(x) not in session.stand_ins:
         session.remember(x, _stand_in(x, session))
@@ -60,10 +70,10 @@ def _stand_in(x: Any, session: Session) -> Any:
         view = x.view(np.ndarray)
         view.flags.writeable = False
         return known(view, CLOSED_OVER)
-    if issubclass(type(x), proxies.Proxy | proxies.ClassStandIn):
+    if issubclass(type(x), proxies.STAND_INS):
         return x  # An earlier trace left it behind.
-    if isinstance(x, tuple | list | dict | set | frozenset):
-        return _container(x, session)
+    if isinstance(x, containers.KINDS):
+        return containers.container(x, session)
     if (special := namespaces.stand_in(x)) is not None:
         return special
     if isinstance(x, MethodType):
@@ -74,10 +84,16 @@ def _stand_in(x: Any, session: Session) -> Any:
         return functools.partial(rebound(x.func), *map(rebound, x.args), **rebound(x.keywords))
     if isinstance(x, _CACHED_FUNCTION):
         return _library_function(x, x, shared=True)
+    if isinstance(x, FunctionType) and x.__code__ is _SINGLE_DISPATCH:
+        return _single_dispatch(x)
+    if x is dataclasses.replace:
+        return _replace
     named = isinstance(x, FunctionType | BuiltinFunctionType | ModuleType | type)
     origin = origin_of(x if named else type(x), session.package)
+    if named and (x.__name__ if isinstance(x, ModuleType) else x.__module__) in _CHANGING_MODULES:
+        session.doubts.append(f"uses {x.__name__}")
     if isinstance(x, ModuleType):
-        return proxies.Proxy(x) if origin is not Origin.SYSTEM or x in (math, random) else x
+        return proxies.Proxy(x) if origin is not Origin.SYSTEM or x in (dataclasses, math, random) else x
     if origin is Origin.NUMPY and callable(x) and not isinstance(x, type) and hasattr(x, "__name__"):
         return namespaces.numpy_function(x)
     if origin in (Origin.SYSTEM, Origin.NUMPY) and not isinstance(x, _HOLDERS):
@@ -85,16 +101,17 @@ def _stand_in(x: Any, session: Session) -> Any:
     if isinstance(x, FunctionType):
         return x if isinstance(x.__globals__, Globals) else _function(x, origin, session)
     if isinstance(x, type):
-        plain = (
-            origin is Origin.USER and type(x) in (type, ABCMeta) and not issubclass(x, (*_LEFT_ALONE, tuple))
-        )
-        return proxies.class_stand_in(x, functools.partial(_instantiate, x)) if plain else x
+        if origin is not Origin.USER or type(x) not in (type, ABCMeta) or issubclass(x, _LEFT_ALONE):
+            return x
+        if issubclass(x, containers.KINDS):
+            return containers.with_rebound_methods(x, session)
+        return proxies.class_stand_in(x, functools.partial(_instantiate, x))
     if named:
         return _library_function(x, x)
     in_python = hasattr(x, "__dict__") or hasattr(x, "__slots__") or isinstance(x, _HOLDERS)
     if isinstance(x, _LEFT_ALONE) or not in_python:
         return x
-    return proxies.proxy_class(type(x))(x)
+    return proxies.proxy_of(x)
 
 
 def _instantiate(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,86 +119,56 @@ def _instantiate(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (session := SESSION.get()) is not None:
         session.made[id(instance)] = instance
     if isinstance(instance, kind):
-        rebound(type(instance).__init__)(instance, *args, **kwargs)
+        written_in_python = isinstance(type(instance).__init__, FunctionType)
+        receiver = rebound(instance) if written_in_python else instance
+        rebound(type(instance).__init__)(receiver, *args, **kwargs)
     return rebound(instance)
-
-
-def _container(real: Any, session: Session) -> Any:
-    """The container itself if none of its items needs a stand-in, and otherwise a copy."""
-    session.remember(real, real)  # It may hold itself.
-    items = _items(real)
-    changed = items if set(map(type, items)) <= _PLAIN else list(map(rebound, items))
-    if isinstance(real, tuple | frozenset):
-        return real if _same(items, changed) else getattr(real, "_make", type(real))(changed)
-    seen = real if _same(items, changed) else _refilled(copy.copy(real), changed)
-
-    def write_back() -> None:
-        now = _items(seen)
-        if _same(now, changed):
-            return
-        if isinstance(real, dict):
-            for key, value in zip(changed[::2], changed[1::2]):
-                if (
-                    is_traced(seen.get(key))
-                    and isinstance(value, Tracer | int | float)
-                    and not is_traced(value)
-                ):
-                    _refilled(real, items)
-                    raise carried_state(str(key))
-        _refilled(real, list(map(settled, now)))
-
-    session.at_end(write_back)
-    return seen
-
-
-def _items(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [item for pair in container.items() for item in pair]
-    return list(container)
-
-
-def _refilled(container: Any, items: list[Any]) -> Any:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[::2], items[1::2]):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
-    return container
-
-
-def _same(a: list[Any], b: list[Any]) -> bool:
-    return a is b or (len(a) == len(b) and all(x is y for x, y in zip(a, b)))
 
 
 class Globals(dict[str, Any]):
     """A module's globals, rebound as they are read. Python stores assignments in the dict itself."""
 
-    def __init__(self, real: dict[str, Any], session: Session) -> None:
+    def __init__(self, real: dict[str, Any], is_users: bool, session: Session) -> None:
         super().__init__({name: value for name, value in real.items() if name.startswith("__")})
-        self["__builtins__"] = {
-            **vars(builtins),
-            **{name: rebound(vars(builtins)[name]) for name in namespaces.BUILTINS},
-        }
+        self.update({"__builtins__": _Builtins(self, real), REBOUND: is_users})
         self.real = real
         self.read: set[str] = set()
-        session.at_end(self._write_back)
+        session.at_end(lambda: self._write_back(session))
 
     def __missing__(self, name: str) -> Any:
         self.read.add(name)
         return rebound(self.real[name])
 
-    def _write_back(self) -> None:
+    def _write_back(self, session: Session) -> None:
         for name in [name for name in self if not name.startswith("__")]:
             value = self.pop(name)
             if is_traced(value) and name in self.read:
                 raise carried_state(name)
-            self.real[name] = settled(value)
+            if not session.is_rehearsal:
+                before = {name: self.real[name]} if name in self.real else {}
+                session.changed(f"'{name}'", functools.partial(self.real.update, before))
+                self.real[name] = settled(value)
+
+
+class _Builtins(dict[str, Any]):
+    """The body of a class doesn't ask the globals for a missing name, but it does ask the built-ins."""
+
+    def __init__(self, scope: Globals, real: dict[str, Any]) -> None:
+        super().__init__(vars(builtins))
+        self.update({name: rebound(self[name]) for name in python_builtins.BUILTINS})
+        for name in self.keys() & real.keys():
+            del self[name]
+        self._scope = scope
+
+    def __missing__(self, name: str) -> Any:
+        return self._scope[name]
 
 
 def _function(real: FunctionType, origin: Origin, session: Session) -> Any:
     if id(real.__globals__) not in session.scopes:
-        session.scopes[id(real.__globals__)] = Globals(real.__globals__, session)
+        session.scopes[id(real.__globals__)] = Globals(real.__globals__, origin is Origin.USER, session)
+    if origin is Origin.USER:
+        session.codes.append(real.__code__)
     unseen = [cell for cell in real.__closure__ or () if id(cell) not in session.stand_ins]
     for cell in unseen:
         session.remember(cell, CellType())
@@ -217,25 +204,58 @@ def _fill(own: CellType, real: CellType, name: str, session: Session) -> None:
 
     def write_back() -> None:
         now = _contents(own)
-        if now is not before and now is not _EMPTY:
-            if is_traced(now) and isinstance(before, Tracer | int | float) and not is_traced(before):
+        if now is not before and now is not _EMPTY and not session.is_rehearsal:
+            if replaces_number(now, before):
                 raise carried_state(name)
+            session.changed(f"'{name}'", functools.partial(setattr, real, "cell_contents", _contents(real)))
             real.cell_contents = settled(now)
 
     session.at_end(write_back)
 
 
+def _replace(instance: Any, /, **changes: Any) -> Any:
+    """`dataclasses.replace`, which would call the real class."""
+    kept = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance) if field.init}
+    return rebound(class_of(instance))(**kept | changes)
+
+
+def _single_dispatch(real: Any) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return rebound(real.dispatch(class_of(args[0])))(*args, **kwargs)
+
+    return function
+
+
 def _library_function(real: Any, traced: Callable[..., Any], shared: bool = False) -> Callable[..., Any]:
     """Another package's function gets real arrays whenever it can. `shared` results may be kept by it."""
+    package = str(getattr(real, "__module__", "")).split("._")[0]
+    name = f"{package}.{getattr(real, '__qualname__', real)}"
 
     @functools.wraps(real, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(originals(args), {name: originals(value) for name, value in kwargs.items()})
-        if arguments.traced:
+        if not arguments.traced:
+            return rebound(real(*arguments.args, **arguments.kwargs)) if shared else arguments.pass_to(real)
+        if name in scipy_special.FUNCTIONS:
+            return call(name, real, scipy_special.FUNCTIONS[name], "new", args, kwargs)
+        with _blaming(name):
             return traced(*args, **kwargs)
-        if shared:
-            return rebound(real(*arguments.args, **arguments.kwargs))
-        return arguments.pass_to(real)
 
     function.__dict__.update({name: getattr(real, name) for name in dir(real) if not name.startswith("_")})
     return function
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """The remedy for a line of a library is no use to its caller."""
+    try:
+        with uncatchable_errors():
+            yield
+    except (TraceError, TypeError, ValueError, AttributeError) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_globals.get(REBOUND) for frame, _ in frames):
+            raise  # It came from a function of the user's that the library called.
+        raise trace_error(
+            f"{name} can't be traced. Use NumPy's own functions, or call it in an @af.op"
+        ) from error

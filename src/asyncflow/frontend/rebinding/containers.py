@@ -1,0 +1,94 @@
+"""Stand-ins for tuples, lists, dicts, sets and deques, and for the user's subclasses of them."""
+
+import copy
+from collections import deque
+from types import FunctionType
+from typing import Any
+
+from asyncflow.frontend.rebinding import rules
+from asyncflow.frontend.rebinding.origins import Origin, origin_of
+from asyncflow.frontend.rebinding.session import Session, carried_state, replaces_number, settled
+
+KINDS = (tuple, list, dict, set, frozenset, deque)
+
+
+def container(real: Any, session: Session) -> Any:
+    """The container itself if nothing of it needs a stand-in, and otherwise a copy."""
+    session.remember(real, real)  # It may hold itself.
+    items, kind = _items(real), type(real)
+    changed = items if set(map(type, items)) <= rules.PLAIN else list(map(rules.rebound, items))
+    kind = kind if kind in KINDS else rules.rebound(kind)
+    needs_copy = kind is not type(real) or not _same(items, changed)
+    if isinstance(real, tuple | frozenset):
+        return getattr(kind, "_make", kind)(changed) if needs_copy else real
+    seen = _refilled(copy.copy(real), changed) if needs_copy or session.is_rehearsal else real
+    if kind is not type(real):
+        object.__setattr__(seen, "__class__", kind)
+        if type(real).__dictoffset__ and seen is not vars(real):
+            object.__setattr__(seen, "__dict__", vars(real))
+
+    def write_back() -> None:
+        now = _items(seen)
+        if _same(now, changed) or session.is_rehearsal:
+            return
+        session.changed("a " + type(real).__name__, lambda: _refilled(real, items))
+        if isinstance(real, dict):
+            for key, value in zip(changed[::2], changed[1::2]):
+                if replaces_number(seen.get(key), value):
+                    _refilled(real, items)
+                    raise carried_state(str(key))
+        kept = list(map(settled, now))
+        if seen is not real or not _same(kept, now):
+            _refilled(real, kept)
+
+    session.at_end(write_back)
+    return seen
+
+
+def with_rebound_methods(kind: type, session: Session) -> type:
+    """A subclass of the user's named tuple or dict, as a proxy wouldn't be a tuple or a dict."""
+    members = {name: member for base in kind.__mro__[::-1] for name, member in vars(base).items()}
+    hooked = isinstance(members["__init_subclass__"], classmethod)
+    methods = {name: member for name, member in members.items() if name != "__new__"}
+    own = {name: member for name, member in methods.items() if _is_users(_function_of(member), session)}
+    if hooked or not own:
+        return kind
+    subclass = type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__})
+    session.remember(kind, subclass)
+    for name, member in own.items():
+        function = rules.rebound(_function_of(member))
+        if isinstance(member, property):
+            setattr(subclass, name, member.getter(function))
+        else:
+            setattr(subclass, name, function if isinstance(member, FunctionType) else type(member)(function))
+    return subclass
+
+
+def _function_of(member: Any) -> Any:
+    if isinstance(member, classmethod | staticmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+def _is_users(function: Any, session: Session) -> bool:
+    return isinstance(function, FunctionType) and origin_of(function, session.package) is Origin.USER
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [item for pair in container.items() for item in pair]
+    return list(container)
+
+
+def _refilled(container: Any, items: list[Any]) -> Any:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2]):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+    return container
+
+
+def _same(a: list[Any], b: list[Any]) -> bool:
+    return a is b or (len(a) == len(b) and all(x is y for x, y in zip(a, b)))

@@ -1,0 +1,149 @@
+"""What traced code sees of Python's built-in functions."""
+
+import builtins
+import functools
+import sys
+from collections.abc import Callable
+from types import UnionType
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend.aliasing import is_scalar
+from asyncflow.frontend.numpy.calls import TracedRange, call
+from asyncflow.frontend.numpy.dispatch import astype, check, promoted, result_type
+from asyncflow.frontend.rebinding import proxies, rules
+from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals
+from asyncflow.frontend.tracer import Tracer, is_weak, python_class, weakened
+
+
+def _classes(classes: Any) -> Any:
+    if isinstance(classes, UnionType):
+        classes = classes.__args__
+    return tuple(map(_classes, classes)) if isinstance(classes, tuple) else original(classes)
+
+
+def _isinstance(x: Any, classes: Any, /) -> bool:
+    if isinstance(x, Tracer | TracedRange):
+        return issubclass(class_of(x), _classes(classes))
+    return isinstance(original(x), _classes(classes))
+
+
+def _hasattr(x: Any, name: str, /) -> bool:
+    return hasattr(python_class(x) if isinstance(x, Tracer) else x, name)
+
+
+def _getattr(x: Any, name: str, /, *default: Any) -> Any:
+    if default and isinstance(x, Tracer):
+        return getattr(x, name) if _hasattr(x, name) else default[0]
+    return getattr(x, name, *default)
+
+
+def _type(*args: Any) -> Any:
+    return rules.rebound(class_of(args[0])) if len(args) == 1 else type(*originals(args))
+
+
+def _build_class(body: Any, name: str, /, *bases: Any, **options: Any) -> Any:
+    return builtins.__build_class__(body, name, *map(original, bases), **options)
+
+
+def _super(*args: Any) -> Any:
+    if not args:
+        frame = sys._getframe(2)
+        args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    kind, instance = map(original, args)
+    # A method that writes to a container's copy must go on with that copy.
+    return _Parent(super(kind, instance if issubclass(type(args[1]), proxies.STAND_INS) else args[1]))
+
+
+class _Parent(proxies.Proxy):
+    def __getattribute__(self, name: str) -> Any:
+        return rules.rebound(getattr(object.__getattribute__(self, "real"), name))
+
+
+def _len(x: Any, /) -> Any:
+    if isinstance(x, Tracer):
+        return x.shape[0] if x.ndim else len(x)
+    # Python's own would insist on an int.
+    return x.__len__() if issubclass(type(x), proxies.Proxy) and hasattr(x, "__len__") else len(x)
+
+
+def _range(*bounds: Any) -> Any:
+    return TracedRange(bounds) if is_traced(bounds) else range(*bounds)
+
+
+def is_number(x: Any) -> bool:
+    return is_scalar(x) if isinstance(x, Tracer) else isinstance(x, int | float | np.number)
+
+
+def _number(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """`int(0.8 * len(x))` stays traced, so that it doesn't fix the size. So does `float` of a number."""
+    x = args[0] if len(args) == 1 and not kwargs else None
+    if not (isinstance(x, Tracer) and is_scalar(x) and x.dtype.kind in "biuf"):
+        return kind(*args, **kwargs)
+    if not x.tracing.follows_from_sizes(x.value):
+        if not x.weak:
+            return kind(x)
+        if kind is int and x.dtype.kind == "f":
+            check(abs(x) < 2.0**63, "int() of a number that is NaN or doesn't fit in 64 bits")
+    return weakened(astype(x, kind))
+
+
+def _is_long_vector(x: Any) -> bool:
+    """Whether going through `x` in Python would fix its size, or make a great many ops."""
+    return is_traced(x) and isinstance(x, Tracer) and x.ndim == 1 and x.dtype.kind in "biuf"
+
+
+def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> Callable[..., Any]:
+    def of_numbers(*items: Any) -> Any:
+        best, *others = promoted(*items)
+        for other in others:
+            if best.dtype.kind in "iu":
+                best = reduce(best, other)
+            else:
+                best = ops.where(beats(other, best), other, best)  # Python keeps the first beside a NaN.
+        return weakened(best) if all(map(is_weak, items)) else best
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and _is_long_vector(args[0]):
+            x = args[0]
+            return reduce.reduce(np.where(np.isnan(x), x[0], x) if x.dtype.kind == "f" else x)
+        items = tuple(args[0]) if len(args) == 1 else args
+        if kwargs or not is_traced(items) or not all(map(is_number, items)):
+            return native(items, **kwargs)
+        return call(native.__name__, native, of_numbers, "new", items, {})
+
+    return extreme
+
+
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    if _is_long_vector(items) and is_number(start) and result_type(start, items).kind != "b":
+        return start + items.sum(dtype=result_type(start, items))
+    return sum(items, start)
+
+
+def _logical(native: Callable[[Any], bool], traced: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda items: weakened(traced(items)) if _is_long_vector(items) else native(items)
+
+
+# By name, a function that makes the stand-in.
+BUILTINS: dict[str, Callable[[], Any]] = {
+    "__build_class__": lambda: _build_class,
+    "__import__": lambda: lambda *args, **kwargs: rules.rebound(__import__(*args, **kwargs)),
+    "all": lambda: _logical(all, np.all),
+    "any": lambda: _logical(any, np.any),
+    "float": lambda: proxies.class_stand_in(float, functools.partial(_number, float)),
+    "getattr": lambda: _getattr,
+    "hasattr": lambda: _hasattr,
+    "int": lambda: proxies.class_stand_in(int, functools.partial(_number, int)),
+    "isinstance": lambda: _isinstance,
+    "issubclass": lambda: lambda kind, classes: issubclass(original(kind), _classes(classes)),
+    "len": lambda: _len,
+    "max": lambda: _extreme(max, np.greater, np.maximum),
+    "min": lambda: _extreme(min, np.less, np.minimum),
+    "range": lambda: proxies.class_stand_in(range, _range),
+    "sum": lambda: _sum,
+    "super": lambda: proxies.class_stand_in(super, _super),
+    "type": lambda: proxies.class_stand_in(type, _type),
+}
