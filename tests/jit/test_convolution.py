@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import asyncflow as af
 from asyncflow import ops
 from tests.jit.native import Native, check, random, spec, spec_of
 
@@ -12,6 +13,7 @@ CONVOLUTIONS = {
     "strided": ((1, 11, 12, 3), (7, 5, 3, 9), {"padding": ((3, 2), (0, 1)), "strides": (2, 3)}),
     "dilated": ((1, 9, 9, 4), (3, 2, 4, 6), {"dilations": (2, 3)}),
     "grouped": ((2, 6, 6, 12), (3, 3, 4, 18), {"groups": 3, "padding": ((1, 1), (1, 1))}),
+    "narrow groups": ((2, 5, 6, 24), (3, 3, 2, 36), {"groups": 12, "strides": (2, 1)}),
     "depthwise": ((2, 7, 8, 19), (3, 3, 1, 19), {"groups": 19, "padding": ((1, 1), (1, 1))}),
     "depthwise twice over": ((1, 9, 9, 4), (5, 5, 1, 8), {"groups": 4, "strides": (2, 2)}),
     "one channel": ((2, 6, 6, 1), (3, 3, 1, 1), {}),
@@ -41,6 +43,14 @@ def test_convolution_with_fixed_sizes_and_run_time_filters(name):
     image, shape, options = CONVOLUTIONS[name]
     native = Native(lambda x, filters: convolve(x, filters, options), spec(*image), spec(*shape))
     native.check_between_guards(random(*image), random(*shape))
+
+
+def test_an_infinity_stays_in_its_group():
+    image, shape, options = CONVOLUTIONS["narrow groups"]
+    filters, x = random(*shape), random(*image)
+    x[..., 0] = np.inf
+    result = af.function(lambda x: convolve(x, filters, options))(x)
+    assert np.isfinite(result[..., 3:]).all() and not np.isfinite(result[..., :3]).any()
 
 
 @pytest.mark.parametrize("name", ["pointwise", "padded", "grouped", "depthwise"])

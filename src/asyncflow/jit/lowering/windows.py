@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir import Op, Shape, Size
+from asyncflow.ir import BOOL, Array, Op, Shape, Size
 from asyncflow.jit.kernels.arithmetic import identity
 from asyncflow.jit.kernels.products import MAX_SEGMENTS
+from asyncflow.jit.kernels.tiles import panel_width
 from asyncflow.jit.lowering import depthwise, winograd
 from asyncflow.jit.lowering.context import Lowering, constant, rule, scalar
 from asyncflow.jit.lowering.integers import as_pairs, fits_pairs, is_finite
 from asyncflow.jit.lowering.products import product
 from asyncflow.jit.native.values import INT16
+from asyncflow.jit.target import current_target
 from asyncflow.jit.views import View, count_of, new_view
 
 # A transposed convolution is a convolution for each place within a stride.
@@ -76,6 +78,18 @@ def _filtered(lowering: Lowering, windows: View, filters: View, groups: int, in_
     return lowering.reshape(result, (*result.shape[: rank - 1], outputs))
 
 
+def _merged_groups(filters: Array, groups: int) -> tuple[Array, int]:
+    """Neighbouring groups as one, with zeros between them, until they fill the width of a tile."""
+    *window, inputs, outputs = filters.shape
+    most = panel_width(current_target(), filters.dtype) * groups // outputs
+    merged = max((count for count in range(1, most + 1) if groups % count == 0), default=1)
+    if merged == 1:
+        return filters, groups
+    owner = np.arange(outputs) // (outputs // groups) % merged
+    blocks = np.where(np.arange(merged)[:, None, None] == owner, filters[..., None, :, :], 0)
+    return blocks.reshape(*window, merged * inputs, outputs), groups // merged
+
+
 @rule("conv", accepts=_has_fixed_filters)
 def _conv(lowering: Lowering, op: Op) -> View:
     (x, filters), groups, padding = _operands(lowering, op), op.attributes["groups"], op.attributes["padding"]
@@ -84,11 +98,19 @@ def _conv(lowering: Lowering, op: Op) -> View:
     # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
     if filters.shape[-2:] == (1, groups) and depthwise.suits(x) and filters.is_whole and is_finite(filters):
         return depthwise.combined(lowering, op, x, "add", filters)
+    known = op.operands[1].constant
+    if known is not None and groups > 1 and known.shape[-2] > 1 and x.dtype.kind == "f":
+        known, groups = _merged_groups(known, groups)
+        filters = constant(known)
     in_pairs = fits_pairs(x, _matrices(lowering, filters, groups), filters.shape[-2])
     image = _padded(lowering, lowering.cast(x, INT16) if in_pairs else x, padding)
     if in_pairs:
         image = as_pairs(image if image.is_whole else lowering.copied(image))
-    return _filtered(lowering, _windows_of(op, image, filters.shape[:-2]), filters, groups, in_pairs)
+    result = _filtered(lowering, _windows_of(op, image, filters.shape[:-2]), filters, groups, in_pairs)
+    if groups != op.attributes["groups"]:
+        # The zeros would carry one group's NaN or infinity into its neighbours.
+        lowering.require(lowering.apply("isfinite", BOOL, result))
+    return result
 
 
 def _has_few_phases(op: Op) -> bool:
