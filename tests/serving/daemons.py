@@ -1,6 +1,7 @@
 """Starts real daemons on free loopback ports, and waits for things to happen in them."""
 
 import json
+import socket
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,21 @@ def daemon(*arguments, ports=FREE_PORTS, **client_options):
                 running.process.wait(PATIENCE)
             finally:
                 running.process.kill()
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.port), PATIENCE)
+
+
+def raw_post(path, body, headers=b""):
+    return b"POST %b HTTP/1.1\r\nHost: x\r\n%bContent-Length: %d\r\n\r\n%b" % (path, headers, len(body), body)
+
+
+def read_to_end(connection):
+    try:
+        return b"".join(iter(lambda: connection.recv(65536), b""))
+    except ConnectionResetError:
+        return b""
 
 
 def put(repository, name, version, functions):

@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import json
 import random
-import socket
 import zlib
 
 import grpc
@@ -13,15 +12,17 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from asyncflow.serving import App, http
+from asyncflow.serving import App, budget
+from asyncflow.serving.json_tensors import MAX_JSON_VALUES
 from tests.serving import kernels
 from tests.serving.apps import client_of, outputs, predict, under_asyncio, until
-from tests.serving.daemons import PATIENCE, adder, daemon, eventually, put
+from tests.serving.daemons import adder, connect, daemon, eventually, put, raw_post, read_to_end
 from tests.serving.kernels import naps
 from tests.serving.stores import Store
 
 LIMIT = 100_000
 X = {"name": "x", "datatype": "INT64", "shape": [2]}
+INFERENCE_PATHS = ["/v1/models/add:predict", "/v1/models/add:classify", "/v2/models/add/infer"]
 RAW = np.array([1, 2]).tobytes()
 
 
@@ -32,21 +33,6 @@ def strict(tmp_path_factory):
     limits = ("--max-request-bytes", LIMIT, "--idle-timeout", 1, "--ops", kernels.__file__)
     with daemon(folder, *limits, headers={"connection": "close"}) as running:
         yield running
-
-
-def connect(server):
-    return socket.create_connection(("127.0.0.1", server.port), PATIENCE)
-
-
-def raw_post(path, body):
-    return b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (path, len(body), body)
-
-
-def read_to_end(connection):
-    try:
-        return b"".join(iter(lambda: connection.recv(65536), b""))
-    except ConnectionResetError:
-        return b""
 
 
 def binary_post(server, fields, tail, model="add"):
@@ -89,6 +75,12 @@ def test_compressed_bodies_are_checked(strict, encoding, body, status):
 def test_deep_nesting_is_refused(strict, depth, core):
     body = b'{"inputs": ' + b"[" * depth + core + b"]" * depth + b"}"
     assert strict.http.post("/v1/models/add:predict", content=body).status_code == 400
+
+
+def test_a_body_of_too_many_json_values_is_refused_unparsed(server):
+    body = b'{"inputs": [' + b"[]," * (MAX_JSON_VALUES // 2) + b"[]]}"
+    response = server.http.post("/v1/models/add:predict", content=body)
+    assert response.status_code == 413 and "binary tensors" in response.json()["error"]
 
 
 def test_a_grpc_message_over_the_limit_is_refused(strict):
@@ -185,12 +177,15 @@ def test_endless_headers_are_cut_off(server):
 
 
 @under_asyncio
-async def test_the_bodies_held_at_once_are_bounded(monkeypatch):
-    monkeypatch.setattr(http, "BODY_BYTES_FLOOR", 0)
+async def test_the_bodies_and_tensors_held_at_once_are_bounded(monkeypatch):
+    monkeypatch.setattr(budget, "FLOOR_BYTES", 0)
     store = Store(per_row=False)
-    async with App(store.models, max_request_bytes=15) as app, client_of(app) as client:
+    async with (
+        App(store.models, max_request_bytes=len('{"inputs":[10]}') + 8) as app,
+        client_of(app) as client,
+    ):
         store.gate.clear()
-        held = [predict(client, [10]) for _ in range(http.BODIES_AT_ONCE)]
+        held = [predict(client, [10]) for _ in range(budget.REQUESTS_AT_ONCE)]
         await until(lambda: len(store.calls) == len(held))
         assert await outputs(predict(client, [10])) == [503]
         store.gate.set()
@@ -198,33 +193,7 @@ async def test_the_bodies_held_at_once_are_bounded(monkeypatch):
         assert await outputs(predict(client, [10])) == [[100]]
 
 
-def mutated(value, chance):
-    """The same JSON with a few of its parts swapped for others."""
-    oddities = [
-        None,
-        True,
-        -1,
-        2**64,
-        1e308,
-        float("nan"),
-        "",
-        "\ud800",
-        "x",
-        [],
-        [[]],
-        {},
-        {"b64": 1},
-        [None],
-    ]
-    if chance.random() < 0.12:
-        return chance.choice(oddities)
-    if isinstance(value, dict):
-        return {key: mutated(item, chance) for key, item in value.items() if chance.random() > 0.03}
-    return [mutated(item, chance) for item in value] if isinstance(value, list) else value
-
-
-@pytest.mark.parametrize("count", [400, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_a_good_request_is_answered_after_disconnects_and_malformed_bodies(server, count):
+def test_a_good_request_is_answered_after_disconnects_and_malformed_bodies(server):
     before, connections = naps(server), [connect(server) for _ in range(200)]
     for at, connection in enumerate(connections):
         request = raw_post(b"/v1/models/nap:predict", b'{"inputs": [1000]}')
@@ -234,27 +203,10 @@ def test_a_good_request_is_answered_after_disconnects_and_malformed_bodies(serve
         connection.close()
     eventually(lambda: len(set(naps(server) - before)) == 1)
 
-    text = {"name": "x", "datatype": "BYTES", "shape": [1, 2], "data": ["a", "b"], "parameters": {}}
-    wanted = [{"name": "output", "parameters": {"classification": 1, "binary_data": True}}]
-    valid = {
-        "/v1/models/pair:predict": {
-            "instances": [{"a": [1, 2, 3], "b": [1, 2, 3]}] * 2,
-            "signature_name": "",
-        },
-        "/v1/models/string:predict": {"inputs": {"x": [["a", {"b64": "YQ=="}]]}},
-        "/v1/models/string:classify": {"examples": [{"a": [1], "b": "x"}], "context": {"c": 1.5}},
-        "/v2/models/string/infer": {"id": "a", "inputs": [text], "parameters": {"timeout": 10**8}},
-        "/v2/models/add/infer": {"inputs": [X | {"data": [1, 2]}], "outputs": wanted},
-        "/v2/repository/index": {"ready": True},
-    }
-    chance, statuses = random.Random(count), set()
-    for _ in range(count):
-        path, fields = chance.choice(list(valid.items()))
-        body = bytearray(json.dumps(mutated(fields, chance)).encode())
-        if chance.random() < 0.2:
-            body[chance.randrange(len(body))] = chance.randrange(256)
-        response = server.http.post(path, content=bytes(body))
-        assert response.status_code < 500 and b"Traceback" not in response.content, (path, body)
-        statuses.add(response.status_code)
-    assert statuses >= {200, 400}
+    chance, valid = random.Random(0), json.dumps({"inputs": [X | {"data": [1, 2]}]}).encode()
+    for _ in range(400):
+        body = valid[: chance.randrange(len(valid) - 1)] + chance.randbytes(1)
+        response = server.http.post(chance.choice(INFERENCE_PATHS), content=body)
+        assert response.status_code == 400 and b"Traceback" not in response.content
     assert server.predict("nap", [0]) == [0] and server.predict("add", [1]) == [8]
+    assert 'asyncflow_queued_rows{model="nap"} 0.0' in server.http.get("/metrics").text

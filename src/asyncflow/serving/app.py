@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import asyncflow as af
 from asyncflow.serving import metrics, status_page
-from asyncflow.serving.http import BodyBudget, Event, Receive, Request, Response, Send, refusal_response
+from asyncflow.serving.http import Event, Receive, Request, Response, Send, refusal_response
 from asyncflow.serving.open_inference import rest as open_inference
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
 from asyncflow.serving.repository import Repository
@@ -45,7 +45,6 @@ class App:
 
     def _attach(self, repository: Repository) -> None:
         self._repository, self._settings = repository, repository.settings
-        self._budget = BodyBudget(self._settings.max_request_bytes)
         self._watcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -65,7 +64,7 @@ class App:
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._lifespan(receive, send) if scope["type"] == "lifespan" else None
-        request = Request(scope, receive, self._budget)
+        request = Request(scope, receive, self._settings.max_request_bytes, self._repository.budget)
         try:
             if self._watcher is None:
                 await self.__aenter__()

@@ -18,6 +18,7 @@ from asyncflow.frontend.interface import Interface
 from asyncflow.ir import Array
 from asyncflow.jit.threads import usable_cores
 from asyncflow.serving import logs
+from asyncflow.serving.budget import Budget
 from asyncflow.serving.metrics import Metrics
 from asyncflow.serving.refusals import Code, Refusal, as_refusal
 from asyncflow.serving.settings import Settings
@@ -56,9 +57,10 @@ class Batcher:
         merges: bool,
         settings: Settings,
         metrics: Metrics,
+        budget: Budget,
     ) -> None:
         self.interface, self.merges = interface, merges
-        self._model, self._call, self._settings = model, call, settings
+        self._model, self._call, self._settings, self._budget = model, call, settings, budget
         self._concurrency = settings.concurrency or _default_concurrency(interface, merges)
         self._loop = asyncio.get_running_loop()
         # The inner dicts are ordered sets, so that a cancelled ticket leaves at once.
@@ -80,7 +82,14 @@ class Batcher:
     async def run(self, inputs: Tensors, timeout: float | None = None) -> Tensors:
         """One request's outputs. Cancelling this stops its work, unless another request shares that."""
         seconds = self._settings.timeout if timeout is None else min(timeout, self._settings.timeout)
-        deadline = time.monotonic() + seconds
+        size = sum([array.nbytes for array in inputs.values()])
+        self._budget.take(size)
+        try:
+            return await self._run(inputs, time.monotonic() + seconds)
+        finally:
+            self._budget.give_back(size)
+
+    async def _run(self, inputs: Tensors, deadline: float) -> Tensors:
         rows = self.interface.rows_in(inputs) if self.merges else None
         if not rows:
             rows = max([1, *(len(array) for array in inputs.values() if array.ndim)])

@@ -1,13 +1,37 @@
-"""uvicorn's HTTP connection, with the limits that it lacks: on a request's headers, and on stalling."""
+"""uvicorn's HTTP connection, with what it lacks: limits on headers and on stalling, replies in one write,
+and the body of a request that offers to upgrade.
+"""
 
 import asyncio
 import time
+from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEADER_BYTES = 2**16
 # A client that sends less than this in the idle time, and not a whole request either, has stalled.
 MIN_PROGRESS_BYTES = 2**12
+
+
+class _OneWrite:
+    """The transport for one reply. A head that goes alone costs a system call, and wakes the client twice."""
+
+    __slots__ = ("_head", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Connection(HttpToolsProtocol):
@@ -22,9 +46,30 @@ class Connection(HttpToolsProtocol):
         self._progress += len(data)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            return self.send_400_response("This is not a valid HTTP request.")
         if self._header_bytes is not None and self._header_bytes > MAX_HEADER_BYTES:
             self.send_400_response(f"The headers are over the limit of {MAX_HEADER_BYTES} bytes.")
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is left to parse. The parser skips the body of a request that offers to upgrade, as
+        those of Java's HttpClient and `curl --http2` do, so such a request starts again without its offer.
+        """
+        try:
+            self.parser.feed_data(data)
+            return b""
+        except httptools.HttpParserUpgrade as upgrade:
+            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+            if method == b"CONNECT":
+                raise httptools.HttpParserError from None
+            lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
 
     def on_message_begin(self) -> None:
         self._header_bytes = 0
@@ -33,7 +78,15 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         self._progress += MIN_PROGRESS_BYTES
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and not self.expect_100_continue:
+            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def close_if_idle(self, seconds: float) -> None:
         """To be called every so often. Waiting for this server's answer is not being idle."""

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from asyncflow.serving.budget import Budget
 from asyncflow.serving.json_tensors import dump
 from asyncflow.serving.refusals import Code, Refusal, too_large
 
@@ -15,9 +16,6 @@ Send: TypeAlias = Callable[[Event], Awaitable[None]]
 
 # Watching for a disconnect costs a task, which a quick request is spared.
 WATCH_AFTER_SECONDS = 0.02
-# All the bodies in memory may add up to this many times the largest one allowed, but no less than the floor.
-BODIES_AT_ONCE = 8
-BODY_BYTES_FLOOR = 256 * 2**20
 # Above this, zlib runs on a thread.
 INLINE_ZLIB_BYTES = 2**16
 
@@ -50,22 +48,14 @@ def refusal_response(refusal: Refusal) -> Response:
     return response
 
 
-class BodyBudget:
-    """Bounds each body, and all of those that a server holds at once."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.free = max(BODIES_AT_ONCE * limit, BODY_BYTES_FLOOR)
-
-
 class Request:
     """Use it in a `with`, which is cancelled if the client goes away after `read`."""
 
-    def __init__(self, scope: Event, receive: Receive, budget: BodyBudget) -> None:
+    def __init__(self, scope: Event, receive: Receive, limit: int, budget: Budget) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self._receive, self._budget = receive, budget
+        self._receive, self._limit, self._budget = receive, limit, budget
         self._held = 0
         self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._interrupted: asyncio.Task[Any] | None = None
@@ -74,14 +64,14 @@ class Request:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._budget.free += self._held
+        self._budget.give_back(self._held)
         if self._watch is not None:
             self._watch.cancel()
         if self._interrupted is not None and not self._interrupted.uncancel() and error is not None:
             raise _gone() from None
 
     async def read(self) -> bytes:
-        limit, declared = self._budget.limit, self.headers.get(b"content-length", b"")
+        limit, declared = self._limit, self.headers.get(b"content-length", b"")
         if declared.isdigit() and int(declared) > limit:
             raise too_large("the body", limit)
         parts, more = [], True
@@ -114,9 +104,7 @@ class Request:
         return response
 
     def _hold(self, size: int) -> None:
-        if size > self._budget.free:
-            raise Refusal("the server holds too many large requests. Try later", Code.UNAVAILABLE)
-        self._budget.free -= size
+        self._budget.take(size)
         self._held += size
 
     async def _decoded(self, body: bytes) -> bytes:
@@ -126,7 +114,7 @@ class Request:
         if encoding not in _WINDOW_BITS:
             raise Refusal("Content-Encoding must be gzip or deflate", status=415)
         # Even a small body may inflate to the limit, so this is always worth a thread.
-        inflated = await asyncio.to_thread(_inflate, body, _WINDOW_BITS[encoding], self._budget.limit)
+        inflated = await asyncio.to_thread(_inflate, body, _WINDOW_BITS[encoding], self._limit)
         self._hold(len(inflated))
         return inflated
 

@@ -16,6 +16,9 @@ from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float, is_integer
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.serving.refusals import Code, Refusal
 
+# Parsed, a value of two bytes takes tens of them.
+MAX_JSON_VALUES = 2**24
+
 _KIND_NAMES = {
     int: "an integer",
     float: "a number with a point",
@@ -35,6 +38,9 @@ _WRITTEN_AS_THEY_ARE = {dtype for dtype in _ACCEPTED if dtype.isbuiltin == 1 and
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
+    if len(body) > MAX_JSON_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        message = f"the body has more than {MAX_JSON_VALUES} JSON values. Send binary tensors, or use gRPC"
+        raise Refusal(message, Code.RESOURCE_EXHAUSTED, 413)
     try:
         value = orjson.loads(body)
     except orjson.JSONDecodeError as error:

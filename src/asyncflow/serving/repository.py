@@ -15,6 +15,7 @@ from asyncflow.serving.versions import Loader, Version
 class Repository:
     def __init__(self, source: Source, loader: Loader) -> None:
         self.loader, self.settings, self.metrics = loader, loader.settings, loader.metrics
+        self.budget = loader.budget
         self.models: dict[str, Model] = {}
         self.draining = False
         self._source = source

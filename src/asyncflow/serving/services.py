@@ -30,7 +30,11 @@ class Method:
                 if self.needs_token and repository.settings.token is not None:
                     headers = dict(context.invocation_metadata() or ())
                     require_token(repository.settings.token, headers.get("authorization", "").encode())
-                reply = await self.answer(repository, self._parsed(data), context.time_remaining())
+                repository.budget.take(len(data))
+                try:
+                    reply = await self.answer(repository, self._parsed(data), context.time_remaining())
+                finally:
+                    repository.budget.give_back(len(data))
                 serialized: bytes = reply.SerializeToString()
                 return serialized
             except Exception as error:

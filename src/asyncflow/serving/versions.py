@@ -14,6 +14,7 @@ from asyncflow.frontend.interface import DEFAULT_SIGNATURE, Interface, Port, def
 from asyncflow.ir import STRING, Array
 from asyncflow.serving import logs
 from asyncflow.serving.batching import Batcher, Tensors
+from asyncflow.serving.budget import Budget
 from asyncflow.serving.guest import Guest
 from asyncflow.serving.metrics import Metrics
 from asyncflow.serving.refusals import Code, Refusal
@@ -71,6 +72,9 @@ class Loader:
     # Without one, asyncflow runs async kernels on a trio loop of its own, in another thread.
     guest: Guest | None = None
 
+    def __post_init__(self) -> None:
+        self.budget = Budget(self.settings.max_request_bytes)
+
     async def load(self, name: str, number: int, origin: Path | Functions, stamp: Stamp) -> Version:
         path, interfaces = await asyncio.to_thread(self._compile, name, origin)
         batchers = {
@@ -81,6 +85,7 @@ class Loader:
                 self._merges(name, signature, each),
                 self.settings,
                 self.metrics,
+                self.budget,
             )
             for signature, each in interfaces.items()
         }
