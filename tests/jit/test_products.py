@@ -71,6 +71,21 @@ def test_wide_integers_are_not_narrowed():
     check(lambda x: x @ (weights // 1000), np.full((3, 4), 70000, np.int32))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_deep_matrix_is_packed_in_parts(target, transposed):
+    right = spec("n", "k") if transposed else spec("k", "n")
+    native = Native(lambda a, b: a @ (b.T if transposed else b) + 1, spec("m", "k"), right)
+    for rows, depth, columns in [
+        (1, 2049, 70),
+        (2, 1024, 3),
+        (29, 2048, 33),
+        (523, 1027, 17),
+        (7, 3100, 130),
+    ]:
+        b = random(columns, depth) if transposed else random(depth, columns)
+        native.check_between_guards(random(rows, depth), b)
+
+
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
     weights, x = random(1100, 130), random(200, 1100)
     (whole,) = Native(lambda x: np.tanh(x @ weights), spec("m", 1100), threads=5)(x)

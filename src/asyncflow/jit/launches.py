@@ -9,28 +9,22 @@ from asyncflow.jit.assembler import Address, Amount, Assembler, Declined, ceil_d
 from asyncflow.jit.fusion import MIN_COLUMNS, Group
 from asyncflow.jit.kernels.arithmetic import OPERATIONS
 from asyncflow.jit.kernels.body import ROW_SLACK
-from asyncflow.jit.kernels.products import ProductKernel
+from asyncflow.jit.kernels.products import ProductKernel, packs_in_parts
 from asyncflow.jit.kernels.rows import Pieces, RowKernel
 from asyncflow.jit.kernels.scalar_loops import Carried, ScalarLoopKernel
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
-from asyncflow.jit.kernels.tiles import MAX_COLUMNS, Tiles, panel_width
+from asyncflow.jit.kernels.tiles import DEPTH_BLOCK, Tiles, panel_width
 from asyncflow.jit.kernels.transposes import BLOCK, TransposeKernel
 from asyncflow.jit.memory import Packer
 from asyncflow.jit.native import compiler
 from asyncflow.jit.nodes import Literal, Node, Source
+from asyncflow.jit.product_tasks import division
 from asyncflow.jit.target import Target
 from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, merged_axes, runs_of, strides_of
 
 # The work of one task of a row kernel: a few microseconds.
 TASK_WORK = 32768
 PIECE_COLUMNS = 4096
-# The panels that a task multiplies by, and those that it prefetches, should fit the second-level cache.
-GROUP_BYTES = 96 * 1024
-# The rows of a task. Panels that the task must pack first need more rows to repay that.
-BLOCK_ROWS = 192
-BLOCK_ROWS_WHEN_PACKING = 512
-# Enough tasks for threads to end at about the same time.
-TASKS_PER_THREAD = 4
 # About a fifth of a millisecond of scalar arithmetic.
 SCALAR_LOOP_WORK = 200_000
 
@@ -229,10 +223,9 @@ class LaunchBuilder:
         stack, rank, width = len(right.shape) - 2, len(node.shape) - 1, panel_width(site.target, left.dtype)
         segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
         run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
-        left = left.laid_out(
-            (*left.shape[:rank], *(size for size, _ in segments)),
-            (*left.strides[:rank], *(stride for _, stride in segments)),
-        )
+        sizes = tuple(size for size, _ in segments if isinstance(size, int))
+        assert len(sizes) == len(segments)
+        left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
         panels = self._panels(right, width, in_pairs=left.dtype.kind == "i")
         if panels is None:
             matrix = self.access(right.axes([*range(stack), stack]), stack, 1)
@@ -241,35 +234,26 @@ class LaunchBuilder:
             right_access = self.access(panels, stack, 1)
 
         matrices, height = self.size(count_of(node.shape[:stack])), self.size(count_of(node.shape[stack:-1]))
-        columns, depth = self.size(node.shape[-1]), self.size(run * count_of(left.shape[rank:]))
-        panel_bytes, panel_count = depth * (width * left.dtype.itemsize), ceil_divide(columns, width)
-        # Tiles of one row work on four panels at a time.
-        fewest = larger(1, 5 + -1 * smaller(height, 4) * smaller(height, 4))
-        per_group = smaller(larger(GROUP_BYTES // panel_bytes, fewest), MAX_COLUMNS // width)
-        groups = ceil_divide(panel_count, per_group)
-        blocks = ceil_divide(height, BLOCK_ROWS_WHEN_PACKING if panels is None else BLOCK_ROWS)
-        if site.threads > 1:
-            wanted = ceil_divide(site.threads * TASKS_PER_THREAD, larger(matrices, 1))
-            groups = larger(
-                groups, smaller(ceil_divide(wanted, larger(blocks, 1)), panel_count // larger(fewest, 2))
-            )
-            most_blocks = height // (4 * site.target.tile_rows)
-            blocks = larger(blocks, smaller(ceil_divide(wanted, larger(groups, 1)), most_blocks))
-
-        tiles = compiler.load(Tiles(left.dtype), site.target)
-        site.owned.append(tiles)
-        parts = (
-            *(self.number(node.shape[-1]), self.argument(tiles.address), self.access(left, rank, 1)),
-            *(tuple(int(size) for size, _ in segments), self.number(run), right_access),  # type: ignore[arg-type]
-            *(self.argument(height), self.argument(blocks), self.argument(groups)),
+        columns, depth = self.size(node.shape[-1]), self.size(run * count_of(sizes))
+        in_parts, line = packs_in_parts(right_access, sizes, self.number(run)), width * left.dtype.itemsize
+        panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
+        per_group, blocks, groups = division(
+            site.target, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
         )
-        return Launch(
-            ProductKernel(len(self.arguments), self.terms, *parts),  # type: ignore[arg-type]
-            self.arguments,
+        scratch_bytes = panel_bytes * per_group if panels is None else 0
+        if in_parts:
+            most_rows = ceil_divide(height, larger(blocks, 1)) + 2 * site.target.tile_rows
+            scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
+
+        shape = self.number(node.shape[-1]), self.code(Tiles(left.dtype))
+        operands = self.access(left, rank, 1), sizes, self.number(run), right_access
+        counts = self.argument(height), self.argument(blocks), self.argument(groups)
+        return self.launching(
+            ProductKernel(len(self.arguments), self.terms, *shape, *operands, *counts),
             tasks=matrices * blocks * groups,
             # With few rows, the time goes into reading the weights.
             work=matrices * (height + 3) * columns * (depth // 2 + self.element_work),
-            scratch_bytes=aligned(panel_bytes * per_group) if panels is None else 0,
+            scratch_bytes=scratch_bytes,
         )
 
     def _panels(self, right: View, width: int, in_pairs: bool) -> View | None:

@@ -6,12 +6,12 @@ A task is a block of rows by a group of panels, for one matrix of a stack.
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from asyncflow.ir import INT64
-from asyncflow.jit.kernels.body import Arguments, Body, Span, last_span
+from asyncflow.ir import BOOL, INT64
+from asyncflow.jit.kernels.body import ROW_SLACK, Arguments, Body, Span, last_span
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term
-from asyncflow.jit.kernels.tiles import MAX_COLUMNS, panel_width
+from asyncflow.jit.kernels.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL, panel_width
 from asyncflow.jit.kernels.transposes import transposed
-from asyncflow.jit.native.emit import ENTRY, Module
+from asyncflow.jit.native.emit import ENTRY, Function, Module
 from asyncflow.jit.native.values import Pointer, Val
 
 MAX_SEGMENTS = 4096
@@ -33,78 +33,151 @@ class ProductKernel(NamedTuple):
     groups: Argument
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, task = Arguments(f, self.arguments), f.parameters[1]
-        dtype, width = self.left.dtype, panel_width(f.target, self.left.dtype)
-        body = Body(arguments, self.terms, self.columns, cut_every=width)
-        height, blocks, groups = arguments[self.height], arguments[self.blocks], arguments[self.groups]
-        group, block, matrix = task % groups, task // groups % blocks, task // groups // blocks
+        task = _Task(self, module.function(ENTRY, 3))
+        if self.right.window:
+            task.multiply_while_packing()
+        else:
+            task.multiply_by_panels()
 
-        offsets, segments = self._segment_offsets(arguments)
-        depth = arguments[self.depth] * segments
-        panel_count = (arguments[self.columns] + (width - 1)) // width
+
+def packs_in_parts(right: Access, segments: tuple[int, ...], depth: Number) -> bool:
+    """Whether whole panels might outgrow the cache. Each part's sums then wait in scratch space."""
+    return bool(right.window) and not segments and not (isinstance(depth, int) and depth <= DEPTH_BLOCK)
+
+
+class _Task:
+    def __init__(self, kernel: ProductKernel, f: Function) -> None:
+        self.kernel, self.f = kernel, f
+        self.arguments = arguments = Arguments(f, kernel.arguments)
+        self.dtype = kernel.left.dtype
+        self.width = width = panel_width(f.target, self.dtype)
+        self.body = Body(arguments, kernel.terms, kernel.columns, cut_every=width)
+        self.height, columns = arguments[kernel.height], arguments[kernel.columns]
+        task, blocks, groups = f.parameters[1], arguments[kernel.blocks], arguments[kernel.groups]
+        group, block, self.matrix = task % groups, task // groups % blocks, task // groups // blocks
+        self.wraps = (group + 1).equals(groups) & (block + 1 < blocks)
+        self.right = arguments.pointer(kernel.right, self.matrix)
+        self.offsets, self.segments = self._segment_offsets()
+        self.depth = arguments[kernel.depth] * self.segments
+
+        panel_count = (columns + (width - 1)) // width
         first_panel, last_panel = panel_count * group // groups, panel_count * (group + 1) // groups
-        count = last_panel - first_panel
-        first, last = first_panel * width, (last_panel * width).at_most(arguments[self.columns])
+        self.count = last_panel - first_panel
+        self.first, self.last = first_panel * width, (last_panel * width).at_most(columns)
 
         # Rows are shared evenly among tiles, since a tile of one or two rows is slow.
-        tile_count = (height + (f.target.tile_rows - 1)) // f.target.tile_rows
-        low, taller = height // tile_count, height % tile_count
-        first_tile, last_tile = tile_count * block // blocks, tile_count * (block + 1) // blocks
+        tile_count = (self.height + (f.target.tile_rows - 1)) // f.target.tile_rows
+        self.low, self.taller = self.height // tile_count, self.height % tile_count
+        self.first_tile, self.last_tile = tile_count * block // blocks, tile_count * (block + 1) // blocks
+        self.rows = f.array(f.target.tile_rows)
+        self.result = f.array(f.target.tile_rows * MAX_COLUMNS + ROW_SLACK, self.dtype)
 
-        right = arguments.pointer(self.right, matrix)
-        if self.right.window:
-            panels = f.parameters[2].pointer(dtype)
-            self._pack(arguments, right, panels, first, last, depth)
-            ahead, pace = panels.address, f.literal(0)
-        else:
-            # Weights often come from main memory, so the next task's are fetched during this one.
-            panels = right + first * depth
-            wraps = (group + 1).equals(groups) & (block + 1 < blocks)
-            ahead = wraps.choose(right.address, (panels + count * width * depth).address)
-            tiles_here = last_tile - first_tile
-            pace = (tiles_here + (width * dtype.itemsize - 1)) // tiles_here
+    def multiply_by_panels(self) -> None:
+        # Weights often come from main memory, so the next task's are fetched during this one.
+        panels, steps = self.right + self.first * self.depth, self.count * self.depth
+        ahead = self.wraps.choose(self.right.address, (panels + steps * self.width).address)
+        tiles = self.last_tile - self.first_tile
+        pace = (tiles + (self.width * self.dtype.itemsize - 1)) // tiles
+        with self.f.loop(self.first_tile, self.last_tile) as tile:
+            upcoming = ahead + (tile - self.first_tile) * steps * pace
+            self._tile(tile, panels, 0, self.arguments[self.kernel.depth], upcoming, pace)
+            self._finish(tile)
 
-        rows, result = f.array(f.target.tile_rows), f.array(f.target.tile_rows * MAX_COLUMNS + 64, dtype)
-        with f.loop(first_tile, last_tile) as tile:
-            top = matrix * height + tile * low + tile.at_most(taller)
-            tile_height = low + (tile < taller).to(INT64)
-            with f.loop(0, tile_height) as row:
-                rows[row] = arguments.pointer(self.left, top + row).address
-            f.call(
-                arguments[self.tiles],
-                *(tile_height, rows.address, offsets.address, segments, arguments[self.depth]),
-                *(
-                    panels.address,
-                    count,
-                    result.address,
-                    ahead + (tile - first_tile) * count * depth * pace,
-                    pace,
-                ),
-                returns=INT64,
-            )
-            with f.loop(0, tile_height) as row:
-                body.row(top + row, first, last, result + (row * MAX_COLUMNS - first))
+    def multiply_while_packing(self) -> None:
+        f, kernel = self.f, self.kernel
+        in_parts = packs_in_parts(kernel.right, kernel.segments, kernel.depth)
+        panels, run = f.parameters[2].pointer(self.dtype), self.arguments[kernel.depth]
+        # Copying the matrix would take one row longer than multiplying by it.
+        may_stream = kernel.right.step == 1 and not kernel.segments
+        streams = self.height.equals(1) if may_stream else f.literal(False, BOOL)
+        with f.loop(0, run, DEPTH_BLOCK if in_parts else run) as start:
+            length = (run - start).at_most(DEPTH_BLOCK) if in_parts else run
+            source = self.right + start * self.arguments[kernel.right.window[0]]
+            with f.when(~streams):
+                self._pack(source, panels, length * self.segments)
+            with f.loop(self.first_tile, self.last_tile) as tile:
+                with f.when(~streams):
+                    self._tile(tile, panels, start, length, panels.address, 0)
+                if may_stream:
+                    with f.when(streams):
+                        self._lone_row(source, start, length)
+                if in_parts:
+                    with f.when(run > DEPTH_BLOCK):
+                        self._add_up(tile, panels + self.count * (self.width * DEPTH_BLOCK), start > 0)
+                with f.when((start + length).equals(run)):
+                    self._finish(tile)
 
-    def _segment_offsets(self, arguments: Arguments) -> tuple[Pointer, int]:
-        f, count = arguments.f, 1
-        for size in self.segments:
+    def _extent(self, tile: Val) -> tuple[Val, Val]:
+        """A tile's first row and its height."""
+        top = self.matrix * self.height + tile * self.low + tile.at_most(self.taller)
+        return top, self.low + (tile < self.taller).to(INT64)
+
+    def _tile(
+        self, tile: Val, panels: Pointer, start: Val | int, length: Val, ahead: Val, pace: Val | int
+    ) -> None:
+        top, height = self._extent(tile)
+        with self.f.loop(0, height) as row:
+            self.rows[row] = (self.arguments.pointer(self.kernel.left, top + row) + start).address
+        left = height, self.rows.address, self.offsets.address, self.segments, length
+        right = panels.address, self.count, self.result.address, ahead, pace
+        self.f.call(self.arguments[self.kernel.tiles], *left, *right, returns=INT64)
+
+    def _finish(self, tile: Val) -> None:
+        top, height = self._extent(tile)
+        with self.f.loop(0, height) as row:
+            self.body.row(top + row, self.first, self.last, self.result + (row * MAX_COLUMNS - self.first))
+
+    def _add_up(self, tile: Val, waiting: Pointer, has_earlier: Val) -> None:
+        """Adds the earlier parts' sums to a tile's, and keeps the totals for the next part."""
+        f, columns = self.f, self.count * self.width
+        top, height = self._extent(tile)
+        waiting += (top - self._extent(self.first_tile)[0]) * columns
+        with f.loop(0, height) as row, f.loop(0, columns, self.width) as column:
+            own, kept = self.result + (row * MAX_COLUMNS + column), waiting + (row * columns + column)
+            with f.when(has_earlier):
+                own.store(own.load(self.width) + kept.load(self.width))
+            kept.store(own.load(self.width))
+
+    def _lone_row(self, source: Pointer, start: Val, length: Val) -> None:
+        """One row by the matrix where it lies. The sums are in the same order as a tile's."""
+        f, width, whole = self.f, self.width, self.last & -self.width
+        left = self.arguments.pointer(self.kernel.left, self.matrix) + start
+        down = self.arguments[self.kernel.right.window[0]]
+
+        def add(span: Span, k: Val, steps: int) -> None:
+            place = self.result + (span.column - self.first)
+            total = place.load(width)
+            for step in range(steps):
+                line = self.arguments.load(source + (k + step) * down, 1, span)
+                total = left[k + step].times_plus(line, total)
+            place.store(total)
+
+        with f.loop(0, self.count) as panel:
+            (self.result + panel * width).store(f.literal(0, self.dtype, width))
+        for begin, end, steps in ((0, length & -UNROLL, UNROLL), (length & -UNROLL, length, 1)):
+            with f.loop(begin, end, steps) as k:
+                with f.loop(self.first, whole, width) as column:
+                    add(Span(column, width), k, steps)
+                with f.when(whole < self.last):
+                    add(last_span(whole, self.last - whole, width), k, steps)
+
+    def _segment_offsets(self) -> tuple[Pointer, int]:
+        f, kernel, count = self.f, self.kernel, 1
+        for size in kernel.segments:
             count *= size
         offsets, filled = f.array(count), f.variable(0)
         with ExitStack() as loops:
             offset = f.literal(0)
-            for size, stride in zip(self.segments, self.left.window):
-                offset += loops.enter_context(f.loop(0, size)) * arguments[stride]
+            for size, stride in zip(kernel.segments, kernel.left.window):
+                offset += loops.enter_context(f.loop(0, size)) * self.arguments[stride]
             offsets[filled.value] = offset
             filled.value += 1
         return offsets, count
 
-    def _pack(
-        self, arguments: Arguments, source: Pointer, panels: Pointer, first: Val, last: Val, depth: Val
-    ) -> None:
-        """Copies columns of the right-hand matrix into panels, the last one padded with zeros."""
-        f, width = arguments.f, panel_width(arguments.f.target, source.dtype)
-        (down,), step = self.right.window, self.right.step
+    def _pack(self, source: Pointer, panels: Pointer, depth: Val) -> None:
+        """Copies the task's columns of the right-hand matrix into panels, the last one padded with zeros."""
+        f, arguments, width, first, last = self.f, self.arguments, self.width, self.first, self.last
+        (down,), step = self.kernel.right.window, self.kernel.right.step
         whole = last & -width
 
         def copy(span: Span, k: Val) -> None:
