@@ -1,4 +1,4 @@
-"""Arrow columns to arrays and back. A list is an axis. No value is changed to make it fit, but by rounding."""
+"""Arrow columns to arrays and back. A list is an axis. Only rounding may change a value to make it fit."""
 
 import json
 import math
@@ -28,7 +28,12 @@ def is_text(type: pa.DataType) -> bool:
 
 
 def is_bytes(type: pa.DataType) -> bool:
-    kinds = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view
+    kinds = (
+        pa.types.is_binary,
+        pa.types.is_large_binary,
+        pa.types.is_fixed_size_binary,
+        pa.types.is_binary_view,
+    )
     return any(is_kind(type) for is_kind in kinds)
 
 
@@ -77,18 +82,22 @@ class Converter:
         if self.dtype.kind == "c" and shape[-1:] == [2]:
             parts = _fitted(self._numbers(values, np.dtype(np.float64)), np.finfo(self.dtype).dtype)
             return np.ascontiguousarray(parts).view(self.dtype).reshape(len(column), *shape[:-1])
-        flat = _strings(values) if self.dtype == STRING else _fitted(self._numbers(values, self.dtype), self.dtype)
+        flat = (
+            _strings(values)
+            if self.dtype == STRING
+            else _fitted(self._numbers(values, self.dtype), self.dtype)
+        )
         return flat.reshape(len(column), *shape)
 
     def _numbers(self, values: Any, dtype: DType) -> Array:
         type = values.type
-        if pa.types.is_null(type) or (values.null_count and not is_text(type) and _is_number(type)):
+        if pa.types.is_null(type) or (values.null_count and not is_text(type) and is_number(type)):
             values = values.cast(pa.float64(), safe=False)
         elif pa.types.is_decimal(type):
             return _from_decimals(values.to_pylist(), dtype)
         elif is_text(type):
             return self._parsed(values.cast(pa.string()), dtype)
-        elif not _is_number(type):
+        elif not is_number(type):
             raise BadValue(f"holds {type}, not numbers")
         numbers: Array = values.to_numpy(zero_copy_only=False)
         return numbers
@@ -99,11 +108,14 @@ class Converter:
             return quick
         missing = Decimal("nan") if self.nulls_as_nan and is_float(dtype) else None
         cells = texts.to_pylist()
-        numbers = [self.numerals.parse(cell) if missing is None or (cell and cell.strip()) else missing for cell in cells]
+        numbers = [
+            self.numerals.parse(cell) if missing is None or (cell and cell.strip()) else missing
+            for cell in cells
+        ]
         return _from_decimals(numbers, dtype)
 
 
-def _is_number(type: pa.DataType) -> bool:
+def is_number(type: pa.DataType) -> bool:
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
     return any(is_kind(type) for is_kind in kinds)
 

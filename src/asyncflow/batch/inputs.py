@@ -86,4 +86,8 @@ def stamp_of(file: Place) -> dict[str, Any]:
         if size > SAMPLED_BYTES:
             stream.seek(max(SAMPLED_BYTES, size - SAMPLED_BYTES))
             digest.update(stream.read(SAMPLED_BYTES))
-    return {"bytes": size, "sha256": digest.hexdigest(), "version": version if size > 2 * SAMPLED_BYTES else ""}
+    return {
+        "bytes": size,
+        "sha256": digest.hexdigest(),
+        "version": version if size > 2 * SAMPLED_BYTES else "",
+    }

@@ -1,7 +1,10 @@
 """What can become of a row, and of a job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from asyncflow.errors import Error
 
@@ -10,17 +13,41 @@ class JobError(Error):
     """A job began and had to stop, at a bad row or a failed write. Its checkpoint is kept."""
 
 
+class TooManyRejects(JobError):
+    pass
+
+
 class BadValue(Exception):
     """A row can't be used. The message is the reason."""
 
 
 class Reject(NamedTuple):
-    # Counted from 0 within its file, blank lines left out.
+    """Its fields are stored in checkpoints, by name."""
+
+    # Counted from 0 over all the input files, blank lines left out.
     row: int
     reason: str
-    # Where the record starts and what it says, in a text file.
-    line: int | None = None
-    text: str | None = None
+    # Where the record starts, in a text file.
+    line: int | None
+    text: str
+    # A Python kernel failed, so the fault may lie with a service and not with the row.
+    from_kernel: bool = False
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Each row from `start` to `stop` is in `table` or in `rejects`, in order."""
+
+    start: int
+    stop: int
+    table: Any
+    rejects: Sequence[Reject]
+
+    @staticmethod
+    def joined(parts: Sequence["Scored"]) -> "Scored":
+        tables = [part.table for part in parts if len(part.table)] or [parts[0].table]
+        rejects = [reject for part in parts for reject in part.rejects]
+        return Scored(parts[0].start, parts[-1].stop, joined_tables(tables), rejects)
 
 
 @dataclass(frozen=True)
@@ -34,15 +61,16 @@ class Summary:
     seconds: float
 
 
-def place_of(file: str, row: int, line: int | None) -> str:
-    return f"{file}, row {row + 1}" if line is None else f"{file}, line {line}"
+def joined_tables(tables: Sequence[Any]) -> Any:
+    for table in tables[1:]:
+        require_schema(table, tables[0].schema)
+    return pa.concat_tables(tables)
 
 
-def too_many_rejects(file: str, reject: Reject, limit: int | None) -> JobError:
-    """A limit of None means that there is no rejects file."""
-    remedy = (
-        "To set bad rows aside and go on, add --rejects FILE"
-        if limit is None
-        else f"That is more than the limit of {limit:,} bad rows. To go on, raise --max-rejects"
-    )
-    return JobError(f"{place_of(file, reject.row, reject.line)}: {reject.reason}. {remedy}")
+def require_schema(table: Any, schema: Any) -> None:
+    for field, usual in zip(table.schema, schema, strict=True):
+        if field.type != usual.type:
+            raise JobError(
+                f"output '{field.name}' is {usual.type} for some rows and {field.type} for others, "
+                "but a column has one type. Make the function give it one rank"
+            )

@@ -52,7 +52,7 @@ class Wanted:
                         f"Choose with --column {name}=COLUMN, or gather several with --column {name}=A,B,C"
                     ) from None
         try:
-            kept = dict(match for term in self.keep for match in _matches(term, header))
+            kept = dict(match for term in self.keep for match in _kept(term, header))
         except MissingColumn as error:
             raise MissingColumn(f"{error} to --keep. {_listed(header)}") from None
         if not feeds:
@@ -65,12 +65,27 @@ class Wanted:
 
     def settled(self, first: Selection) -> Wanted:
         """Globs mean what they meant in the first file, even if a later one orders its columns otherwise."""
-        return replace(self, feeds={**self.feeds, **first.feeds}, keep=tuple(first.kept))
+        keep = (own if name == own else f"{name}={own}" for name, own in first.kept.items())
+        return replace(self, feeds={**self.feeds, **first.feeds}, keep=tuple(keep))
 
 
 def plain(name: str) -> str:
     """A name without the differences that people don't see or don't mean."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
+
+
+def _kept(term: str, header: Sequence[str]) -> list[tuple[str, str]]:
+    """A term that names no column may be NEW_NAME=COLUMN."""
+    try:
+        return _matches(term, header)
+    except MissingColumn:
+        if "=" not in term:
+            raise
+    name, _, column = term.partition("=")
+    found = _matches(column, header)
+    if len(found) > 1:
+        raise Error(f"--keep {term} gives {len(found)} columns one name. Use a --keep for each")
+    return [(name, found[0][1])]
 
 
 def _matches(term: str, header: Sequence[str]) -> list[tuple[str, str]]:

@@ -113,13 +113,21 @@ class Place:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if zipped else file
 
     def write(self, data: bytes | memoryview, *, durable: bool = False) -> None:
-        """Readers see all of it or none."""
-        with self._replaced(durable) as file:
-            file.write(data)
-
-    def copy_to(self, target: Place) -> None:
-        with self.open("rb") as source, target._replaced(durable=True) as file:
-            shutil.copyfileobj(source, file)
+        """Readers see all of it or none, here and in an object store."""
+        if not self.is_local:
+            self.system.pipe_file(self.path, bytes(data))
+            return
+        partial = self.beside(f".{secrets.token_hex(8)}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+            if durable:
+                partial.sync()
+            os.replace(partial.path, self.path)
+        except BaseException:
+            with suppress(OSError):
+                partial.remove()
+            raise
 
     def move_to(self, target: Place) -> None:
         if not self.is_local:
@@ -146,17 +154,3 @@ class Place:
                 shutil.rmtree(self.path, ignore_errors=True)
             else:
                 os.unlink(self.path)
-
-    @contextmanager
-    def _replaced(self, durable: bool) -> Iterator[IO[bytes]]:
-        partial = self.beside(f".{secrets.token_hex(8)}.partial")
-        try:
-            with partial.open("wb") as file:
-                yield file
-            if durable:
-                partial.sync()
-            partial.move_to(self)
-        except BaseException:
-            with suppress(OSError):
-                partial.remove()
-            raise

@@ -4,7 +4,7 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -70,7 +70,7 @@ class ArraySource(Source):
             raise Error(f"its arrays must have the same number of rows, but {listed}")
         self.rows = next(iter(counts.values()))
 
-    def read(self, start: int, stop: int, size: int) -> Iterator[Rows]:
+    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
         with ExitStack() as stack:
             arrays = self._arrays(stack)
             for at in range(start, stop, size):
@@ -84,7 +84,7 @@ class ArraySource(Source):
             if stored not in loaded:
                 loaded[stored] = stored.rows(start, count)
             columns[name] = column_of(loaded[stored] if field is None else loaded[stored][field])
-        return Rows(start, count, columns, {name: columns[own] for name, own in self.selection.kept.items()})
+        return Rows(count, columns, {name: columns[own] for name, own in self.selection.kept.items()})
 
     def _arrays(self, stack: ExitStack) -> dict[str, tuple[_Stored, str | None]]:
         stream = stack.enter_context(self.file.unzipped())

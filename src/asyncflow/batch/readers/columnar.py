@@ -3,7 +3,7 @@
 import bisect
 import gzip
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,19 +48,19 @@ class _TypedSource(Source):
                 held.append(batch.slice(position - first, min(end, at) - position))
                 position = min(end, at)
                 if position == end:
-                    yield self._rows(held, start)
+                    yield self._rows(held)
                     held, start = [], end
             if at >= stop:
                 return
 
-    def _rows(self, batches: Sequence[Any], start: int) -> Rows:
+    def _rows(self, batches: Sequence[Any]) -> Rows:
         columns = {}
         for name, (outermost, *inner) in self._paths.items():
             parts = [batch.column(outermost) for batch in batches]
             parts = [_decoded(pc.struct_field(part, inner) if inner else part) for part in parts]
             columns[name] = parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
         kept = {name: columns[own] for name, own in self.selection.kept.items()}
-        return Rows(start, sum(map(len, batches)), columns, kept)
+        return Rows(sum(map(len, batches)), columns, kept)
 
 
 class ParquetSource(_TypedSource):
@@ -73,7 +73,7 @@ class ParquetSource(_TypedSource):
             self._row_bytes = 1 + sum(group.total_byte_size for group in groups) // max(1, self._starts[-1])
         self.rows = self._starts[-1]
 
-    def read(self, start: int, stop: int, size: int) -> Iterator[Rows]:
+    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
         groups = range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop))
         # Dictionaries can make rows far larger than they are in the file, hence the cap.
         decoded = size * max(1, min(MIN_DECODED_BYTES // self._row_bytes, 1 << 15) // size)
@@ -105,7 +105,7 @@ class ArrowSource(_TypedSource):
             self._starts = [0, *itertools.accumulate(map(len, batches))]
         self.rows = self._starts[-1]
 
-    def read(self, start: int, stop: int, size: int) -> Iterator[Rows]:
+    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
         first = bisect.bisect_right(self._starts, start) - 1
         with _native(self.file) as stream:
             yield from self._cut(_record_batches(stream, first)[1], self._starts[first], start, stop, size)

@@ -34,7 +34,9 @@ class DelimitedSource(TextSource):
             sample = [self._dialect.fields(text) for text in self._take(lines, SAMPLE_RECORDS).texts]
         self._width = _width(header, sample)
         feeds = self.selection.feeds
-        numeric = [self._positions[column] for name in wanted.numeric & feeds.keys() for column in feeds[name]]
+        numeric = [
+            self._positions[column] for name in wanted.numeric & feeds.keys() for column in feeds[name]
+        ]
         if options.decimal is not None:
             self.numerals = Numerals(options.decimal, stated=True)
         else:
@@ -63,7 +65,9 @@ class DelimitedSource(TextSource):
             except MissingColumn:
                 continue
             if above:
-                log.warning("%s: taking line %d as the header, and leaving out what is above", self.file, mark.line)
+                log.warning(
+                    "%s: taking line %d as the header, and leaving out what is above", self.file, mark.line
+                )
             padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
             self._dialect = replace(dialect, padded=padded and any(header[1:]), one_column=len(header) == 1)
             self._marks = [mark]
@@ -97,7 +101,7 @@ class DelimitedSource(TextSource):
     def _take(self, lines: Lines, count: int) -> Records:
         return self._dialect.take(lines, count)
 
-    def _parse(self, records: Records, start: int) -> Rows:
+    def _parse(self, records: Records) -> Rows:
         problems = records.problems
         table = self._table(records)
         if table is None:
@@ -107,7 +111,7 @@ class DelimitedSource(TextSource):
             table = self._table(records, checked=True)
         columns = {name: table[str(at)].combine_chunks() for name, at in self._positions.items()}
         kept = {name: columns[own] for name, own in self.selection.kept.items()}
-        return Rows(start, len(records), columns, kept, problems, records.lines, records.texts)
+        return Rows(len(records), columns, kept, problems, records.lines, records.texts)
 
     def _miscounted(self, text: str, count: int) -> str:
         reason = f"it has {count} field{'s' * (count != 1)}, but the header has {self._width}"
@@ -128,10 +132,14 @@ class DelimitedSource(TextSource):
             return pyarrow.csv.read_csv(
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(self._width)))
+                    use_threads=False,
+                    block_size=len(data) + 1,
+                    column_names=list(map(str, range(self._width))),
                 ),
                 pyarrow.csv.ParseOptions(delimiter=self._dialect.delimiter, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(include_columns=names, column_types=dict.fromkeys(names, pa.string())),
+                pyarrow.csv.ConvertOptions(
+                    include_columns=names, column_types=dict.fromkeys(names, pa.string())
+                ),
             )
         except pa.ArrowInvalid:
             if checked:

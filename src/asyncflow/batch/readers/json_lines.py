@@ -58,7 +58,7 @@ class JsonLinesSource(TextSource):
             records.add_filled(block, lines.number - len(block) + 1, " \t\r\n\x1a")
         return records
 
-    def _parse(self, records: Records, start: int) -> Rows:
+    def _parse(self, records: Records) -> Rows:
         objects = _objects(records)
         fed = {column for columns in self.selection.feeds.values() for column in columns}
         columns = {}
@@ -70,7 +70,7 @@ class JsonLinesSource(TextSource):
                     records.problems.setdefault(at, f"it has no key {name!r}")
             columns[name] = values
         kept = {name: _kept(columns[own], self.kept_types[name]) for name, own in self.selection.kept.items()}
-        return Rows(start, len(records), columns, kept, records.problems, records.lines, records.texts)
+        return Rows(len(records), columns, kept, records.problems, records.lines, records.texts)
 
 
 def _select(sample: Records, wanted: Wanted) -> Selection:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from asyncflow.batch.cells import json_records
 from asyncflow.batch.numerals import Numerals
 from asyncflow.batch.outcomes import Reject
 from asyncflow.batch.selection import Selection
 from asyncflow.batch.storage import Place
+from asyncflow.errors import Error
 
 # A pyarrow array, or a list of JSON values, which needn't all have one type.
 Column: TypeAlias = Any
@@ -30,12 +32,28 @@ class ReadOptions:
     decimal: str | None = None
     footer_rows: int | None = None
 
+    @staticmethod
+    def checked(
+        format: str | None,
+        encoding: str | None,
+        delimiter: str | None,
+        decimal: str | None,
+        footer_rows: int | None,
+    ) -> ReadOptions:
+        delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
+        if delimiter is not None and not (
+            len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n'
+        ):
+            raise Error(f"--delimiter must be one ASCII character or the word tab, not {delimiter!r}")
+        if decimal not in (None, ".", ","):
+            raise Error(f"--decimal must be . or , and not {decimal!r}")
+        return ReadOptions(format, encoding, delimiter, decimal, footer_rows)
+
 
 @dataclass
 class Rows:
     """Consecutive rows of a file. A malformed one is in `problems`, and null in every column."""
 
-    start: int
     count: int
     columns: Mapping[str, Column]
     # Arrays, by their names in the output.
@@ -44,11 +62,18 @@ class Rows:
     lines: Sequence[int] | None = None
     texts: Sequence[str] | None = None
 
-    def reject(self, at: int, reason: str) -> Reject:
-        if self.lines is None or self.texts is None:
-            return Reject(self.start + at, printable(reason))
-        text = self.texts[at].rstrip("\r\n")[:MAX_REJECT_TEXT]
-        return Reject(self.start + at, printable(reason), self.lines[at], printable(text))
+    def line(self, at: int) -> int | None:
+        return None if self.lines is None else self.lines[at]
+
+    def reject(self, at: int, row: int, reason: str) -> Reject:
+        text = self._as_json(at) if self.texts is None else self.texts[at].rstrip("\r\n")
+        return Reject(row, printable(reason), self.line(at), printable(text[:MAX_REJECT_TEXT]))
+
+    def _as_json(self, at: int) -> str:
+        """Kept columns come first, so that an id isn't what a long row loses."""
+        names = dict.fromkeys([*self.kept, *self.columns])
+        columns = {name: self.kept[name] if name in self.kept else self.columns[name] for name in names}
+        return str(json_records({name: column[at : at + 1] for name, column in columns.items()})[0].as_py())
 
 
 def printable(text: str) -> str:
@@ -66,5 +91,5 @@ class Source(ABC):
     numerals = Numerals()
 
     @abstractmethod
-    def read(self, start: int, stop: int, size: int) -> Iterator[Rows]:
+    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
         """These rows, `size` at a time."""

@@ -7,7 +7,7 @@ import io
 import itertools
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,7 +57,9 @@ class Lines:
             size += len(line)
             if size >= MAX_RECORD_CHARACTERS:
                 if len(line) == MAX_RECORD_CHARACTERS:
-                    raise Error(f"line {self.number + len(lines)} passes the limit of {len(line):,} characters")
+                    raise Error(
+                        f"line {self.number + len(lines)} passes the limit of {len(line):,} characters"
+                    )
                 break
         self._move(lines, 1)
         return lines
@@ -110,9 +112,9 @@ class TextSource(Source):
         """Fewer than `count` only at the end of the file."""
 
     @abstractmethod
-    def _parse(self, records: Records, start: int) -> Rows: ...
+    def _parse(self, records: Records) -> Rows: ...
 
-    def read(self, start: int, stop: int, size: int) -> Iterator[Rows]:
+    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
         mark = self._marks[bisect.bisect_right(self._marks, start, key=lambda mark: mark.row) - 1]
         with self._lines(mark) as lines:
             for at in range(mark.row, start, max(size, 256)):
@@ -122,7 +124,7 @@ class TextSource(Source):
                 if not records:
                     return
                 self._find_stray_bytes(records)
-                yield self._parse(records, at)
+                yield self._parse(records)
 
     @contextmanager
     def _lines(self, mark: Mark) -> Iterator[Lines]:
@@ -150,7 +152,9 @@ class TextSource(Source):
 
     def _find_stray_bytes(self, records: Records) -> None:
         if not is_unicode("".join(records.texts)):
-            reason = f"it is not {self.encoding.upper()} text (if the file has another encoding, give --encoding)"
+            reason = (
+                f"it is not {self.encoding.upper()} text (if the file has another encoding, give --encoding)"
+            )
             records.problems |= {at: reason for at, text in enumerate(records.texts) if not is_unicode(text)}
 
 

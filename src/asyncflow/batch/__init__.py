@@ -1,0 +1,9 @@
+"""Scores a data set: each row is in the output once and in order, or in the rejects file with its reason."""
+
+from asyncflow.errors import needs_extra
+
+with needs_extra("batch", "Scoring a data set"):
+    from asyncflow.batch.outcomes import JobError, Summary
+    from asyncflow.batch.runner import run
+
+__all__ = ["JobError", "Summary", "run"]

@@ -1,0 +1,139 @@
+"""How rows become calls of the function: which inputs have an axis of rows, and how many rows go together."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+
+from asyncflow.errors import Error
+from asyncflow.frontend.function import Function, signature_of
+from asyncflow.frontend.interface import Interface, Port
+from asyncflow.ir import STRING, Resource, TensorType
+from asyncflow.ir.graph import reachable
+from asyncflow.jit.threads import usable_cores
+from asyncflow.ops.registry import graph_effects
+
+log = logging.getLogger("asyncflow.batch")
+
+# By default a batch's largest tensor is about this big, which spreads the cost of a call thinly enough.
+BATCH_BYTES = 8 << 20
+MAX_BATCH_ROWS = 1 << 14
+# A kernel's batch is often one request to a service.
+MAX_KERNEL_BATCH_ROWS = 1 << 10
+MAX_BATCHES_IN_FLIGHT = 32
+MAX_BYTES_IN_FLIGHT = 256 << 20
+# Without kernels nothing waits, and the function has threads of its own.
+MAX_COMPUTING_BATCHES = 4
+# For a size that the rows don't show, such as the number of words in a text.
+USUAL_LENGTH = 64
+BYTES_PER_STRING = 64
+
+
+@dataclass(frozen=True)
+class Calling:
+    """What follows from the function's signature and the user's --batch-size."""
+
+    # The inputs whose first axis is the rows. A row holds the whole of any other input.
+    batched: frozenset[str]
+    # No row's result depends on which rows it is called with.
+    independent: bool
+    # The function writes a variable, so a result may depend on every earlier call.
+    stateful: bool
+    # The function takes just this many rows, so a short batch is filled up.
+    fixed_rows: int | None = None
+
+    @staticmethod
+    def of(function: Function, interface: Interface, batch_size: int | None) -> Calling:
+        if not interface.inputs or not interface.outputs:
+            raise Error(f"'{interface.name}' has no {'outputs' if interface.inputs else 'inputs'}")
+        writes = graph_effects(signature_of(function).traces[0].graph).writes
+        stateful = any(isinstance(each, Resource) for each in writes)
+        batched = frozenset(name for name, port in interface.inputs.items() if _first_size(port) is None)
+        if not batched:
+            return _of_fixed_shapes(interface, batch_size, stateful)
+        reason = interface.why_not_per_row
+        if reason is not None and batch_size is None:
+            raise Error(
+                f"the results may depend on the batch size, so give one with --batch-size N. "
+                f"The rows of '{interface.name}' are not proved independent: {reason}"
+            )
+        if reason is not None:
+            log.warning("The results may depend on the batch size: %s", reason)
+        for port in interface.outputs.values():
+            if batch_size != 1 and _first_size(port) not in (None, batch_size):
+                raise Error(
+                    f"output '{port.name}' is {port.type}, so it doesn't have a row for each input row. "
+                    "With --batch-size 1, each row gets the whole of it"
+                )
+        return Calling(batched, reason is None, stateful)
+
+    def has_row_axis(self, output: Port, batch_size: int) -> bool:
+        """Otherwise the whole output belongs to the one row of its call."""
+        if not self.batched:
+            return _first_size(output) == 1
+        return _first_size(output) in (None, batch_size)
+
+
+@dataclass(frozen=True)
+class Pace:
+    batch_size: int
+    # Rows that are read and converted together: whole batches.
+    chunk_size: int
+    # Chunks that are scored at once.
+    concurrency: int
+
+    @staticmethod
+    def of(interface: Interface, row_bytes: int, batch_size: int | None, concurrency: int | None) -> Pace:
+        most = MAX_KERNEL_BATCH_ROWS if interface.kernels else MAX_BATCH_ROWS
+        usual = 1 << (max(1, min(most, BATCH_BYTES // row_bytes)).bit_length() - 1)
+        batch_size = batch_size or usual
+        # The batches of a chunk run one after another, which is no way to wait for a kernel.
+        chunk_size = batch_size * (1 if interface.kernels else max(1, usual // batch_size))
+        if concurrency is None and interface.has_effects:
+            concurrency = 1
+        elif concurrency is None:
+            useful = (
+                MAX_BATCHES_IN_FLIGHT if interface.kernels else min(usable_cores(), MAX_COMPUTING_BATCHES)
+            )
+            concurrency = max(1, min(useful, MAX_BYTES_IN_FLIGHT // (chunk_size * row_bytes)))
+        return Pace(batch_size, chunk_size, concurrency)
+
+
+def bytes_per_row(function: Function, length: int | None) -> int:
+    """A guess at a row's share of the largest tensor, if each size that varies but the first is `length`."""
+    largest = 1
+    for graph in reachable([signature_of(function).traces[0].graph]):
+        for value in (*graph.parameters, *(result for op in graph.ops for result in op.results)):
+            if isinstance(value.type, TensorType) and value.type.shape:
+                fixed = [size for size in value.type.shape if isinstance(size, int)]
+                varying = len(value.type.shape) - len(fixed)
+                item = BYTES_PER_STRING if value.dtype == STRING else value.dtype.itemsize
+                if varying:
+                    largest = max(
+                        largest, item * math.prod(fixed) * (length or USUAL_LENGTH) ** (varying - 1)
+                    )
+    return largest
+
+
+def _first_size(port: Port) -> int | None:
+    """None if it varies, and 0 for a scalar."""
+    shape = port.spec.shape
+    if shape == ():
+        return 0
+    return shape[0] if shape and isinstance(shape[0], int) else None
+
+
+def _of_fixed_shapes(interface: Interface, batch_size: int | None, stateful: bool) -> Calling:
+    """A model exported for N rows at a time looks just like a function of one row of N values."""
+    inputs = {name: _first_size(port) for name, port in interface.inputs.items() if port.spec.shape}
+    first, *others = {*inputs.values(), *map(_first_size, interface.outputs.values())}
+    if others or not inputs or first in (0, 1) or batch_size == 1:
+        return Calling(frozenset(), not interface.has_effects, stateful)
+    if batch_size != first:
+        raise Error(
+            f"every input and output of '{interface.name}' has a first size of {first}. If that counts rows, "
+            f"give --batch-size {first}: the results may depend on it, and a short batch is filled up with "
+            "copies of its last row. If each row holds whole inputs, give --batch-size 1"
+        )
+    return Calling(frozenset(inputs), False, stateful, first)

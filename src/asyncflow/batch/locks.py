@@ -1,0 +1,124 @@
+"""Keeps two jobs from writing one file. A lock outlives no job, however the job ends."""
+
+import fcntl
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+from asyncflow.batch.outcomes import JobError
+from asyncflow.batch.storage import Place
+from asyncflow.errors import Error
+
+# A remote file can't be locked, so the holder keeps writing the time to it.
+RENEWAL_SECONDS = 10
+LEASE_SECONDS = 60
+
+
+def locked(target: Place) -> AbstractContextManager[Callable[[], None]]:
+    """Gives a function that raises if the lock has been lost."""
+    lock = target.beside(f".{target.base}.lock")
+    return _file_lock(lock, target) if target.is_local else _lease(lock, target)
+
+
+def _busy(target: Place, detail: str = "") -> Error:
+    return Error(f"another job is writing {target}{detail}. Wait for it, stop it, or choose another name")
+
+
+def _lost(target: Place) -> JobError:
+    return JobError(f"this job has lost its lock on {target}, and another may be writing it")
+
+
+@contextmanager
+def _file_lock(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
+    def is_held() -> bool:
+        return lock.exists() and os.path.samestat(os.fstat(file.fileno()), os.stat(lock.path))
+
+    def check() -> None:
+        if not is_held():
+            raise _lost(target)
+
+    while True:
+        try:
+            file = open(lock.path, "ab")  # noqa: SIM115
+        except OSError as error:
+            raise Error(f"can't write {target}: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise _busy(target) from None
+            if not is_held():
+                continue  # Its last holder removed it after we had opened it.
+            try:
+                yield check
+            finally:
+                if is_held():
+                    lock.remove()
+            return
+
+
+@contextmanager
+def _lease(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
+    own = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    released = threading.Event()
+
+    def renew() -> None:
+        lock.system.pipe_file(lock.path, json.dumps({**own, "time": time.time()}).encode())
+
+    def is_held() -> bool:
+        return _holder(lock).get("token") == own["token"]
+
+    def check() -> None:
+        if not is_held():
+            raise _lost(target)
+
+    def keep() -> None:
+        while not released.wait(RENEWAL_SECONDS):
+            with suppress(OSError):
+                if is_held():
+                    renew()
+
+    try:
+        holder = _holder(lock)
+        if _is_alive(holder):
+            raise _busy(target, f" (process {holder['pid']} on {holder['host']})")
+        renew()
+    except OSError as error:
+        raise Error(f"can't write {target}: {error.strerror or error}") from None
+    except NotImplementedError:
+        raise Error(f"can't write {target}: its file system is read-only") from None
+    # Of two jobs that get here together, the last to write has the lock. The other finds out in `check`.
+    keeper = threading.Thread(target=keep, name="asyncflow lease", daemon=True)
+    keeper.start()
+    try:
+        yield check
+    finally:
+        released.set()
+        keeper.join()
+        with suppress(OSError):
+            if is_held():
+                lock.remove()
+
+
+def _holder(lock: Place) -> dict[str, Any]:
+    try:
+        return dict(json.loads(lock.read()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _is_alive(holder: dict[str, Any]) -> bool:
+    if time.time() - holder.get("time", 0) > LEASE_SECONDS:
+        return False
+    if holder["host"] == socket.gethostname():
+        try:
+            os.kill(holder["pid"], 0)
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
+    return True
