@@ -19,7 +19,7 @@ _JSON_SPELLINGS = {"nan": "NaN", "inf": "Infinity"}
 
 def json_records(columns: Mapping[str, Any]) -> Any:
     """An object for each row."""
-    parts = []
+    parts: list[Any] = []
     for name, column in columns.items():
         parts += [f"{', ' if parts else '{'}{json.dumps(name, ensure_ascii=False)}: ", _json_values(column)]
     return _concatenated(*parts, "}")

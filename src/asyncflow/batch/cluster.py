@@ -40,7 +40,7 @@ POLL_SECONDS = 1.0
 _LOADING = threading.Lock()
 
 
-class _WorkerJob(distributed.WorkerPlugin):
+class _WorkerJob(distributed.WorkerPlugin):  # type: ignore[misc]
     """The scheduler gives it to each worker, those that join later too. The first task there loads it."""
 
     def __init__(self, checkpoint: Checkpoint, setup: bytes, work: bytes) -> None:

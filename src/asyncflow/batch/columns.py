@@ -174,7 +174,7 @@ def _parsed_by_arrow(texts: Any, mark: str | None, whole: bool) -> Array | None:
 def _from_decimals(numbers: Sequence[Decimal], dtype: DType) -> Array:
     if _takes_fractions(dtype):
         floats = np.array([float(number) for number in numbers], np.float64)
-        for at in np.flatnonzero(np.isinf(floats)):
+        for at in np.flatnonzero(np.isinf(floats)).tolist():
             if numbers[at].is_finite():
                 raise _misfit(numbers[at], dtype)
         return floats
@@ -186,7 +186,10 @@ def _from_decimals(numbers: Sequence[Decimal], dtype: DType) -> Array:
 
 
 def _range(dtype: DType) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max))
+    if dtype.kind == "b":
+        return 0, 1
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return int(limits.min), int(limits.max)
 
 
 def _fitted(numbers: Array, dtype: DType) -> Array:
