@@ -39,7 +39,7 @@ class Row(NamedTuple):
 ROWS = {
     "mlp": Row("MLP 32-64-64-8", False, False, (32, 1)),
     "minilm": Row("MiniLM, 8 to 20 tokens", True, False, (32, 1)),
-    "lookup-mlp": Row("5 ms lookup and the MLP", False, True, (32,)),
+    "lookup-mlp": Row("5 ms lookup and the MLP", False, True, (32, 1)),
     "lookup-minilm": Row("5 ms lookup and MiniLM", True, True, (32, 1)),
 }
 

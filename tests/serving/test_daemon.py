@@ -21,6 +21,7 @@ import asyncflow as af
 from asyncflow.cli import main
 from asyncflow.serving import daemon as daemon_module
 from asyncflow.serving import logs
+from asyncflow.serving.settings import Settings
 from tests.serving import kernels
 from tests.serving.daemons import FREE_PORTS, PATIENCE, adder, daemon, eventually, put
 from tests.serving.kernels import naps
@@ -82,6 +83,13 @@ def command(monkeypatch, tmp_path):
 def test_mistakes_on_the_command_line(command, arguments, message):
     result, daemons = command(*arguments.split())
     assert (result.exit_code, daemons) == (2, []) and message in result.stderr
+
+
+def test_options_become_settings(command):
+    flags = "--concurrency 3 --max-queued-rows 5 --timeout 2 --force-batching m --max-batch-size 7"
+    _, (made,) = command("m.afb", *flags.split(), *FREE_PORTS)
+    expected = {"concurrency": 3, "max_queued_rows": 5, "timeout": 2, "max_batch_size": 7}
+    assert made.settings == Settings(**expected, force_batching=("m",))
 
 
 def test_a_port_in_use_is_reported(command):

@@ -73,7 +73,5 @@ def test_swaps_under_load_fail_no_request_and_memory_levels_off(tmp_path, swaps,
     assert broken not in seen and len(seen) > swaps // 2
     # Keeping every version would add more than 30 times the weights between these two.
     growth = statistics.median(memory[-10:]) - statistics.median(memory[5:15])
-    print(
-        f"{sum(map(len, answers))} requests; memory grew by {growth / 2**20:.1f} MiB to {memory[-1] / 2**20:.0f} MiB"
-    )
+    print(f"{sum(map(len, answers))} requests; grew by {growth / 2**20:.1f} MiB to {memory[-1] >> 20} MiB")
     assert growth < 8 * WEIGHT_BYTES

@@ -47,6 +47,7 @@ def _option(name: str, type: Any, metavar: str, help: str, **more: Any) -> Calla
 @_option("--workers", _COUNT, "N", "Processes, each with its own copy of the models.", default=1)
 @_option("--max-batch-size", click.IntRange(0, 2**31 - 1), "ROWS", "By default 256. 0 turns batching off.")
 @_option("--max-queued-rows", _COUNT, "ROWS", "For each signature, by default 8192. More get a 503.")
+@_option("--concurrency", _COUNT, "N", "Calls of one signature at once. Fewer make larger batches.")
 @_option(
     "--force-batching", str, "MODEL", "Batch this model without a proof. May be repeated.", multiple=True
 )
