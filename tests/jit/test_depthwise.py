@@ -80,3 +80,8 @@ def test_an_infinite_filter_meets_the_padding():
     native = Native(lambda x: convolve(x, filters, {"groups": 8, "padding": ((1, 1),)}), spec(1, 5, 8))
     (result,) = native.check(random(1, 5, 8))
     assert np.isnan(result[0, 0]).all()
+
+
+def test_steps_that_would_overflow_are_declined():
+    steps = {"window": (2,), "strides": (2**62,), "dilations": (1,), "padding": ((2**62, 2**62),)}
+    assert Native(lambda x: ops.pool(x, reduce="max", **steps), spec(1, 5, 8))(random(1, 5, 8)) is None

@@ -12,6 +12,7 @@ from asyncflow.jit.target import target_for, targeting
 from tests.jit.native import Native, random, spec
 from tests.jit.test_convolution import convolve
 from tests.jit.test_elementwise import applicable
+from tests.jit.test_trees import ensemble, forest
 
 X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 # With the ELF or Mach-O number of each one's machine, and where that lies in an object file.
@@ -21,6 +22,7 @@ PROCESSORS = {
     "aarch64 macos": (target_for("arm64-apple-darwin", "apple-m1", ""), 4, 12),
 }
 UFUNCS = list(applicable("float32"))
+predict = ensemble(forest(9, leaf_width=3, width=4))
 
 
 def everything(x, image, indices, small):
@@ -32,6 +34,7 @@ def everything(x, image, indices, small):
         np.stack([np.take(x, indices, 1), np.take(x.T, indices, 0).T], -1).astype(np.int32).argmax(1),
         small.astype(np.int32) @ random(24, 9, dtype="int32"),
         np.tanh(x).T,
+        predict(x),
         [ufunc(*[x] * ufunc.nin) for ufunc in UFUNCS],
         af.while_loop(lambda n: n % 7 != 0, lambda n: (n // 3,), (indices[0],)),
     )
@@ -63,6 +66,7 @@ def test_every_kind_of_kernel_compiles(name):
         "ProductKernel",
         "ScalarLoopKernel",
         "WinogradKernel",
+        "TreeKernel",
         "DepthwiseKernel",
     }
     assert {type(recipe).__name__ for recipe in recipes} == kinds

@@ -1,8 +1,12 @@
 """Products of small whole numbers that are held as floats, as the importers write quantised layers."""
 
+from unittest import mock
+
 import numpy as np
+import onnx
 import pytest
 
+import asyncflow as af
 from asyncflow.jit.kernels.tiles import Tiles
 from asyncflow.jit.native import compiler
 from asyncflow.jit.target import current_target
@@ -11,21 +15,11 @@ from tests.jit.test_convolution import CONVOLUTIONS, convolve
 
 
 @pytest.fixture
-def uses_integers(monkeypatch):
-    """Tells whether a function's products are multiplied in pairs of int16."""
-    loaded, load = [], compiler.load
-
-    def record(recipe, *rest):
-        loaded.append(recipe)
-        return load(recipe, *rest)
-
-    def ask(native):
-        loaded.clear()
-        assert native.kernels
-        return Tiles(np.dtype(np.int32)) in loaded
-
-    monkeypatch.setattr(compiler, "load", record)
-    return ask
+def used_integers(monkeypatch):
+    """Tells whether any product that the test has compiled so far is multiplied in pairs of int16."""
+    spy = mock.Mock(wraps=compiler.load)
+    monkeypatch.setattr(compiler, "load", spy)
+    return lambda: any(call.args[0] == Tiles(np.dtype(np.int32)) for call in spy.call_args_list)
 
 
 def quantised_layer(weights, dtype="uint8"):
@@ -36,13 +30,13 @@ def quantised_layer(weights, dtype="uint8"):
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(2, 15), (70, 33)])
-def test_every_height_is_exact(target, uses_integers, depth, columns):
+def test_every_height_is_exact(target, used_integers, depth, columns):
     native = quantised_layer(random(depth, columns, dtype="int8").astype(np.float32))
-    assert uses_integers(native) == current_target().has("avx2")
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 9, 193):
         native.check_between_guards(
             random(2, rows, depth, dtype="uint8"), np.array(77, np.uint8), tolerance=0
         )
+    assert used_integers() == current_target().has("avx2")
 
 
 @pytest.mark.parametrize(("dtype", "low", "high"), [("uint8", 0, 255), ("int8", -128, 127)])
@@ -56,20 +50,20 @@ def test_the_largest_sums_neither_saturate_nor_wrap_around(dtype, low, high, dep
 
 
 @pytest.mark.parametrize("odd_one", [0.5, 40_000, np.inf, np.nan])
-def test_one_weight_that_is_no_small_whole_number_keeps_the_floats(uses_integers, odd_one):
+def test_one_weight_that_is_no_small_whole_number_keeps_the_floats(used_integers, odd_one):
     weights = random(70, 9, dtype="int8").astype(np.float32)
     weights[-1, -1] = odd_one
     native = quantised_layer(weights)
-    assert not uses_integers(native)
     native.check(random(1, 3, 70, dtype="uint8"), np.array(3, np.uint8))
+    assert not used_integers()
 
 
 @pytest.mark.parametrize("change", [lambda x: x + 0.5, lambda x: x / 2, lambda x: x + 40_000])
-def test_rows_that_may_not_be_small_whole_numbers_keep_the_floats(uses_integers, change):
+def test_rows_that_may_not_be_small_whole_numbers_keep_the_floats(used_integers, change):
     weights = random(70, 9, dtype="int8").astype(np.float32)
     native = Native(lambda x: change(x.astype(np.float32)) @ weights, spec("m", 70, dtype="uint8"))
-    assert not uses_integers(native)
     native.check(random(3, 70, dtype="uint8"))
+    assert not used_integers()
 
 
 @pytest.mark.parametrize("name", ["pointwise", "padded", "grouped", "depthwise", "many channels"])
@@ -80,3 +74,17 @@ def test_convolution_is_exact(name):
         lambda x: convolve(x.astype(np.float32) - 3, filters, options), spec(*image, dtype="int8")
     )
     native.check_between_guards(random(*image, dtype="int8"), tolerance=0)
+
+
+def test_an_imported_integer_product_is_exact(tmp_path, used_integers):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        layer (uint8[rows, 600] x, uint8 zero) => (int32[rows, 20] y) { y = MatMulInteger(x, weights, zero) }
+    """)
+    weights, x = random(600, 20, dtype="int8"), random(9, 600, dtype="uint8")
+    weights[:, 0], x[0] = -128, 255
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
+    onnx.save(model, tmp_path / "layer.onnx")
+    result = af.load(tmp_path / "layer.onnx")["main"](x=x, zero=np.array(1, np.uint8))
+    np.testing.assert_array_equal(result["y"], (x.astype(np.int64) - 1) @ weights)
+    assert used_integers() == current_target().has("avx2")

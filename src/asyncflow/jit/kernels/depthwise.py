@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
     size: Number
     pitch: Number  # Elements from one pixel to the next.
-    count: Number  # Of the result.
+    windows: Number
     taps: int
     stride: int
     dilation: int
@@ -56,7 +56,7 @@ class DepthwiseKernel(NamedTuple):
         f = module.function(ENTRY, 3)
         arguments, image, task = Arguments(f, self.arguments), self.image, f.parameters[1]
         body, results = Body(arguments, self.terms, image.channels), f.parameters[2].pointer(image.dtype)
-        height, width = arguments[image.down.count], arguments[image.across.count]
+        height, width = arguments[image.down.windows], arguments[image.across.windows]
         strips, tasks = arguments[self.strips], arguments[self.tasks]
         per_row = (width + (STRIP - 1)) // STRIP
 

@@ -4,6 +4,7 @@ A row goes down several trees abreast, without a branch that depends on one comp
 thresholds are compared as integer keys, in which a missing value is simply the lowest or the highest.
 """
 
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -41,28 +42,22 @@ class Tables(NamedTuple):
     leaves: Array  # Padded with a row, and with columns, that change no total.
 
 
-def tables_of(
-    *,
-    roots: Array,
-    columns: Array,
-    features: Array,
-    thresholds: Array,
-    missing_goes_left: Array,
-    children: Array,
-    leaves: Array,
-    combine: str,
-    width: int,
-) -> Tables:
+def tables_of(ensemble: Mapping[str, Any]) -> Tables:
     """From the attributes of a `tree_ensemble`, whose type rule has checked every index."""
+    features, thresholds, leaves, columns = (
+        ensemble[name] for name in ("features", "thresholds", "leaves", "columns")
+    )
     words, branches = key_dtype(leaves.dtype), len(features)
     limits = np.iinfo(words)
-    tests, key_of = np.unique(features.astype(np.int64) * 2 + missing_goes_left, return_inverse=True)
+    tests, key_of = np.unique(
+        features.astype(np.int64) * 2 + ensemble["missing_goes_left"], return_inverse=True
+    )
     keys = np.stack([tests // 2, np.where(tests % 2, limits.min, limits.max)], 1)
 
     lanes = min(leaves.shape[1], LEAF_LANES)
     lanes += lanes == 3
     padding = (0, 1), (0, -leaves.shape[1] % lanes)
-    leaves = np.pad(leaves, padding, constant_values=identity(combine, leaves.dtype))
+    leaves = np.pad(leaves, padding, constant_values=identity(ensemble["combine"], leaves.dtype))
 
     def offset(node: Array) -> Array:
         node = node.astype(np.int64)
@@ -73,11 +68,11 @@ def tables_of(
     ends[:, _LEFT:] = np.arange(-len(leaves), 0)[:, None] * NODE_WORDS  # A walk that has ended stays put.
     # Adding zero gives both zeros one key.
     tests[:, _THRESHOLD] = np.where(np.isnan(thresholds), limits.min, _ordered((thresholds + 0).view(words)))
-    tests[:, _KEY], tests[:, _LEFT:] = key_of, offset(children)
+    tests[:, _KEY], tests[:, _LEFT:] = key_of, offset(ensemble["children"])
 
     order, bundles = np.argsort(columns, kind="stable"), []
     firsts, starts = np.unique(columns[order], return_index=True)
-    for column, own in zip(firsts, np.split(offset(roots[order]), starts[1:])):
+    for column, own in zip(firsts, np.split(offset(ensemble["roots"][order]), starts[1:])):
         filled = np.append(own, [-len(leaves) * NODE_WORDS] * (-len(own) % ABREAST)).reshape(-1, ABREAST)
         bundles.append(np.column_stack([filled, np.full(len(filled), column)]))
     return Tables(keys, np.concatenate(bundles).astype(np.int64), nodes, leaves)

@@ -99,7 +99,7 @@ class _Task:
 
     def corner(self, patch: Val) -> tuple[Val, Val, Val]:
         """The image, row and column of a patch's first result."""
-        high, wide = ((self.arguments[axis.count] + 1) >> 1 for axis in self.axes)
+        high, wide = ((self.arguments[axis.windows] + 1) >> 1 for axis in self.axes)
         number = self.first + patch
         return number // wide // high, number // wide % high * 2, number % wide * 2
 
@@ -172,7 +172,7 @@ class _Task:
             f.give(1)
 
         image, top, left = self.corner(patch)
-        height, width = (self.arguments[axis.count] for axis in self.axes)
+        height, width = (self.arguments[axis.windows] for axis in self.axes)
         with f.loop(0, 4) as place:
             row, column = top + (place >> 1), left + (place & 1)
             with f.when((row < height) & (column < width)):

@@ -20,11 +20,15 @@ if TYPE_CHECKING:
 
 # With fewer, it is better that vectors run along a row of the image.
 MIN_CHANNELS = 8
+# The kernel finds the edges of the image by arithmetic that must not overflow.
+MAX_STEP = 2**24
 TASKS_PER_THREAD = 8
 
 
-def suits(x: View) -> bool:
-    return len(x.shape) <= 4 and isinstance(x.shape[-1], int) and x.shape[-1] >= MIN_CHANNELS
+def suits(op: Op, x: View) -> bool:
+    steps = [step for name in ("window", "strides", "dilations") for step in op.attributes.get(name, ())]
+    is_modest = max(*steps, *map(max, op.attributes["padding"])) <= MAX_STEP
+    return is_modest and len(x.shape) <= 4 and isinstance(x.shape[-1], int) and x.shape[-1] >= MIN_CHANNELS
 
 
 def combined(lowering: Lowering, op: Op, x: View, combine: str, filters: View | None = None) -> View:

@@ -23,7 +23,7 @@ def is_fixed(view: View) -> bool:
 
 def is_finite(view: View) -> bool:
     """Whether it is known to hold no NaN or infinity."""
-    known = view.buffer and view.buffer.constant
+    known = None if view.buffer is None else view.buffer.constant
     return view.dtype.kind != "f" or (known is not None and bool(np.isfinite(known).all()))
 
 

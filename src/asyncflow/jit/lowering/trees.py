@@ -33,7 +33,7 @@ def _is_walkable(op: Op) -> bool:
 
 @rule("tree_ensemble", accepts=_is_walkable)
 def _ensemble(lowering: Lowering, op: Op) -> View:
-    x, tables = lowering.in_memory(lowering.view(op.operands[0])), tables_of(**op.attributes)
+    x, tables = lowering.in_memory(lowering.view(op.operands[0])), tables_of(op.attributes)
     lowering.assembler.require_at_most(int(op.attributes["features"].max(initial=-1)) + 1, x.shape[1])
     target = new_view(x.dtype, (x.shape[0], op.attributes["width"]))
     method = partial(_launch, x, tables, op.attributes["width"], op.attributes["combine"])
@@ -60,7 +60,7 @@ def _launch(x: View, tables: Tables, width: int, combine: str, builder: LaunchBu
         "leaf_width": tables.leaves.shape[1],
     }
     return builder.launching(
-        TreeKernel(len(builder.arguments), builder.terms, width, combine, **parts),  # type: ignore[arg-type]
+        TreeKernel(len(builder.arguments), builder.terms, width, combine, **parts),
         tasks=ceil_divide(rows, block),
         work=rows * (len(tables.bundles) * ABREAST * (TREE_WORK + tables.leaves.shape[1]) + row_bytes),
         scratch_bytes=block * row_bytes + (width + ROW_SLACK) * itemsize,

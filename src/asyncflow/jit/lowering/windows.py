@@ -96,7 +96,12 @@ def _conv(lowering: Lowering, op: Op) -> View:
     if winograd.suits(op, filters):
         return winograd.convolved(lowering, op, x, filters)
     # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
-    if filters.shape[-2:] == (1, groups) and depthwise.suits(x) and filters.is_whole and is_finite(filters):
+    if (
+        filters.shape[-2:] == (1, groups)
+        and depthwise.suits(op, x)
+        and filters.is_whole
+        and is_finite(filters)
+    ):
         return depthwise.combined(lowering, op, x, "add", filters)
     known = op.operands[1].constant
     if known is not None and groups > 1 and known.shape[-2] > 1 and x.dtype.kind == "f":
@@ -157,7 +162,7 @@ def _conv_transpose(lowering: Lowering, op: Op) -> View:
 @rule("pool")
 def _pool(lowering: Lowering, op: Op) -> View:
     x, combine = lowering.view(op.operands[0]), "maximum" if op.attributes["reduce"] == "max" else "add"
-    if depthwise.suits(x):
+    if depthwise.suits(op, x):
         return depthwise.combined(lowering, op, x, combine)
     image = _padded(lowering, x, op.attributes["padding"], identity(combine, x.dtype))
     windows, rank = _windows_of(op, image, op.attributes["window"]), len(x.shape)

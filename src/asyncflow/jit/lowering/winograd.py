@@ -15,7 +15,9 @@ from asyncflow.jit.lowering.context import Lowering, constant
 from asyncflow.jit.lowering.depthwise import image_of
 from asyncflow.jit.lowering.integers import is_finite, is_fixed, whole_bound
 from asyncflow.jit.nodes import Node
+from asyncflow.jit.target import current_target
 from asyncflow.jit.views import View, new_view
+from asyncflow.ops.rules import ints
 
 if TYPE_CHECKING:
     from asyncflow.jit.launches import Launch, LaunchBuilder
@@ -31,14 +33,15 @@ TASKS_PER_THREAD = 2
 
 
 def suits(op: Op, filters: View) -> bool:
-    attributes, (height, width) = op.attributes, (1, *op.result.shape[1:-1])[-2:]
+    attributes, depths = op.attributes, op.operands[1].shape[2:]
     is_plain = attributes["groups"] == 1 and attributes["strides"] == attributes["dilations"] == (1, 1)
     if not (is_plain and filters.shape[:2] == (3, 3) and filters.dtype.kind == "f" and is_fixed(filters)):
         return False
-    if min(filters.shape[2:]) < MIN_CHANNELS or 1 in (height, width):  # type: ignore[type-var, operator]
-        return False
+    height, width = op.result.shape[1:3]
     patches = (height + 1) // 2 * ((width + 1) // 2)
-    if isinstance(patches, int) and patches < MIN_PATCHES:
+    if 1 in (height, width) or (isinstance(patches, int) and patches < MIN_PATCHES):
+        return False
+    if min(ints(depths)) < MIN_CHANNELS or winograd.CHUNK % panel_width(current_target(), filters.dtype):
         return False
     # Quantised models rely on sums of whole numbers being exact.
     return whole_bound(filters) is None and is_finite(filters)
@@ -56,7 +59,7 @@ def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
 
 def _launch(op: Op, x: View, filters: View, builder: LaunchBuilder) -> Launch:
     site, dtype, counts = builder.site, x.dtype, op.result.shape[1:3]
-    channels, outputs = np.array(filters.shape[2:], int).tolist()
+    channels, outputs = ints(filters.shape[2:])
     panels = site.packer.panels(filters, panel_width(site.target, dtype), False, winograd.transformed_filters)
     site.owned.append(panels)
 
@@ -68,7 +71,9 @@ def _launch(op: Op, x: View, filters: View, builder: LaunchBuilder) -> Launch:
     if site.threads > 1:
         wanted = site.threads * TASKS_PER_THREAD
         groups = smaller(ceil_divide(wanted, larger(blocks, 1)), len(panels.packed))
-        blocks = larger(blocks, smaller(ceil_divide(wanted, groups), patches // (2 * site.target.tile_rows)))
+        # Tasks are long, so each thread should get the same number.
+        even = ceil_divide(larger(blocks * groups, wanted), site.threads) * site.threads
+        blocks = larger(blocks, smaller(ceil_divide(even, groups), patches // (2 * site.target.tile_rows)))
 
     image = image_of(builder, op, x, filters.shape[:2])
     tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels.packed))
