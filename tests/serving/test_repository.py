@@ -9,11 +9,12 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import asyncflow as af
+from asyncflow.jit.clusters import Cluster
 from asyncflow.serving import App, models
 from asyncflow.serving.sources import source_of
 from tests.serving.apps import client_of, outputs, predict, serving, under_asyncio, until
 from tests.serving.daemons import adder, put
-from tests.serving.stores import Store
+from tests.serving.stores import IDS, Store
 
 QUICKLY = {"poll_interval": 0.01}
 
@@ -169,6 +170,30 @@ async def test_removing_a_models_folder_unloads_it_but_losing_the_repository_doe
 
         await until(gone)
         assert (await client.get("/v2/health/ready")).status_code == 400
+
+
+@pytest.mark.parametrize("kind", ["lookup", "effect", "branch"])
+@under_asyncio
+async def test_what_a_trial_call_cannot_reach_is_compiled_before_any_request(kind, monkeypatch):
+    compiled, build = [], Cluster._compile
+    monkeypatch.setattr(Cluster, "_compile", lambda *args: compiled.append(args) or build(*args))
+    store, total = Store(), af.Variable(np.int64(0))
+
+    def lookup(x):
+        return store.fetch(x * 2) * 2 + 1
+
+    def effect(x):
+        total.assign_add(x.sum())
+        return x * 40 + 1
+
+    def branch(x):
+        return af.cond(x.sum() > 0, lambda y: y * 40 + 1, lambda y: y, x)
+
+    function = af.function({"lookup": lookup, "effect": effect, "branch": branch}[kind]).trace(IDS)
+    async with serving({"m": function}) as client:
+        before = len(compiled)
+        assert await outputs(predict(client, [1, 2])) == [[41, 81]]
+        assert len(compiled) == before > 0
 
 
 @under_asyncio

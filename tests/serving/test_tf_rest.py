@@ -33,6 +33,10 @@ def test_rows_with_several_inputs_and_outputs_are_objects(server):
     assert reply == {"predictions": [{"sum": [2, 3, 4], "top": 3}, {"sum": [6, 5, 4], "top": 6}]}
 
 
+def test_an_empty_list_is_a_tensor_of_no_rows(server):
+    assert server.predict("pair", {"a": [], "b": []}) == {"sum": [], "top": []}
+
+
 def test_columns_ignore_extra_names(server):
     columns = {"a": [[1, 2, 3]], "b": [[1, 1, 1]], "extra": None}
     assert server.predict("pair", columns) == {"sum": [[2, 3, 4]], "top": [3]}

@@ -95,6 +95,13 @@ class Interface:
         """Plans the function without running it. Raises UnsupportedError if a Python kernel is missing."""
         self._function._compiled[0].executable.prepare()
 
+    def compile(self) -> None:
+        """Prepares, and builds the native code of every branch, so that the first `acall` needn't."""
+        self.prepare()
+        executable = self._function._compiled[0].executable
+        # To describe a cluster is to compile it.
+        (executable.plan() if self.kernels or executable._direct is None else executable._direct).describe()
+
     @property
     def why_not_per_row(self) -> str | None:
         """None if each result row is proved to depend on its own input row alone, with no effects."""

@@ -100,7 +100,7 @@ class Loader:
         if not interfaces:
             raise Error("the model has no signature to serve")
         for signature, interface in interfaces.items():
-            interface.prepare()
+            interface.compile()
             _ = interface.why_not_per_row  # The proof takes time too, so it is made on this thread.
             if self.settings.warmup_rounds and not (interface.has_effects or interface.kernels):
                 trio.run(_try_out, name, signature, interface)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf import json_format
 
-from asyncflow.frontend.interface import Interface
+from asyncflow.frontend.interface import Interface, Port
+from asyncflow.ir import Array
 from asyncflow.protos import Message
 from asyncflow.serving.batching import Tensors
 from asyncflow.serving.http import Request, Response, json_response
@@ -89,10 +90,7 @@ async def _predict(version: Version, signature: str, fields: dict[str, Any]) -> 
     values = (
         _from_rows(interface, fields["instances"]) if by_row else _from_columns(interface, fields["inputs"])
     )
-    inputs = {
-        name: array_from_json(value, interface.inputs[name].spec.dtype, name)
-        for name, value in values.items()
-    }
+    inputs = {name: _array(value, interface.inputs[name]) for name, value in values.items()}
     del values
     fields.clear()  # A queued request should hold its arrays only.
     outputs = await batcher.run(inputs)
@@ -107,6 +105,15 @@ async def _predict(version: Version, signature: str, fields: dict[str, Any]) -> 
     if by_row:
         return {"predictions": [dict(zip(written, row)) for row in zip(*written.values())]}
     return {"outputs": written}
+
+
+def _array(value: Any, port: Port) -> Array:
+    """Nesting can't show the sizes that follow a 0, so those are the signature's, where it fixes them."""
+    array = array_from_json(value, port.spec.dtype, port.name)
+    if array.size or port.spec.shape is None:
+        return array
+    hidden = [size if isinstance(size, int) else 0 for size in port.spec.shape[array.ndim :]]
+    return array.reshape(*array.shape, *hidden)
 
 
 def _is_named(value: Any) -> bool:
