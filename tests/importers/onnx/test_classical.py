@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import asyncflow as af
 from asyncflow import onnx_backend
@@ -140,7 +141,31 @@ CASES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("op", "inputs", "settings"), CASES)
+def random_ensemble(seed):
+    """The newer form, with every mode, and with leaves that several branches share."""
+    rng, count = np.random.default_rng(seed), 15
+    modes, sides = rng.integers(0, 7, count, np.uint8), {}
+    for side, offset in ("true", 1), ("false", 2):
+        children = np.arange(count) * 2 + offset
+        sides[f"nodes_{side}leafs"] = (children >= count).astype(int).tolist()
+        sides[f"nodes_{side}nodeids"] = np.where(
+            children < count, children, rng.integers(0, 9, count)
+        ).tolist()
+    sets = [x for _ in range(np.sum(modes == 6)) for x in (*rng.choice(4, 2, replace=False), np.nan)]
+    tensors = {
+        "nodes_modes": modes,
+        "nodes_splits": reals(*rng.integers(0, 4, count)),
+        "leaf_weights": floats(9),
+    }
+    tensors |= {"membership_values": reals(*sets)} if sets else {}
+    return ml(
+        "TreeEnsemble", reals(*rng.integers(0, 4, (200, 3))), opset=5, n_targets=2, tree_roots=[0], **sides,
+        nodes_featureids=rng.integers(0, 3, count).tolist(), leaf_targetids=rng.integers(0, 2, 9).tolist(),
+        **{name: numpy_helper.from_array(tensor) for name, tensor in tensors.items()},
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(("op", "inputs", "settings"), [*CASES, *map(random_ensemble, range(6))])
 def test_agrees_with_onnx_runtime(op, inputs, settings):
     assert_agrees(*one_node(op, *inputs, **settings))
 

@@ -166,6 +166,7 @@ def test_a_file_cut_short_anywhere_is_a_format_error(tmp_path):
         ("{ y, z = Neg (x) }", "gives 1 outputs, not 2"),
         ("{ y = Concat (x, x) }", "Concat y.*axis"),
         ("{ y = Concat <axis = 3> (x, x) }", "Concat y.*axis 3"),
+        ("{ y = Concat <axis = 0.0> (x, x) }", "'axis' must be of type INT"),
         ("<float[3] w = {1, 2, 3}> { y = MatMul (x, w) }", "MatMul y"),
         ("<float[3] w = {1, 2}> { y = Neg (w) }", "tensor 'w' is damaged"),
         (

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -33,6 +34,7 @@ def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+@lru_cache(maxsize=1024)
 def _schema(domain: str, name: str, opset: int) -> Any:
     try:
         return onnx.defs.get_schema(name, min(opset, 2**31 - 1), domain)
@@ -44,6 +46,15 @@ def schema_with_body(domain: str, name: str, opset: int) -> Any:
     """The op's schema, if the standard defines the op as a function of others."""
     schema = _schema(domain, name, opset)
     return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
+
+
+def require_attribute_types(node: onnx.NodeProto, opset: int) -> None:
+    schema = _schema(domain_of(node), node.op_type, opset) if node.attribute else None
+    declared = schema.attributes if schema else {}
+    for attribute in node.attribute:
+        wanted = declared[attribute.name].type if attribute.name in declared else None
+        if not attribute.ref_attr_name and wanted is not None and attribute.type != int(wanted):
+            raise ValueError(f"its attribute '{attribute.name}' must be of type {wanted.name}")
 
 
 def _is_too_new(domain: str, name: str, opset: int) -> bool:

@@ -21,7 +21,13 @@ from asyncflow.frontend.tracing import located
 from asyncflow.importers import layers
 from asyncflow.importers.onnx import tensors
 from asyncflow.importers.onnx.cases import MISFITS, at_any_rank
-from asyncflow.importers.onnx.functions import Functions, domain_of, opsets_of, subgraphs_of
+from asyncflow.importers.onnx.functions import (
+    Functions,
+    domain_of,
+    opsets_of,
+    require_attribute_types,
+    subgraphs_of,
+)
 from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
@@ -90,7 +96,7 @@ def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope:
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.output)}")
         except NodeError:
             raise
-        except (Error, *MISFITS, AttributeError) as error:
+        except (Error, *MISFITS, AttributeError, MemoryError) as error:
             kind = UnsupportedError if isinstance(error, UnsupportedError) else NodeError
             reason = str(error)
             raise kind(reason if reason.startswith(scope.file) else f"{location}: {reason}") from error
@@ -144,6 +150,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def _trace_node(node: onnx.NodeProto, inputs: list[Any], scope: Scope, name: str) -> Sequence[Any]:
     domain = domain_of(node)
     opset = scope.opsets.get(domain, 1)
+    require_attribute_types(node, opset)
     attributes = dict(_attributes(node.attribute, scope))
     converter = converter_for(domain, node.op_type, opset)
     function = scope.functions.local(node)
@@ -229,6 +236,8 @@ def _attributes(protos: Iterable[AttributeProto], scope: Scope) -> Iterator[tupl
 
 def _decoded(value: Any, scope: Scope) -> Any:
     if isinstance(value, list):
+        if value and isinstance(value[0], bytes):
+            return tuple(item.decode("utf-8", "surrogateescape") for item in value)
         is_numeric = not value or isinstance(value[0], int | float)
         return tuple(value if is_numeric else (_decoded(item, scope) for item in value))
     if isinstance(value, bytes):

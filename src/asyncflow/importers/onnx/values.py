@@ -17,6 +17,9 @@ from asyncflow.ir.types import join, loosened
 from asyncflow.ops import sequences
 from asyncflow.ops.rules import contents, require
 
+# Each element of a vector of sizes or axes that is known only at run time becomes an op.
+MAX_ELEMENTS = 4096
+
 
 @dataclass(frozen=True)
 class Items:
@@ -87,6 +90,8 @@ def integers(vector: Any, what: str) -> list[Any]:
 def elements(vector: Any, what: str) -> list[Any]:
     vector = vector if vector.ndim == 1 else ops.reshape(vector, -1)
     length = static(vector.shape[0], f"the length of {what}")
+    if length > MAX_ELEMENTS:
+        raise UnsupportedError(f"{what} has {length} elements; the limit is {MAX_ELEMENTS}")
     return [ops.take(vector, index, axis=0) for index in range(length)]
 
 

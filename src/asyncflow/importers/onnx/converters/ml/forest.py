@@ -1,146 +1,146 @@
-"""Turns trees with ONNX's seven comparisons into the tables of `tree_ensemble`, which has only `<=`."""
+"""Turns trees with ONNX's seven comparisons into the tables of `tree_ensemble`, which has only `<=`.
 
-import math
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+A forest may have millions of nodes, so each step works on whole columns. A node is a branch's number, or the
+complement (`~`) of a leaf's.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncflow.importers.onnx.registry import chosen
 from asyncflow.ir import Array, DType
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ops.rules import require
 from asyncflow.ops.trees import NEUTRAL, Combine, tree_ensemble
 
-# Whether each comparison is the opposite of `<=`, `<` or membership.
-_OPPOSITES = {
-    "BRANCH_LEQ": False, "BRANCH_LT": False, "BRANCH_GTE": True, "BRANCH_GT": True, "BRANCH_EQ": False,
-    "BRANCH_NEQ": True, "BRANCH_MEMBER": False,
-}  # fmt: skip
 # In the order of TreeEnsemble's numbers for them.
-MODES = tuple(_OPPOSITES)
+MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))
+_AT_MOST, _LESS, _AT_LEAST, _MORE, _EQUAL, _UNEQUAL, _MEMBER = range(len(MODES))
 
 
-class Split(NamedTuple):
-    feature: int
-    threshold: float
-    missing_goes_left: bool
-    left: Hashable
-    right: Hashable
+class Branches(NamedTuple):
+    features: Array
+    thresholds: Array
+    missing_goes_left: Array
+    # `[branches, 2]`: where a row goes if the test holds, and if it doesn't.
+    children: Array
 
 
-def _below(value: float) -> float:
-    """The threshold that makes `<=` mean `< value`. Nothing is at most NaN."""
-    return math.nan if value == -math.inf else math.nextafter(value, -math.inf)
+class Weights(NamedTuple):
+    """An entry for each weight. A leaf may have any number of them."""
+
+    leaves: Array
+    targets: Array
+    values: Array
 
 
+def with_one_comparison(given: Branches, modes: Array, sets: Iterator[Array]) -> Branches:
+    """Branches that all test `<=`, with any new ones last. `sets` has an item for each BRANCH_MEMBER."""
+    require(np.all((modes >= 0) & (modes < len(MODES))), "a branch has an unknown mode")
+    is_opposite = np.isin(modes, (_AT_LEAST, _MORE, _UNEQUAL))
+    children = np.where(is_opposite[:, None], given.children[:, ::-1], given.children)
+    # NaN differs from everything.
+    missing_goes_left = (given.missing_goes_left | (modes == _UNEQUAL)) ^ is_opposite
+    thresholds = np.where(np.isin(modes, (_LESS, _AT_LEAST)), _below(given.thresholds), given.thresholds)
+    added: list[tuple[int, float, bool, tuple[int, int]]] = []
+
+    def search(at: int, edges: Array, low: int, high: int) -> int:
+        """A binary search. A member of the set is above an odd number of the edges."""
+        if low == high:
+            return int(children[at, 1 - low % 2])
+        middle = (low + high) // 2
+        sides = search(at, edges, low, middle), search(at, edges, middle + 1, high)
+        added.append((given.features[at], edges[middle], False, sides))
+        return len(modes) + len(added) - 1
+
+    for at in np.flatnonzero(modes >= _EQUAL):
+        members = np.unique(next(sets, []) if modes[at] == _MEMBER else thresholds[at])
+        members = members[~np.isnan(members)]
+        edges = np.stack([_below(members), members], axis=1).ravel()
+        # The first test passes every number, and sends NaN its own way.
+        children[at] = search(at, edges, 0, len(edges)), children[at, 0 if missing_goes_left[at] else 1]
+        thresholds[at], missing_goes_left[at] = np.inf, False
+    branches = Branches(given.features, thresholds, missing_goes_left, children)
+    return Branches(*map(np.concatenate, zip(branches, zip(*added)))) if added else branches
+
+
+def _below(values: Array) -> Array:
+    """The thresholds that make `<=` mean `< value`. Nothing is at most NaN."""
+    return np.where(values == -np.inf, np.nan, np.nextafter(values, -np.inf))
+
+
+@dataclass(frozen=True)
 class Forest:
-    """Nodes have keys of the caller's choosing. One that isn't a branch is a leaf."""
+    roots: Array
+    branches: Branches
+    leaf_count: int
+    weights: Weights
 
-    def __init__(self) -> None:
-        self.splits: dict[Hashable, Split] = {}
-        self.weights: dict[Hashable, list[tuple[int, float]]] = defaultdict(list)
-
-    def add_branch(
-        self,
-        key: Hashable,
-        mode: str,
-        feature: int,
-        values: Sequence[float],
-        yes: Any,
-        no: Any,
-        missing_is_yes: Any,
-    ) -> None:
-        """`values` is the threshold alone, or the members of a set."""
-        # NaN differs from everything.
-        missing_goes_left = bool(missing_is_yes) or mode == "BRANCH_NEQ"
-        if chosen(_OPPOSITES, mode, "nodes_modes"):
-            yes, no, missing_goes_left = no, yes, not missing_goes_left
-        if mode in ("BRANCH_LEQ", "BRANCH_GT"):
-            self.splits[key] = Split(feature, values[0], missing_goes_left, yes, no)
-        elif mode in ("BRANCH_LT", "BRANCH_GTE"):
-            self.splits[key] = Split(feature, _below(values[0]), missing_goes_left, yes, no)
-        else:
-            members = sorted({value for value in values if not math.isnan(value)})
-            edges = [edge for member in members for edge in (_below(member), member)]
-            # The first test passes every number, and sends NaN its own way.
-            missing = yes if missing_goes_left else no
-            self.splits[key] = Split(
-                feature, math.inf, False, self._search(key, feature, edges, yes, no), missing
-            )
-
-    def _search(self, key: Hashable, feature: int, edges: list[float], odd: Any, even: Any) -> Hashable:
-        """A binary search that ends at `odd` if the feature is above an odd number of the edges."""
-
-        def node(low: int, high: int) -> Hashable:
-            if low == high:
-                return odd if low % 2 else even  # type: ignore[no-any-return]
-            middle = (low + high) // 2
-            self.splits[key, "edge", middle] = Split(
-                feature, edges[middle], False, node(low, middle), node(middle + 1, high)
-            )
-            return key, "edge", middle
-
-        return node(0, len(edges))
-
-    def evaluate(self, x: Any, roots: Sequence[Hashable], width: int, combine: Combine) -> Any:
+    def evaluate(self, x: Any, width: int, combine: Combine) -> Any:
         """Each target's weights, combined over the trees. A target that no tree gives a weight is zero."""
-        branches, leaves_by_tree = self._ordered(roots)
-        targets = [
-            {target for leaf in leaves for target, _ in self.weights[leaf]} for leaves in leaves_by_tree
-        ]
-        require(
-            all(0 <= target < width for own in targets for target in own), "a leaf's target is out of range"
-        )
+        targets, (features, thresholds, missing_goes_left, children) = self.weights.targets, self.branches
+        require(np.all((targets >= 0) & (targets < width)), "a leaf's target is out of range")
+        require(np.all(features == features.astype(np.int32)), "a feature is out of range")
+        levels = list(self._levels())
+        order = self._order(levels)
+        numbers = self._per_node(0)
+        numbers[order] = np.arange(len(order))
+        numbers[~np.arange(self.leaf_count)] = len(order) + np.arange(self.leaf_count)
+
         # A boosted tree serves one target, so its leaves need one column and not all of them.
-        narrow = all(len(own) <= 1 for own in targets)
-        leaves = list(dict.fromkeys(leaf for own in leaves_by_tree for leaf in own))
-        numbers = {key: number for number, key in enumerate([*branches, *leaves])}
-        splits = [self.splits[key] for key in branches]
+        first = self._over_each_tree(levels, np.minimum, width)
+        narrow = bool(np.all(first >= self._over_each_tree(levels, np.maximum, 0)))
+        leaves = np.full((self.leaf_count, 1 if narrow else width), NEUTRAL[combine])
+        getattr(np, combine).at(leaves, (self.weights.leaves, 0 if narrow else targets), self.weights.values)
         tables = {
-            "roots": np.array([numbers[root] for root in roots], np.int32),
-            "columns": np.array([min(own, default=0) * narrow for own in targets], np.int32),
-            "features": np.array([split.feature for split in splits], np.int32),
-            "thresholds": _rounded_down(np.array([split.threshold for split in splits], np.float64), x.dtype),
-            "missing_goes_left": np.array([split.missing_goes_left for split in splits], bool),
-            "children": np.array([(numbers[s.left], numbers[s.right]) for s in splits], np.int32).reshape(
-                -1, 2
-            ),
-            "leaves": self._leaf_table(leaves, 1 if narrow else width, combine).astype(x.dtype),
+            "roots": numbers[self.roots].astype(np.int32),
+            "columns": np.where(narrow & (first < width), first, 0).astype(np.int32),
+            "features": features[order].astype(np.int32),
+            "thresholds": _rounded_down(thresholds[order], x.dtype),
+            "missing_goes_left": missing_goes_left[order],
+            "children": numbers[children[order]].astype(np.int32),
+            "leaves": leaves.astype(x.dtype),
         }
         result = tree_ensemble(
             x, width=width, combine=combine, **{name: frozen(t) for name, t in tables.items()}
         )
         return result if combine == "add" else np.where(result == NEUTRAL[combine], 0, result)
 
-    def _ordered(self, roots: Sequence[Hashable]) -> tuple[list[Hashable], list[list[Hashable]]]:
-        """The branches, each before its children; and each tree's leaves."""
-        finished: dict[Hashable, None] = {}
-        leaves_by_tree = []
-        for root in reversed(roots):
-            leaves, seen, waiting = [], set(), [(root, False)]
-            while waiting:
-                key, is_done = waiting.pop()
-                if is_done:
-                    finished[key] = None
-                elif key in seen:
-                    require(key in finished or key not in self.splits, "a tree has a cycle")
-                elif (split := self.splits.get(key)) is None:
-                    leaves.append(key)
-                else:
-                    waiting += (key, True), (split.left, False), (split.right, False)
-                seen.add(key)
-            leaves_by_tree.append(leaves)
-        return list(reversed(finished)), leaves_by_tree[::-1]
+    def _per_node(self, fill: int) -> Array:
+        """Leaves' numbers are negative, so they index it from the end."""
+        return np.full(len(self.branches.features) + self.leaf_count, fill)
 
-    def _leaf_table(self, leaves: Sequence[Hashable], width: int, combine: Combine) -> Array:
-        table = np.full((len(leaves), width), NEUTRAL[combine])
-        entries = [(row, *entry) for row, leaf in enumerate(leaves) for entry in self.weights[leaf]]
-        if entries:
-            rows, targets, weights = map(np.array, zip(*entries))
-            getattr(np, combine).at(table, (rows, targets if width > 1 else 0), weights)
-        return table
+    def _levels(self) -> Iterator[Array]:
+        """The branches, in groups that each come after all their parents."""
+        children = self.branches.children
+        parents = np.bincount(children[children >= 0], minlength=len(children))
+        level = np.flatnonzero(parents == 0)
+        while len(level):
+            yield level
+            below, counts = np.unique(children[level][children[level] >= 0], return_counts=True)
+            parents[below] -= counts
+            level = below[parents[below] == 0]
+        require(not parents.any(), "a tree has a cycle")
+
+    def _order(self, levels: list[Array]) -> Array:
+        """The branches that rows can reach, tree by tree. One that trees share goes with the last of them."""
+        trees = self._per_node(-1)
+        trees[self.roots] = np.arange(len(self.roots))
+        for level in levels:
+            np.maximum.at(trees, self.branches.children[level].ravel(), trees[level].repeat(2))
+        order = np.concatenate([np.empty(0, np.int64), *levels])
+        order = order[trees[order] >= 0]
+        return order[np.argsort(trees[order], kind="stable")]
+
+    def _over_each_tree(self, levels: list[Array], extreme: np.ufunc, neutral: int) -> Array:
+        """The least or the greatest target among each tree's leaves."""
+        found = self._per_node(neutral)
+        extreme.at(found, ~self.weights.leaves, self.weights.targets)
+        for level in reversed(levels):
+            found[level] = extreme(*found[self.branches.children[level].T])
+        return found[self.roots]
 
 
 def _rounded_down(thresholds: Array, dtype: DType) -> Array:
@@ -149,11 +149,10 @@ def _rounded_down(thresholds: Array, dtype: DType) -> Array:
     return np.where(nearest > thresholds, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
 
 
-def columns_of(attributes: Mapping[str, Any], *names: str) -> list[list[Any]]:
+def columns_of(attributes: Mapping[str, Any], prefix: str, **dtypes: type) -> list[Array]:
     """Attributes that list one thing about each node. A tensor of the same name takes precedence."""
+    names = [f"{prefix}_{name}" for name in dtypes]
     given = (attributes.get(f"{name}_as_tensor", attributes.get(name, ())) for name in names)
-    columns = [
-        column.ravel().tolist() if isinstance(column, np.ndarray) else list(column) for column in given
-    ]
+    columns = [np.array(column, dtype).ravel() for column, dtype in zip(given, dtypes.values())]
     require(len(set(map(len, columns))) == 1, f"{', '.join(names)} differ in length")
     return columns
