@@ -101,6 +101,15 @@ def _eig(a: Array) -> tuple[Array, Array]:
     return values.astype(dtype), vectors.astype(dtype)
 
 
+def _cholesky_or_nan(a: Array) -> Array:
+    try:
+        return np.linalg.cholesky(a)
+    except np.linalg.LinAlgError:
+        return (
+            np.stack([_cholesky_or_nan(one) for one in a]) if a.ndim > 2 else np.tril(np.full_like(a, np.nan))
+        )
+
+
 inv = _matrix_op("inv", np.linalg.inv, "(m,m)->(m,m)", lambda g, result, a: -(result.mT @ g @ result.mT))
 solve = _matrix_op("solve", np.linalg.solve, "(m,m),(m,n)->(m,n)", _solve_gradient)
 det = _matrix_op("det", np.linalg.det, "(m,m)->()", _det_gradient)
@@ -111,6 +120,8 @@ slogdet = _matrix_op(
 cholesky = _matrix_op("cholesky", np.linalg.cholesky, "(m,m)->(m,m)", _for_real(_cholesky_gradient))
 eigh = _matrix_op("eigh", np.linalg.eigh, "(m,m)->(m),(m,m)", _for_real(_eigh_gradient))
 eigvalsh = _matrix_op("eigvalsh", np.linalg.eigvalsh, "(m,m)->(m)", _for_real(_eigvalsh_gradient))
+# A matrix that isn't positive definite gives NaN, not an error.
+cholesky_or_nan = _matrix_op("cholesky_or_nan", _cholesky_or_nan, "(m,m)->(m,m)", cholesky.gradient)
 # Always complex.
 eig = _matrix_op("eig", _eig, "(m,m)->(m),(m,m)")
 svd = _matrix_op(

@@ -26,6 +26,8 @@ def _log_gamma(x: float) -> float:
 
 
 def _digamma(x: float) -> float:
+    if x == 0:
+        return math.copysign(math.inf, -x)
     if _is_pole(x) or math.isnan(x):
         return math.nan
     if x < 0:
@@ -45,9 +47,11 @@ def _normal_quantile(p: float) -> float:
 
 # The logarithm of the absolute value of the gamma function, and its derivative.
 digamma = define_real_function("digamma", _digamma)
-log_gamma = define_real_function("log_gamma", _log_gamma)
+log_gamma = define_real_function("log_gamma", _log_gamma, lambda g, y, x: g * digamma(x))
 # The inverse of the standard normal distribution function.
-normal_quantile = define_real_function("normal_quantile", _normal_quantile)
+normal_quantile = define_real_function(
+    "normal_quantile", _normal_quantile, lambda g, y, x: g * math.sqrt(2 * math.pi) * np.exp(y * y / 2)
+)
 
 
 def _view_type(x: Value, *, dtype: DType) -> TensorType:

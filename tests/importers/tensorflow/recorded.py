@@ -32,6 +32,10 @@ class Recorded:
     def model(self):
         return self.folder / self.case["model"]
 
+    @property
+    def first_inputs(self):
+        return {name: decoded(tensor) for name, tensor in self.case["calls"][0]["inputs"].items()}
+
     def load(self, **options):
         return af.load(self.model, **self.case.get("import", {}), **options)
 

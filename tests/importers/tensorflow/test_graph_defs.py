@@ -70,7 +70,9 @@ def test_wrong_tags_list_those_that_there_are():
 
 
 def test_one_error_lists_every_missing_op_that_is_reached(load):
-    with pytest.raises(af.UnsupportedError, match=r"model\.pbtxt: .* supported: First, Inner, Second\.") as error:
+    with pytest.raises(
+        af.UnsupportedError, match=r"model\.pbtxt: .* supported: First, Inner, Second\."
+    ) as error:
         load(
             X,
             node("a", "First", "x"),
@@ -89,7 +91,16 @@ def test_an_op_that_nothing_reaches_is_no_obstacle(load):
 
 @pytest.mark.parametrize(
     "op",
-    ["PyFunc", "PyFuncStateless", "EagerPyFunc", "ReadFile", "WriteFile", "MatchingFiles", "SaveV2", "RestoreV2"],
+    [
+        "PyFunc",
+        "PyFuncStateless",
+        "EagerPyFunc",
+        "ReadFile",
+        "WriteFile",
+        "MatchingFiles",
+        "SaveV2",
+        "RestoreV2",
+    ],
 )
 def test_files_and_python_are_refused(load, op, tmp_path):
     target = tmp_path / "notes.txt"
@@ -106,7 +117,14 @@ def test_a_table_reads_no_file_but_a_saved_models_asset(load, tmp_path):
         load(
             text("path", (tmp_path / "words.txt").as_posix()),
             node("table", "HashTableV2", key_dtype="type: DT_STRING", value_dtype="type: DT_INT64"),
-            node("fill", "InitializeTableFromTextFileV2", "table", "path", key_index="i: -2", value_index="i: -1"),
+            node(
+                "fill",
+                "InitializeTableFromTextFileV2",
+                "table",
+                "path",
+                key_index="i: -2",
+                value_index="i: -1",
+            ),
             node("y", "LookupTableSizeV2", "table"),
         )
 
@@ -152,3 +170,10 @@ def test_a_failure_at_run_time_names_the_node(load):
     for bad in (-1, 2):
         with pytest.raises(af.OpError, match=r"model\.pbtxt.*pick"):
             main(np.float32([1, 2]), np.int32(bad))
+
+
+def test_leftovers_inside_a_loop_are_not_fetched():
+    case = CORPUS["tf1_while_loop"]
+    assert set(af.load(case.model, jit=False)["main"](**case.first_inputs)) >= set(
+        case.case["import"]["outputs"]
+    )

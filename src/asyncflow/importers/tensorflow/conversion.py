@@ -1,6 +1,6 @@
 """Traces a TensorFlow function, node by node, through the converters."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from asyncflow.frontend.tracing import Tracing, current_tracing, located
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
 from asyncflow.importers.tensorflow.model import Edge, Function, Node, Tensor
+from asyncflow.importers.tensorflow.operands import UNKNOWN_RANK
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import in_order, needed, roots
@@ -130,7 +131,7 @@ class Conversion:
                 self._schedules[function] = in_order(nodes, fed)
         return self._schedules[function]
 
-    def convert(self, node: Node, inputs: Iterable[Tensor]) -> Outputs:
+    def convert(self, node: Node, inputs: Sequence[Tensor]) -> Outputs:
         converter = all_converters().get(node.op)
         if converter is None:
             raise MissingOp(self.file, node.op)
@@ -144,9 +145,17 @@ class Conversion:
             keywords = {name: node.attributes[name] for name in converter.keywords if name in node.attributes}
             special = {"node": node, "conversion": self}
             keywords.update({name: special[name] for name in converter.keywords if name in special})
-            return Outputs(
-                converter.function(*(inputs if converter.access else map(dereferenced, inputs)), **keywords)
-            )
+            try:
+                return Outputs(
+                    converter.function(
+                        *(inputs if converter.access else map(dereferenced, inputs)), **keywords
+                    )
+                )
+            except _NODE_ERRORS as error:
+                # Then the node may well be sound.
+                if any(map(_is_unranked, inputs)):
+                    raise Unsupported(f"{UNKNOWN_RANK} ({error.__cause__ or error})") from error
+                raise
 
     def guarded(self, value: Tensor) -> Tensor:
         """A value to be written, once the writer's control edges allow."""

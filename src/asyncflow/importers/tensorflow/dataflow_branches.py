@@ -4,7 +4,7 @@ A Switch gives a live value on one side only, a node with a dead input is dead, 
 input. So each node runs under a set of conditions, and a Merge that drops its last one ends a conditional.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from asyncflow.importers.tensorflow.dataflow_loops import MERGES, SWITCHES
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
-from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tensorflow.schedule import FORWARD, in_order, needed, roots, sources
 
 # Predicates, each with the side of its Switch: 0 for false and 1 for true.
@@ -65,14 +65,34 @@ def with_if_nodes(function: Function, nodes: Mapping[str, Node]) -> dict[str, No
     fed = frozenset(function.parameters)
     liveness = Liveness(nodes, fed)
     used = {*function.results, *(edge for node in nodes.values() for edge in node.inputs)}
-    rewritten = dict(nodes)
-    for conditional in _conditionals(liveness):
-        rewritten.update(_rewritten(conditional, liveness, used))
-    return needed(rewritten, roots(function), fed)
+
+    def rewritten(conditionals: list[Conditional]) -> dict[str, Node]:
+        changed = dict(nodes)
+        for conditional in conditionals:
+            changed.update(_rewritten(conditional, liveness, used))
+        return needed(changed, roots(function), fed)
+
+    whole = rewritten(_conditionals(liveness, dict.fromkeys(nodes, 0)))
+    try:
+        in_order(whole, fed)
+    except ValueError:
+        # A branch uses both the inside and the result of an earlier one, as a gradient does.
+        return rewritten(_conditionals(liveness, _stages(liveness)))
+    return whole
 
 
-def _conditionals(liveness: Liveness) -> list[Conditional]:
-    """The outermost conditionals. Merges that share a node belong to the same one."""
+def _stages(liveness: Liveness) -> dict[str, int]:
+    """For each node, the most outermost Merges on any path to it."""
+    stages: dict[str, int] = {}
+    for name, conditions in liveness.of_node.items():
+        node = liveness.nodes[name]
+        before = max((stages[source] for source in sources(node, liveness.fed)), default=0)
+        stages[name] = before + (node.op in MERGES and not conditions)
+    return stages
+
+
+def _conditionals(liveness: Liveness, stages: Mapping[str, int]) -> list[Conditional]:
+    """The outermost conditionals. Merges that share a node belong to the same one, if they are at one stage."""
     found: list[Conditional] = []
     for merge in liveness.nodes.values():
         if merge.op not in MERGES or liveness.of_node[merge.name]:
@@ -86,11 +106,22 @@ def _conditionals(liveness: Liveness) -> list[Conditional]:
         order = (0, 1) if cases[0][1] == 0 else (1, 0)
         conditional = Conditional(cases[0][0], _region(merge, liveness), [(merge, order)])
         for other in [c for c in found if not c.region.isdisjoint(conditional.region)]:
+            if stages[other.merges[0][0].name] != stages[merge.name]:
+                _require_repeatable(liveness.nodes[name] for name in other.region & conditional.region)
+                continue
             found.remove(other)
             conditional.region |= other.region
             conditional.merges[:0] = other.merges
         found.append(conditional)
     return found
+
+
+def _require_repeatable(shared: Iterable[Node]) -> None:
+    """Each of two conditionals computes the nodes that they share."""
+    for node in shared:
+        converter = all_converters().get(node.op)
+        if converter and (converter.access in ("read", "write") or "conversion" in converter.keywords):
+            raise Unsupported(f"two conditionals, one after the other, share the stateful node '{node.name}'")
 
 
 def _region(merge: Node, liveness: Liveness) -> set[str]:

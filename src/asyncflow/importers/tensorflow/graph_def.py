@@ -13,6 +13,7 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import Tracing
 from asyncflow.importers.tensorflow.conversion import Conversion
+from asyncflow.importers.tensorflow.dataflow_loops import ENTERS, EXITS, MERGES, SWITCHES
 from asyncflow.importers.tensorflow.decoding import Library, edge_of
 from asyncflow.importers.tensorflow.initialisation import defer
 from asyncflow.importers.tensorflow.messages import read_message
@@ -20,7 +21,7 @@ from asyncflow.importers.tensorflow.model import Edge, Entry, Function, Node
 from asyncflow.importers.tensorflow.program import build_program
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tensorflow.resources import dereferenced
-from asyncflow.importers.tensorflow.schedule import needed, roots
+from asyncflow.importers.tensorflow.schedule import in_order, needed, roots, sources
 from asyncflow.ir import Array, DType, Program, TensorType, Value, tensor
 from asyncflow.ir.types import loosened
 
@@ -28,7 +29,7 @@ _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _TABLE_INITIALISERS = ("InitializeTable", "LookupTableImport")
 # Nodes that are no model's result, though nothing may use them.
 _NEVER_RESULTS = (
-    *_PLACEHOLDERS, *_TABLE_INITIALISERS, "Assert", "Assign", "Const", "Exit", "HashTable", "IsVariable",
+    *_PLACEHOLDERS, *_TABLE_INITIALISERS, "Assert", "Assign", "Const", "HashTable", "IsVariable",
     "NoOp", "Print", "Save", "Switch", "Var",
 )  # fmt: skip
 # Before this version of the format, a placeholder's empty shape meant an unknown one.
@@ -76,11 +77,28 @@ def placeholder_default(nodes: Mapping[str, Node], feed: Edge) -> Array | None:
 
 def _unused(path: Path, nodes: Mapping[str, Node]) -> list[str]:
     used = {name for node in nodes.values() for name in (*(edge.node for edge in node.inputs), *node.after)}
-    ends = [node for node in nodes.values() if node.name not in used]
+    depths = _depths(nodes)
+    ends = [node for node in nodes.values() if node.name not in used and not depths[node.name]]
     found = [f"{node.name}:0" for node in ends if not node.op.startswith(_NEVER_RESULTS)]
+    # Where a graph has no other ends, a loop's results are its own; otherwise they are leftovers.
+    found = [name for name in found if nodes[edge_of(name).node].op not in EXITS] or found
     if not found:
         raise Error(f'{path}: name the tensors to fetch, as in outputs=["{next(reversed(nodes))}:0"]')
     return found
+
+
+def _depths(nodes: Mapping[str, Node]) -> dict[str, int]:
+    """How many of TensorFlow 1's loops and conditionals each node lies in. Only those in none can be fetched."""
+    heads = {edge.node for node in nodes.values() if node.op in MERGES for edge in node.inputs}
+    turns = frozenset(Edge(name) for name in heads if nodes[name].op.endswith("NextIteration"))
+    depths: dict[str, int] = {}
+    for node in in_order(nodes, turns):
+        opens = node.op in ENTERS or (node.op in SWITCHES and nodes[node.inputs[1].node].op != "LoopCond")
+        closes = node.op in EXITS or (node.op in MERGES and turns.isdisjoint(node.inputs))
+        depths[node.name] = max(
+            max((depths[name] for name in sources(node, turns)), default=0) + opens - closes, 0
+        )
+    return depths
 
 
 def _existing(path: Path, nodes: Mapping[str, Node], has_version: bool, name: str) -> Edge:

@@ -55,7 +55,7 @@ def _deferred(conversion: Conversion, node: Node, inputs: list[Tensor]) -> Outpu
     if node.op in ("Identity", "IdentityN"):
         return Outputs(inputs)
     if converter and not handles and any(part in node.op for part in _HANDLE_MAKERS) and _is_plain(node):
-        return conversion.convert(node, map(forced, inputs))
+        return conversion.convert(node, [forced(item) for item in inputs])
     step = Lazy(partial(_run, conversion, node, inputs))
     if converter is None or converter.access == "forward":
         for handle in handles:

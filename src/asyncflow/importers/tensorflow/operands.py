@@ -16,6 +16,7 @@ from asyncflow.ops.rules import axis_of
 
 INT32: DType = np.dtype(np.int32)
 FLOAT32: DType = np.dtype(np.float32)
+UNKNOWN_RANK = "an input's rank is unknown; export the model with a shape for each of its inputs"
 
 
 def symbolic_shape(x: Tensor) -> Shape | None:
@@ -29,7 +30,7 @@ def is_ranked(x: Tensor) -> bool:
 def rank_of(x: Tensor) -> int:
     shape = symbolic_shape(x)
     if shape is None:
-        raise Unsupported("an input's rank is unknown; export the model with a shape for each of its inputs")
+        raise Unsupported(UNKNOWN_RANK)
     return len(shape)
 
 
@@ -97,6 +98,10 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 def like(number: Any, x: Tensor) -> Array:
     """A number in the dtype of `x`. NumPy would widen a narrow float that meets a Python number."""
     return np.array(number, x.dtype)
+
+
+def conjugate(x: Tensor) -> Tensor:
+    return np.conjugate(x) if x.dtype.kind == "c" else x
 
 
 def zero(dtype: DType) -> Array:

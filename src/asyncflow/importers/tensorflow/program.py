@@ -70,7 +70,9 @@ def _explained(conversion: Conversion, entries: Iterable[Entry], failures: list[
     if not any(isinstance(failure, UnsupportedError) for failure in failures):
         return failures[0]
     missing = {failure.op for failure in failures if isinstance(failure, MissingOp)}
-    missing |= _missing_ops(entry.function for entry in entries)
+    missing |= reached_ops(entry.function for entry in entries) - (
+        all_converters().keys() - _INITIALISERS_ONLY
+    )
     refused = missing & (_OUTSIDE_WORLD | _INITIALISERS_ONLY)
     lines = [str(failure) for failure in failures if type(failure) is UnsupportedError]
     if missing - refused:
@@ -86,7 +88,7 @@ def _explained(conversion: Conversion, entries: Iterable[Entry], failures: list[
     return UnsupportedError(".\n".join([*dict.fromkeys(lines), *[remedy] * bool(missing)]))
 
 
-def _missing_ops(functions: Iterable[Function]) -> set[str]:
+def reached_ops(functions: Iterable[Function]) -> set[str]:
     waiting, seen, used = list(functions), set(), set()
     while waiting:
         function = waiting.pop()
@@ -101,4 +103,4 @@ def _missing_ops(functions: Iterable[Function]) -> set[str]:
                     waiting += (item for item in callees if isinstance(item, Function))
         except (ValueError, Unsupported):
             continue  # That fault is reported when the missing ops are out of the way.
-    return used - (all_converters().keys() - _INITIALISERS_ONLY)
+    return used

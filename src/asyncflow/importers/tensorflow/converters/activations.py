@@ -8,7 +8,7 @@ from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import cast, like, product, rank_of, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 converts("Relu")(lambda x: np.maximum(x, like(0, x)))
 converts("Relu6")(lambda x: np.minimum(np.maximum(x, like(0, x)), like(6, x)))
@@ -23,7 +23,7 @@ converts("LogSoftmax")(lambda x: layers.log_softmax(x))
 @converts("Selu")
 def selu(x: Tensor) -> Tensor:
     wide = layers.widened(x)
-    return cast(_SELU_SCALE * np.where(wide < 0, _SELU_ALPHA * np.expm1(wide), wide), x.dtype)
+    return cast(SELU_SCALE * np.where(wide < 0, SELU_ALPHA * np.expm1(wide), wide), x.dtype)
 
 
 @converts("LeakyRelu")
@@ -31,7 +31,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.2) -> Tensor:
     return ops.where(x > like(0, x), x, x * like(alpha, x))
 
 
-def _per_channel(values: Tensor, x: Tensor, data_format: str) -> Tensor:
+def per_channel(values: Tensor, x: Tensor, data_format: str) -> Tensor:
     """A vector, shaped to broadcast along the channels of `x`."""
     values = with_rank(values, 1)
     return ops.expand_dims(values, axes=tuple(range(1, rank_of(x) - 1))) if data_format[1] == "C" else values
@@ -39,7 +39,7 @@ def _per_channel(values: Tensor, x: Tensor, data_format: str) -> Tensor:
 
 @converts("BiasAdd")
 def bias_add(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tensor:
-    return x + _per_channel(bias, x, data_format)
+    return x + per_channel(bias, x, data_format)
 
 
 converts("BiasAddV1")(lambda x, bias: bias_add(x, bias))
@@ -60,6 +60,7 @@ def fused_batch_norm(
     is_training: bool = True,
 ) -> dict[str, Tensor]:
     """Layer and instance normalisation use the training form, so inference graphs have it too."""
+    scale = with_rank(scale, 1)
     channels = scale.shape[0]
     x = with_shape(x, [channels if letter == "C" else None for letter in data_format])
     running_mean, running_variance = mean, variance
@@ -70,7 +71,7 @@ def fused_batch_norm(
         unbiased = variance * (count / np.maximum(count - 1, 1))
         running_mean = _moving_average(running_mean, mean, exponential_avg_factor)
         running_variance = _moving_average(running_variance, unbiased, exponential_avg_factor)
-    centre, spread, gain, shift = (_per_channel(v, x, data_format) for v in (mean, variance, scale, offset))
+    centre, spread, gain, shift = (per_channel(v, x, data_format) for v in (mean, variance, scale, offset))
     if is_training:
         # Subtract first: a batch's mean may dwarf its spread.
         y = cast((cast(x, scale.dtype) - centre) * (gain / np.sqrt(spread + epsilon)) + shift, x.dtype)
@@ -79,6 +80,21 @@ def fused_batch_norm(
     outputs = {"y": y, "batch_mean": running_mean, "batch_variance": running_variance}
     outputs |= {"reserve_space_1": mean, "reserve_space_2": variance}
     return outputs | ({"reserve_space_3": like(0, scale)} if node.op.endswith("V3") else {})
+
+
+@converts("BatchNormWithGlobalNormalization")
+def early_batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    offset: Tensor,
+    scale: Tensor,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> Tensor:
+    gain = scale if scale_after_normalization else like(1, x)
+    return layers.batch_norm(x, mean, variance, gain, offset, variance_epsilon)
 
 
 def _moving_average(old: Tensor, new: Tensor, factor: float) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from asyncflow import ops
@@ -20,10 +21,10 @@ from asyncflow.importers.tensorflow.operands import (
     symbolic_shape,
     with_shape,
 )
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops import complexes, special
+from asyncflow.ops import complexes, distributions, special
 from asyncflow.ops.rules import broadcast_shapes
 
 _SAME_AS_NUMPY: dict[str, np.ufunc] = {
@@ -46,6 +47,9 @@ _SAME_AS_OURS = {
     "Lgamma": special.log_gamma,
     "Digamma": special.digamma,
     "Ndtri": special.normal_quantile,
+    "Igamma": distributions.lower_gamma,
+    "Igammac": distributions.upper_gamma,
+    "Betainc": distributions.incomplete_beta,
     "Complex": complexes.from_parts,
     "Real": ops.real,
     "Imag": ops.imag,
@@ -184,7 +188,9 @@ converts("Angle")(lambda z: np.arctan2(ops.imag(z), ops.real(z)))
 @converts("Cast")
 def converted(x: Tensor, *, DstT: DType, Truncate: bool = False) -> Tensor:
     if Truncate and is_float(x.dtype) and is_float(DstT) and DstT.itemsize < x.dtype.itemsize:
-        raise Unsupported("truncation in place of rounding is not supported")
+        bits = ops.bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}"))
+        dropped = ml_dtypes.finfo(x.dtype).nmant - ml_dtypes.finfo(DstT).nmant
+        x = ops.where(np.isnan(x), x, ops.bitcast(bits & like(-1 << dropped, bits), dtype=x.dtype))
     return cast(x, DstT)
 
 

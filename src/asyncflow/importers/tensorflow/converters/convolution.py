@@ -7,8 +7,17 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.tensorflow.converters.resizing import resize_bilinear
+from asyncflow.importers.tensorflow.converters.shapes import mirror_pad
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import constant_ints, product, rank_of, with_rank, with_shape
+from asyncflow.importers.tensorflow.operands import (
+    cast,
+    constant_ints,
+    product,
+    rank_of,
+    with_rank,
+    with_shape,
+)
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 
 Ints = Sequence[int]
@@ -73,6 +82,28 @@ def conv_2d(
     dilations: Ints = (1, 1, 1, 1),
 ) -> Tensor:
     return _convolved(x, filters, Layout.of(data_format), strides, dilations, padding, explicit_paddings)
+
+
+@converts("FusedPadConv2D")
+def padded_conv_2d(
+    x: Tensor, paddings: Tensor, filters: Tensor, *, mode: str, strides: Ints, padding: str
+) -> Tensor:
+    """TensorFlow 1's `optimize_for_inference` makes these."""
+    return conv_2d(mirror_pad(x, paddings, mode=mode), filters, strides=strides, padding=padding)
+
+
+@converts("FusedResizeAndPadConv2D")
+def resized_conv_2d(
+    x: Tensor,
+    size: Tensor,
+    *operands: Tensor,
+    mode: str,
+    strides: Ints,
+    padding: str,
+    resize_align_corners: bool = False,
+) -> Tensor:
+    resized = cast(resize_bilinear(x, size, align_corners=resize_align_corners), x.dtype)
+    return padded_conv_2d(resized, *operands, mode=mode, strides=strides, padding=padding)
 
 
 @converts("Conv3D")

@@ -9,6 +9,7 @@ from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     FLOAT32,
     cast,
+    conjugate,
     constant_ints,
     integer,
     like,
@@ -16,9 +17,10 @@ from asyncflow.importers.tensorflow.operands import (
     rank_of,
     same,
     with_rank,
+    with_shape,
     zero,
 )
-from asyncflow.importers.tensorflow.registry import converts
+from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import DType
 from asyncflow.ops import linalg
 
@@ -29,9 +31,7 @@ def _transposed(x: Tensor) -> Tensor:
 
 
 def _adjoint(x: Tensor, wanted: bool = True) -> Tensor:
-    if not wanted:
-        return x
-    return _transposed(np.conjugate(x) if x.dtype.kind == "c" else x)
+    return _transposed(conjugate(x)) if wanted else x
 
 
 @converts("MatMul")
@@ -59,7 +59,10 @@ def widening_matmul(a: Tensor, b: Tensor, *, Tout: DType, adj_x: bool = False, a
 
 @converts("Einsum", "XlaEinsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    given, _, wanted = equation.replace(" ", "").partition("->")
+    terms, labels = given.split(","), wanted.replace(".", "")
+    if len(set(labels)) < len(labels):
+        raise Unsupported(f"the result of '{equation}' repeats a label; use tf.linalg.diag")
     ranked = [
         with_rank(x, rank_of(x) if "..." in term else len(term))
         for x, term in zip(operands, terms, strict=True)
@@ -67,7 +70,10 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     return cast(np.einsum(equation, *ranked), operands[0].dtype)
 
 
-converts("Cross")(lambda a, b: np.cross(with_rank(a, rank_of(a)), with_rank(b, a.ndim)))
+@converts("Cross")
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    sizes = [*[None] * (rank_of(a) - 1), 3]
+    return np.cross(with_shape(a, sizes), with_shape(b, sizes))
 
 
 def _offsets(rows: Any, columns: Any) -> Tensor:
@@ -171,7 +177,7 @@ def _matrices(x: Tensor) -> Tensor:
     return with_rank(x, rank_of(x))
 
 
-converts("Cholesky")(lambda x: linalg.cholesky(_matrices(x)))
+converts("Cholesky")(lambda x: linalg.cholesky_or_nan(_matrices(x)))
 converts("MatrixDeterminant")(lambda x: linalg.det(_matrices(x)))
 
 

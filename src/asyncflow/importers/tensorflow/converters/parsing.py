@@ -222,17 +222,12 @@ def _csv_column(texts: Tensor, default: Tensor, missing: str, position: int) -> 
     """An empty default makes the column required."""
     equal = ops.UFUNCS[np.equal]
     is_absent, default = equal(texts, b"") | equal(texts, missing), ops.reshape(default, -1)
-    texts = checked(
-        texts, ~is_absent | (default.shape[0] > 0), f"field {position} is required, and a record lacks it"
-    )
-    values = (
-        texts
-        if default.dtype == STRING
-        else parse_number(ops.where(is_absent, b"0", texts), dtype=default.dtype)
-    )
-    return ops.where(
-        is_absent, ops.take(ops.pad(default, zero(default.dtype), 0, 1, mode="constant"), 0, axis=0), values
-    )
+    values = texts
+    if default.dtype != STRING:
+        values = parse_number(ops.where(is_absent, b"0", texts), dtype=default.dtype)
+    fill = ops.take(ops.pad(default, zero(default.dtype), 0, 1, mode="constant"), 0, axis=0)
+    message = f"field {position} is required, and a record lacks it"
+    return checked(ops.where(is_absent, fill, values), ~is_absent | (default.shape[0] > 0), message)
 
 
 @converts("DecodePaddedRaw")

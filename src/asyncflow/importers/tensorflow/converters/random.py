@@ -94,6 +94,7 @@ def _of_key(key: Tensor, counter: Tensor, algorithm: Tensor) -> Stream:
     key = checked(
         key, (algorithm == _PHILOX) | (algorithm == _AUTOMATIC), "only the Philox generator is supported"
     )
+    key, counter = with_rank(key, 1), with_rank(counter, 1)
     return Stream(ops.take(key, 0, axis=0), ops.take(counter, 0, axis=0), ops.take(counter, 1, axis=0))
 
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend.tracer import Tracer
 from asyncflow.importers import layers
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
+from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
@@ -14,10 +16,13 @@ from asyncflow.importers.tensorflow.operands import (
     checked,
     constant_axis,
     constant_ints,
+    filled,
     integer,
+    is_constant,
     is_ranked,
     like,
     nonnegative,
+    producer,
     product,
     rank_of,
     size_along,
@@ -36,12 +41,44 @@ def _reduces(name: str) -> Callable[[Reduction], Reduction]:
     def register(reduction: Reduction) -> Reduction:
         @converts(name)
         def convert(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+            if not is_constant(axes):
+                return _along_computed_axes(reduction, x, axes, keep_dims)
             chosen = constant_ints(axes, "the axes")
             return reduction(x, axes_of(chosen, x.ndim) if is_ranked(x) else chosen, keep_dims)
 
         return reduction
 
     return register
+
+
+def _along_computed_axes(reduction: Reduction, x: Tensor, axes: Tensor, keep: bool) -> Tensor:
+    """Gradients sum along whichever axes were broadcast, and a tensor of any rank is reduced along all."""
+    flat, sizes = ops.reshape(x, -1), ops.shape(x)
+    if _is_every_axis(axes, x) and not keep:
+        return reduction(flat, (0,), False)
+    chosen = ops.scatter(filled(False, sizes.shape), True, axes, combine="set")
+    spans = np.maximum(sizes, 1)
+    steps = np.prod(spans) // np.cumprod(spans)
+
+    def offsets(along: Tensor) -> Tensor:
+        """The flat position of each element that lies at the start of every other axis."""
+        own = np.where(along, spans, 1)
+        numbers = ops.iota(np.prod(np.where(along, sizes, 1)))
+        return np.sum(numbers[:, None] // (np.prod(own) // np.cumprod(own)) % own * steps, axis=1)
+
+    rows = reduction(ops.take(flat, offsets(~chosen)[:, None] + offsets(chosen), axis=0), (1,), False)
+    kept = np.where(chosen, 1, sizes) if keep else ops.take(sizes, positions_of(~chosen), axis=0)
+    return ops.reshape_to(rows, kept)
+
+
+def _is_every_axis(axes: Tensor, x: Tensor) -> bool:
+    """Whether `axes` is `range(rank(x))`."""
+    for name in ("iota", "dim", "shape"):
+        op = producer(axes, through=("cast", "ensure", "after"))
+        if op is None or op.name != name:
+            return False
+        axes = Tracer(axes.tracing, op.operands[0])
+    return isinstance(x, Tracer) and axes.value is x.value
 
 
 def _accumulation(op: ops.OpDef) -> Reduction:
@@ -114,6 +151,7 @@ def _scan(accumulate: Callable[..., Tensor], neutral: float) -> Callable[..., Te
 
 converts("Cumsum")(_scan(ops.cumsum, 0))
 converts("Cumprod")(_scan(ops.cumprod, 1))
+converts("CumulativeLogsumexp")(_scan(np.logaddexp.accumulate, -np.inf))
 
 
 @converts("TopKV2")
@@ -124,11 +162,6 @@ def top_k(x: Tensor, k: Tensor, *, index_type: DType = INT32) -> dict[str, Tenso
         checked(x, count <= size_along(x, -1), "k is more than a row holds"), count
     )
     return {"values": values, "indices": cast(indices, index_type)}
-
-
-@converts("TopK")
-def top_k_v1(x: Tensor, *, k: int) -> dict[str, Tensor]:
-    return top_k(x, np.array(k))
 
 
 @converts("ApproxTopK")

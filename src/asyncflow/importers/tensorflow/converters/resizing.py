@@ -128,6 +128,7 @@ def scale_and_translate(
     antialias: bool = True,
 ) -> Tensor:
     kernel = _KERNELS[kernel_type.lower()]
+    scale, translation = with_rank(scale, 1), with_rank(translation, 1)
     scale = checked(scale, scale > 0, "the scale must be positive")
 
     def along(x: Tensor, axis: int, new: Any) -> Tensor:

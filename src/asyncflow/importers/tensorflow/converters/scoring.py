@@ -4,6 +4,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     cast,
@@ -16,6 +17,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64
+from asyncflow.ops.labels import ctc_beam_search
 
 
 def _row_sums(x: Tensor) -> Tensor:
@@ -83,4 +85,21 @@ def decode_greedily(
         "decoded_values": ops.gather(labels, rows, times),
         "decoded_shape": vector([batch, ops.reduce_max(so_far, axes=None, keepdims=False)]),
         "log_probability": -ops.reduce_sum(best, axes=(1,), keepdims=True),
+    }
+
+
+@converts("CTCBeamSearchDecoder")
+def decode_by_beam(
+    logits: Tensor, lengths: Tensor, *, beam_width: int, top_paths: int, merge_repeated: bool = True
+) -> dict[str, Tensor]:
+    scores = layers.log_softmax(ops.transpose(logits, axes=(1, 0, 2)))
+    labels, counts, totals = ctc_beam_search(
+        scores, lengths, width=beam_width, paths=top_paths, merge=merge_repeated
+    )
+    indices, _, shapes = zip(*(from_rows(None, counts[:, path]) for path in range(top_paths)))
+    return {
+        "decoded_indices": indices,
+        "decoded_values": [ops.gather(labels, at[:, 0], path, at[:, 1]) for path, at in enumerate(indices)],
+        "decoded_shape": shapes,
+        "log_probability": totals,
     }

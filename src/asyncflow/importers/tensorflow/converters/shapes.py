@@ -157,7 +157,8 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     dtype, (start, limit, delta) = start.dtype, map(scalar, (start, limit, delta))
     if dtype.kind in "iu":
         start, limit, delta = map(integer, (start, limit, delta))
-        count = limit - start if same(delta, 1) else -((start - limit) // _nonzero(delta))
+        span = limit if same(start, 0) else limit - start
+        count = span if same(delta, 1) else -(-span // _nonzero(delta))
     else:
         count = cast(np.ceil((limit - start) / _nonzero(delta)), INT64)
     steps = ops.iota(count)
@@ -313,6 +314,8 @@ def axes_in_format(axes: Tensor, *, src_format: str = "NHWC", dst_format: str = 
 @converts("DataFormatVecPermute")
 def sizes_in_format(sizes: Tensor, *, src_format: str = "NHWC", dst_format: str = "NCHW") -> Tensor:
     """It may hold only the spatial sizes."""
-    if same(size_along(sizes, 0), len(src_format) - 2):
+    if not length_is_known(sizes):
+        raise Unsupported("the number of sizes must be known")
+    if sizes.shape[0] == len(src_format) - 2:
         src_format, dst_format = (text.replace("N", "").replace("C", "") for text in (src_format, dst_format))
     return ops.take(sizes, np.array(_permuted(src_format, dst_format)), axis=0)

@@ -15,6 +15,7 @@ from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     cast,
     checked,
+    conjugate,
     constant_int,
     constant_ints,
     filled,
@@ -49,7 +50,7 @@ def from_rows(values: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ragged_indices(lengths), values, vector([size_along(lengths, 0), longest(lengths)])
 
 
-def _parts(indices: Tensor, shape: Tensor) -> tuple[Tensor, list[Any]]:
+def sparse_parts(indices: Tensor, shape: Tensor) -> tuple[Tensor, list[Any]]:
     """The indices, with their rank known, and the sizes."""
     indices = with_rank(indices, 2)
     rank = indices.shape[1]
@@ -61,11 +62,11 @@ def _columns(indices: Tensor) -> list[Tensor]:
     return [ops.take(indices, axis, axis=1) for axis in range(indices.shape[1])]
 
 
-def _of_columns(columns: Sequence[Tensor]) -> Tensor:
+def of_columns(columns: Sequence[Tensor]) -> Tensor:
     return ops.concatenate(*(ops.expand_dims(column, axes=(1,)) for column in columns), axis=1)
 
 
-def _flat_positions(indices: Tensor, sizes: Sequence[Any]) -> Tensor:
+def flat_positions(indices: Tensor, sizes: Sequence[Any]) -> Tensor:
     first, *others = _columns(indices)
     for column, size in zip(others, sizes[1:]):
         first = first * size + column
@@ -77,7 +78,7 @@ def _chosen(rows: Tensor, *arrays: Tensor) -> list[Tensor]:
 
 
 def _sorted(indices: Tensor, values: Tensor, sizes: Sequence[Any]) -> list[Tensor]:
-    return _chosen(ops.argsort(_flat_positions(indices, sizes), axis=0), indices, values)
+    return _chosen(ops.argsort(flat_positions(indices, sizes), axis=0), indices, values)
 
 
 def _outputs(*parts: Tensor, prefix: str = "output") -> dict[str, Tensor]:
@@ -89,10 +90,10 @@ def to_dense(
     indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *, validate_indices: bool = True
 ) -> Tensor:
     is_matrix = not is_ranked(indices) or indices.ndim == 2
-    indices, sizes = _parts(indices if is_matrix else ops.reshape(indices, -1, 1), shape)
+    indices, sizes = sparse_parts(indices if is_matrix else ops.reshape(indices, -1, 1), shape)
     indices = nonnegative(indices)
     if validate_indices:
-        positions = _flat_positions(cast(indices, INT64), sizes)
+        positions = flat_positions(cast(indices, INT64), sizes)
         rising = sliced(positions, 0, 1) > sliced(positions, 0, 0, -1)
         indices = checked(indices, rising, "the indices are out of order, or repeated; use tf.sparse.reorder")
     return ops.scatter(filled(scalar(default), sizes), values, *_columns(indices), combine="set")
@@ -100,13 +101,13 @@ def to_dense(
 
 @converts("SparseReorder")
 def reorder(indices: Tensor, values: Tensor, shape: Tensor) -> dict[str, Tensor]:
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     return _outputs(*_sorted(indices, values, sizes))
 
 
 @converts("SparseReshape")
 def reshape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> dict[str, Tensor]:
-    (indices, sizes), wanted = _parts(indices, shape), integers(new_shape)
+    (indices, sizes), wanted = sparse_parts(indices, shape), integers(new_shape)
     total = product(sizes)
     if not all(map(is_nonnegative, wanted)):
         rest = total // np.maximum(product(np.abs(size) for size in wanted), 1)
@@ -114,11 +115,11 @@ def reshape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> dict[str, Tens
     new_shape = checked(
         vector(wanted), product(wanted) == total, "the new shape has another number of elements"
     )
-    positions, columns = _flat_positions(indices, sizes), []
+    positions, columns = flat_positions(indices, sizes), []
     for size in wanted[:0:-1]:
         columns.append(positions % size)
         positions = positions // size
-    return {"output_indices": _of_columns([positions, *columns[::-1]]), "output_shape": new_shape}
+    return {"output_indices": of_columns([positions, *columns[::-1]]), "output_shape": new_shape}
 
 
 def _with_every_row(indices: Tensor, values: Tensor, count: Any, default: Tensor) -> list[Tensor]:
@@ -142,7 +143,7 @@ _FILLED = ("output_values", "empty_row_indicator", "reverse_index_map")
 
 @converts("SparseFillEmptyRows")
 def fill_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, default: Tensor) -> dict[str, Tensor]:
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     return dict(zip(("output_indices", *_FILLED), _with_every_row(indices, values, sizes[0], default)))
 
 
@@ -155,7 +156,7 @@ def fill_empty_ragged_rows(rows: Tensor, values: Tensor, count: Tensor, default:
 @converts("SparseConcat")
 def concatenate(*operands: Tensor, concat_dim: int) -> dict[str, Tensor]:
     count = len(operands) // 3
-    indices, shapes = zip(*map(_parts, operands[:count], operands[2 * count :]))
+    indices, shapes = zip(*map(sparse_parts, operands[:count], operands[2 * count :]))
     axis = axis_of(concat_dim, len(shapes[0]))
     *starts, total = accumulate((sizes[axis] for sizes in shapes), initial=0)
     along = np.arange(len(shapes[0])) == axis
@@ -174,7 +175,7 @@ def concatenate(*operands: Tensor, concat_dim: int) -> dict[str, Tensor]:
 def slice_by_size(
     indices: Tensor, values: Tensor, shape: Tensor, start: Tensor, size: Tensor
 ) -> dict[str, Tensor]:
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     size = np.maximum(np.minimum(size, vector(sizes) - start), 0)
     moved = indices - start
     kept = positions_of(np.all((moved >= 0) & (moved < size), axis=1))
@@ -186,7 +187,7 @@ def split(
     axis: Tensor, indices: Tensor, values: Tensor, shape: Tensor, *, num_split: int
 ) -> dict[str, Tensor]:
     """The first parts are one longer, if the size doesn't divide."""
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     chosen = axis_of(constant_int(axis, "the axis"), len(sizes))
     along, (each, spare) = (
         np.arange(len(sizes)) == chosen,
@@ -212,25 +213,21 @@ def matmul(
 ) -> Tensor:
     (rows, inner), sizes = _columns(nonnegative(with_shape(indices, [None, 2]))), integers(shape, 2)
     if adjoint_a:
-        rows, inner, sizes, values = inner, rows, sizes[::-1], _conjugate(values)
-    dense = _conjugate(ops.transpose(dense, axes=(1, 0))) if adjoint_b else dense
+        rows, inner, sizes, values = inner, rows, sizes[::-1], conjugate(values)
+    dense = conjugate(ops.transpose(dense, axes=(1, 0))) if adjoint_b else dense
     picked = ops.take(with_shape(dense, [sizes[1], None]), inner, axis=0)
     return reduced(picked * ops.reshape(values, -1, 1), rows, sizes[0], "add")
 
 
-def _conjugate(x: Tensor) -> Tensor:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
 @converts("SparseTensorDenseAdd")
 def add_to_dense(indices: Tensor, values: Tensor, shape: Tensor, dense: Tensor) -> Tensor:
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     return ops.scatter(with_shape(dense, sizes), values, *_columns(nonnegative(indices)), combine="add")
 
 
 def _with_dense(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def convert(indices: Tensor, values: Tensor, shape: Tensor, dense: Tensor) -> Tensor:
-        indices, sizes = _parts(indices, shape)
+        indices, sizes = sparse_parts(indices, shape)
         return combine(values, ops.gather(filled(dense, sizes), *_columns(nonnegative(indices))))
 
     return convert
@@ -243,7 +240,7 @@ converts("SparseDenseCwiseDiv")(_with_dense(divide))
 
 def _groups(indices: Tensor, sizes: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """The distinct indices in order, and which of them each index is."""
-    positions = _flat_positions(indices, sizes)
+    positions = flat_positions(indices, sizes)
     firsts, numbers = distinct_rows(positions)
     order = ops.argsort(ops.take(positions, firsts, axis=0), axis=0)
     distinct = ops.take(indices, ops.take(firsts, order, axis=0), axis=0)
@@ -252,7 +249,10 @@ def _groups(indices: Tensor, sizes: Sequence[Any]) -> tuple[Tensor, Tensor]:
 
 def _aligned(operands: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The indices that either of two tensors has, each one's values there, and how many have each."""
-    (left, sizes), (right, others) = _parts(operands[0], operands[2]), _parts(operands[3], operands[5])
+    (left, sizes), (right, others) = (
+        sparse_parts(operands[0], operands[2]),
+        sparse_parts(operands[3], operands[5]),
+    )
     both = checked(
         ops.concatenate(left, right, axis=0), vector(sizes) == vector(others), "the shapes must be equal"
     )
@@ -282,7 +282,7 @@ def reduce(
     indices: Tensor, values: Tensor, shape: Tensor, axes: Tensor, *, node: Node, keep_dims: bool = False
 ) -> Any:
     """Only the values that are present take part in a maximum."""
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     gone = axes_of(set(constant_ints(axes, "the axes")), len(sizes))
     kept = [axis for axis in range(len(sizes)) if keep_dims or axis not in gone]
     sizes = [1 if axis in gone else size for axis, size in enumerate(sizes)]
@@ -302,7 +302,7 @@ def reduce(
 
 @converts("SparseSoftmax")
 def softmax(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
-    indices, sizes = _parts(indices, shape)
+    indices, sizes = sparse_parts(indices, shape)
     indices, values = _sorted(indices, with_rank(values, 1), sizes)
     firsts, rows = distinct_rows(sliced(indices, 1, 0, -1))
     powers = np.exp(values - ops.take(reduced(values, rows, firsts.shape[0], "maximum"), rows, axis=0))

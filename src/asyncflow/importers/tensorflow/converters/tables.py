@@ -25,7 +25,7 @@ _LINE_NUMBER, _WHOLE_LINE = -1, -2
 @converts("HashTable", "HashTableV2", "AnonymousHashTable")
 @converts("MutableHashTable", "MutableHashTableV2", "AnonymousMutableHashTable")
 @converts("MutableHashTableOfTensors", "MutableHashTableOfTensorsV2", "AnonymousMutableHashTableOfTensors")
-@converts("MutableDenseHashTable", "MutableDenseHashTableV2", "AnonymousMutableDenseHashTable")
+@converts("MutableDenseHashTableV2", "AnonymousMutableDenseHashTable")
 def table(
     *reserved_keys: Tensor,
     key_dtype: DType,

@@ -1,0 +1,87 @@
+"""Every op agrees with TensorFlow."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from asyncflow.importers.tensorflow.decoding import Library
+from asyncflow.importers.tensorflow.messages import messages
+from asyncflow.importers.tensorflow.program import reached_ops
+from asyncflow.importers.tensorflow.model import Edge, Function
+from asyncflow.importers.tensorflow.registry import all_converters
+from asyncflow.importers.tensorflow.schedule import FORWARD
+from tests.importers.tensorflow.ops.recording import recorded
+
+GRAPHS = recorded()
+# These work only while a SavedModel is restored. `test_saved_models.py` checks that its models hold them.
+IN_SAVED_MODELS = {
+    "AnonymousMutableDenseHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors",
+    "InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "ReadFile", "RestoreV2",
+}  # fmt: skip
+
+
+def ops_of(graph):
+    definition = messages.GraphDef.FromString(graph.content)
+    results = tuple(Edge(f"y{at}") for at in range(graph.results))
+    return reached_ops([Function("main", Library(definition.library).nodes(definition.node), (), results)])
+
+
+def test_every_converter_has_a_case():
+    reached = set().union(*map(ops_of, GRAPHS.values()))
+    assert all_converters().keys() - reached - {FORWARD} == IN_SAVED_MODELS
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_an_op_gives_the_recorded_answers(name, folder):
+    graph = GRAPHS[name]
+    graph.check(folder, "exact" if graph.may_refuse("any batch") else "any batch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GRAPHS)
+def test_an_op_gives_the_recorded_answers_when_saved_and_compiled(name, folder):
+    graph = GRAPHS[name]
+    assert graph.check(folder, "any sizes", jit=True, saved=True) or graph.check(
+        folder, "exact", jit=True, saved=True
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("graphs")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from tests.importers.tensorflow.ops.catalogue import all_cases
+
+    return all_cases()
+
+
+@pytest.mark.tensorflow
+def test_every_case_is_recorded(cases):
+    assert cases.keys() == GRAPHS.keys(), "run: python -m tests.importers.tensorflow.ops.recording"
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("name", GRAPHS)
+def test_an_op_agrees_with_tensorflow_in_every_form(name, cases, folder):
+    graph = cases[name].answered()
+    for form in graph.forms:
+        graph.check(folder, form)
+
+
+@pytest.mark.tensorflow
+def test_the_converters_defaults_are_tensorflows():
+    from tensorflow.python.framework import op_def_registry
+
+    for op, converter in all_converters().items():
+        parameters = inspect.signature(converter.function).parameters
+        for attribute in getattr(op_def_registry.get(op), "attr", ()):
+            if attribute.name in converter.keywords and attribute.HasField("default_value"):
+                node = messages.NodeDef(name="node", op=op)
+                node.attr[attribute.name].ParseFromString(attribute.default_value.SerializeToString())
+                want = Library(messages.FunctionDefLibrary()).nodes([node])["node"].attributes[attribute.name]
+                got = parameters[attribute.name].default
+                assert (np.float32(got) if isinstance(want, float) else got) == want, (op, attribute.name)
