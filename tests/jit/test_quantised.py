@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import asyncflow as af
+from asyncflow.jit.kernels.integers import QUADS, is_plain_avx2
 from asyncflow.jit.kernels.tiles import Tiles
 from asyncflow.jit.native import compiler
 from asyncflow.jit.target import current_target
@@ -16,10 +17,10 @@ from tests.jit.test_convolution import CONVOLUTIONS, convolve
 
 @pytest.fixture
 def used_integers(monkeypatch):
-    """Tells whether any product that the test has compiled so far is multiplied in pairs of int16."""
+    """Tells whether any product that the test has compiled so far is multiplied as int16 pairs, or bytes."""
     spy = mock.Mock(wraps=compiler.load)
     monkeypatch.setattr(compiler, "load", spy)
-    return lambda: any(call.args[0] == Tiles(np.dtype(np.int32)) for call in spy.call_args_list)
+    return lambda dtype=np.int32: any(call.args[0] == Tiles(np.dtype(dtype)) for call in spy.call_args_list)
 
 
 def quantised_layer(weights, dtype="uint8"):
@@ -47,6 +48,41 @@ def test_the_largest_sums_neither_saturate_nor_wrap_around(dtype, low, high, dep
     for value, zero in [(high, low), (low, high)]:
         (result,) = native(np.full((1, 3, depth), value, dtype), np.array(zero, dtype))
         np.testing.assert_array_equal(result[0], np.tile(weights.sum(0) * (value - zero), (3, 1)))
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(4, 15), (20, 17), (4100, 65)])
+def test_small_weights_are_exact_as_bytes(used_integers, depth, columns):
+    native = quantised_layer(random(depth, columns, dtype="int8").clip(-64, 64).astype(np.float64))
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
+        x = random(2, rows, depth, dtype="uint8")
+        native.check_between_guards(x, np.array(19 * rows, np.uint8), tolerance=0)
+    assert used_integers(QUADS) == is_plain_avx2(current_target())
+
+
+@pytest.mark.parametrize("weight", [64, -64, 65, -65])
+def test_bytes_are_multiplied_only_where_they_cannot_saturate(used_integers, weight):
+    weights = np.full((8, 3), weight, np.float32)
+    native = Native(lambda x: x.astype(np.float32) @ weights, spec(7, 8, dtype="uint8"))
+    native.check(np.full((7, 8), 255, np.uint8), tolerance=0)
+    assert used_integers(QUADS) == (abs(weight) == 64 and is_plain_avx2(current_target()))
+
+
+@pytest.mark.parametrize(
+    "centred",
+    [
+        lambda x: x - x[:, :1],
+        lambda x: x - x[0],
+        lambda x: x[1, 2] - x,
+        lambda x: x - x[1, 2],
+        lambda x: x - 3 - 4,
+        lambda x: (x - 3).T,
+        lambda x: x.T - 3,
+        lambda x: (x - 3)[::-1],
+    ],
+)
+def test_other_ways_to_centre_bytes_are_exact(centred):
+    weights, x = (random(8, 5, dtype="int8") // 2).astype(np.float32), random(8, 8, dtype="uint8")
+    Native(lambda x: centred(x.astype(np.float32)) @ weights, spec(8, 8, dtype="uint8")).check(x, tolerance=0)
 
 
 @pytest.mark.parametrize("odd_one", [0.5, 40_000, np.inf, np.nan])

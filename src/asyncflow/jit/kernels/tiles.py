@@ -7,8 +7,9 @@ result is summed in the same order, whatever tile it falls in.
 from typing import NamedTuple
 
 from asyncflow.ir import DType
+from asyncflow.jit.kernels import integers
 from asyncflow.jit.native.emit import ENTRY, Function, Module
-from asyncflow.jit.native.values import INT16, INT32, Pointer, Val
+from asyncflow.jit.native.values import Pointer, Val
 from asyncflow.jit.target import Target
 
 # The most columns in one call, and the distance between rows of its result.
@@ -29,7 +30,7 @@ class Tiles(NamedTuple):
 
     Multiplies `height` rows by `count` panels. `rows` holds each row's address; a row is `segments` runs of
     `depth` elements, which start at `offsets`. Meanwhile it prefetches from `ahead`, `pace` bytes a step.
-    With int32, an element of either operand is a pair of int16.
+    An integer element is several narrow ones: see `kernels.integers`.
     """
 
     dtype: DType
@@ -100,19 +101,4 @@ def _tile(f: Function, dtype: DType, height: int, panel: Val, abreast: int) -> N
 
 
 def _multiply_add(a: Val, b: Val, total: Val) -> Val:
-    if a.dtype != INT32:
-        return a.times_plus(b, total)
-    f = a.function
-    if a.lanes == 8 and f.target.has("avx2") and not f.target.has("avxvnni"):
-        # As assembly, since LLVM reorders integer sums until they overflow the 16 registers.
-        text = '"vpmaddwd $2, $3, $1; vpaddd $1, $0, $0", "=x,=x,x,x,0"'
-        both = f"{{{a.type}, {a.type}}}"
-        pair = f.assign(f"call {both} asm sideeffect {text}({a}, {b}, {total})")
-        return f.value(INT32, 8, f"extractvalue {both} {pair}, 0")
-    for lanes, feature, name in [(16, "avx512bw", "avx512.pmaddw.d.512"), (8, "avx2", "avx2.pmadd.wd")]:
-        if a.lanes == lanes and f.target.has(feature):
-            # Where there is VNNI, LLVM merges this and the sum into one instruction.
-            return total + f.call(
-                f"llvm.x86.{name}", a.viewed(INT16), b.viewed(INT16), returns=INT32, lanes=lanes
-            )
-    return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+    return a.times_plus(b, total) if a.dtype.kind == "f" else integers.multiply_add(a, b, total)

@@ -1,12 +1,18 @@
-"""Products of small whole numbers, as quantised models have. Processors multiply two pairs of int16 at once.
+"""Products of small whole numbers, as quantised models have.
 
-The sums are int32 from the first step on, so nothing saturates.
+Processors multiply two pairs of int16 in one step, or four pairs of bytes. Either is chosen only where bounds
+on the operands show that no sum can saturate.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.ir import Size
-from asyncflow.jit.native.values import INT16, INT32
+from asyncflow.ir import Array, Size
+from asyncflow.jit.kernels.integers import MAX_QUAD_WEIGHT, QUADS, is_plain_avx2
+from asyncflow.jit.lowering.context import Lowering, constant
+from asyncflow.jit.native.values import INT16, INT32, UINT8
+from asyncflow.jit.nodes import Node
 from asyncflow.jit.target import current_target
 from asyncflow.jit.views import View, strides_of
 
@@ -74,3 +80,39 @@ def as_pairs(x: View) -> View:
     """A whole int16 array, with each two neighbours along its last axis as one int32."""
     shape = (*x.shape[:-1], x.shape[-1] // 2)
     return View(x.buffer, INT32, shape, strides_of(shape))
+
+
+class Quads(NamedTuple):
+    """A product as `left @ right - excess`, in bytes."""
+
+    left: View
+    right: View
+    excess: View
+
+
+def as_quads(lowering: Lowering, x: View, weights: Array | None) -> Quads | None:
+    """A faster form than pairs, where those fit, `x` is bytes less one number, and the weights are small."""
+    if weights is None or weights.ndim != 2 or len(weights) % 4 or not is_plain_avx2(current_target()):
+        return None
+    node, zero = _maker(lowering, x), constant(np.zeros((), INT32))
+    if node is not None and node.op == "subtract":
+        node, zero = _maker(lowering, node.views[0]), node.views[1]
+    if node is None or node.op != "cast" or any(stride != 0 for _, stride in zero.runs):
+        return None
+    (given,) = node.views
+    if given.dtype != UINT8 or not given.is_whole or np.abs(weights).max() > MAX_QUAD_WEIGHT:
+        return None
+    shape, fours = (
+        (*x.shape[:-1], len(weights) // 4),
+        weights.astype(np.int8).reshape(-1, 4, weights.shape[1]),
+    )
+    right = np.ascontiguousarray(fours.swapaxes(1, 2)).view(QUADS)[..., 0]
+    sums = constant(fours.sum((0, 1), INT32))
+    excess = lowering.apply("multiply", INT32, sums, lowering.cast(zero.axes([]), INT32))
+    return Quads(View(given.buffer, QUADS, shape, strides_of(shape)), constant(right), excess)
+
+
+def _maker(lowering: Lowering, view: View) -> Node | None:
+    """The node that makes all of a view, in order."""
+    node = next((node for node in reversed(lowering.nodes) if node.written is view.buffer), None)
+    return node if node is not None and view.is_whole and node.target.is_whole else None

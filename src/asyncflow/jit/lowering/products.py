@@ -2,9 +2,9 @@
 
 from asyncflow.ir import Op
 from asyncflow.jit.lowering.context import Lowering, rule
-from asyncflow.jit.lowering.integers import as_pairs, fits_pairs
+from asyncflow.jit.lowering.integers import as_pairs, as_quads, fits_pairs
 from asyncflow.jit.lowering.reductions import reduced
-from asyncflow.jit.native.values import INT16
+from asyncflow.jit.native.values import INT16, INT32
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.views import View, new_view
 
@@ -37,6 +37,9 @@ def _matmul(lowering: Lowering, op: Op) -> View:
         sums = reduced(lowering, lowering.apply("multiply", a.dtype, columns, a), "add", [rank - 1])
         return sums.axes([*range(rank - 2), rank - 1, rank - 2])
     if fits_pairs(a, b, depth):
+        if quads := as_quads(lowering, a, op.operands[1].constant):
+            sums = lowering.cast(product(lowering, quads.left, quads.right, rank - 1), INT32)
+            return lowering.cast(lowering.apply("subtract", INT32, sums, quads.excess), a.dtype)
         pairs = as_pairs(lowering.copied(lowering.cast(a, INT16)))
         pairs = lowering.broadcast(pairs, (*stack, *pairs.shape[-2:]))
         return lowering.cast(product(lowering, pairs, b, 1), a.dtype)
