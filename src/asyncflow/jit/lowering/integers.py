@@ -96,7 +96,8 @@ def as_quads(lowering: Lowering, x: View, weights: Array | None) -> Quads | None
         return None
     node, zero = _maker(lowering, x), constant(np.zeros((), INT32))
     if node is not None and node.op == "subtract":
-        node, zero = _maker(lowering, node.views[0]), node.views[1]
+        uncentred, zero = node.views
+        node = _maker(lowering, uncentred)
     if node is None or node.op != "cast" or any(stride != 0 for _, stride in zero.runs):
         return None
     (given,) = node.views
