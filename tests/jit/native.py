@@ -38,13 +38,17 @@ def runnable_targets():
     return targets
 
 
+def protect(address, size, access):
+    assert _libc.mprotect(address, size, access) == 0
+
+
 def guarded(array, at_end=True):
     """A copy that ends, or starts, right at a page that may not be touched."""
     array, page = np.asarray(array), mmap.PAGESIZE
     inner = -(-array.nbytes // page) * page
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for fence in (0, inner + page):
-        assert _libc.mprotect(pages.ctypes.data + fence, page, 0) == 0
+        protect(pages.ctypes.data + fence, page, 0)
     start = page + (inner - array.nbytes if at_end else 0)
     copy = np.ndarray(array.shape, array.dtype, pages, start)
     copy[...] = array

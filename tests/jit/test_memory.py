@@ -1,6 +1,7 @@
 """What compiled functions keep between calls."""
 
 import gc
+import mmap
 import sys
 import weakref
 
@@ -10,7 +11,8 @@ import psutil
 import asyncflow as af
 from asyncflow.jit import memory
 from asyncflow.jit.native.compiler import counts
-from tests.jit.native import Native, random, spec
+from asyncflow.jit.native.resident import unmap_clean_pages
+from tests.jit.native import Native, protect, random, spec
 
 WEIGHTS = random(16, 16)
 
@@ -69,3 +71,18 @@ def test_calls_leak_no_references():
     assert np.abs(np.subtract(references(), before)).max() < 500
     result = weakref.ref(cluster.run(calls[0], None)[0])
     assert result() is None
+
+
+def test_only_a_librarys_unchanged_pages_are_unmapped(tmp_path):
+    size, path = 8 * 2**20, tmp_path / "libexample.so"
+    path.write_bytes(b"\1" * size)
+    with open(path, "rb") as file:
+        clean = np.frombuffer(mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
+        relocated = np.frombuffer(mmap.mmap(file.fileno(), size // 2, mmap.MAP_PRIVATE), np.uint8)
+    relocated[0] = 2
+    protect(relocated.ctypes.data, size // 2, mmap.PROT_READ)
+    assert clean.sum() == size
+    before = resident()
+    unmap_clean_pages("libexample")
+    assert before - resident() > size // 2 or sys.platform != "linux"
+    assert (clean.sum(), relocated[0]) == (size, 2)

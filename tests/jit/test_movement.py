@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import asyncflow as af
 from asyncflow import ops
 from asyncflow.ops.guards import ensure
 from tests.jit.native import Native, check, random, spec, spec_of
@@ -128,3 +129,8 @@ def test_transposing_copies_at_awkward_sizes(target, dtype):
         (2, 65, 3),
     ]:
         native.check_between_guards(random(*shape, dtype=dtype))
+
+
+def test_a_broadcast_size_of_one_may_leave_an_array_empty():
+    f = af.function(lambda a, b: (np.tanh(a)[1:] * 2).sum() + (a + b)).trace(spec("m"), spec("n"))
+    np.testing.assert_array_equal(f(random(1), random(5)), random(1) + random(5))

@@ -35,7 +35,7 @@ def _pages(size: int) -> Array:
         raise MemoryError(f"can't allocate {size} bytes") from error
     if is_huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, (size + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE)
     return np.frombuffer(memory, np.uint8)
 
 
@@ -62,7 +62,9 @@ class Panels:
 
 
 class Packer:
-    def __init__(self) -> None:
+    def __init__(self, expected_bytes: int) -> None:
+        """One block for all the weights leaves only one huge page partly used."""
+        self._next_chunk = expected_bytes
         self._free = np.empty(0, np.uint8)
 
     def panels(
@@ -97,7 +99,9 @@ class Packer:
             memory = np.zeros(size + ALIGNMENT, np.uint8)
             memory = memory[-memory.ctypes.data % ALIGNMENT :]
         else:
-            memory = self._free if len(self._free) >= size else _pages(max(size, WEIGHTS_CHUNK))
+            if len(self._free) < size:
+                self._free, self._next_chunk = _pages(max(size, self._next_chunk)), WEIGHTS_CHUNK
+            memory = self._free
             self._free = memory[-(-size // ALIGNMENT) * ALIGNMENT :]
         return memory[:size].view(dtype).reshape(shape)
 

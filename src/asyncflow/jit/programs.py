@@ -66,9 +66,11 @@ class _Compilation:
         self.outputs = [self._output(lowering.view(result)) for result in results]
         self.output_buffers = {view.buffer for view in self.outputs if view.buffer is not None}
         self.nodes = fusion.needed(lowering.nodes, self.output_buffers)
-        self.site = Site(
-            self.assembler, self._address_of, current_target(), self.threads, memory.Packer(), []
+        factors = {view.buffer for node in self.nodes if node.op == "product" for view in node.arrays}
+        packer = memory.Packer(
+            sum(own.constant.nbytes for own in factors if own and own.constant is not None)
         )
+        self.site = Site(self.assembler, self._address_of, current_target(), self.threads, packer, [])
         self.arena = self.assembler.register(is_late=True)
         self.offsets: dict[Buffer, Amount] = {}
         self.lines: list[str] = []

@@ -170,6 +170,8 @@ class Lowering:
                 results = infer_results(definition_of(op), operands, op.attributes)
             except RULE_ERRORS as error:
                 raise Declined(str(error)) from error
+        if any(0 in result.shape for result in arrays(results)):  # As `x[1:]` is, once a size is taken as 1.
+            raise Declined("an array is sure to be empty")
         if not found.always and _is_known(results[0]):
             return [Value(results[0].type, sizes=results[0].sizes)]
         views = found.lower(self, Op(op.name, operands, op.attributes, results))

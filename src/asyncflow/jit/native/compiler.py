@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 
 from asyncflow.jit.native import cache as disk
 from asyncflow.jit.native.emit import ENTRY, Module
+from asyncflow.jit.native.resident import unmap_clean_pages
 from asyncflow.jit.target import Target
 
 # Code outlives its last user for this many more loads, since programs often come back.
@@ -120,15 +121,12 @@ def _link(image: bytes, imports: Mapping[str, int]) -> Code:
 
 
 @cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
-
-
-@cache
 def _target_machine(target: Target) -> Any:
-    _initialise()
+    if target.triple == llvm.get_process_triple():
+        _initialise()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )
@@ -137,4 +135,14 @@ def _target_machine(target: Target) -> Any:
 @cache
 def _linker() -> Any:
     _initialise()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
+    # Starting LLVM reads 50 MB of it, and linking cached code needs little of that again.
+    unmap_clean_pages("libllvmlite")
+    return linker
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
