@@ -102,6 +102,14 @@ def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
     assert (entry.name, entry.latest, entry.labels) == ("m", None, {"stable": 1})
 
 
+def test_a_specific_version_that_is_absent_only_warns(tmp_path, caplog):
+    put(tmp_path, "base", 1, adder(1))
+    policy = "specific { versions: [1, 5] }"
+    (file := tmp_path / "config").write_text(CONFIG.format(base=tmp_path / "base", policy=policy, stable=1))
+    (entry,) = config.ModelConfigFile(file, 0)()
+    assert entry.only == {1, 5} and "versions=[5]" in caplog.text
+
+
 def test_batching_parameters_become_settings(tmp_path):
     (tmp_path / "batching").write_text(BATCHING)
     expected = {"max_batch_size": 4, "batch_wait": 0.0015, "concurrency": 3, "max_queued_rows": 400}

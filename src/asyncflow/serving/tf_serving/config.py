@@ -13,7 +13,7 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.ir.text import decode_text
 from asyncflow.protos import Message
 from asyncflow.serving import logs
-from asyncflow.serving.sources import Entry
+from asyncflow.serving.sources import Entry, versions_at
 from asyncflow.serving.tf_serving.messages import messages
 
 # What TF Serving assumes where a batching file is silent.
@@ -79,8 +79,11 @@ def _warn_of_gaps(config: Message) -> None:
     for model in config.model_config_list.config:
         if model.HasField("logging_config"):
             logs.warning("logging_config has no effect; see --log-requests", model=model.name)
-        if not local_path(model.base_path).exists():
+        path = local_path(model.base_path)
+        if not path.exists():
             logs.warning("waiting for a base_path that doesn't exist", model=model.name, path=model.base_path)
+        elif absent := set(model.model_version_policy.specific.versions) - versions_at(path).keys():
+            logs.warning("waiting for versions that don't exist", model=model.name, versions=sorted(absent))
 
 
 def batching_settings(path: Path) -> dict[str, Any]:
