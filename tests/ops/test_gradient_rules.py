@@ -1,4 +1,6 @@
-"""Each core op's gradient rule agrees with finite differences, and so does the rule's own derivative."""
+"""Each op's gradient rule agrees with finite differences, and so does the rule's own derivative."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,9 +8,10 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from asyncflow.ir import TensorType, tensor
-from asyncflow.ops import reductions, sequences
+from asyncflow.ops import complexes, devices, guards, linalg, reductions, sequences, special
 from asyncflow.ops.indexing import BEFORE_START, END
-from tests.frontend.gradients.differences import check_gradient, floats
+from asyncflow.ops.registry import all_definitions
+from tests.frontend.gradients.differences import check_gradient, differences, floats
 
 FLOAT_UFUNCS = [ufunc for ufunc, definition in ops.UFUNCS.items() if definition.gradient is not None]
 HOLOMORPHIC = """arccos arccosh arcsin arcsinh arctan arctanh cos cosh exp exp2 expm1 log log10 log1p log2
@@ -18,6 +21,21 @@ VECTOR = tensor([None], np.dtype(float))
 MATRIX, CUBE = floats(3, 2), floats(2, 3, 2)
 WITH_ZEROS = np.array([[0.5, 0.0, 2.0, -1.5], [0.0, 1.5, 0.0, 0.7]])
 PICKS = np.array([[2, 0], [-1, 2]])
+SQUARE, TALL, SIGNAL = floats(3, 3) + 2 * np.eye(3), floats(3, 2), floats(2, 5)
+
+
+def check_rule(case, f, *arguments, **options):
+    """The first word of `case` names an op. Checks the gradient of `f`, and that it took that op's rule."""
+    definition = all_definitions()[case.split()[0]]
+    rule, uses = definition.gradient, []
+
+    def counted(*args, **attributes):
+        uses.append(None)
+        return rule(*args, **attributes)
+
+    with mock.patch.dict(vars(definition), gradient=counted):
+        check_gradient(f, *arguments, **options)
+    assert uses
 
 
 @pytest.mark.parametrize("ufunc", FLOAT_UFUNCS, ids=lambda ufunc: ufunc.__name__)
@@ -27,9 +45,9 @@ def test_ufunc(ufunc):
     )
     x, y = floats(2, 2, low=low, high=high), floats(2, 1, low=low, high=high)
     if ufunc is np.ldexp:
-        check_gradient(lambda x: np.ldexp(x, np.int32([2, -1])), x)
+        check_rule("ldexp", lambda x: np.ldexp(x, np.int32([2, -1])), x)
     else:
-        check_gradient(ops.UFUNCS[ufunc], *[x, y][: ufunc.nin])
+        check_rule(ops.UFUNCS[ufunc].name, ops.UFUNCS[ufunc], *[x, y][: ufunc.nin])
 
 
 @pytest.mark.parametrize("name", [*HOLOMORPHIC.split(), "absolute", "conjugate"])
@@ -47,7 +65,22 @@ def all_of(sequence, count):
 
 
 CASES = {
-    "erf": (lambda x: (ops.erf(x), ops.erfc(x)), MATRIX),
+    "erf": (ops.erf, MATRIX),
+    "erfc": (ops.erfc, MATRIX),
+    "normal_quantile": (special.normal_quantile, floats(3, low=0.1, high=0.9)),
+    "cast": (lambda x: x.astype(complex), MATRIX),
+    "real": (lambda x: ops.real(x * (2 + 3j)), MATRIX),
+    "imag": (lambda x: ops.imag(x * (2 + 3j)), MATRIX),
+    "complex": (complexes.from_parts, MATRIX, floats(2)),
+    "ensure": (lambda x: guards.ensure(x, x < 9, message="large"), MATRIX),
+    "transfer": (lambda x: devices.transfer(x, steady=False), MATRIX),
+    "variable_assign": (lambda x: af.Variable(np.zeros(2)).assign(ops.ensure_shape(x, 2)), floats(2)),
+    "partition": (lambda x: np.partition(x, 2), SIGNAL),
+    **{
+        f"ufunc_reduce {ufunc.__name__}": (lambda x, ufunc=ufunc: ufunc.reduce(x, (0, 2)), CUBE)
+        for ufunc in (np.logaddexp, np.logaddexp2, np.hypot, np.fmax, np.fmin)
+    },
+    "ufunc_reduceat": (lambda x: np.add.reduceat(x, [0, 3, 1, 1, 2], axis=1), SIGNAL),
     "where": (lambda a, b: np.where(a > 0, a, b), MATRIX, floats(2)),
     "ensure_shape": (lambda x: ops.ensure_shape(x, 3, -1), MATRIX),
     "reshape": (lambda x: ops.reshape(x, -1, 3), CUBE),
@@ -111,13 +144,91 @@ CASES = {
     ),
     "sequence_stack": (lambda a: sequences.sequence_stack(items(a, -a), item=VECTOR), floats(2)),
     "sequence_unstack": (lambda x: all_of(sequences.sequence_unstack(x), 2), MATRIX),
-    "optional": (lambda a: all_of(sequences.sequence(a, item=VECTOR, optional=True), 1), floats(2)),
+    "sequence_get": (lambda a, b: sequences.sequence_get(items(a, b), -1), floats(2), floats(3)),
+    "sequence_add": (lambda a: all_of(sequences.sequence_add(items(a, a), items(a, -a)), 3), floats(2)),
+    "zeros_like": (lambda a: a + sequences.zeros_like(a), floats(2)),
+    "sequence optional": (lambda a: all_of(sequences.sequence(a, item=VECTOR, optional=True), 1), floats(2)),
 }
+
+
+def positive_definite(x):
+    return x @ x.T + np.eye(3)
+
+
+def rebuilt_from_svd(x):
+    u, s, vh = np.linalg.svd(x, full_matrices=False)
+    return s, (u * np.sqrt(s)) @ vh
+
+
+def rebuilt_from_eigh(x):
+    values, vectors = np.linalg.eigh(positive_definite(x))
+    return values, (vectors * np.log(values)) @ vectors.T
+
+
+STATIC_CASES = {
+    "inv": (np.linalg.inv, SQUARE),
+    "solve": (np.linalg.solve, SQUARE, TALL),
+    "det": (np.linalg.det, SQUARE),
+    "slogdet": (lambda x: np.linalg.slogdet(x)[1], SQUARE),
+    "cholesky": (lambda x: np.linalg.cholesky(positive_definite(x)), SQUARE),
+    "eigh": (rebuilt_from_eigh, SQUARE),
+    "eigvalsh": (np.linalg.eigvalsh, SQUARE),
+    "svd tall": (rebuilt_from_svd, TALL),
+    "svd wide": (rebuilt_from_svd, TALL.T.copy()),
+    "svdvals": (np.linalg.svdvals, TALL),
+    "qr": (lambda x: tuple(np.linalg.qr(x)), TALL),
+    "fft": (lambda x: [np.fft.fft(x), np.fft.ifft(x * 1j + x[0], n=4)], SIGNAL),
+    "rfft": (lambda x: [np.fft.rfft(x), np.abs(np.fft.rfft(x, n=4))], SIGNAL),
+    "irfft": (lambda x: [np.fft.irfft(x[0] + 1j * x[1]), np.fft.irfft(x[0] + 1j * x[1], n=5)], SIGNAL),
+    "convolve": (lambda a, b: [np.convolve(a, b), np.correlate(a, b, "same")], floats(5), floats(3)),
+    "ufunc_accumulate": (lambda x: np.maximum.accumulate(x, axis=1), SIGNAL),
+    "cholesky_or_nan": (lambda x: linalg.cholesky_or_nan(positive_definite(x)), SQUARE),
+}
+COLLECTIVE_CASES = {
+    **{
+        f"all_reduce {how}": lambda x, how=how: np.sin(x * af.all_reduce(x, how)).sum()
+        for how in ("sum", "mean", "prod", "min", "max")
+    },
+    "all_gather": lambda x: np.sin(x * np.cumsum(af.all_gather(x), 0)).sum(),
+}
+# The derivative of this one has no rule of its own.
+FIRST_ORDER_CASES = {"log_gamma": (special.log_gamma, np.array([-1.5, 0.3, 4.0]))}
+WINDOW_OPS = ("conv", "conv_transpose", "pool")
+
+
+def test_every_op_with_a_gradient_has_a_case():
+    checked = {
+        case.split()[0]
+        for case in (*CASES, *STATIC_CASES, *COLLECTIVE_CASES, *FIRST_ORDER_CASES, *WINDOW_OPS)
+    }
+    checked |= {ops.UFUNCS[ufunc].name for ufunc in FLOAT_UFUNCS}
+    assert {name for name, op in all_definitions().items() if op.gradient is not None} == checked
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_op(name):
-    check_gradient(*CASES[name])
+    check_rule(name, *CASES[name])
+
+
+@pytest.mark.parametrize("name", STATIC_CASES)
+def test_larger_op(name):
+    check_rule(name, *STATIC_CASES[name], symbolic=False)
+
+
+@pytest.mark.parametrize("name", COLLECTIVE_CASES)
+def test_replicas_differentiate_the_sum_of_their_results(name):
+    def replicated(f):
+        return af.replicate(f, ["stream:0", "stream:1"])
+
+    f, x = COLLECTIVE_CASES[name], floats(2, 2)
+    total = af.function(lambda x: replicated(lambda part: f(part)[None])(x).sum(), jit=False)
+    gradient = af.function(replicated(af.grad(f)), jit=False)
+    np.testing.assert_allclose(gradient(x), differences(total, [x])[0], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", FIRST_ORDER_CASES)
+def test_first_derivative(name):
+    check_rule(name, *FIRST_ORDER_CASES[name], order=1)
 
 
 @pytest.mark.parametrize("name", ["matmul broadcast", "pad reflect", "take", "scatter set", "broadcast_to"])
@@ -137,14 +248,16 @@ def test_convolution(image, filters, strides, dilations, padding, groups):
     steps = {"strides": strides, "dilations": dilations, "groups": groups}
     specs = [af.Spec([*[None] * (len(image) - 1), image[-1]], float), af.Spec(filters, float)]
     arguments = floats(*image), floats(*filters)
-    check_gradient(lambda x, w: ops.conv(x, w, padding=padding, **steps), *arguments, specs=specs)
-    check_gradient(lambda x, w: ops.conv_transpose(x, w, **steps), *arguments, specs=specs, order=1)
+    check_rule("conv", lambda x, w: ops.conv(x, w, padding=padding, **steps), *arguments, specs=specs)
+    check_rule(
+        "conv_transpose", lambda x, w: ops.conv_transpose(x, w, **steps), *arguments, specs=specs, order=1
+    )
 
 
 @pytest.mark.parametrize("reduce", ["max", "sum"])
 def test_pooling(reduce):
     geometry = {"window": (2, 2), "strides": (1, 2), "dilations": (2, 1), "padding": ((1, 0), (0, 0))}
-    check_gradient(lambda x: ops.pool(x, reduce=reduce, **geometry), floats(1, 3, 5, 2))
+    check_rule("pool", lambda x: ops.pool(x, reduce=reduce, **geometry), floats(1, 3, 5, 2))
 
 
 def test_scatter_multiplies_past_a_zero():

@@ -106,7 +106,7 @@ class TracedFunction(Function):
             raise TraceError(
                 f"'{self.__name__}' keeps its traces in the instance: add '__dict__' to __slots__"
             )
-        methods = vars(instance).get(_METHODS)
+        methods: _Methods | None = vars(instance).get(_METHODS)
         # A shallow copy of an instance starts with the original's.
         if methods is None or methods.instance is not instance:
             methods = vars(instance)[_METHODS] = _Methods(instance)

@@ -169,7 +169,7 @@ class Tracer:
     def shape(self) -> tuple[Any, ...]:
         """Ints where the sizes are static, and traced numbers elsewhere."""
         if self.array is not None:
-            return self.array.shape
+            return tuple(self.array.shape)
         return tuple(self.home.size(self.value.shape[axis]) for axis in range(self.ndim))
 
     @property
@@ -188,7 +188,7 @@ class Tracer:
         return self.size * self.itemsize
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:
+    def __class__(self) -> Any:
         """`match` and `singledispatchmethod` go by this, so they are told what it stands for."""
         scope = sys._getframe(1).f_globals
         return python_class(self) if REBOUND in scope or scope.get("__name__") == "functools" else Tracer

@@ -1,10 +1,11 @@
 """Ops that search or partly order an array."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from asyncflow.ir import INT64, Array, TensorType, Value, tensor
+from asyncflow.ops.indexing import take_along_axis
 from asyncflow.ops.reductions import argsort
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import axis_of, require, require_integers, same_dtype
@@ -35,12 +36,19 @@ def _partition_type(x: Value, kth: Value, *, axis: int) -> TensorType:
     return TensorType(_argpartition_type(x, kth, axis=axis).shape, x.dtype)
 
 
+def _partition_gradient(g: Any, result: Any, x: Any, kth: Any, *, axis: int) -> Any:
+    """The element of each rank in the result is the one of that rank in `x`."""
+    by_rank = take_along_axis(g, argsort(result, axis=axis), axis=axis)
+    return take_along_axis(by_rank, argsort(argsort(x, axis=axis), axis=axis), axis=axis)
+
+
 # NumPy's two functions need not arrange the elements alike, so neither is made from the other.
 partition, argpartition = (
     define(
         function.__name__,
         infer,
         function,
+        gradient=_partition_gradient if function is np.partition else None,
         rows=lambda op, index, axis: (
             None if index or axis == op.attributes["axis"] % op.result.ndim else axis
         ),

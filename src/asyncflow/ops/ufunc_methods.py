@@ -1,14 +1,17 @@
 """The methods of ufuncs, for the combinations that have no primitive. `ufunc` names an elementwise op."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from asyncflow.ir import INT64, Array, TensorType, Value, tensor
 from asyncflow.ops.elementwise import UFUNCS
-from asyncflow.ops.indexing import scatter
+from asyncflow.ops.indexing import scatter, take
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import axes_of, axis_of, require, rows_beside_axis, with_axis
+from asyncflow.ops.searching import repeated_indices
+from asyncflow.ops.shapes import iota
 
 _BY_NAME = {definition.name: ufunc for ufunc, definition in UFUNCS.items() if ufunc.nout == 1}
 
@@ -31,11 +34,28 @@ def _reduce_rows(op: Any, index: int, axis: int) -> int | None:
     return None if axis in gone else axis - sum(at < axis for at in gone)
 
 
+# How each result changes with each operand, given both.
+_SLOPES: dict[str, Callable[[Any, Any], Any]] = {
+    "logaddexp": lambda x, result: np.exp(x - result),
+    "logaddexp2": lambda x, result: np.exp2(x - result),
+    "hypot": lambda x, result: x / np.where(result == 0, 1, result),
+}
+
+
+def _reduce_gradient(g: Any, result: Any, x: Any, *, ufunc: str, axes: tuple[int, ...]) -> Any:
+    g, result = np.expand_dims(g, axes), np.expand_dims(result, axes)
+    if ufunc in ("fmax", "fmin"):
+        ties = np.sum(x == result, axes, keepdims=True)
+        return np.where(x == result, g / np.maximum(ties, 1), 0)
+    return g * _SLOPES[ufunc](x, result) if ufunc in _SLOPES else NotImplemented
+
+
 ufunc_reduce = define(
     "ufunc_reduce",
     _reduce_type,
     lambda x, *, ufunc, axes: _BY_NAME[ufunc].reduce(x, axes, x.dtype.type),
     rows=_reduce_rows,
+    gradient=_reduce_gradient,
 )
 
 
@@ -69,11 +89,23 @@ def _reduceat_type(x: Value, starts: Value, *, ufunc: str, axis: int) -> TensorT
     return tensor(with_axis(x.shape, axis, starts.shape[0]), x.dtype)
 
 
+def _reduceat_gradient(g: Any, result: Any, x: Any, starts: Any, *, ufunc: str, axis: int) -> Any:
+    if ufunc != "add":
+        return NotImplemented
+    # Segments may overlap, so they are laid end to end. One that would be empty is a single element.
+    lengths = np.maximum(np.append(starts[1:], x.shape[axis]) - starts, 1)
+    segment = repeated_indices(lengths)
+    positions = iota(segment.shape[0]) + take(starts - np.cumsum(lengths) + lengths, segment, axis=0)
+    x, g = np.moveaxis(x, axis, 0), np.moveaxis(g, axis, 0)
+    return np.moveaxis(scatter(np.zeros_like(x), g[segment], positions, combine="add"), 0, axis)
+
+
 ufunc_reduceat = define(
     "ufunc_reduceat",
     _reduceat_type,
     lambda x, starts, *, ufunc, axis: _BY_NAME[ufunc].reduceat(x, starts, axis, x.dtype.type),
     rows=lambda op, index, axis: None if index else rows_beside_axis(op, index, axis),
+    gradient=_reduceat_gradient,
 )
 
 

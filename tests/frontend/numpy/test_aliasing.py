@@ -15,8 +15,10 @@ DERIVATIONS = [
     "{}[1:]", "{}[::-1]", "{}[..., ::2]", "{}[None]", "{}.T", "{}.reshape(-1)", "{}.ravel()", "{}.flatten()",
     "{}.copy()", "{} * 2", "np.asarray({})", "np.array({})", "{}[[0, 0]]", "{}[..., [0]]", "np.flip({})",
     "np.atleast_2d({})[0]", "{}.astype(float, copy=False)", "np.ascontiguousarray({})", "{}.real",
-    "np.array_split({}, 1)[0]", "np.round({})", "{}.reshape(-1, 1)", "np.einsum('...', {})", "np.zeros_like({})",
-    "{}.conj()", "np.diff({}, 0)", "np.require({})",
+    "np.array_split({}, 1)[0]", "np.round({})", "{}.reshape(-1, 1)", "np.einsum('...', {})",
+    "np.zeros_like({})", "{}.conj()", "np.diff({}, 0)", "np.require({})", "np.float64({})",
+    "np.atleast_1d(x, {})[1]", "np.meshgrid({}.ravel())[0]",
+    "np.meshgrid({}.ravel(), sparse=True, copy=False)[0]",
 ]  # fmt: skip
 WRITES = [
     "{}[...] = x[0, 1]", "{} += x.sum()", "{}[:1] = -1", "{}[..., -1:] *= 3", "{0}[1:] += {0}[:-1]",

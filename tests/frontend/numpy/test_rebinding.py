@@ -50,6 +50,10 @@ class Base:
     def doubled(self):
         return self.weights * 2
 
+    @doubled.setter
+    def doubled(self, value):
+        self.weights = np.asarray(value) / 2
+
     @classmethod
     def from_shared(cls, ids):
         return cls.shared[ids]
@@ -100,6 +104,8 @@ REACHES = {
     "a helper's default": lambda ids: look_up(ids),
     "a decorated helper": lambda ids: (WRAPPED(ids), PARTIAL(ids), BOUND(ids), TAKE(ids)),
     "an object": lambda ids: (MODEL.forward(ids), MODEL.doubled[ids], MODEL[ids], MODEL.shared[ids]),
+    "a setter": lambda ids: (setattr(made := Base(), "doubled", ids), made.weights)[1],
+    "globals()": lambda ids: (globals().get("TABLE")[ids], "IDS" in globals()),
     "a class": lambda ids: (Base.shared[ids], Child.from_shared(ids), Child().forward(ids)),
     "a dataclass": lambda ids: (dataclasses.replace(SETTINGS, scale=1.0).table[ids], Settings(ids).table),
     "containers": lambda ids: [layer.table[ids] for layer in NESTED["layers"]],
@@ -232,6 +238,16 @@ def test_python_state_that_would_change_the_next_answer_is_an_error_and_is_put_b
     with pytest.raises(af.TraceError, match=r"test_rebinding.py:\d+: .*next call.*af\.Variable"):
         af.function(getattr(streaming, method))(IDS)
     assert vars(streaming) == vars(Streaming())
+
+
+def test_a_functions_attribute_is_state_too():
+    def f(x):
+        f.calls += 1
+        return x * f.calls
+
+    f.calls = 0
+    with pytest.raises(af.TraceError, match="next call"):
+        af.function(f)(IDS)
 
 
 def test_python_state_that_changes_no_answer_is_updated_once_for_each_trace():

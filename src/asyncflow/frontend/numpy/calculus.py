@@ -184,7 +184,7 @@ def polyval(p: Any, x: Any) -> Any:
     return result
 
 
-@implements(np.polyder)
+@implements(np.polyder, memory="view")
 def polyder(p: Any, m: int = 1) -> Any:
     p = as_operand(p)
     for _ in range(m):
@@ -192,7 +192,7 @@ def polyder(p: Any, m: int = 1) -> Any:
     return p
 
 
-@implements(np.polyint)
+@implements(np.polyint, memory="view")
 def polyint(p: Any, m: int = 1) -> Any:
     p = as_operand(p)
     for _ in range(m):
@@ -215,6 +215,7 @@ implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 def polymul(a1: Any, a2: Any) -> Any:
     def trimmed(p: Any) -> Any:
         p = with_rank(p, 1)
+        p = np.pad(p, (larger(1 - p.shape[0], 0), 0))
         return p[np.argmax(np.append(p[:-1] != 0, True)) :]
 
     return convolve(trimmed(a1), trimmed(a2))

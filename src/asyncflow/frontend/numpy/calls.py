@@ -16,8 +16,8 @@ from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Layout, Tracer, as_ope
 from asyncflow.ops.builder import RULE_ERRORS
 
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;
-# or it may return a view of its first argument; or it writes to that.
-Memory: TypeAlias = Literal["new", "ordered", "view", "writes"]
+# or it may return a view of its first argument, or views of all of them; or it writes to the first.
+Memory: TypeAlias = Literal["new", "ordered", "view", "views", "writes"]
 
 
 class TracedRange:
@@ -109,8 +109,9 @@ def call(
         return arguments.pass_to(native)
     if traced is None:
         raise trace_error(f"{name} can't be traced. Use other NumPy functions, or call it in an @af.op")
-    if memory in ("view", "writes") and args and isinstance(args[0], Tracer):
-        arguments.args[0] = args[0]
+    for at, argument in enumerate(args if memory == "views" else args[: memory in ("view", "writes")]):
+        if isinstance(argument, Tracer):
+            arguments.args[at] = argument
     # The others say what kind of array to make, and there is only one.
     for option in ("out", "subok", "like", "device"):
         arguments.kwargs.pop(option, None)
@@ -125,7 +126,7 @@ def call(
         raise
     except RULE_ERRORS as error:
         raise trace_error(f"{name}: {_explained(error)}") from error
-    if memory == "view":
+    if memory in ("view", "views"):
         return result
     layout = arguments.layout if memory == "ordered" else Layout.UNKNOWN
     return each_result(result, lambda item: _unshared(item, layout))

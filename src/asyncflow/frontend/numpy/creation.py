@@ -24,7 +24,7 @@ from asyncflow.frontend.numpy.dispatch import (
     result_type,
     sample,
 )
-from asyncflow.frontend.numpy.shapes import expand_dims, flat, moveaxis, on_axis, with_rank
+from asyncflow.frontend.numpy.shapes import broadcast_to, expand_dims, flat, moveaxis, on_axis, with_rank
 from asyncflow.frontend.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, type_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
@@ -297,7 +297,7 @@ def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
 implements(np.identity, memory="ordered")(lambda n, dtype=None: eye(n, dtype=dtype))
 
 
-@implements(np.meshgrid)
+@implements(np.meshgrid, memory="views")
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
     one_of("indexing", indexing, "xy", "ij")
     axes = list(range(len(xi)))
@@ -306,7 +306,9 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     vectors = [flat(x) for x in xi]
     grids = [on_axis(vector, axis, len(xi)) for vector, axis in zip(vectors, axes)]
     shape = [vectors[axis].shape[0] for axis in axes]
-    return tuple(grids if sparse else (ops.broadcast_to(grid, *shape) for grid in grids))
+    if not copy:
+        return tuple(grids if sparse else (broadcast_to(grid, shape) for grid in grids))
+    return tuple(_new(grid if sparse else ops.broadcast_to(grid, *shape)) for grid in grids)
 
 
 @implements(np.indices)

@@ -147,15 +147,15 @@ def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Any:
     return np.sum(_significant(values, _rounding(a) if rtol is None else rtol), -1)
 
 
-@implements(np.linalg.matrix_power)
+@implements(np.linalg.matrix_power, memory="view")
 def matrix_power(a: Any, n: int) -> Any:
     a, n = as_operand(a), operator.index(n)
     if n < 0:
         return matrix_power(linalg.inv(as_inexact(a)), -n)
     if n < 2:
-        return a if n else ops.broadcast_to(eye(a.shape[-1], dtype=a.dtype), *a.shape)
+        return a if n else np.copy(ops.broadcast_to(eye(a.shape[-1], dtype=a.dtype), *a.shape))
     even = matrix_power(matmul(a, a), n // 2)
-    return matmul(even, a) if n % 2 else even
+    return np.matmul(even, a) if n % 2 else np.copy(even)
 
 
 def _squared(x: Any) -> Any:

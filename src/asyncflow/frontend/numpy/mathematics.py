@@ -19,7 +19,7 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.shapes import flat
 from asyncflow.frontend.numpy.ufuncs import elementwise
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak
+from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, weakened
 from asyncflow.ir import BOOL, STRING
 from asyncflow.ops import complexes
 
@@ -46,7 +46,7 @@ def _bound(a: Any, bound: Any, side: int) -> Any:
         return limit if type(bound) is int and side * bound > side * limit else bound
     if bound.dtype.kind != "i" or limit >= 2**63:
         return bound
-    return Tracer(bound.tracing, (np.minimum if side > 0 else np.maximum)(bound, limit).value, weak=True)
+    return weakened((np.minimum if side > 0 else np.maximum)(bound, limit))
 
 
 @implements(np.round, np.around, method="round", memory="ordered")

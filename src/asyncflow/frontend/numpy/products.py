@@ -68,7 +68,9 @@ COMPOSED[np.vecmat] = lambda a, b: squeeze(matmul(expand_dims(_conjugated(a), -2
 
 def _shaped(x: Any, *sizes: Any) -> Any:
     """A reshape, with no op if the sizes are the same."""
-    wanted = tuple(size.value.sizes.item() if isinstance(size, Tracer) else size for size in sizes)
+    wanted = tuple(
+        np.asarray(size.value.sizes).item() if isinstance(size, Tracer) else size for size in sizes
+    )
     return x if wanted == sizes_of(x) else ops.reshape(x, *sizes)
 
 

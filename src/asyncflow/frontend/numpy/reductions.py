@@ -113,7 +113,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, /, *operands: Any) -> None:
     if ufunc is np.subtract and x.dtype.kind == "f":
         ufunc, operands = np.add, (-astype(operands[0], result_type(x, *operands)),)
     if ufunc in _SCATTERS and (np.can_cast(operands[0].dtype, x.dtype) or _wraps_alike(ufunc, x, *operands)):
-        return overwrite(a, Index(x, indices).write(x, astype(operands[0], x.dtype), ufunc.__name__))  # type: ignore[arg-type]
+        return overwrite(a, Index(x, indices).write(x, astype(operands[0], x.dtype), ufunc.__name__))
     positions = getitem(ops.reshape(ops.iota(x.size), *x.shape), indices)
     values = [flat(broadcast_like(operand, positions)) for operand in operands]
     result = ufunc_methods.ufunc_at(flat(x), flat(positions), *values, ufunc=ufunc.__name__)

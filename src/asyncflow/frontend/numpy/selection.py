@@ -153,16 +153,20 @@ def _zero(a: Any) -> Any:
     return b"" if dtype_of(a) == STRING else np.zeros((), a.dtype)
 
 
+def _lower_part(m: Any, k: Any) -> Any:
+    return tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
 @implements(np.tril, memory="ordered")
 def tril(m: Any, k: Any = 0) -> Any:
     m = as_operand(m)
-    return ops.where(tri(*m.shape[-2:], k=k, dtype=bool), m, _zero(m))
+    return ops.where(_lower_part(m, k), m, _zero(m))
 
 
 @implements(np.triu, memory="ordered")
 def triu(m: Any, k: Any = 0) -> Any:
     m = as_operand(m)
-    return ops.where(tri(*m.shape[-2:], k=as_number(k) - 1, dtype=bool), _zero(m), m)
+    return ops.where(_lower_part(m, as_number(k) - 1), _zero(m), m)
 
 
 @implements(np.diag, memory="view")
@@ -179,13 +183,13 @@ def diag(v: Any, k: Any = 0) -> Any:
 implements(np.diagflat)(lambda v, k=0: diag(flat(v), k))
 implements(np.tril_indices)(lambda n, k=0, m=None: nonzero(tri(n, m, k, bool)))
 implements(np.triu_indices)(lambda n, k=0, m=None: nonzero(~tri(n, m, k - 1, bool)))
-implements(np.tril_indices_from)(lambda arr, k=0: nonzero(tri(*arr.shape, k=k, dtype=bool)))
-implements(np.triu_indices_from)(lambda arr, k=0: nonzero(~tri(*arr.shape, k=k - 1, dtype=bool)))
+implements(np.tril_indices_from)(lambda arr, k=0: nonzero(_lower_part(arr, k)))
+implements(np.triu_indices_from)(lambda arr, k=0: nonzero(~_lower_part(arr, k - 1)))
 implements(np.diag_indices)(lambda n, ndim=2: (ops.iota(n),) * ndim)
 implements(np.diag_indices_from)(lambda arr: (ops.iota(arr.shape[0]),) * arr.ndim)
 
 
-@implements(np.ix_)
+@implements(np.ix_, memory="views")
 def open_mesh(*vectors: Any) -> tuple[Any, ...]:
     indices = [nonzero(v)[0] if dtype_of(v) == BOOL else as_indices(v) for v in vectors]
     return tuple(on_axis(index, axis, len(indices)) for axis, index in enumerate(indices))

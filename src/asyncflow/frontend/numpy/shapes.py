@@ -162,9 +162,9 @@ def _at_least(rank: int, *arrays: Any) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-implements(np.atleast_1d, memory="view")(lambda *arrays: _at_least(1, *arrays))
-implements(np.atleast_2d, memory="view")(lambda *arrays: _at_least(2, *arrays))
-implements(np.atleast_3d, memory="view")(lambda *arrays: _at_least(3, *arrays))
+implements(np.atleast_1d, memory="views")(lambda *arrays: _at_least(1, *arrays))
+implements(np.atleast_2d, memory="views")(lambda *arrays: _at_least(2, *arrays))
+implements(np.atleast_3d, memory="views")(lambda *arrays: _at_least(3, *arrays))
 
 
 @implements(np.broadcast_to, memory="view")
@@ -200,7 +200,7 @@ def _broadcast_size(sizes: tuple[Any, ...]) -> Any:
     return first
 
 
-@implements(np.broadcast_arrays, memory="view")
+@implements(np.broadcast_arrays, memory="views")
 def broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
     arrays = tuple(map(as_strong, arrays))
     if len(set(map(sizes_of, arrays))) == 1:

@@ -31,6 +31,7 @@ _SIMPLE_POWERS: dict[float, Callable[[Any], Any]] = {
 @hook("ufunc")
 def apply_ufunc(ufunc: np.ufunc, method: str, /, *operands: Any, **options: Any) -> Any:
     native, name = getattr(ufunc, method), f"np.{ufunc.__name__}"
+    traced: Callable[..., Any] | None
     if method != "__call__":
         traced = partial(UFUNC_METHODS[method], ufunc) if ufunc in ops.UFUNCS else None
         return call(

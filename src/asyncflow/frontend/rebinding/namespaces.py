@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.aliasing import known
+from asyncflow.frontend.aliasing import is_scalar, known
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy import helper_classes, mapping
 from asyncflow.frontend.numpy.calls import call, each_result
+from asyncflow.frontend.numpy.creation import asarray
 from asyncflow.frontend.numpy.dispatch import apply_function, astype
 from asyncflow.frontend.numpy.ufuncs import apply_ufunc
 from asyncflow.frontend.rebinding import proxies, python_builtins, python_math, randomness, rules
 from asyncflow.frontend.rebinding.session import originals
+from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import current_tracing
 from asyncflow.ir.dtypes import DTYPES
 
@@ -66,8 +68,12 @@ class Ufunc:
         return getattr(self._ufunc, name)
 
 
+def _converted(x: Any, kind: type) -> Any:
+    return astype(x, kind) if isinstance(x, Tracer) and is_scalar(x) else asarray(x, kind)
+
+
 def _scalar(kind: type, /, *args: Any) -> Any:
-    return call(f"np.{kind.__name__}", kind, lambda x: astype(x, kind), "ordered", args, {})
+    return call(f"np.{kind.__name__}", kind, lambda x: _converted(x, kind), "view", args, {})
 
 
 def _error_handling(native: Callable[..., Any], /, *args: Any, **modes: Any) -> Any:

@@ -62,7 +62,11 @@ class Proxy:
         return rules.rebound(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _assign(_real(self), name, value)
+        declared = getattr_static(type(_real(self)), name, None)
+        if type(declared) is property and declared.fset is not None:
+            rules.rebound(declared.fset)(self, value)
+        else:
+            _assign(_real(self), name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(_real(self), name)
@@ -84,7 +88,7 @@ class _Attributes(MutableMapping[str, Any]):
         del vars(self._real)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(vars(self._real))
+        return iter(list(vars(self._real)))
 
     def __len__(self) -> int:
         return len(vars(self._real))
@@ -146,7 +150,8 @@ def _slot(name: str) -> property:
 
 
 def proxy_of(real: Any) -> Any:
-    proxy = proxy_class(type(real))(real)
+    kind: type = type(real)
+    proxy = proxy_class(kind)(real)
     if type(getattr(real, "__dict__", None)) is dict:
         object.__setattr__(proxy, "__dict__", vars(real))
     return proxy
@@ -168,7 +173,8 @@ class ClassStandIn(type):
         _assign(cls._real, name, value)
 
     def __getitem__(cls, key: Any) -> Any:
-        return cls._real[key]
+        found = cls._real[key]
+        return cls if getattr(found, "__origin__", None) is cls._real else found
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return issubclass(class_of(instance), cls._real)

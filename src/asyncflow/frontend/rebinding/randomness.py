@@ -40,7 +40,8 @@ def stand_in(x: Any) -> Any:
 
 def _refuse_to_draw(*args: Any, **kwargs: Any) -> Any:
     raise trace_error(
-        f"random numbers drawn while tracing would be the same on every call. {_REMEDY}; or pass the numbers in"
+        f"random numbers drawn while tracing would be the same on every call. {_REMEDY}; "
+        "or pass the numbers in"
     )
 
 

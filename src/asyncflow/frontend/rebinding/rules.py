@@ -125,11 +125,15 @@ def _instantiate(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     return rebound(instance)
 
 
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
 class Globals(dict[str, Any]):
     """A module's globals, rebound as they are read. Python stores assignments in the dict itself."""
 
     def __init__(self, real: dict[str, Any], is_users: bool, session: Session) -> None:
-        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
+        super().__init__({name: value for name, value in real.items() if _is_special(name)})
         self.update({"__builtins__": _Builtins(self, real), REBOUND: is_users})
         self.real = real
         self.read: set[str] = set()
@@ -139,8 +143,14 @@ class Globals(dict[str, Any]):
         self.read.add(name)
         return rebound(self.real[name])
 
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.real
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def _write_back(self, session: Session) -> None:
-        for name in [name for name in self if not name.startswith("__")]:
+        for name in [name for name in self if not _is_special(name)]:
             value = self.pop(name)
             if is_traced(value) and name in self.read:
                 raise carried_state(name)
@@ -177,7 +187,7 @@ def _function(real: FunctionType, origin: Origin, session: Session) -> Any:
         real.__code__, session.scopes[id(real.__globals__)], real.__name__, None, tuple(cells)
     )
     functools.update_wrapper(function, real, updated=())
-    function.__dict__ = real.__dict__
+    function.__dict__ = rebound(real.__dict__) if origin is Origin.USER else real.__dict__
     # Before the cells are filled, as one may hold the function.
     stand_in = session.remember(
         real, function if origin is Origin.USER else _library_function(real, function)

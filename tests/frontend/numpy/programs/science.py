@@ -159,7 +159,7 @@ def welch_spectrum(x, rate=100.0):
     power[1:-1] *= 2
     spectrum = rfft(x)
     spectrum[rfftfreq(x.size, 1 / rate) > 20] = 0
-    return 10 * np.log10(power), irfft(spectrum, len(x)), np.i0(x / 10)
+    return 10 * np.log10(power + 1e-9), irfft(spectrum, len(x)), np.i0(x / 10)
 
 
 @program(lambda rng, n: (rng.integers(0, 2, 4 * n), 0.2))
@@ -220,7 +220,7 @@ def game_of_life(board):
 def patches_and_palette(image):
     h, w, c = image.shape
     patches = image.reshape(h // 2, 2, w // 2, 2, c).transpose(0, 2, 1, 3, 4).reshape(-1, 4 * c)
-    grey = np.uint8(image @ tb.LUMA)
+    grey = np.uint8(image @ tb.LUMA + 0.4995)
     rgba = np.dstack([image, np.full((h, w), 255, np.uint8)])
     means = np.apply_over_axes(np.sum, image, [0, 1])
     return patches, rgba.view(np.uint32)[..., 0], grey + grey, means, np.histogram(grey, bins="sturges")[0]
