@@ -40,9 +40,8 @@ def route(domain, name):
 def table():
     cases = cases_by_op()
     standard = sorted({(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()})
-    lines = [
-        f"Of the node cases in onnx {onnx.__version__}, **{tally(set(node_cases()))}** give the expected values."
-    ]
+    total = tally(set(node_cases()))
+    lines = [f"The node cases of onnx {onnx.__version__} that give the expected values: **{total}**."]
     for domain in dict.fromkeys(domain for domain, _ in standard):
         lines += [
             "",

@@ -49,7 +49,7 @@ def parsed(text, opset=21):
 
 
 def one_node(op, *inputs, opset=21, outputs=1, given=1, **attributes):
-    """A model of one node, and its arguments. The first `given` inputs have free sizes; the rest are weights."""
+    """A model of one node, and its arguments: the first `given` inputs. The rest are weights."""
     domain, _, name = op.rpartition(".")
     names = ["" if value is None else f"x{at}" for at, value in enumerate(inputs)]
     results = [f"y{at}" for at in range(outputs)] if isinstance(outputs, int) else outputs

@@ -92,8 +92,13 @@ CASES = [
         for kind in TRANSFORMS
     ),
     ml(
-        "TreeEnsembleRegressor", EDGES, n_targets=1,
-        **{name: column * (2 if "target" in name else 1) for name, column in trees("target", [0] * 6, SHARES).items()},
+        "TreeEnsembleRegressor",
+        EDGES,
+        n_targets=1,
+        **{
+            name: column * (2 if "target" in name else 1)
+            for name, column in trees("target", [0] * 6, SHARES).items()
+        },
     ),
     classifier([0] * 6, SHARES, classlabels_int64s=[0, 1]),
     classifier([0] * 6, SHARES, classlabels_strings=["no", "yes"]),
@@ -110,8 +115,15 @@ CASES = [
     machine(3, kernel_type="RBF", prob_a=[-1.5, -1.0, -2.0], prob_b=numbers(3)),
     *(
         ml(
-            "SVMRegressor", ROWS, coefficients=numbers(2), rho=[0.1], support_vectors=numbers(6), n_supports=2,
-            kernel_type="RBF", kernel_params=[0.3, 0.0, 3.0], one_class=one_class,
+            "SVMRegressor",
+            ROWS,
+            coefficients=numbers(2),
+            rho=[0.1],
+            support_vectors=numbers(6),
+            n_supports=2,
+            kernel_type="RBF",
+            kernel_params=[0.3, 0.0, 3.0],
+            one_class=one_class,
         )
         for one_class in (0, 1)
     ),
@@ -126,7 +138,14 @@ CASES = [
     ml("OneHotEncoder", reals(2, 7, 3), cats_int64s=[7, 2]),
     ml("CategoryMapper", texts("b", "?"), cats_strings=["a", "b"], cats_int64s=[4, 5]),
     ml("CategoryMapper", ints(5, 0), cats_strings=["a", "b"], cats_int64s=[4, 5], default_string="?"),
-    ml("LabelEncoder", texts("b", "?"), opset=1, classes_strings=["a", "b"], default_int64=-1, default_string=""),
+    ml(
+        "LabelEncoder",
+        texts("b", "?"),
+        opset=1,
+        classes_strings=["a", "b"],
+        default_int64=-1,
+        default_string="",
+    ),
     ml("LabelEncoder", reals(1.5, np.nan, 2), opset=4, keys_floats=[np.nan, 1.5], values_strings=["a", "b"]),
     ml("ZipMap", ROWS, classlabels_strings=["a", "b", "c"]),
     tokeniser(tokenexp="[a-z]+"),
@@ -135,10 +154,12 @@ CASES = [
     tokeniser(LINES[None], separators=[""]),
     *(ngrams(mode=mode, weights=[0.5, 1.0, 2.0, 3.0, 4.0]) for mode in ("TF", "IDF", "TFIDF")),
     ngrams(mode="TF", min_gram_length=2),
-    case("com.microsoft.MurmurHash3", texts("", "a", "ab", "abc", "abcd", "café au lait"), positive=0, seed=42),
+    case(
+        "com.microsoft.MurmurHash3", texts("", "a", "ab", "abc", "abcd", "café au lait"), positive=0, seed=42
+    ),
     case("com.microsoft.MurmurHash3", ints(0, -1, 2**40)),
     case("com.microsoft.MurmurHash3", reals(0, 1.5)),
-]  # fmt: skip
+]
 
 
 def random_ensemble(seed):

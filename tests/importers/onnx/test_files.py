@@ -170,7 +170,8 @@ def test_a_file_cut_short_anywhere_is_a_format_error(tmp_path):
         ("<float[3] w = {1, 2, 3}> { y = MatMul (x, w) }", "MatMul y"),
         ("<float[3] w = {1, 2}> { y = Neg (w) }", "tensor 'w' is damaged"),
         (
-            '{ y = local.F (x) } <domain: "local", opset_import: ["local": 1]> F (x) => (y) { y = local.F (x) }',
+            '{ y = local.F (x) } <domain: "local", opset_import: ["local": 1]>'
+            "F (x) => (y) { y = local.F (x) }",
             "recursive",
         ),
     ],

@@ -31,7 +31,8 @@ MODELS = {
     ),
     "a_loop_that_stops_itself": (
         """g (float[2] x, int64 n) => (float[] y, float[] all) <bool go = {1}> {
-            y, all = Loop ("", go, x) <body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] o) {
+            y, all = Loop ("", go, x) <
+                body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] o) {
                 d = Less (i, n)  t = Add (s, x)  o = Neg (t) }> }""",
         TRIPS,
     ),
@@ -55,7 +56,8 @@ MODELS = {
         """g (float[a, 2] x, float[a] s) => (float[] last, float[] all) {
             last, all = Scan (s, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
                 scan_output_axes = [-1], scan_output_directions = [1],
-                body = b (float[a] h, float[a] r) => (float[a] k, float[a] o) { k = Sub (r, h)  o = Abs (k) }> }""",
+                body = b (float[a] h, float[a] r) => (float[a] k, float[a] o) {
+                    k = Sub (r, h)  o = Abs (k) }> }""",
         [{"x": floats(3, 2), "s": floats(3)}],
     ),
     "a_sequence_of_a_length_known_at_run_time": (

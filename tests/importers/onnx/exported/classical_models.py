@@ -39,7 +39,7 @@ from sklearn import (
 from sklearn.pipeline import make_pipeline, make_union
 
 OPSETS = {"": 18, "ai.onnx.ml": 3}
-WORDS = "Great good fast LOVE it not bad slow Broken refund the was café naïve 東京 a 42".split()
+WORDS = "Great good fast LOVE it not bad slow Broken refund the was café naïve 東京 a 42".split()  # noqa: SIM905
 
 
 def rows(count, kind="float32", seed=0):

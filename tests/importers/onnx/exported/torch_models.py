@@ -76,7 +76,7 @@ def tokens(batch, length):
 
 
 def resampling(x):
-    grid = F.affine_grid(x[:, :2, 0, :3], x.shape, align_corners=False)
+    grid = x[:, :2].permute(0, 2, 3, 1)
     return (
         F.interpolate(x, scale_factor=2),
         F.interpolate(x, scale_factor=0.7, mode="bilinear"),
@@ -88,6 +88,10 @@ def resampling(x):
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         *F.max_pool2d(x, 3, 2, ceil_mode=True, return_indices=True),
     )
+
+
+def warping(x):
+    return F.grid_sample(x, F.affine_grid(x[:, :2, 0, :3], x.shape, align_corners=False), align_corners=False)
 
 
 def indexing(x):
@@ -257,10 +261,11 @@ MODELS = {
     "cnn_dynamo": exported(apply, images, classic_cnn, opset=23, dynamo=True),
     "resampling": exported(resampling, images, opset=20),
     "resampling_dynamo": exported(resampling, images, opset=20, dynamo=True),
+    "warping": exported(warping, images, opset=20),
     "indexing": exported(indexing, frames, opset=17),
     "indexing_dynamo": exported(indexing, frames, opset=21, dynamo=True),
     "spectrogram": exported(spectrogram, frames, opset=20, dynamo=True),
-    "growing_list": exported(growing_list, frames, opset=13),
+    "growing_list": exported(growing_list, frames, opset=16),
     "branches": exported(branches, frames, opset=20, dynamo=True),
     "recurrent": RECURRENT,
     "encoder_layer": exported(
@@ -271,7 +276,7 @@ MODELS = {
         "deberta-v2", relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=8, **TEXT
     ),
     "modern_bert": transformer("modernbert", **TEXT | {"num_hidden_layers": 2, "local_attention": 4}),
-    "qwen": transformer("qwen3", opset=23, **DECODER),
+    "qwen": transformer("qwen3", opset=21, **DECODER),
     "gemma": transformer("gemma2", sliding_window=4, **DECODER),
     "bart": transformer(
         "bart",

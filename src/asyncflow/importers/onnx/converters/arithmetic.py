@@ -22,9 +22,9 @@ _UNARY = {
 }  # fmt: skip
 _BINARY = {
     "Add": np.add, "And": np.logical_and, "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or,
-    "BitwiseXor": np.bitwise_xor, "Equal": np.equal, "Greater": np.greater, "GreaterOrEqual": np.greater_equal,
-    "Less": np.less, "LessOrEqual": np.less_equal, "Mul": np.multiply, "Or": np.logical_or,
-    "StringConcat": np.add, "Sub": np.subtract, "Xor": np.logical_xor,
+    "BitwiseXor": np.bitwise_xor, "Equal": np.equal, "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal, "Less": np.less, "LessOrEqual": np.less_equal, "Mul": np.multiply,
+    "Or": np.logical_or, "StringConcat": np.add, "Sub": np.subtract, "Xor": np.logical_xor,
 }  # fmt: skip
 _VARIADIC = {"Max": np.maximum, "Min": np.minimum, "Sum": np.add}
 

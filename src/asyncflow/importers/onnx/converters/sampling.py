@@ -13,7 +13,7 @@ from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, resampling
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
-from asyncflow.importers.onnx.values import along, elements, moved, part, scalar
+from asyncflow.importers.onnx.values import along, elements, integers, moved, part, scalar
 from asyncflow.ir import INT64
 from asyncflow.ops import boxes as suppression
 
@@ -81,6 +81,21 @@ def grid_sample(
         taps.append(_taps(unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2, kernel))
     batch = along(ops.iota(x.shape[0]), 0, x.ndim - 1)
     return moved(astype(_total(_sampled(moved(x, 1, -1), [batch], taps, edge)), x.dtype), -1, 1)
+
+
+@converts("AffineGrid", widens=True)
+def affine_grid(transforms: Any, sizes: Any, *, align_corners: int = 0) -> Any:
+    """The standard's function body drops the batch axis when its size is 1."""
+    spatial = integers(sizes, "the size")[2:]
+    rank = len(spatial)
+    transforms = ops.ensure_shape(transforms, -1, rank, rank + 1)
+    transforms = ops.expand_dims(transforms, axes=tuple(range(1, 1 + rank)))
+    grid = ops.take(transforms, rank, axis=-1)
+    for axis, size in enumerate(spatial):
+        steps, length = astype(ops.iota(size), grid.dtype), astype(size, grid.dtype)
+        places = 2 * steps / np.maximum(length - 1, 1) if align_corners else (2 * steps + 1) / length
+        grid = grid + along(places - 1, 1 + axis, 2 + rank) * ops.take(transforms, rank - 1 - axis, axis=-1)
+    return grid
 
 
 @converts("DeformConv", widens=True)

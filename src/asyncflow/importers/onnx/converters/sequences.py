@@ -1,4 +1,4 @@
-"""Sequences and optionals. A sequence stays a Python tuple, as `Items`, for as long as its length is static."""
+"""Sequences and optionals. A sequence stays a Python tuple, as `Items`, while its length is static."""
 
 from typing import Any
 

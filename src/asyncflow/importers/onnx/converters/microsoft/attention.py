@@ -1,5 +1,6 @@
 """The fused forms of attention. Heads are `[batch, head, position, size]`."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -241,7 +242,7 @@ def group_query_attention(
     if key is None:
         packed = _heads(query, num_heads + 2 * kv_num_heads)
         edges = np.cumsum([0, num_heads, kv_num_heads, kv_num_heads])
-        query, key, value = (part(packed, start, stop, 1) for start, stop in zip(edges, edges[1:]))
+        query, key, value = (part(packed, start, stop, 1) for start, stop in pairwise(edges))
     else:
         query, key, value = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     batch, _, length, size = query.shape
