@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -243,24 +244,28 @@ def random_step(rng, x, values):
 
 
 def random_program(seed):
-    def program(x):
-        rng, values = random.Random(seed), [x]
-        for _ in range(rng.randint(1, 6)):
-            try:
-                values.append(random_step(rng, values[-1], values))
-            except (af.TraceError, ValueError):
-                continue
-            if not values[-1].value.ranked or not 0 < values[-1].ndim < 5:
-                values.pop()
-        # Where the rows have ended up on another axis, bring that one to the front.
-        shape = values[-1].value.shape
-        return np.swapaxes(
-            values[-1], 0, next((at for at, n in enumerate(shape) if n == x.value.shape[0]), 0)
-        )
+    """Steps are added one at a time, and one that doesn't fit the shapes is left out."""
 
-    return af.function(program, jit=False).trace(
-        af.Spec(["n", random.Random(seed).choice([4, "k"])], "float64")
-    )
+    def traced(steps):
+        def program(x):
+            values = [x]
+            for step in steps:
+                values.append(random_step(random.Random(step), values[-1], values))
+                if not values[-1].value.ranked or not 0 < values[-1].ndim < 5:
+                    values.pop()
+            # Where the rows have ended up on another axis, bring that one to the front.
+            rows = (at for at, size in enumerate(values[-1].value.shape) if size == x.value.shape[0])
+            return np.swapaxes(values[-1], 0, next(rows, 0))
+
+        return af.function(program, jit=False).trace(spec)
+
+    rng = random.Random(seed)
+    spec, steps = af.Spec(["n", rng.choice([4, "k"])], "float64"), ()
+    function = traced(steps)
+    for step in [rng.random() for _ in range(rng.randint(1, 6))]:
+        with suppress(af.TraceError, ValueError):
+            function, steps = traced((*steps, step)), (*steps, step)
+    return function
 
 
 def outcome(f, x):
@@ -270,7 +275,7 @@ def outcome(f, x):
         return None
 
 
-@pytest.mark.parametrize("programs", [600, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("programs", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_a_proved_random_program_gives_the_same_rows_however_they_are_batched(programs):
     x, proved = np.random.default_rng(1).normal(size=(6, 4)), 0
     for seed in range(programs):

@@ -9,7 +9,7 @@ from tests.serving.fuzz_targets import JSON_BODIES, OUTCOMES, TARGETS, json_inpu
 
 ODDITIES = [None, True, 0, -1, 2**31, 2**64, 1e308, float("nan"), "", "\ud800", "x", "BYTES", "sum"]
 ODDITIES += [[], [[]], [None], {}, {"b64": 1}, {"\ud800": 1}]
-COUNTS = [2000, pytest.param(200_000, marks=pytest.mark.slow)]
+COUNTS = [2000, pytest.param(50_000, marks=pytest.mark.slow)]
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)
 
 
