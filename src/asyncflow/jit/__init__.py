@@ -5,12 +5,7 @@
 launches together for the register machine in `native.machine`.
 """
 
-from asyncflow.ir import Graph
 from asyncflow.jit.clusters import Cluster
 from asyncflow.jit.partition import fuse
 
-__all__ = ["Cluster", "fuse", "prepare"]
-
-
-def prepare(graph: Graph) -> Graph:
-    return graph
+__all__ = ["Cluster", "fuse"]

@@ -9,6 +9,7 @@ from asyncflow.ir import Op, Value
 from asyncflow.jit.clusters import Cluster, LoopCluster
 from asyncflow.jit.lowering import RULES, is_supported
 from asyncflow.jit.lowering.context import arrays, is_plain
+from asyncflow.jit.lowering.halves import is_supported_with_halves
 
 _HOST_IS_SUPPORTED = (
     os.name == "posix"
@@ -37,7 +38,7 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
     for op in ops:
         stage, after_cluster = max((ready.get(value, (-1, True)) for value in op.inputs), default=(-1, True))
         # Joins order effects, which needn't wait for a cluster.
-        supported = op.name != "join" and is_supported(op)
+        supported = op.name != "join" and is_supported_with_halves(op)
         stage += supported and after_cluster
         (native if supported else others).setdefault(stage, []).append(op)
         ready.update(dict.fromkeys(op.results, (stage, not supported)))

@@ -15,6 +15,7 @@ from asyncflow.jit.assembler import Address, Amount, Declined, Register, larger
 from asyncflow.jit.launches import Launch, LaunchBuilder, Site
 from asyncflow.jit.lowering import Lowering
 from asyncflow.jit.lowering.context import arrays
+from asyncflow.jit.lowering.halves import lower_with_halves, stored_form
 from asyncflow.jit.native import compiler, machine
 from asyncflow.jit.native.pool import MAX_THREADS
 from asyncflow.jit.target import current_target
@@ -58,12 +59,17 @@ def _plain(given: Any, dtype: DType) -> Array:
 
 
 class _Compilation:
-    def __init__(self, lowering: Lowering, results: Sequence[Value], threads: int | None) -> None:
+    def __init__(
+        self, lowering: Lowering, results: Sequence[tuple[Value, Value]], threads: int | None
+    ) -> None:
+        """Each result comes as the op declares it, and as the lowering has it."""
         self.lowering, self.assembler = lowering, lowering.assembler
         self.cores = min(usable_cores(), MAX_THREADS)
         self.threads = self.cores if threads is None else max(1, min(threads, MAX_THREADS))
         self.addresses: dict[Buffer, Register] = dict(lowering.input_addresses)
-        self.outputs = [self._output(lowering.view(result)) for result in results]
+        self.outputs = [
+            self._output(stored_form(lowering, declared, own), declared.dtype) for declared, own in results
+        ]
         self.output_buffers = {view.buffer for view in self.outputs if view.buffer is not None}
         self.nodes = fusion.needed(lowering.nodes, self.output_buffers)
         factors = {view.buffer for node in self.nodes if node.op == "product" for view in node.arrays}
@@ -75,7 +81,7 @@ class _Compilation:
         self.offsets: dict[Buffer, Amount] = {}
         self.lines: list[str] = []
 
-    def _output(self, view: View) -> View:
+    def _output(self, view: View, dtype: DType) -> View:
         if (
             view.buffer is None
             or view.buffer.constant is not None
@@ -84,9 +90,7 @@ class _Compilation:
         ):
             view = self.lowering.copied(view)
         assert view.buffer is not None
-        self.addresses[view.buffer] = self.assembler.output(
-            view.dtype, [*map(self.assembler.size, view.shape)]
-        )
+        self.addresses[view.buffer] = self.assembler.output(dtype, [*map(self.assembler.size, view.shape)])
         return view
 
     def register_of(self, view: View) -> Register:
@@ -140,8 +144,8 @@ def compile_ops(
 ) -> Program:
     lowering = Lowering()
     values = dict(zip(inputs, lowering.add_inputs(inputs, ones)))
-    lowering.run(ops, values)
-    compilation = _Compilation(lowering, [values[output] for output in outputs], threads)
+    lower_with_halves(lowering, ops, values)
+    compilation = _Compilation(lowering, [(output, values[output]) for output in outputs], threads)
     compilation.add_launches(fusion.grouped(compilation.nodes, compilation.output_buffers))
     return compilation.finish()
 
@@ -164,7 +168,7 @@ def compile_loop(loop: Op, threads: int | None, ones: Set[tuple[int, int]]) -> P
     lowering.run(body.ops, values)
 
     compilation = _Compilation(
-        lowering, [values.get(result, result) for result in arrays(body.results)], threads
+        lowering, [(result, values.get(result, result)) for result in arrays(body.results)], threads
     )
     assembler, (flag, *results) = lowering.assembler, compilation.outputs
     pairs = [(lowering.view(before), after) for before, after in zip(own[:carried], results)]

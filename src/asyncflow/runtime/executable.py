@@ -9,7 +9,6 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from asyncflow import jit
 from asyncflow.errors import Error
 from asyncflow.ir import Graph
 from asyncflow.ir.graph import reachable
@@ -42,8 +41,7 @@ class Executable:
         """The graph that runs: calls inlined, effects chained, and the chains last among its results."""
         with self._lock:
             if self._lowered is None:
-                graph = lower(self.graph, optimise=self.options.optimise)
-                self._lowered = jit.prepare(graph) if self.options.jit else graph
+                self._lowered = lower(self.graph, optimise=self.options.optimise)
             return self._lowered
 
     def prepare(self) -> None:

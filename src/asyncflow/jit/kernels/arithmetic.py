@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow.ir import BOOL, INT64, DType
-from asyncflow.jit.kernels import derived_maths, maths
+from asyncflow.jit.kernels import derived_maths, halves, maths
 from asyncflow.jit.native.values import INT32, UINT64, Val
 
 
@@ -146,6 +146,10 @@ OPERATIONS: dict[str, Operation] = {
     "invert": Operation("biu", operator.invert),
     "left_shift": Operation("iu", lambda x, count: _too_far(x, count).choose(0, x << count)),
     "right_shift": Operation("iu", _right_shift),
+    # These three are steps of the lowering, and not ops.
+    "from_half": Operation("i", halves.from_half, 4),
+    "to_half": Operation("f", halves.to_half, 4),
+    "round_to_half": Operation("f", halves.round_to_half, 4),
     "where": Operation("biuf", Val.choose),
     **dict.fromkeys(["deg2rad", "radians"], Operation("f", lambda x: x * (math.pi / 180))),
     **{name: Operation("f", getattr(derived_maths, name), 40) for name in _DERIVED},

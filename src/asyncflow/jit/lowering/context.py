@@ -49,7 +49,7 @@ def is_plain(value: Value) -> bool:
 
 
 def is_chain(value: Value) -> bool:
-    """Native code has no use for chains: it runs only if no input is an error, and gives up if a check fails."""
+    """Native code needs no chains: it runs only if no input is an error, and gives up if a check fails."""
     return isinstance(value.type, ChainType)
 
 
