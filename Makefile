@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -47,6 +47,19 @@ $(PRETRAINED)/pretrained.stamp: pyproject.toml constraints.txt
 	$(PRETRAINED)/bin/pip install --quiet "pip>=25.1"
 	grep -v '^tokenizers==' constraints.txt > $(PRETRAINED)/constraints.txt
 	$(PRETRAINED)/bin/pip install --quiet --constraint $(PRETRAINED)/constraints.txt --editable ".[onnx]" --group pretrained
+	touch $@
+
+# TensorFlow pins its own protobuf and ml_dtypes, so it gets an environment of its own.
+test-tensorflow: .venv-tensorflow/stamp
+	.venv-tensorflow/bin/pytest --quiet -m tensorflow tests/importers/tensorflow tests/importers/tflite \
+		tests/serving/test_tf_serving_api.py
+
+# The last two packages ask for the GPU build of TensorFlow, which they don't need.
+.venv-tensorflow/stamp: pyproject.toml
+	$(PYTHON) -m venv .venv-tensorflow
+	.venv-tensorflow/bin/pip install --quiet "pip>=25.1"
+	.venv-tensorflow/bin/pip install --quiet --editable ".[tensorflow,images,serve]" --group tensorflow
+	.venv-tensorflow/bin/pip install --quiet --no-deps tensorflow-serving-api==2.21.0 tf-keras==2.22.0
 	touch $@
 
 .venv/pip.stamp:

@@ -33,13 +33,15 @@ def numbers():
 
 @pytest.mark.parametrize(("family", "name"), [(family, name) for family in MODELS for name in MODELS[family]])
 def test_a_model_agrees(family, name, numbers, tmp_path):
-    from tests.importers.tensorflow.models.exporting import assert_agrees
+    from tests.importers.tensorflow.models.exporting import answers, assert_agrees, eager_answers
 
     export, folder = (
         getattr(importlib.import_module(f"{__package__}.models.{family}"), name),
         str(tmp_path / "model"),
     )
-    assert_agrees(folder, export(folder, numbers), 5e-3 if "half_precision" in name else 2e-4)
+    # A session can't restore a Keras 3 model that `tf.saved_model.save` wrote.
+    oracle = eager_answers if name == "encoded_image_classifier" else answers
+    assert_agrees(folder, export(folder, numbers), 5e-3 if "half_precision" in name else 2e-4, oracle)
 
 
 @pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetB0", "ResNet50"])

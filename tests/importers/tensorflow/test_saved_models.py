@@ -94,12 +94,13 @@ def test_a_models_own_gradient_is_used(tf, tmp_path):
     from tests.importers.tensorflow.models.exporting import save
 
     @tf.custom_gradient
-    def rounded(x):
-        return tf.round(x), lambda g: 3 * g
+    def rounded(x, step):
+        size = tf.abs(x)
+        return tf.round(x / step) * step, lambda g: (g * size, None)
 
-    save(str(tmp_path / "model"), lambda x: {"y": rounded(x) ** 2}, [tf.TensorSpec([None])])
+    save(str(tmp_path / "model"), lambda x: {"y": rounded(x, x * 0 + 1) ** 2}, [tf.TensorSpec([None])])
     serve = af.load(tmp_path / "model")["serving_default"]
-    assert af.grad(lambda x: serve(x)["y"].sum())(np.float32([1.2, -2.1])).tolist() == [6, -12]
+    assert af.grad(lambda x: serve(x)["y"].sum())(np.float32([1.25, -2.25])).tolist() == [2.5, -9]
 
 
 def test_a_python_function_and_a_file_read_by_a_signature_are_refused(tf, tmp_path):
@@ -146,9 +147,10 @@ def test_mlir_text_agrees(tf, name, source, tmp_path):
         tf.TensorSpec([None, 5, 4, 2], name="x")
     )
     convert = getattr(tf.mlir.experimental, f"convert_{source}")
-    text = convert(function) if source == "function" else convert(function.graph.as_graph_def(), "")
+    text = convert(function) if source == "function" else convert(function.graph.as_graph_def(), "", True)
     (tmp_path / "model.mlir").write_text(text)
     x = np.random.default_rng(0).standard_normal((3, 5, 4, 2), np.float32)
     results = af.load(tmp_path / "model.mlir")["main"](x)
-    for got, want in zip(results.values(), tf.nest.flatten(function(x)), strict=True):
+    names = [output.name for output in function.outputs] if source == "graph_def" else results
+    for got, want in zip(map(results.get, names), tf.nest.flatten(function(x)), strict=True):
         assert_same(got, want.numpy())

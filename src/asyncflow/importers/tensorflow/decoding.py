@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from asyncflow.importers.tensorflow.messages import messages
-from asyncflow.importers.tensorflow.model import GRADIENT, Edge, Function, Node
+from asyncflow.importers.tensorflow.model import CAPTURES, GRADIENT, HAS_GRADIENT, Edge, Function, Node
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Attributes
 from asyncflow.protos import Message
@@ -33,7 +33,8 @@ def node_from_bytes(node_def: bytes) -> Node:
 class Library:
     """A graph's functions."""
 
-    def __init__(self, library: Message) -> None:
+    def __init__(self, library: Message, objects: Message | None = None) -> None:
+        self._objects = messages.SavedObjectGraph() if objects is None else objects
         self._definitions = {function.signature.name: function for function in library.function}
         self._gradients = {entry.function_name: entry.gradient_func for entry in library.gradient}
         self._op_gradients = {e.registered_op_type: e.gradient_func for e in library.registered_gradients}
@@ -45,7 +46,9 @@ class Library:
             raise ValueError(f"the graph refers to a function '{name}' that it doesn't have")
         return self._instantiated(name, bindings) if bindings else self._plain(name)
 
-    def nodes(self, definitions: Iterable[Message], bindings: Attributes | None = None) -> dict[str, Node]:
+    def nodes(
+        self, definitions: Iterable[Message], bindings: Attributes | None = None, owner: str = ""
+    ) -> dict[str, Node]:
         ops = {definition.name: definition.op for definition in definitions}
         nodes: dict[str, Node] = {}
         for definition in definitions:
@@ -57,17 +60,37 @@ class Library:
                 op, attributes.callees["f"] = "PartitionedCall", op
             elif self._op_gradients and attributes.get("_gradient_op_type") in self._op_gradients:
                 attributes.callees[GRADIENT] = self._op_gradients[attributes["_gradient_op_type"]]
+                inputs += self._gradient_captures(attributes, owner) if op == "IdentityN" else []
             edges = tuple(_edge(source, ops) for source in inputs if not source.startswith("^"))
             after = tuple(source[1:] for source in inputs if source.startswith("^"))
             nodes[name] = Node(name, op, edges, attributes, after)
         return nodes
+
+    def _gradient_captures(self, attributes: "_Attributes", owner: str) -> list[str]:
+        """The tensors of the function `owner` that a custom gradient uses. Only the object graph says which."""
+        saved = self._objects.concrete_functions.get(attributes.callees[GRADIENT])
+        if saved is None or not owner:
+            return []
+        results = [*saved.output_signature.list_value.values, *saved.output_signature.tuple_value.values]
+        captured = [self._objects.nodes[number].captured_tensor for number in saved.bound_inputs]
+        body = self._definitions[owner]
+        known = {item.name for item in (*body.node_def, *body.signature.input_arg)}
+        if not results or any(
+            t.concrete_function != owner or edge_of(t.name).node not in known for t in captured
+        ):
+            return []  # Then `af.grad` says that the gradient can't be used.
+        attributes.stated = {
+            CAPTURES: len(captured),
+            HAS_GRADIENT: tuple(not result.HasField("none_value") for result in results),
+        }
+        return [tensor.name for tensor in captured]
 
     def _instantiated(self, name: str, bindings: Attributes) -> Function:
         definition = self._definitions[name]
         inputs, outputs = definition.signature.input_arg, definition.signature.output_arg
         if any(argument.number_attr or argument.type_list_attr for argument in (*inputs, *outputs)):
             raise Unsupported(f"the function '{name}' takes or returns a list of varying length")
-        nodes = self.nodes(definition.node_def, bindings)
+        nodes = self.nodes(definition.node_def, bindings, name)
         ops = {node.name: node.op for node in nodes.values()}
         attributes = _Attributes(definition.attr, self, {})
         if name in self._gradients:
@@ -98,17 +121,21 @@ class _Attributes(Mapping[str, Any]):
         self._decoded: dict[str, Any] = {}
         # Function attributes that the file states elsewhere, by the function's name.
         self.callees: dict[str, str] = {}
+        # Other attributes that it states elsewhere.
+        self.stated: dict[str, Any] = {}
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values or name in self.callees
+        return name in self._values or name in self.callees or name in self.stated
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._values, *self.callees])
+        return iter([*self._values, *self.callees, *self.stated])
 
     def __len__(self) -> int:
-        return len(self._values) + len(self.callees)
+        return len(self._values) + len(self.callees) + len(self.stated)
 
     def __getitem__(self, name: str) -> Any:
+        if name in self.stated:
+            return self.stated[name]
         if name not in self._decoded:
             if name in self.callees:
                 bindings = _Attributes(self._values, self._library, self._bindings) if name == "f" else None

@@ -70,6 +70,22 @@ messages: Schema = declare(
     }
 
     message AssetFileDef { TensorInfo tensor_info = 1; string filename = 2; }
+    message StructuredValue {
+      message Nothing {}
+      message Values { repeated StructuredValue values = 1; }
+      Nothing none_value = 1;
+      Values list_value = 51;
+      Values tuple_value = 52;
+    }
+    message SavedObjectGraph {
+      message SavedObject {
+        message CapturedTensor { string name = 1; string concrete_function = 2; }
+        CapturedTensor captured_tensor = 12;
+      }
+      message SavedConcreteFunction { repeated int32 bound_inputs = 2; StructuredValue output_signature = 4; }
+      repeated SavedObject nodes = 1;
+      map<string, SavedConcreteFunction> concrete_functions = 2;
+    }
     message MetaGraphDef {
       message MetaInfoDef { repeated string tags = 4; map<string, string> function_aliases = 8; }
       message SaverDef { string filename_tensor_name = 1; string restore_op_name = 3; }
@@ -86,6 +102,7 @@ messages: Schema = declare(
       map<string, CollectionDef> collection_def = 4;
       map<string, SignatureDef> signature_def = 5;
       repeated AssetFileDef asset_file_def = 6;
+      SavedObjectGraph object_graph_def = 7;
     }
     message SavedModel { repeated MetaGraphDef meta_graphs = 2; }
 

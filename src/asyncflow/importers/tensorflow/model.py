@@ -15,6 +15,8 @@ StaticShape: TypeAlias = tuple[int | None, ...] | None
 GRADIENT = "<gradient>"
 # How many of the last inputs of such a node are there only for its gradient function to use.
 CAPTURES = "<captures>"
+# For each of its other inputs, whether that function returns a gradient. By default, it returns them all.
+HAS_GRADIENT = "<has gradient>"
 
 
 class Edge(NamedTuple):

@@ -53,9 +53,15 @@ class Handle:
 
     def settled(self) -> Self:
         """This handle, initialised."""
-        with untraced():
-            while self.steps:
-                self.steps.popleft()()
+        # The steps use the handle themselves, and must not start those that come after them.
+        steps, self.steps = self.steps, deque()
+        try:
+            with untraced():
+                while steps:
+                    steps[0]()
+                    steps.popleft()
+        finally:
+            self.steps.extendleft(reversed(steps))
         return self
 
     def for_writing(self) -> Resource:
@@ -85,6 +91,9 @@ class Variable(Handle):
     def read(self) -> Tensor:
         resource = self.for_reading()
         return ops.variable_read(resource=resource) if self.is_written else resource.state[0]
+
+    def take_value_of(self, other: Self) -> None:
+        self.write(other.read())
 
     def allow_any_shape(self, value: Tensor) -> None:
         """For an assignment that doesn't check shapes."""

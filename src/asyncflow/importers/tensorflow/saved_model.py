@@ -33,9 +33,13 @@ def read(folder: Path, tags: Sequence[str] | None = None) -> Program:
     conversion = Conversion(folder.resolve().name, path)
     conversion.aliases = dict(meta_graph.meta_info_def.function_aliases)
     with conversion.blaming("the graph"):
-        nodes = Library(meta_graph.graph_def.library).nodes(meta_graph.graph_def.node)
+        nodes = Library(meta_graph.graph_def.library, meta_graph.object_graph_def).nodes(
+            meta_graph.graph_def.node
+        )
         assets = _assets(conversion, folder, meta_graph)
         _restore(conversion, folder, meta_graph.saver_def, nodes, assets)
+        if meta_graph.HasField("object_graph_def"):
+            _restore_from_copies(conversion, nodes)
         defer(conversion, _running(nodes, assets, _init_ops(meta_graph)), list(assets.values()))
 
     entries = {}
@@ -112,6 +116,20 @@ def _restore(
             conversion.checkpoint()
         feeds = {**assets, edge_of(saver.filename_tensor_name): np.array(b"variables", object)}
         defer(conversion, _running(nodes, feeds, [saver.restore_op_name]), list(feeds.values()))
+
+
+def _restore_from_copies(conversion: Conversion, nodes: Mapping[str, Node]) -> None:
+    """`tf.saved_model.save` of a Keras 3 model restores only a copy of each variable, which no signature uses."""
+    for node in nodes.values():
+        if node.op != "AssignVariableOp" or (read := nodes[node.inputs[1].node]).op != "ReadVariableOp":
+            continue
+        makers = nodes[read.inputs[0].node], nodes[node.inputs[0].node]
+        if all(
+            maker.op == "VarHandleOp" and isinstance(maker.attributes["dtype"], np.dtype) for maker in makers
+        ):
+            original, copy = (conversion.convert(maker, []).flat[0] for maker in makers)
+            if copy.steps and not original.steps:
+                original.steps.append(partial(original.take_value_of, copy))
 
 
 def _init_ops(meta_graph: Message) -> list[str]:

@@ -125,7 +125,7 @@ def branches(n):
         yield graph(
             "Merge", lambda x, a: raw.Merge(inputs=list(raw.Switch(data=x, pred=a))), n(2), flags(taken)
         )
-    yield graph("FakeParam", lambda: tf.shape(raw.FakeParam(dtype=tf.float32, shape=[2, 3])))
+    yield graph("FakeParam", lambda: raw.Rank(input=raw.FakeParam(dtype=tf.float32, shape=[2, 3])))
 
 
 def loops(n):

@@ -15,7 +15,15 @@ from asyncflow.frontend.tracing import Tracing, current_tracing
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.shapes import fill
 from asyncflow.importers.tensorflow.lists import Stacked, TensorList
-from asyncflow.importers.tensorflow.model import CAPTURES, GRADIENT, Function, Node, StaticShape, Tensor
+from asyncflow.importers.tensorflow.model import (
+    CAPTURES,
+    GRADIENT,
+    HAS_GRADIENT,
+    Function,
+    Node,
+    StaticShape,
+    Tensor,
+)
 from asyncflow.importers.tensorflow.operands import checked, filled, is_array, is_constant, zero
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import dereferenced
@@ -54,9 +62,15 @@ def identities(*values: Tensor, node: Node, conversion: Conversion) -> list[Tens
         return list(values)
     captures = node.attributes.get(CAPTURES, 0)
     own, captured = values[: len(values) - captures], values[len(values) - captures :]
-    return _with_gradient(
-        own, own, lambda *given: conversion.call(node.attributes[GRADIENT], [*given, *captured])
-    )
+
+    def gradient(*given: Tensor) -> list[Tensor]:
+        found = conversion.call(node.attributes[GRADIENT], [*given, *captured])
+        rest, wanted = iter(found), node.attributes.get(HAS_GRADIENT)
+        if wanted is None or sum(wanted) != len(found):
+            return found
+        return [next(rest) if has else zeros_like(value) for has, value in zip(wanted, own)]
+
+    return _with_gradient(own, own, gradient)
 
 
 def _with_gradient(

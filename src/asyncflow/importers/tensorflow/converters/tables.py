@@ -42,10 +42,10 @@ def table(
     ):
         raise Unsupported("a table's keys must be single integers or strings, and its values arrays")
     is_mutable = "Mutable" in node.op
-    if is_mutable and node.op.startswith("Anonymous") and current_tracing() is not None:
-        raise Unsupported("a mutable table can't be made anew in each call")
     key, name = identity_of(node, use_node_name_sharing)
     if key not in conversion.handles:
+        if is_mutable and node.op.startswith("Anonymous") and current_tracing() is not None:
+            raise Unsupported("a mutable table can't be made anew in each call")
         made = Table(
             name, tensor([None], key_dtype), tensor([None, *(value_shape or ())], value_dtype), is_mutable
         )
