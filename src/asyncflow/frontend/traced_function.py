@@ -172,6 +172,7 @@ class TracedFunction(Function):
         for compiled in self._automatic:
             if _structure(compiled) == arguments.structure:
                 general = generalised(general, _types(compiled))
+        failed = []
         for attempt in attempts(general, types):
             guards = Guards(attempt, arguments.leaves)
             # Sizes of 0 and 1 tend to be the special cases, so no answer is taken from them.
@@ -179,11 +180,16 @@ class TracedFunction(Function):
             key = arguments.structure, tuple(attempt), typical
             if key not in self._too_general and not self._has_guarded(arguments, attempt):
                 try:
-                    return self._compile(arguments, attempt, guards if typical else None)
+                    compiled = self._compile(arguments, attempt, guards if typical else None)
+                    break
                 except Exception:
                     # It needs a size as a Python int, as `for row in x` does; or it fails again below.
-                    self._too_general.append(key)
-        return self._compile(arguments, types)
+                    failed.append(key)
+        else:
+            compiled = self._compile(arguments, types)
+        # Not before, or one call that the function rejects would keep every later size exact.
+        self._too_general.extend(failed)
+        return compiled
 
     def _has_guarded(self, arguments: Arguments, types: Sequence[Type]) -> bool:
         """Whether to trace for exact sizes, as a file can't choose between traces of the same types."""

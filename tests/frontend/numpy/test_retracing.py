@@ -98,6 +98,17 @@ def test_each_side_of_a_test_of_a_size_gets_its_own_trace(f):
     assert len(runs) <= 12
 
 
+def test_a_call_that_the_function_rejects_leaves_the_sizes_free():
+    compiled, runs = counted(checked_mean)
+    compiled(np.ones((2, 1)), np.ones(2))
+    with pytest.raises(AssertionError):
+        compiled(np.ones((1001, 1)), np.ones(1001))
+    runs.clear()
+    for size in range(3, 20):
+        compiled(np.ones((size, 1)), np.ones(size))
+    assert len(runs) == 1
+
+
 def test_a_saved_trace_checks_the_tests_of_sizes_that_it_was_made_under(tmp_path):
     compiled = af.function(lambda x: x if len(x) > 4 else -x, jit=False)
     for size in (5, 6, 3):
@@ -171,7 +182,16 @@ def test_a_default_that_python_needs_is_a_constant(tmp_path):
         compiled(x, axis=0)
 
 
-def test_a_size_in_a_branch_is_not_read_from_a_captured_value_that_may_fail():
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f, x: af.cond(x[0] > 0, f, lambda: x),
+        lambda f, x: af.while_loop(lambda z: z[0] > 0, lambda z: f(), (x,))[0],
+        lambda f, x: af.map(lambda _: af.cond(x[0] > 0, f, lambda: x), x)[0],
+    ],
+    ids=["branch", "loop", "both"],
+)
+def test_a_size_is_not_read_from_a_captured_value_that_may_fail(run):
     @af.op(returns=lambda x: x)
     def failing_lookup(x):
         raise KeyError("down")
@@ -179,6 +199,6 @@ def test_a_size_in_a_branch_is_not_read_from_a_captured_value_that_may_fail():
     @af.function
     def f(x):
         y = failing_lookup(x)
-        return af.cond(x[0] > 0, lambda: af.recover(y + 1, np.zeros((y + 1).shape)), lambda: x)
+        return run(lambda: af.recover(y + 1, np.zeros((y + 1).shape)), x)
 
     assert_same(f.trace(af.Spec(["n"], "float64"))(np.ones(3)), np.zeros(3))
