@@ -103,7 +103,7 @@ def _longest_row(node: Node) -> Size:
 def _reads_in_step(
     node: Node, group: Group, producer: Group, writers: dict[Buffer | None, list[Node]]
 ) -> bool:
-    """Whether the node reads from the producer only what that has just computed for the same row and column."""
+    """Whether the node reads only what the producer has just computed for the same row and column."""
     if producer.count != group.count:
         return False
     sources = [source for source in node.sources if isinstance(source, View)]

@@ -245,11 +245,21 @@ class LaunchBuilder:
             most_rows = ceil_divide(height, larger(blocks, 1)) + 2 * site.target.tile_rows
             scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
 
-        shape = self.number(node.shape[-1]), self.code(Tiles(left.dtype))
-        operands = self.access(left, rank, 1), sizes, self.number(run), right_access
-        counts = self.argument(height), self.argument(blocks), self.argument(groups)
+        recipe = ProductKernel(
+            arguments=0,  # Counted once the fields below have added theirs.
+            terms=self.terms,
+            columns=self.number(node.shape[-1]),
+            tiles=self.code(Tiles(left.dtype)),
+            left=self.access(left, rank, 1),
+            segments=sizes,
+            depth=self.number(run),
+            right=right_access,
+            height=self.argument(height),
+            blocks=self.argument(blocks),
+            groups=self.argument(groups),
+        )
         return self.launching(
-            ProductKernel(len(self.arguments), self.terms, *shape, *operands, *counts),
+            recipe._replace(arguments=len(self.arguments)),
             tasks=matrices * blocks * groups,
             # With few rows, the time goes into reading the weights.
             work=matrices * (height + 3) * columns * (depth // 2 + self.element_work),

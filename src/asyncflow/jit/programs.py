@@ -119,7 +119,7 @@ class _Compilation:
                 (self.arena + buffer_bytes, launch.scratch_bytes) if launch.scratch_bytes != 0 else (0, 0)
             )
             self.assembler.launch(code.address, launch.tasks, launch.work, scratch, launch.arguments)
-        scratch_bytes = reduce(larger, dict.fromkeys(launch.scratch_bytes for launch in launches), 0)
+        scratch_bytes = reduce(larger, dict.fromkeys([0, *(launch.scratch_bytes for launch in launches)]))
         self.assembler.arena(self.arena, buffer_bytes + scratch_bytes * self.threads)
         self.lines = [_described(group) for group in groups]
 

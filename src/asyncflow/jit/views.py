@@ -80,7 +80,7 @@ class View(NamedTuple):
         """The same elements in another shape of equal count, or None if that takes a copy."""
         if self.is_contiguous:
             return self.laid_out(shape, strides_of(shape))
-        runs, strides = list(self.runs), []
+        runs, strides = list(self.runs), list[Size]()
         for size in reversed(shape):
             if size == 1:
                 strides.append(0)

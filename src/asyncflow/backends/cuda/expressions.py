@@ -59,6 +59,10 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "square": {"f": "{0} * {0}", "iu": "({U}){0} * ({U}){0}"},
     "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
     "divide": {"f": "{0} / {1}"},
+    **{name: {"f": "{0} * (decltype({0} + 0))0.017453292519943295"} for name in ["deg2rad", "radians"]},
+    "logaddexp": {"f": "({0} < {1} ? {1} : {0}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))"},
+    **{name: {"f": "{0} * ({T})(3.141592653589793 / 180)"} for name in ["deg2rad", "radians"]},
+    **{name: {"f": "{0} * ({T})(180 / 3.141592653589793)"} for name in ["rad2deg", "degrees"]},
     "reciprocal": {"f": "1 / {0}"},
     "floor_divide": {
         "u": "{1} ? {0} / {1} : 0",
@@ -103,6 +107,14 @@ _TEMPLATES: dict[str, dict[str, str]] = {
 }
 
 
+def has_expression(op: str, dtype: DType) -> bool:
+    return (op in _FROM_LIBRARY and dtype.kind == "f") or _template(op, dtype) is not None
+
+
+def _template(op: str, dtype: DType) -> str | None:
+    return next((text for kinds, text in _TEMPLATES.get(op, {}).items() if dtype.kind in kinds), None)
+
+
 def expression(op: str, dtype: DType, operands: Sequence[tuple[str, DType]]) -> str:
     """An op's result of that dtype, from the names and dtypes of its operands."""
     names, last = [name for name, _ in operands], operands[-1][1]
@@ -112,11 +124,12 @@ def expression(op: str, dtype: DType, operands: Sequence[tuple[str, DType]]) -> 
         return f"({C_TYPES[dtype]})({_convertible(names[0], last, dtype)})"
     if op in _FROM_LIBRARY and last.kind == "f":
         return f"{_FROM_LIBRARY[op]}{'f' * (last.itemsize == 4)}({', '.join(names)})"
-    template = next((text for kinds, text in _TEMPLATES.get(op, {}).items() if last.kind in kinds), None)
+    template = _template(op, last)
     if template is None or len({each for _, each in operands[op == "where" :]}) > 1:
         raise Declined(f"there is no CUDA code for {op} of {last}")
     wrapping = "unsigned long long" if last.itemsize == 8 else "unsigned"
-    return f"({C_TYPES[dtype]})({template.format(*names, U=wrapping, bits=8 * last.itemsize)})"
+    code = template.format(*names, T=C_TYPES[last], U=wrapping, bits=8 * last.itemsize)
+    return f"({C_TYPES[dtype]})({code})"
 
 
 def literal(dtype: DType, data: bytes) -> str:

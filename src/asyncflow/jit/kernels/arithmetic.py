@@ -86,7 +86,7 @@ def cast(x: Val, dtype: DType) -> Val:
     if not x.function.target.is_x86:
         suffix = x.function.literal(0, dtype, x.lanes).suffix
         return x.function.call(f"llvm.fptosi.sat.{suffix}.{x.suffix}", x, returns=dtype, lanes=x.lanes)
-    limit = 2 ** (dtype.itemsize * 8 - 1)
+    limit = 1 << (dtype.itemsize * 8 - 1)
     return (x.intrinsic("fabs") < limit).choose(x.to(dtype), -limit)
 
 

@@ -256,12 +256,13 @@ class Body:
                 assert self.products is not None
                 return (self.products + span.column).load(span.lanes)
             case "index", _:
-                return self._index(operands[0], *(arguments[size] for size in term.sizes), span=span)
+                size, stride = term.sizes
+                return self._index(operands[0], arguments[size], arguments[stride], span)
             case "pick", (access,):
                 if operands[0].lanes == 1:
                     return arguments.load(self.starts[access] + operands[0], access.step, span)
-                start = self.starts[access] + span.column * arguments[access.step]
-                return start.gather(operands[0] + arguments.lane_offsets(access.step, span), mask_of(span))
+                place = self.starts[access] + span.column * arguments[access.step]
+                return place.gather(operands[0] + arguments.lane_offsets(access.step, span), mask_of(span))
             case "require", _:
                 self._fail_if(~operands[0], span)
                 return operands[0]

@@ -292,7 +292,7 @@ class Lowering:
 
 
 def constant(array: Array) -> View:
-    return new_view(array.dtype, array.shape, np.require(array, requirements="CA"))
+    return new_view(array.dtype, array.shape, np.require(array, requirements=("C", "A")))
 
 
 def scalar(number: float, dtype: DType) -> View:
