@@ -1,7 +1,7 @@
 """The standard `onnx.backend` interface."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,11 @@ Model = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 
 class PreparedModel(BackendRep):
-    def __init__(self, module: Module, outputs: Sequence[str]) -> None:
+    def __init__(self, module: Module, graph: onnx.GraphProto) -> None:
         self._function = module["main"]
-        self._outputs = outputs
-        self._results = namedtupledict("Outputs", outputs)
+        self._absent = {value.name: None for value in graph.input if value.type.HasField("optional_type")}
+        self._outputs = [value.name for value in graph.output]
+        self._results = namedtupledict("Outputs", self._outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the model's order, a dict by name, or one array.
@@ -45,7 +46,7 @@ class PreparedModel(BackendRep):
         The outputs can be read by position or by name. Strings are `str`, and sequences are lists.
         """
         if isinstance(inputs, Mapping):
-            results = self._function(**{name: _as_argument(value) for name, value in inputs.items()})
+            results = self._function(**self._absent | {name: _as_argument(x) for name, x in inputs.items()})
         else:
             results = self._function(
                 *map(_as_argument, inputs if isinstance(inputs, list | tuple) else [inputs])
@@ -91,7 +92,7 @@ class AsyncflowBackend(Backend):
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = model if isinstance(model, onnx.ModelProto) else importer.parse(path or model)
         module = Module(importer.convert(proto, path), Options("cpu", threads, jit))
-        return PreparedModel(module, [value.name for value in proto.graph.output])
+        return PreparedModel(module, proto.graph)
 
     @classmethod
     def run_model(cls, model: Model, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

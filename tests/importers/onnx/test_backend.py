@@ -31,6 +31,13 @@ def test_strings_come_back_as_text():
     assert onnx_backend.run_model(model, texts("café", "")).y0.tolist() == ["café!", "!"]
 
 
+def test_an_optional_input_may_be_left_out_of_a_dict():
+    prepared = onnx_backend.prepare(
+        parsed("g (optional(float) x) => (bool y) { y = OptionalHasElement (x) }")
+    )
+    assert [prepared.run(inputs).y for inputs in ({}, {"x": np.float32(1)})] == [False, True]
+
+
 def test_a_node_runs_alone_at_any_opset():
     node, x = helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 2), np.float32)
     assert onnx_backend.run_node(node, [x])[0].max() == 0.5

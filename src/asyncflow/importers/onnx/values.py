@@ -1,6 +1,6 @@
 """What converters ask of their inputs, which are tracers, plain arrays or `Items`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -15,6 +15,7 @@ from asyncflow.ir import STRING, Array, DType, Resource, Size, TensorType, Type,
 from asyncflow.ir.dtypes import frozen, is_float
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops import sequences
+from asyncflow.ops.registry import RECORDER
 from asyncflow.ops.rules import contents, require
 
 # Each element of a vector of sizes or axes that is known only at run time becomes an op.
@@ -58,6 +59,15 @@ def static(value: Any, what: str) -> Any:
     if isinstance(value, Tracer):
         raise UnsupportedError(f"{what} must be a constant; export the model with it fixed")
     return value
+
+
+def at_load(compute: Callable[..., Any], *inputs: Any) -> Any:
+    """`compute(*inputs)`, done now if they are constants. Ordinary folding stops at results that grow."""
+    token = RECORDER.set(None if is_static(*inputs) else RECORDER.get())
+    try:
+        return compute(*inputs)
+    finally:
+        RECORDER.reset(token)
 
 
 def scalar(value: Any) -> Any:

@@ -215,7 +215,8 @@ def halved(source, target, calls):
 
 def dynamic_int8(source, target, calls):
     # Seven bits keep the peer's int8 kernels from saturating on older processors.
-    quantization.quantize_dynamic(source, target, reduce_range=True)
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(source, target, reduce_range=True, extra_options=options)
 
 
 def static_int8(source, target, calls, **settings):
@@ -302,7 +303,7 @@ MODELS = {
     "bert_optimised": rewritten(BERT, optimised),
     "bert_fused": rewritten(BERT, fused),
     "cnn_optimised": rewritten(CNN, optimised),
-    "bert_four_bit_blocks": rewritten(BERT, four_bit_blocks),
+    "bert_four_bit_blocks": rewritten(transformer("bert", dynamo=False, **TEXT), four_bit_blocks),
     "bert_normal_float4": rewritten(BERT, normal_float4),
 }
 # Activations are rounded in these, so a last-bit difference can move one by a whole step.

@@ -13,7 +13,7 @@ from asyncflow.importers.onnx.converters import activations, products, quantised
 from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
-from asyncflow.importers.onnx.values import moved, part, scalar
+from asyncflow.importers.onnx.values import at_load, moved, part, scalar
 from asyncflow.ir.dtypes import is_float
 
 # What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and the normal quantiles of NF4.
@@ -183,15 +183,18 @@ def packed_matmul(
         raise UnsupportedError(
             "its weights are packed for one processor; export them with weight_prepacked=0"
         )
-    groups = np.arange(K) // block_size if groups is None else part(groups, 0, K)
-    if zeros is None:
-        zeros = np.array(2 ** (bits - 1))
-    else:
-        zeros = ops.reshape(zeros, N, -1)
-        zeros = ops.take(zeros if is_float(zeros.dtype) else _unpacked(zeros, bits), groups, axis=1)
-    scales = ops.take(ops.reshape(scales, N, -1), groups, axis=1)
-    weights = quantisation.dequantise(part(_unpacked(ops.reshape(packed, N, -1), bits), 0, K), scales, zeros)
-    result = products.matmul(a, weights.T)
+
+    def expanded(packed: Any, scales: Any, zeros: Any, groups: Any) -> Any:
+        codes = ops.ensure_shape(part(_unpacked(ops.reshape(packed, N, -1), bits), 0, K), N, K)
+        groups = np.arange(K) // block_size if groups is None else part(groups, 0, K)
+        if zeros is None:
+            zeros = np.array(2 ** (bits - 1))
+        else:
+            zeros = ops.reshape(zeros, N, -1)
+            zeros = ops.take(zeros if is_float(zeros.dtype) else _unpacked(zeros, bits), groups, axis=1)
+        return quantisation.dequantise(codes, ops.take(ops.reshape(scales, N, -1), groups, axis=1), zeros)
+
+    result = products.matmul(a, at_load(expanded, packed, scales, zeros, groups).T)
     return result if bias is None else result + bias
 
 
@@ -210,9 +213,13 @@ def levelled_matmul(
 ) -> Any:
     """Blocks run on from one row of the weights to the next, and a byte's high bits come first."""
     levels = np.array(chosen(_BNB4_LEVELS, quant_type, "quant_type"), a.dtype)
-    codes = ops.reshape(layers.flipped(_unpacked(ops.reshape(packed, -1, 1), 4), 1), -1)
-    values = ops.take(levels, part(codes, 0, N * K), axis=0)
-    weights = ops.reshape(values * spread(scales, values, 0, block_size), N, K)
+
+    def expanded(packed: Any, scales: Any) -> Any:
+        codes = ops.reshape(layers.flipped(_unpacked(ops.reshape(packed, -1, 1), 4), 1), -1)
+        values = ops.take(levels, part(codes, 0, N * K), axis=0)
+        return ops.reshape(values * spread(scales, values, 0, block_size), N, K)
+
+    weights = at_load(expanded, packed, scales)
     return products.matmul(a, weights.T if transB else weights)
 
 
