@@ -3,16 +3,18 @@
 from dataclasses import replace
 
 from asyncflow import ops
+from asyncflow.backends.cuda.expressions import C_TYPES, has_expression
 from asyncflow.ir import Op
 from asyncflow.jit.lowering import is_supported
-from asyncflow.jit.lowering.context import is_plain
+from asyncflow.jit.lowering.context import arrays, is_plain
 
+_UFUNCS = frozenset(definition.name for definition in ops.UFUNCS.values())
 # These have rules of their own on a device, where the host's pack weights for its caches.
 PRODUCTS = frozenset(["conv", "matmul", "pool"])
 # These may fail on their data, however well their shapes fit.
 CHECKED = frozenset(["check", "ensure", "gather", "take", "take_along_axis"])
 UNCHECKED = PRODUCTS.union(
-    (definition.name for definition in ops.UFUNCS.values()),
+    _UFUNCS,
     ["bitcast", "cast", "erf", "erfc", "where", "argmax", "argmin"],
     ["reduce_all", "reduce_any", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum"],
     ["broadcast_to", "concatenate", "ensure_shape", "expand_dims", "iota", "pad", "reshape", "reshape_to"],
@@ -21,6 +23,14 @@ UNCHECKED = PRODUCTS.union(
 
 
 def is_fusable(op: Op) -> bool:
+    values = arrays(op.operands + op.results)
+    if not all(is_plain(value) and value.dtype in C_TYPES for value in values):
+        return False
     if op.name in PRODUCTS:
-        return all(map(is_plain, op.operands + op.results)) and op.result.dtype.kind != "b"
+        return op.result.dtype.kind != "b"
+    if op.name in _UFUNCS:
+        dtypes = {operand.dtype for operand in op.operands}
+        # The JIT turns the small powers of an integer into products.
+        if len(dtypes) > 1 or not (has_expression(op.name, *dtypes) or op.name == "power"):
+            return False
     return (op.name in CHECKED or op.name in UNCHECKED) and is_supported(replace(op, device=None))

@@ -1,7 +1,7 @@
 """`stream:N`: the host as a device, with threads, queues and buffers of its own.
 
-It is as unforgiving as a GPU. A buffer holds rubbish until it is written and after it is released, so a missing
-event, transfer or reference gives a wrong answer on any machine.
+It is as unforgiving as a GPU. A buffer holds rubbish until it is written, and can't be read once it is
+released. So a missing event, transfer or reference shows on any machine.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow import jit
 from asyncflow.backends.fusable import CHECKED, UNCHECKED, is_fusable
 from asyncflow.backends.interface import FusingDevice, Kernel, Stream
 from asyncflow.ir import BOOL, Array, DType, Graph, Op, TensorType, Value
@@ -35,12 +34,12 @@ class _Memory:
         except ValueError as error:  # Too large even to ask for.
             raise MemoryError(str(error)) from None
         self.failure: Exception | None = None
-        self.spoil()
-
-    def spoil(self) -> None:
+        self.is_released = False
         self.array.reshape(-1).view("u1").fill(RUBBISH)
 
     def read(self) -> Array:
+        if self.is_released:
+            raise RuntimeError("a buffer was read after it was released")
         if self.failure is not None:
             raise self.failure
         return self.array
@@ -51,7 +50,7 @@ class HostBuffer:
         self.memory = memory
 
     def __del__(self) -> None:
-        self.memory.spoil()
+        self.memory.is_released = True
 
     @property
     def __array_interface__(self) -> Any:
@@ -151,12 +150,17 @@ class HostDevice(FusingDevice, kind="stream"):
         return is_fusable(op)
 
     def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel:
-        steps = jit.fuse(graph.ops, set(graph.results), threads=1)
+        """One job, on NumPy: generating native code for each new shape would take longer than it saves."""
+        last_use = {value: op for op in graph.ops for value in op.operands if value not in graph.results}
 
         def compute(*operands: Array) -> list[Array]:
             values: dict[Value, Any] = dict(zip(graph.parameters, operands))
-            for step in steps:
-                _run(step, values)
+            for op in graph.ops:
+                given = [values.get(operand, operand.constant) for operand in op.operands]
+                values[op.result] = definition_of(op).compute(given, op.attributes)
+                for operand in op.operands:
+                    if last_use.get(operand) is op:
+                        values.pop(operand, None)
             return [values[result] for result in graph.results]
 
         return self._queued(compute, may_fail=any(op.name in CHECKED for op in graph.ops))
@@ -191,16 +195,3 @@ class HostDevice(FusingDevice, kind="stream"):
             return [HostBuffer(memory) for memory in results + flags]
 
         return kernel
-
-
-def _run(step: Op | jit.Cluster, values: dict[Value, Any]) -> None:
-    inputs = [values.get(value, value.constant) for value in step.inputs]
-    if isinstance(step, Op):
-        definition = definition_of(step)
-        computed = definition.compute(inputs, step.attributes)
-        values.update(zip(step.results, computed if definition.multiple else [computed]))
-    elif (results := step.run(inputs, lambda: None)) is not None:
-        values.update(zip(step.outputs, results))
-    else:
-        for op in step.ops:
-            _run(op, values)

@@ -25,8 +25,8 @@ class Event(Protocol):
 class Stream(ABC):
     """A queue of work, done in order. A method may return as soon as its work is enqueued.
 
-    Only one thread at a time calls a device's streams and kernels. Every array and buffer that they take or give
-    is kept alive until that work has ended.
+    Only one thread at a time calls a device's streams and kernels. Every array and buffer that they take or
+    give is kept alive until that work has ended.
     """
 
     @abstractmethod

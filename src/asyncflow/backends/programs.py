@@ -15,14 +15,20 @@ import numpy as np
 
 from asyncflow.backends.driver import DeviceArray, Driver, Label
 from asyncflow.backends.interface import FusingDevice, Kernel
-from asyncflow.ir import Array, ChainType, DType, Graph, Op, TensorType, Value
+from asyncflow.ir import CHAIN, Array, DType, Graph, Op, TensorType, Value
 from asyncflow.ir.dtypes import frozen
+from asyncflow.ops import UFUNCS
 from asyncflow.ops.builder import RULE_ERRORS, Builder
 from asyncflow.ops.registry import definition_of
 from asyncflow.passes.placement import FIRST_SETTING, READS_SIZES, is_size_arithmetic
 
 # The shapes for which one run of ops keeps its programs.
 MAX_PROGRAMS = 64
+# The ops that commonly have empty results, and can't fail on their data.
+_BLIND_TO_DATA = frozenset(
+    [*FIRST_SETTING, "cast", "concatenate", "expand_dims", "matmul", "squeeze", "transpose", "where"]
+    + [definition.name for definition in UFUNCS.values()]
+)
 
 
 class Target:
@@ -48,12 +54,13 @@ class Target:
 
 @dataclass(frozen=True)
 class Program:
-    kernel: Kernel
+    # None if every result is empty.
+    kernel: Kernel | None
     # Each is the position of an input, or the operand itself.
     operands: Sequence[int | DeviceArray | Array]
     types: Sequence[TensorType]
-    # Each is the position of a result of the kernel, an array of sizes, or None for a chain.
-    outputs: Sequence[int | Array | None]
+    # Each is the position of a result of the kernel; or else sizes, an empty array, or None for a chain.
+    outputs: Sequence[int | DeviceArray | Array | None]
 
 
 class Run:
@@ -64,6 +71,8 @@ class Run:
     ) -> None:
         self.target, self.ops, self.inputs, self.outputs = target, ops, inputs, outputs
         self.is_fused = any(target.fuses(op) for op in ops if not is_size_arithmetic(op))
+        # The values that belong on the device.
+        self.computed = {x for op in ops if not is_size_arithmetic(op) for x in op.results if x.type != CHAIN}
         self._label = Label(name, ops)
         self._programs: dict[tuple[Any, ...], Program | None] = {}
         self._lock = threading.Lock()
@@ -74,7 +83,8 @@ class Run:
         if program is None:
             return None
         operands = [inputs[each] if type(each) is int else each for each in program.operands]
-        results = self.target.driver.launch(program.kernel, operands, program.types, self._label)
+        kernel, driver = program.kernel, self.target.driver
+        results = [] if kernel is None else driver.launch(kernel, operands, program.types, self._label)
         outputs = [results[each] if type(each) is int else each for each in program.outputs]
         return outputs, results[-1] if len(results) > len(program.types) else None
 
@@ -94,7 +104,9 @@ class Run:
         builder, own = Builder("run"), dict[Value, Value]()
         positions: dict[Value, int] = {}
         for at, (value, given) in enumerate(zip(self.inputs, inputs)):
-            if type(given) is DeviceArray:
+            if type(given) is DeviceArray and 0 in given.shape:
+                own[value] = _constant(np.empty(given.shape, given.dtype))
+            elif type(given) is DeviceArray:
                 own[value] = builder.parameter(TensorType(given.shape, given.dtype))
                 positions[own[value]] = at
             elif given is not None:
@@ -104,18 +116,30 @@ class Run:
                 own.update(zip(op.results, _specialised(builder, op, [own.get(x, x) for x in op.operands])))
         except (*RULE_ERRORS, ArithmeticError):
             return None  # The host's kernel says what is wrong, in the same words on every device.
-        if not all(_has_elements(value) for op in builder.ops for value in op.operands + op.results):
-            return None
+        # Devices are spared empty arrays, but for a fused join to one, such as a decoder's first cache.
+        for op in builder.ops:
+            spared = op.results if self.is_fused and op.name == "concatenate" else op.operands + op.results
+            if not all(map(_has_elements, spared)):
+                return None
 
         outputs = [own[value] for value in self.outputs]
-        if self.is_fused:
-            results = [value for value in outputs if value.constant is None and value.type != ChainType()]
+        results: list[Value] = []
+        operands: list[Any] = []
+        if not builder.ops:
+            kernel = None
+        elif self.is_fused:
+            results = [value for value in outputs if value.constant is None and value.type != CHAIN]
             kernel, operands = self._fused(builder.finish(results)), [*positions.values()]
         else:
             (op,) = builder.ops
             results, kernel, operands = [*op.results], self.target.kernel(op), self._operands(op, positions)
-        sources = [results.index(value) if value in results else value.constant for value in outputs]
-        return kernel and Program(kernel, operands, [value.tensor for value in results], sources)
+        if builder.ops and kernel is None:
+            return None
+        sources: list[Any] = [results.index(x) if x in results else x.constant for x in outputs]
+        for at, value in enumerate(self.outputs):
+            if value in self.computed and isinstance(sources[at], np.ndarray):
+                sources[at] = self.target.driver.resident(sources[at])
+        return Program(kernel, operands, [value.tensor for value in results], sources)
 
     def _fused(self, graph: Graph) -> Kernel | None:
         driver, fuser = self.target.driver, self.target.fuser
@@ -149,12 +173,23 @@ class _Keeping:
 
 def _specialised(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
     definition = definition_of(op)
-    if not is_size_arithmetic(op):
-        return builder.add(definition, operands, op.attributes, op.location).results
-    # Only the shape is read, and a type has one too.
-    known = [operand.tensor if op.name in READS_SIZES else operand.constant for operand in operands]
+    known: list[Any] = [operand.constant for operand in operands]
+    if op.name in READS_SIZES:
+        known = [operands[0].tensor]  # Only the shape is read, and a type has one too.
+    elif not is_size_arithmetic(op):
+        made = builder.add(definition, operands, op.attributes, op.location).results
+        # An empty result needs no work. NumPy has the last word on the shapes, but mustn't need the data.
+        if op.name not in _BLIND_TO_DATA or not all(0 in (result.tensor.shape or ()) for result in made):
+            return made
+        builder.ops.pop()
+        known = [_stand_in(operand) if operand.constant is None else operand.constant for operand in operands]
     results = definition.compute(known, op.attributes)
     return [_constant(result) for result in (results if definition.multiple else [results])]
+
+
+def _stand_in(value: Value) -> Array:
+    shape: Any = value.shape
+    return np.broadcast_to(np.zeros((), value.dtype), shape)
 
 
 def _constant(given: Any) -> Value:
@@ -163,7 +198,7 @@ def _constant(given: Any) -> Value:
 
 
 def _has_elements(value: Value) -> bool:
-    """Devices are spared empty arrays, and sizes that turn out to depend on data."""
-    if isinstance(value.type, ChainType):
+    """A size may also turn out to depend on data."""
+    if value.type == CHAIN:
         return True
     return value.ranked and all(isinstance(size, int) and size > 0 for size in value.shape)

@@ -73,7 +73,7 @@ def with_default(graph: Graph, device: str) -> Graph:
 def placed(graph: Graph, homes: Sequence[str], targets: Targets, keep_on: str | None = None) -> Graph:
     """A lowered function, for arguments that are at `homes`.
 
-    Results come to the host. With `keep_on`, each stays on the device that computed it, or else goes to that one.
+    Results come to the host. With `keep_on`, each stays on the device that made it, or else goes to that one.
     """
     placer = _Placer(graph, homes, targets)
     if keep_on is None:
@@ -129,7 +129,7 @@ class _Placer:
             home = self.homes.get(value, default)
             if self._fits(value, home):
                 if value not in self.computed:
-                    # The caller may write to a result, so it can't be an argument, a weight or another result.
+                    # The caller may write to it, so it can't be an argument, a weight or another result.
                     copy = Op(
                         ops.cast.name, (value,), {"dtype": value.dtype}, (Value(value.type),), None, home
                     )

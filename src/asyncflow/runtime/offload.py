@@ -84,7 +84,7 @@ class Launch(Instruction):
         if not self.on_device.is_fused:
             return [self._line(f"{device} kernel {self.summary}")]
         counted = (name if count == 1 else f"{name} ×{count}" for name, count in self.counts.items())
-        return [f"{device}, {len(self.work)} ops fused: {', '.join(counted)}"]
+        return [f"{device}, {len(self.work)} op{'s' * (len(self.work) > 1)} fused: {', '.join(counted)}"]
 
 
 class Collect(Instruction):
@@ -97,7 +97,7 @@ class Collect(Instruction):
         self.ops, self.name = launch.ops, f"collect({launch.summary})"
         self.inputs, self.outputs = launch.outputs, tuple(launch.on_device.outputs)
         self._launch, self._unfused = launch, unfused
-        self._computed = {result for op in launch.work for result in op.results if result.type != CHAIN}
+        self._computed = launch.on_device.computed
 
     def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
         ticket: _Ticket = inputs[0]

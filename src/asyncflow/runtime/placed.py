@@ -64,7 +64,7 @@ class PlacedExecutable(Executable):
             _record(enqueued)
         return self._computed(results)
 
-    async def acall(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    async def acall(self, arguments: Sequence[Any]) -> list[Any]:
         async with _owning_its_work():
             results = await super().acall(arguments)
         return self._computed(results)
@@ -84,7 +84,7 @@ class PlacedExecutable(Executable):
         others = super()._outcome([0 if at in kept else each for at, each in enumerate(results)], arguments)
         return [kept.get(at, result) for at, result in enumerate(others)]
 
-    def _computed(self, results: Sequence[Any]) -> Sequence[Any]:
+    def _computed(self, results: Sequence[Any]) -> list[Any]:
         """No copy to the host has shown whether the device failed while making a result that it keeps."""
         for result in results if self.options.keep_on_device else ():
             if type(result) is DeviceArray:
@@ -92,7 +92,7 @@ class PlacedExecutable(Executable):
                     wait_until_computed(result)
                 except Exception as cause:
                     raise OpError(result.device, None, f"{type(cause).__name__}: {cause}") from cause
-        return results
+        return list(results)
 
     def _target(self, name: str) -> Target:
         return Target(names.driver(name), self.options.jit)

@@ -1,6 +1,6 @@
 """Orders a segment whose ops are on several devices, so that all have their work before anything waits.
 
-A stage is: the host's ops that its launches need, the launches, the host's other ops, and the launches' results.
+A stage is: the host's ops that its launches need, the launches, the host's other ops, then the collecting.
 """
 
 from collections.abc import Callable, Sequence, Set

@@ -116,7 +116,8 @@ def _product(lowering: Lowering, a: View, b: View) -> View:
         count, height, b = 1, count * rows, b.axes([rank - 2, rank - 1])
     else:
         height = rows
-    if max(count, height, depth, columns) > MAX_GEMM_SIZE:
+    sizes: Any = count, height, depth, columns
+    if max(sizes) > MAX_GEMM_SIZE:
         raise Declined("a product is too large for cuBLAS")
     stacks = lowering.reshape(a, (count, height, depth)), lowering.reshape(b, (count, depth, columns))
     arrays = tuple(each if matrix_layout(each) else lowering.copied(each) for each in stacks)

@@ -1,7 +1,7 @@
 """The launches of a fused function: one by one at first, then as a CUDA graph.
 
-A graph's addresses are fixed. So its inputs are copied into a workspace, and its outputs out of it. A device has
-one stream for kernels, which lets all its graphs share one workspace.
+A graph's addresses are fixed. So its inputs are copied into a workspace, and its outputs out of it. A device
+has one stream for kernels, which lets all its graphs share one workspace.
 """
 
 from __future__ import annotations

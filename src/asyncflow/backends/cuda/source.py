@@ -111,7 +111,7 @@ class _Writer:
         body = [
             f"const I {geometry};",
             "const I first = (I)blockIdx.x / pieces * (I)blockDim.y + (I)threadIdx.y;",
-            "// Spare threads repeat the last row or column, so that all reach each barrier, and store nothing.",
+            "// Spare threads repeat the last row or column, to reach each barrier, but store nothing.",
             "const bool live = first < rows;",
             "const I row = live ? first : rows - 1;",
             *self.heading,
@@ -119,9 +119,8 @@ class _Writer:
         ]
         source = (
             f"typedef {C_TYPES[index]} I;\n\n{PRELUDE}\n"
-            f'extern "C" __global__ void __launch_bounds__({THREADS}) {KERNEL_NAME}({", ".join(parameters)}) {{\n'
-            + "".join(f"  {line}\n" for line in body)
-            + "}\n"
+            f'extern "C" __global__ void __launch_bounds__({THREADS})\n'
+            f"  {KERNEL_NAME}({', '.join(parameters)}) {{\n" + "".join(f"  {line}\n" for line in body) + "}\n"
         )
         pointers, numbers = [key[0] for key in self.pointers], [index.type(n) for n in self.numbers]
         return Launch(source, (blocks,), (lanes, THREADS // lanes), pointers, numbers)
@@ -132,7 +131,8 @@ class _Writer:
             *(term.code for term in self.terms if not term.varies),
             "#pragma unroll",
             f"for (I step = 0; step < {unroll}; ++step) {{",
-            f"  const I wanted = ((I)blockIdx.x % pieces * {unroll} + step) * (I)blockDim.x + (I)threadIdx.x;",
+            f"  const I stretch = (I)blockIdx.x % pieces * {unroll} + step;",
+            "  const I wanted = stretch * (I)blockDim.x + (I)threadIdx.x;",
             "  const bool inside = live && wanted < columns;",
             "  const I column = wanted < columns ? wanted : columns - 1;",
             *(f"  {self.terms[at].code}" for at in varying),
