@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -28,6 +28,15 @@ test-browser: .venv/test.stamp
 # Set PYTHONS to a list of interpreters to try more than one.
 test-installation: .venv/test.stamp
 	$(BIN)/pytest --quiet -m installation tests/test_installation.py
+
+# These two need an NVIDIA GPU, with a driver for CUDA 13.
+test-gpu: .venv/test.stamp
+	$(INSTALL) --editable ".[cuda]"
+	$(BIN)/pytest --quiet --numprocesses auto -m gpu tests/devices
+
+bench-gpu: | .venv/pip.stamp
+	$(BIN)/pip install --quiet --editable ".[cuda]" "jax[cuda13]" torch
+	$(BIN)/python -m benchmarks.gpu
 
 fuzz: .venv/test.stamp
 	$(INSTALL) --group fuzz
