@@ -156,8 +156,9 @@ def _as_text(value: Any) -> Any:
 
 def _parsed_by_arrow(texts: Any, mark: str | None, whole: bool) -> Array | None:
     """The usual spellings, quickly. None if any cell needs a closer look."""
-    data = texts.buffers()[2]
-    characters = b"" if data is None else data.to_pybytes()
+    _, offsets, data = texts.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]].tolist()
+    characters = b"" if data is None else data[start:stop].to_pybytes()
     # pyarrow would take 0x10, 1e999 and nan(1).
     if texts.null_count or any(each in characters for each in (b"x", b"X", b"(")):
         return None

@@ -52,6 +52,7 @@ def run(
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
+    header_line: int | None = None,
     footer_rows: int | None = None,
     nulls_as_nan: bool = False,
     binary_strings: bool = False,
@@ -69,16 +70,17 @@ def run(
     Raises `JobError` if the job began and had to stop; the same call then resumes it.
     """
     began = time.monotonic()
-    _check_counts(1, batch_size=batch_size, concurrency=concurrency, workers=workers)
+    _check_counts(1, batch_size=batch_size, concurrency=concurrency, workers=workers, header_line=header_line)
     _check_counts(0, max_rejects=max_rejects, retries=retries, footer_rows=footer_rows)
     if max_rejects is not None and rejects is None:
         raise Error("--max-rejects needs --rejects FILE, where the bad rows go")
     if workers is not None and scheduler != "local":
         raise Error("--workers needs --scheduler local")
+    delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
     settings = Settings(
         {name: _names(terms) for name, terms in (columns or {}).items()},
         _names(keep),
-        ReadOptions.checked(format, encoding, delimiter, decimal, footer_rows),
+        ReadOptions(format, encoding, delimiter, decimal, header_line, footer_rows),
         nulls_as_nan,
         binary_strings,
         batch_size,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import os
 import posixpath
 import secrets
@@ -102,7 +103,12 @@ class Place:
         return cast(bytes, self.system.cat_file(self.path))
 
     def open(self, mode: str) -> IO[bytes]:
-        return open(self.path, mode) if self.is_local else cast(IO[bytes], self.system.open(self.path, mode))
+        if self.is_local:
+            return open(self.path, mode)
+        file = self.system.open(self.path, mode)
+        # fsspec's own `readline` takes no limit.
+        is_partial = mode == "rb" and isinstance(file, fsspec.spec.AbstractBufferedFile)
+        return cast(IO[bytes], io.BufferedReader(file) if is_partial else file)
 
     @contextmanager
     def unzipped(self) -> Iterator[IO[bytes]]:

@@ -44,6 +44,7 @@ def _count(name: str, least: int, help: str, **more: Any) -> Callable[[Any], Any
 @_text("--encoding", "NAME", "Of text inputs. UTF-8, UTF-16 and Windows-1252 are recognised.")
 @_text("--delimiter", "CHARACTER", "Of CSV inputs. Comma, semicolon, tab and | are recognised.")
 @_text("--decimal", ".|,", "The decimal mark of CSV inputs.")
+@_count("--header-line", 1, "The line of the header in CSV inputs. By default it is looked for.")
 @_count("--footer-rows", 0, "Leave out the last rows of each text input.")
 @click.option("--nulls-as-nan", is_flag=True, help="Feed NaN for a missing float, instead of a bad row.")
 @click.option("--binary-strings", is_flag=True, help="Write string results as bytes, instead of UTF-8 text.")

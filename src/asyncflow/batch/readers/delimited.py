@@ -3,7 +3,6 @@
 import logging
 import re
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,9 +10,10 @@ import pyarrow.csv
 
 from asyncflow.batch.numerals import Numerals
 from asyncflow.batch.readers.dialect import Dialect
+from asyncflow.batch.readers.headers import Candidate, find_header
 from asyncflow.batch.readers.source import ReadOptions, Rows
-from asyncflow.batch.readers.text import SAMPLE_RECORDS, Lines, Mark, Records, TextSource, is_unicode
-from asyncflow.batch.selection import MissingColumn, Wanted
+from asyncflow.batch.readers.text import SAMPLE_RECORDS, Lines, Mark, Records, TextSource
+from asyncflow.batch.selection import Wanted
 from asyncflow.batch.storage import Place
 from asyncflow.errors import Error
 
@@ -26,7 +26,12 @@ _TOTAL = re.compile(r"((grand |sub)?total(s|e|es)?|sum|summe|gesamt|totaal|suma|
 class DelimitedSource(TextSource):
     def __init__(self, file: Place, wanted: Wanted, options: ReadOptions) -> None:
         super().__init__(file, options)
-        header = self._find_header(wanted, options)
+        usual = "\t,;|" if (options.format or file.format) == "tsv" else ",;\t|"
+        tops = [self._first_rows(Dialect(mark), options.header_line) for mark in options.delimiter or usual]
+        found, self.selection = find_header(tops, wanted)
+        if found.above:
+            log.warning("%s: taking line %d as the header, and leaving out what is above", file, found.line)
+        header, self._dialect, self._marks = found.fields, found.dialect_of_table(), [found.after]
         self._positions = {name: header.index(name) for name in self.selection.columns}
         self.kept_types = dict.fromkeys(self.selection.kept, pa.string())
 
@@ -52,42 +57,14 @@ class DelimitedSource(TextSource):
         elif last is not None and numeric and self.rows > 1:
             self._refuse_totals(*last)
 
-    def _find_header(self, wanted: Wanted, options: ReadOptions) -> list[str]:
-        """The header is the first row that has the wanted columns, under the delimiter that shows most."""
-        usual = "\t,;|" if (options.format or self.file.format) == "tsv" else ",;\t|"
-        candidates = [each for mark in options.delimiter or usual for each in self._first_rows(Dialect(mark))]
-        if not candidates:
-            raise Error("it is empty, without even a header")
-        candidates.sort(key=lambda each: (each[0].line, -len(each[2])))
-        for mark, dialect, header, above in candidates:
-            try:
-                self.selection = wanted.select(header)
-            except MissingColumn:
-                continue
-            if above:
-                log.warning(
-                    "%s: taking line %d as the header, and leaving out what is above", self.file, mark.line
-                )
-            padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
-            self._dialect = replace(dialect, padded=padded and any(header[1:]), one_column=len(header) == 1)
-            self._marks = [mark]
-            return header
-        closest = max(candidates, key=lambda each: (wanted.names_found(each[2]), len(each[2]) > 1))[2]
-        try:
-            wanted.select(closest)
-        except MissingColumn as error:
-            hint = ". If its fields are separated by something else, give --delimiter" * (len(closest) == 1)
-            hint += ". Its header is not UTF-8: give --encoding" * (not is_unicode("".join(closest)))
-            raise Error(f"{error}{hint}") from None
-        raise AssertionError("every candidate was refused")
-
-    def _first_rows(self, dialect: Dialect) -> list[tuple[Mark, Dialect, list[str], int]]:
-        """For each: the place after it, the dialect, its fields, and how many rows are above it."""
-        rows = []
+    def _first_rows(self, dialect: Dialect, header_line: int | None) -> list[Candidate]:
+        rows: list[Candidate] = []
         with self._lines(self._start) as lines:
-            for above in range(MAX_TITLE_ROWS + 1):
-                for text in dialect.take(lines, 1).texts:
-                    rows.append((Mark(0, lines.offset, lines.number), dialect, dialect.fields(text), above))
+            while lines.number + 1 < (header_line or 0) and lines.take(1):
+                pass
+            while len(rows) <= (0 if header_line else MAX_TITLE_ROWS) and (records := dialect.take(lines, 1)):
+                fields, after = dialect.fields(records.texts[0]), Mark(0, lines.offset, lines.number)
+                rows.append(Candidate(dialect, fields, records.lines[0], after, len(rows)))
         return rows
 
     def _refuse_totals(self, text: str, line: int) -> None:

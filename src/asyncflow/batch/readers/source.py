@@ -30,24 +30,15 @@ class ReadOptions:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    header_line: int | None = None
     footer_rows: int | None = None
 
-    @staticmethod
-    def checked(
-        format: str | None,
-        encoding: str | None,
-        delimiter: str | None,
-        decimal: str | None,
-        footer_rows: int | None,
-    ) -> ReadOptions:
-        delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
-        if delimiter is not None and not (
-            len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n'
-        ):
-            raise Error(f"--delimiter must be one ASCII character or the word tab, not {delimiter!r}")
-        if decimal not in (None, ".", ","):
-            raise Error(f"--decimal must be . or , and not {decimal!r}")
-        return ReadOptions(format, encoding, delimiter, decimal, footer_rows)
+    def __post_init__(self) -> None:
+        mark = self.delimiter
+        if mark is not None and not (len(mark) == 1 and mark.isascii() and mark not in '"\r\n'):
+            raise Error(f"--delimiter must be one ASCII character or the word tab, not {mark!r}")
+        if self.decimal not in (None, ".", ","):
+            raise Error(f"--decimal must be . or , and not {self.decimal!r}")
 
 
 @dataclass

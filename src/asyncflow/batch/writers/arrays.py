@@ -2,6 +2,7 @@
 
 import tempfile
 import zipfile
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -42,7 +43,9 @@ class ArrayWriter:
         if not self._zipped:
             self._copy(next(iter(self._dtypes)), self._stream)
             return
-        with zipfile.ZipFile(self._stream, "w") as archive:
+        # Shown `seek`, zipfile would go back to each header, which gzip and object stores don't allow.
+        forwards: Any = SimpleNamespace(write=self._stream.write, flush=self._stream.flush)
+        with zipfile.ZipFile(forwards, "w") as archive:
             for name in self._dtypes:
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     self._copy(name, member)

@@ -1,0 +1,162 @@
+"""`python -m benchmarks.batch`: `asyncflow batch` against a hand-written pyarrow and ONNX Runtime loop.
+
+Times are of whole processes, the fastest of a few turns each. It needs Linux, and 1 GB of temporary files.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
+from onnx import helper, numpy_helper
+
+from benchmarks.batch_engines import LOOKUP_SECONDS
+from benchmarks.harness import ROOT, duration
+
+LAYERS = (16, 64, 64, 1)
+GROUP_ROWS = 1_000_000
+# The loop is given the better of these. The second is pyarrow's default.
+LOOP_BATCH_SIZES = (8192, 65536)
+LOOKUP_BATCH_SIZE = 2048
+
+WITH_LOOKUP = """\
+import trio
+import asyncflow as af
+
+mlp = af.load({model!r})["main"]
+
+@af.op(returns=lambda id: af.Spec(id.shape, "float32"), per_row=True)
+async def bias(id):
+    await trio.sleep({seconds})
+    return (id % 7).astype("float32")
+
+@af.function
+def score(id, x):
+    return {{"score": mlp(x)["score"] + bias(id)}}
+
+score.trace(af.Spec(["n"], "int64"), af.Spec(["n", {width}], "float32"))
+"""
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def write_model(path: Path) -> None:
+    random = np.random.default_rng(0)
+    nodes, weights, last = [], [numpy_helper.from_array(np.array([-1]), "flat")], "x"
+    for at, (rows, columns) in enumerate(zip(LAYERS, LAYERS[1:])):  # noqa: RUF007
+        for name, shape in ((f"w{at}", (rows, columns)), (f"b{at}", (columns,))):
+            weights.append(numpy_helper.from_array(random.normal(0, rows**-0.5, shape).astype("f4"), name))
+        nodes.append(helper.make_node("Gemm", [last, f"w{at}", f"b{at}"], [f"z{at}"]))
+        nodes.append(helper.make_node("Relu" if columns > 1 else "Sigmoid", [f"z{at}"], [last := f"a{at}"]))
+    nodes.append(helper.make_node("Reshape", [last, "flat"], ["score"]))
+    x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["n", LAYERS[0]])
+    score = helper.make_tensor_value_info("score", onnx.TensorProto.FLOAT, ["n"])
+    graph = helper.make_graph(nodes, "mlp", [x], [score], weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
+
+
+def write_rows(path: Path, rows: int, as_list: bool) -> None:
+    random, writer = np.random.default_rng(1), None
+    for start in range(0, rows, GROUP_ROWS):
+        count = min(GROUP_ROWS, rows - start)
+        x = random.random((LAYERS[0], count), "float32")
+        features = (
+            {"x": pa.FixedSizeListArray.from_arrays(x.ravel(), LAYERS[0])}
+            if as_list
+            else {f"f{at}": column for at, column in enumerate(x)}
+        )
+        table = pa.table({"id": np.arange(start, start + count), **features})
+        writer = writer or pq.ParquetWriter(path, table.schema, use_dictionary=False)
+        writer.write_table(table)
+    assert writer is not None
+    writer.close()
+
+
+def best_runs(programs: Mapping[str, Sequence[object]], folder: Path, turns: int) -> dict[str, Run]:
+    """Each program writes the file named after it. Raises unless they all agree."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    # An installed package has its .pyc files, and a clone may have none. The first turn makes them.
+    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
+    runs: dict[str, list[Run]] = {name: [] for name in programs}
+    for _ in range(turns):
+        for name, arguments in programs.items():
+            (folder / name).unlink(missing_ok=True)
+            line = [sys.executable, "-m", "benchmarks.batch_engines", *map(str, arguments)]
+            start = time.perf_counter()
+            done = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(f"{name} failed: {done.stderr}")
+            runs[name].append(Run(time.perf_counter() - start, int(done.stdout.split()[-1])))
+    expected, *others = (pq.read_table(folder / name) for name in programs)
+    for table in others:
+        assert table["id"].equals(expected["id"])
+        np.testing.assert_allclose(table["score"], expected["score"], rtol=1e-5, atol=1e-6)
+    return {name: min(own) for name, own in runs.items()}
+
+
+def compare(folder: Path, rows: int, as_list: bool, lookup: bool, turns: int) -> tuple[Run, Run]:
+    """Ours, and the loop's."""
+    model, source = folder / "mlp.onnx", folder / "rows.parquet"
+    write_rows(source, rows, as_list)
+    ours: list[object] = ["command", f"{folder / 'lookup.py'}:score" if lookup else model, source]
+    ours += ["-o", folder / "ours.parquet", "--keep", "id"]
+    ours += [] if as_list else ["--column", "x=f*"]
+    ours += ["--batch-size", LOOKUP_BATCH_SIZE] if lookup else []
+    programs = {"ours.parquet": ours}
+    for size in [LOOKUP_BATCH_SIZE] if lookup else LOOP_BATCH_SIZES:
+        programs[f"{size}.parquet"] = [
+            "by_hand",
+            model,
+            source,
+            folder / f"{size}.parquet",
+            size,
+            "yes" * lookup,
+        ]
+    own, *loops = best_runs(programs, folder, turns).values()
+    return own, min(loops)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--turns", type=int, default=3)
+    options = parser.parse_args()
+    many, few = options.rows, options.rows // 10
+    cases = [(rows, as_list, False) for as_list in (False, True) for rows in (few, many)] + [
+        (few, False, True)
+    ]
+    print("| Rows | Features | Lookup | asyncflow | Loop | Speed-up | Our peak memory | Loop's |")
+    print("|---:|---|---|---:|---:|---:|---:|---:|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_model(folder / "mlp.onnx")
+        source = WITH_LOOKUP.format(model=str(folder / "mlp.onnx"), seconds=LOOKUP_SECONDS, width=LAYERS[0])
+        (folder / "lookup.py").write_text(source)
+        for rows, as_list, lookup in cases:
+            ours, loop = compare(folder, rows, as_list, lookup, options.turns)
+            cells = [
+                f"{rows:,}",
+                "a list column" if as_list else f"{LAYERS[0]} columns",
+                f"{LOOKUP_SECONDS * 1e3:.0f} ms a batch" if lookup else "none",
+                duration(ours.seconds),
+                duration(loop.seconds),
+                f"{loop.seconds / ours.seconds:.2f}×",
+                *(f"{run.peak_bytes / 1e6:.0f} MB" for run in (ours, loop)),
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
