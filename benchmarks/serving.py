@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
@@ -60,11 +61,18 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _keep_to(cores: int) -> None:
+    """A server that runs several calls at once could otherwise use more cores than it has threads."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
 @contextmanager
-def _server(arguments: list[str], port: int) -> Iterator[int]:
+def _server(arguments: list[str], port: int, cores: int) -> Iterator[int]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, "-m", *arguments], cwd=ROOT, env=environment, stderr=log)
+        command, confine = [sys.executable, "-m", *arguments], partial(_keep_to, cores)
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stderr=log, preexec_fn=confine)
         try:
             deadline = time.monotonic() + START_SECONDS
             while not _is_listening(port):
@@ -102,11 +110,11 @@ def measure(row: Row, threads: int, rounds: int) -> Iterator[tuple[int, dict[str
         port = _free_port()
         flags = f"--http-port {port} --grpc-port off --threads {threads} --ops {serving_models.__name__}"
         command = ["asyncflow", "serve", str(folder / "m.afb"), *flags.split()]
-        ports = {OURS: stack.enter_context(_server(command, port))}
+        ports = {OURS: stack.enter_context(_server(command, port, threads))}
         for style in PEER_STYLES:
             arguments = [port := _free_port(), str(model), row.is_text, row.looks_up, style, threads]
             command = ["benchmarks.serving_peers", json.dumps(arguments)]
-            ports[style] = stack.enter_context(_server(command, port))
+            ports[style] = stack.enter_context(_server(command, port, threads))
 
         ours, *others = (_answers(port, bodies[:32]) for port in ports.values())
         for expected in others:

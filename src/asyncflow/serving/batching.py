@@ -263,10 +263,14 @@ class Batcher:
 
 
 def _default_concurrency(interface: Interface, merges: bool) -> int:
-    """One call can use several cores, and the fewer run at once, the larger the batches grow."""
+    """The fewer calls run at once, the larger the batches grow, and one call can use several cores.
+
+    But with only one, the cores stand idle from the end of each batch to the start of the next.
+    """
     if interface.kernels:
         return WAITING_CALLS
-    return max(1, usable_cores() // 4) if merges else max(4, usable_cores())
+    cores = usable_cores()
+    return max(min(2, cores), cores // 4) if merges else max(4, cores)
 
 
 def _expire(ticket: _Ticket) -> None:
