@@ -44,6 +44,10 @@ def statement(rng, values, indices):
             1
         ]
 
+    def attend(scores):
+        powers = np.exp(scores - scores.max(-1, keepdims=True))
+        return powers / powers.sum(rng.choice([-1, -1, -2]), keepdims=True).clip(1)
+
     def updated():
         z = x.copy()
         z[(*before, cut)] = rng.choice([0.5, x[(*before, cut)] * 2])
@@ -84,6 +88,7 @@ def statement(rng, values, indices):
         lambda: np.swapaxes(x, -1, -2) @ y / 4,
         lambda: np.tanh(x @ constant(x.shape[-1], columns) / 4 + constant(columns)),
         lambda: constant(columns, x.shape[-2]) @ x / 4,
+        lambda: attend(x @ np.swapaxes(y, -1, -2)) @ y,
         loop,
         updated,
         scattered,

@@ -39,11 +39,18 @@ def test_thousands_of_shapes_compile_nothing_and_keep_nothing():
 
 
 def test_memory_comes_back_after_a_huge_input():
-    native = Native(attention, spec("b", "s", 16))
+    native = Native(lambda x: np.tanh(x @ x.transpose(0, 2, 1)).sum(1), spec("b", "s", 16))
     native(random(1, 100, 16))
     before = resident()
     assert native(random(1, 5000, 16)) is not None  # Its scores take 100 MB.
     assert resident() - before < 16 * 2**20
+
+
+def test_attention_never_holds_all_its_scores(monkeypatch):
+    borrowed, borrow = [], memory.borrow_arena
+    monkeypatch.setattr(memory, "borrow_arena", lambda size: borrowed.append(size) or borrow(size))
+    assert Native(attention, spec("b", "s", 16))(random(1, 5000, 16)) is not None
+    assert max(borrowed) < 16 * 2**20
 
 
 def test_a_kept_arena_shrinks_with_the_calls():

@@ -109,8 +109,29 @@ def test_attention_needs_no_copy_for_its_transposes():
         return mixed.transpose(0, 2, 1, 3).reshape(mask.shape[0], mask.shape[1], 24)
 
     native = Native(attention, *[spec("b", "s", 24)] * 3, spec("b", "s"))
-    assert len(native.kernels) <= 3
-    for batch, length in [(1, 1), (2, 17), (3, 64), (1, 301)]:
+    (kernel,) = native.kernels
+    assert kernel.startswith("pipeline")
+    for batch, length in [(1, 1), (0, 5), (2, 17), (3, 64), (1, 301), (1, 1031)]:
         native.check_between_guards(
             *(random(batch, length, 24, seed=n) for n in range(3)), random(batch, length)
         )
+
+
+PIPELINES = {
+    "two products": (True, lambda q, k, v: (q @ k.mT) @ v),
+    "a gather that may fail": (True, lambda q, k, v: np.arange(9, dtype="f4")[(q @ k.mT > 0) * 8] @ v),
+    "scores used again": (False, lambda q, k, v: (lambda s: (s @ v, s + 1))(q @ k.mT)),
+    "scores transposed": (False, lambda q, k, v: (k @ q.mT).mT @ v),
+    "columns reduced": (False, lambda q, k, v: (lambda s: (s - s.sum(1, keepdims=True)) @ v)(q @ k.mT)),
+    "rows reversed": (False, lambda q, k, v: (q @ k.mT)[:, ::-1] @ v),
+    "scores on both sides": (False, lambda q, k, v: (lambda s: s @ s.mT)(q @ k.mT)),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_products_form_a_pipeline_only_if_they_pass_on_whole_rows(name):
+    is_pipeline, function = PIPELINES[name]
+    native = Native(function, spec(2, "m", 5), spec(2, "n", 5), spec(2, "n", 19))
+    assert any(line.startswith("pipeline") for line in native.kernels) == is_pipeline
+    for rows, columns in [(1, 1), (7, 33), (700, 90)]:
+        native.check_between_guards(random(2, rows, 5), random(2, columns, 5, seed=1), random(2, columns, 19))

@@ -35,6 +35,8 @@ class Group:
     is_open: bool = True
     # The buffers that must be written to memory.
     stored: set[Buffer] = field(default_factory=set)
+    # For a pipeline: the groups that its nodes belong to.
+    stages: Sequence[Group] = ()
 
 
 def needed(nodes: Sequence[Node], outputs: Set[Buffer]) -> list[Node]:

@@ -18,7 +18,7 @@ from asyncflow.jit.kernels.transposes import BLOCK, TransposeKernel
 from asyncflow.jit.memory import Packer
 from asyncflow.jit.native import compiler
 from asyncflow.jit.nodes import Literal, Node, Source
-from asyncflow.jit.product_tasks import division
+from asyncflow.jit.product_tasks import division, most_block_rows
 from asyncflow.jit.target import Target
 from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, merged_axes, runs_of, strides_of
 
@@ -154,11 +154,16 @@ class LaunchBuilder:
             Term("pick", table.dtype, (offset,), (self.access(table.axes(range(rank)), rank, columns),))
         )
 
-    def launch(self) -> Launch:
+    def start_of(self, buffer: Buffer) -> Argument | None:
+        """The argument that holds the address of a whole buffer, if the kernel uses it."""
+        return self._slots.get((buffer, 0, buffer.dtype))
+
+    def launch(self, blocks: Amount | None = None) -> Launch:
+        """A pipeline chooses its products' blocks of rows."""
         product = next((node for node in self.group.nodes if node.op == "product"), None)
         if product is not None and product.method is not None:
             return product.method(self)
-        return (self._transpose() or self._rows()) if product is None else self._product(product)
+        return (self._transpose() or self._rows()) if product is None else self._product(product, blocks)
 
     def code(self, recipe: compiler.Recipe) -> Argument:
         """The address of a routine that the kernel calls."""
@@ -218,7 +223,7 @@ class LaunchBuilder:
             TransposeKernel(len(self.arguments), *parts), tasks, self.size(target.count) * 4, 0
         )
 
-    def _product(self, node: Node) -> Launch:
+    def _product(self, node: Node, blocks: Amount | None) -> Launch:
         site, (left, right) = self.site, node.arrays
         stack, rank, width = len(right.shape) - 2, len(node.shape) - 1, panel_width(site.target, left.dtype)
         segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
@@ -237,12 +242,13 @@ class LaunchBuilder:
         columns, depth = self.size(node.shape[-1]), self.size(run * count_of(sizes))
         in_parts, line = packs_in_parts(right_access, sizes, self.number(run)), width * left.dtype.itemsize
         panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
-        per_group, blocks, groups = division(
+        per_group, own_blocks, groups = division(
             site.target, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
         )
+        blocks = own_blocks if blocks is None else blocks
         scratch_bytes = panel_bytes * per_group if panels is None else 0
         if in_parts:
-            most_rows = ceil_divide(height, larger(blocks, 1)) + 2 * site.target.tile_rows
+            most_rows = most_block_rows(site.target, height, blocks)
             scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
 
         recipe = ProductKernel(

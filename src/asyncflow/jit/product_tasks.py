@@ -10,6 +10,9 @@ BLOCK_ROWS = 192
 # A task that must pack its panels first prefetches none, and needs more rows to repay the packing.
 GROUP_BYTES_WHEN_PACKING = 256 * 1024
 BLOCK_ROWS_WHEN_PACKING = 512
+# A pipeline's block should fit that cache too, but each block packs its products' panels anew.
+PIPELINE_ELEMENTS = 32 * 1024
+MIN_PIPELINE_ROWS = 128
 # Enough tasks for threads to end at about the same time.
 TASKS_PER_THREAD = 4
 
@@ -37,3 +40,19 @@ def division(
         groups = larger(groups, smaller(ceil_divide(wanted, larger(blocks, 1)), most_groups))
         blocks = larger(blocks, smaller(ceil_divide(wanted, larger(groups, 1)), most_blocks))
     return per_group, blocks, groups
+
+
+def pipeline_blocks(
+    target: Target, threads: int, matrices: Amount, height: Amount, columns: Amount
+) -> Amount:
+    """The blocks of rows in each matrix of a pipeline, whose stages pass on rows of that many columns."""
+    rows = smaller(
+        larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS), BLOCK_ROWS_WHEN_PACKING
+    )
+    wanted = ceil_divide(threads * TASKS_PER_THREAD if threads > 1 else 1, larger(matrices, 1))
+    return larger(ceil_divide(height, rows), smaller(wanted, height // (4 * target.tile_rows)))
+
+
+def most_block_rows(target: Target, height: Amount, blocks: Amount) -> Amount:
+    """Blocks are made of whole tiles, and so are a little uneven."""
+    return smaller(ceil_divide(height, larger(blocks, 1)) + 2 * target.tile_rows, height)

@@ -18,6 +18,7 @@ from asyncflow.jit.lowering.context import arrays
 from asyncflow.jit.lowering.halves import lower_with_halves, stored_form
 from asyncflow.jit.native import compiler, machine
 from asyncflow.jit.native.pool import MAX_THREADS
+from asyncflow.jit.pipelines import pipeline_launch, with_pipelines
 from asyncflow.jit.target import current_target
 from asyncflow.jit.threads import usable_cores
 from asyncflow.jit.views import Buffer, View
@@ -108,8 +109,12 @@ class _Compilation:
     def add_launches(
         self, groups: Sequence[fusion.Group], build: Callable[[LaunchBuilder], Launch] = LaunchBuilder.launch
     ) -> None:
+        groups = with_pipelines(groups, self.output_buffers)
         self.offsets, buffer_bytes = plan_arena(groups, self.addresses, self.assembler)
-        launches = [build(LaunchBuilder(self.site, group)) for group in groups]
+        launches = [
+            pipeline_launch(self.site, group) if group.stages else build(LaunchBuilder(self.site, group))
+            for group in groups
+        ]
         if len({launch.recipe for launch in launches}) > MAX_DISTINCT_KERNELS:
             raise Declined("too many distinct kernels")
         for launch in launches:
@@ -132,7 +137,7 @@ class _Compilation:
 def _described(group: fusion.Group) -> str:
     counts = Counter(f"{node.op}_{node.combine}" if node.combine else node.op for node in group.nodes)
     names = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
-    return f"kernel over {group.count} elements, {group.columns} a row: {names}"
+    return f"{'pipeline' if group.stages else 'kernel'} over {group.count} elements, {group.columns} a row: {names}"
 
 
 def compile_ops(

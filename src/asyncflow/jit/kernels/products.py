@@ -45,6 +45,26 @@ def packs_in_parts(right: Access, segments: tuple[int, ...], depth: Number) -> b
     return bool(right.window) and not segments and not (isinstance(depth, int) and depth <= DEPTH_BLOCK)
 
 
+def _tile_count(height: Val) -> Val:
+    rows = height.function.target.tile_rows
+    return (height + (rows - 1)) // rows
+
+
+def _tile_heights(height: Val) -> tuple[Val, Val]:
+    """The least, and how many tiles have one row more. They are even, since a tile of a row or two is slow."""
+    return height // _tile_count(height), height % _tile_count(height)
+
+
+def _tiles_of_block(height: Val, block: Val, blocks: Val) -> tuple[Val, Val]:
+    return _tile_count(height) * block // blocks, _tile_count(height) * (block + 1) // blocks
+
+
+def rows_of_block(height: Val, block: Val, blocks: Val) -> list[Val]:
+    """Its first row, and the one after its last."""
+    low, taller = _tile_heights(height)
+    return [tile * low + tile.at_most(taller) for tile in _tiles_of_block(height, block, blocks)]
+
+
 class _Task:
     def __init__(self, kernel: ProductKernel, f: Function) -> None:
         self.kernel, self.f = kernel, f
@@ -65,10 +85,8 @@ class _Task:
         self.count = last_panel - first_panel
         self.first, self.last = first_panel * width, (last_panel * width).at_most(columns)
 
-        # Rows are shared evenly among tiles, since a tile of one or two rows is slow.
-        tile_count = (self.height + (f.target.tile_rows - 1)) // f.target.tile_rows
-        self.low, self.taller = self.height // tile_count, self.height % tile_count
-        self.first_tile, self.last_tile = tile_count * block // blocks, tile_count * (block + 1) // blocks
+        self.first_tile, self.last_tile = _tiles_of_block(self.height, block, blocks)
+        self.low, self.taller = _tile_heights(self.height)
         self.rows = f.array(f.target.tile_rows)
         self.result = f.array(f.target.tile_rows * MAX_COLUMNS + ROW_SLACK, self.dtype)
 
