@@ -137,7 +137,8 @@ class _Compilation:
 def _described(group: fusion.Group) -> str:
     counts = Counter(f"{node.op}_{node.combine}" if node.combine else node.op for node in group.nodes)
     names = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
-    return f"{'pipeline' if group.stages else 'kernel'} over {group.count} elements, {group.columns} a row: {names}"
+    kind = "pipeline" if group.stages else "kernel"
+    return f"{kind} over {group.count} elements, {group.columns} a row: {names}"
 
 
 def compile_ops(

@@ -51,7 +51,7 @@ def _tile_count(height: Val) -> Val:
 
 
 def _tile_heights(height: Val) -> tuple[Val, Val]:
-    """The least, and how many tiles have one row more. They are even, since a tile of a row or two is slow."""
+    """The least, and how many tiles have one row more. They are even, as a tile of a row or two is slow."""
     return height // _tile_count(height), height % _tile_count(height)
 
 
