@@ -51,7 +51,7 @@ class PreparedModel(BackendRep):
             results = self._function(
                 *map(_as_argument, inputs if isinstance(inputs, list | tuple) else [inputs])
             )
-        return self._results(*(_as_onnx_gives(results[name]) for name in self._outputs))  # type: ignore[no-any-return]
+        return self._results(*(_as_onnx_gives(results[name]) for name in self._outputs))
 
 
 def _as_argument(value: Any) -> Any:

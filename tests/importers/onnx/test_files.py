@@ -1,5 +1,6 @@
 """External data, very large models, and damaged files."""
 
+import gc
 import random
 
 import numpy as np
@@ -129,6 +130,7 @@ def test_a_model_may_be_over_2_gb(tmp_path):
         file.seek(4 * width * (rows - 1))
         file.write(floats(width).tobytes())
     af.save(tmp_path / "m.afb", af.load(written(model, tmp_path / "m.onnx")))
+    gc.collect()  # One copy of the weights at a time.
     try:
         picked = af.load(tmp_path / "m.afb")["main"](ints(rows - 1, 5))["y0"]
     finally:

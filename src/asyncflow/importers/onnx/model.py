@@ -55,12 +55,14 @@ def read(path: Path) -> Program:
 def parse(source: Any) -> onnx.ModelProto:
     """The model in a `Path`, or in `bytes`. External data stays where it is."""
     name = source if isinstance(source, Path) else "model"
+    model = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(source.read_bytes() if isinstance(source, Path) else source)
+        model.ParseFromString(source.read_bytes() if isinstance(source, Path) else source)
     except OSError as error:
         raise FormatError(f"{name}: can't read it: {error.strerror}") from error
     except DecodeError as error:
         raise FormatError(f"{name}: it is damaged, cut short, or not an ONNX model") from error
+    return model
 
 
 def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:

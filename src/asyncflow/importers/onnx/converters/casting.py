@@ -30,7 +30,7 @@ def converted(x: Any, dtype: DType, saturate: bool = True, round_mode: str = "up
     if dtype == _POWER_OF_TWO:
         return _as_power_of_two(x, saturate, chosen(_POWER_ROUNDINGS, round_mode, "round_mode"))
     if saturate and dtype_name(dtype).startswith("float8"):
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = np.minimum(
             np.maximum(layers.widened(x) if is_float(x.dtype) else astype(x, np.float32), -largest), largest
         )

@@ -88,7 +88,7 @@ def scan(
     state, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
     for at, axis in enumerate(scan_input_axes):
         scanned[at] = moved(scanned[at], axis, 0)
-    for at in np.flatnonzero(scan_input_directions):
+    for at in np.flatnonzero(scan_input_directions).tolist():
         scanned[at] = layers.flipped(scanned[at], 0)
     count = scanned[0].shape[0]
     scanned[1:] = [ops.ensure_shape(x, count, *[-1] * (x.ndim - 1)) for x in scanned[1:]]
@@ -98,7 +98,7 @@ def scan(
         return at + 1 < count, (at + 1, *results[: len(old)]), results[len(old) :]
 
     (_, *last), outputs = control.loop(count > 0, step, (0, *state), 1, trips=count)
-    for at in np.flatnonzero(scan_output_directions):
+    for at in np.flatnonzero(scan_output_directions).tolist():
         outputs[at] = layers.flipped(outputs[at], 0)
     for at, axis in enumerate(scan_output_axes):
         outputs[at] = moved(outputs[at], 0, axis) if axis else outputs[at]

@@ -150,7 +150,7 @@ def dynamic_lstm(x: Any, w: Any, r: Any, *inputs: Any, **attributes: Any) -> Any
 def quantised_embedding(ids: Any, segment_ids: Any, *inputs: Any, epsilon: float = 1e-12) -> Any:
     tables, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
     real = (x if x is None else _real(x, scale, zero) for x, scale, zero in zip(tables, scales, zeros))
-    return embed_layer_norm(ids, segment_ids, *real, mask, epsilon=epsilon)[:2]
+    return embed_layer_norm(*(ids, segment_ids, *real, mask), epsilon=epsilon)[:2]
 
 
 def _unpacked(packed: Any, bits: int) -> Any:

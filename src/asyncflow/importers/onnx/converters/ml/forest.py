@@ -55,7 +55,7 @@ def with_one_comparison(given: Branches, modes: Array, sets: Iterator[Array]) ->
         added.append((given.features[at], edges[middle], False, sides))
         return len(modes) + len(added) - 1
 
-    for at in np.flatnonzero(modes >= _EQUAL):
+    for at in np.flatnonzero(modes >= _EQUAL).tolist():
         members = np.unique(next(sets, []) if modes[at] == _MEMBER else thresholds[at])
         members = members[~np.isnan(members)]
         edges = np.stack([_below(members), members], axis=1).ravel()
@@ -132,7 +132,7 @@ class Forest:
             np.maximum.at(trees, self.branches.children[level].ravel(), trees[level].repeat(2))
         order = np.concatenate([np.empty(0, np.int64), *levels])
         order = order[trees[order] >= 0]
-        return order[np.argsort(trees[order], kind="stable")]
+        return np.asarray(order[np.argsort(trees[order], kind="stable")])
 
     def _over_each_tree(self, levels: list[Array], extreme: np.ufunc, neutral: int) -> Array:
         """The least or the greatest target among each tree's leaves."""
@@ -153,6 +153,6 @@ def columns_of(attributes: Mapping[str, Any], prefix: str, **dtypes: type) -> li
     """Attributes that list one thing about each node. A tensor of the same name takes precedence."""
     names = [f"{prefix}_{name}" for name in dtypes]
     given = (attributes.get(f"{name}_as_tensor", attributes.get(name, ())) for name in names)
-    columns = [np.array(column, dtype).ravel() for column, dtype in zip(given, dtypes.values())]
+    columns: list[Array] = [np.array(column, dtype).ravel() for column, dtype in zip(given, dtypes.values())]
     require(len(set(map(len, columns))) == 1, f"{', '.join(names)} differ in length")
     return columns
