@@ -91,6 +91,13 @@ def test_an_output_must_have_a_row_for_each_row(score):
         score(traced(lambda x: x[x > 1], x="int64"), stored(x=[1, 2]), batch_size=2)
 
 
+def test_an_outputs_rows_are_found_by_its_type_and_not_by_its_size(score):
+    state = traced(lambda x: np.stack([x, -x]), x="int64")
+    assert score(state, stored(x=[1, 2]), batch_size=2) == {"output": [[1, -1], [2, -2]]}
+    with pytest.raises(af.Error, match="doesn't have a row for each"):
+        score(traced(lambda x: np.stack([x.min(), x.max()]), x="int64"), "in.parquet", batch_size=2)
+
+
 def test_a_model_exported_for_one_row_is_called_for_each(score):
     one = traced(lambda x: {"total": x.sum(axis=1), "both": x[0]}, x=([1, 2], "int64"))
     assert score(one, stored(x=[[1, 2], [3, 4]])) == {"total": [3, 7], "both": [[1, 2], [3, 4]]}

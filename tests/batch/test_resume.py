@@ -9,9 +9,11 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
+import onnx
 import pyarrow.parquet as pq
 import pytest
 import trio
+from onnx import helper, numpy_helper
 
 import asyncflow as af
 from asyncflow import batch
@@ -228,3 +230,37 @@ def test_a_checkpoint_of_version_1_resumes(folder):
     reason = "column 'user' has 'four', which is not a number"
     reject = {"file": "moved/a.csv", "row": 5, "line": 6, "reason": reason, "text": "004,four"}
     assert json.loads(Path("rejects.jsonl").read_text()) == reject
+
+
+def _onnx_with_external_weights(step):
+    weights = numpy_helper.from_array(np.arange(100) * step, "weights")
+    user, found = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.INT64, ["n"]) for name in ("user", "found")
+    )
+    graph = helper.make_graph(
+        [helper.make_node("Gather", ["weights", "user"], ["found"])], "g", [user], [found], [weights]
+    )
+    Path("weights").unlink(missing_ok=True)
+    onnx.save(
+        helper.make_model(graph),
+        "model.onnx",
+        save_as_external_data=True,
+        location="weights",
+        size_threshold=0,
+    )
+
+
+def test_an_unchanged_file_resumes_though_a_release_imports_it_otherwise(command):
+    Path("in.csv").write_text("user\n1\n")
+    Path("bad.csv").write_text("user\nx\n")
+    _onnx_with_external_weights(step=2)
+    arguments = ["model.onnx", "in.csv", "bad.csv", "-o", "out.csv", "--no-jit"]
+    command(*arguments, exits=1)
+    manifest = json.loads((CHECKPOINT / "job.json").read_text())
+    (CHECKPOINT / "job.json").write_text(json.dumps({**manifest, "model": "an earlier release's"}))
+
+    _onnx_with_external_weights(step=3)
+    assert "the model has changed" in command(*arguments, exits=2).stderr
+    _onnx_with_external_weights(step=2)
+    assert batch.run("model.onnx", ["in.csv", "bad.csv"], "out.csv", rejects="rejects.csv").resumed == 1
+    assert Path("out.csv").read_text() == "found\n2\n"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from asyncflow.errors import Error
 from asyncflow.frontend.function import Function, signature_of
 from asyncflow.frontend.interface import Interface, Port
-from asyncflow.ir import STRING, Resource, TensorType
+from asyncflow.ir import STRING, Resource, Shape, Size, TensorType
 from asyncflow.ir.graph import reachable
 from asyncflow.jit.threads import usable_cores
 from asyncflow.ops.registry import graph_effects
@@ -36,6 +37,8 @@ class Calling:
 
     # The inputs whose first axis is the rows. A row holds the whole of any other input.
     batched: frozenset[str]
+    # Each output's axis of rows. None means that it all belongs to the one row of its call.
+    row_axes: Mapping[str, int | None]
     # No row's result depends on which rows it is called with.
     independent: bool
     # The function writes a variable, so a result may depend on every earlier call.
@@ -60,19 +63,9 @@ class Calling:
             )
         if reason is not None:
             log.warning("The results may depend on the batch size: %s", reason)
-        for port in interface.outputs.values():
-            if batch_size != 1 and _first_size(port) not in (None, batch_size):
-                raise Error(
-                    f"output '{port.name}' is {port.type}, so it doesn't have a row for each input row. "
-                    "With --batch-size 1, each row gets the whole of it"
-                )
-        return Calling(batched, reason is None, stateful)
-
-    def has_row_axis(self, output: Port, batch_size: int) -> bool:
-        """Otherwise the whole output belongs to the one row of its call."""
-        if not self.batched:
-            return _first_size(output) == 1
-        return _first_size(output) in (None, batch_size)
+        counts = [size for name in batched for size in _sizes(interface.inputs[name])[:1]]
+        axes = {name: _row_axis(port, counts, batch_size) for name, port in interface.outputs.items()}
+        return Calling(batched, axes, reason is None, stateful)
 
 
 @dataclass(frozen=True)
@@ -124,16 +117,36 @@ def _first_size(port: Port) -> int | None:
     return shape[0] if shape and isinstance(shape[0], int) else None
 
 
+def _sizes(port: Port) -> Shape:
+    return (port.type.shape or ()) if isinstance(port.type, TensorType) else ()
+
+
+def _row_axis(output: Port, counts: Sequence[Size], batch_size: int | None) -> int | None:
+    """The first, unless the type has the number of rows elsewhere, as a recurrent layer's state does."""
+    axes = [axis for axis, size in enumerate(_sizes(output)) if size in counts]
+    if axes:
+        return axes[0]
+    if _first_size(output) is None or _first_size(output) == batch_size == 1:
+        return 0
+    if batch_size != 1:
+        raise Error(
+            f"output '{output.name}' is {output.type}, so it doesn't have a row for each input row. "
+            "With --batch-size 1, each row gets the whole of it"
+        )
+    return None
+
+
 def _of_fixed_shapes(interface: Interface, batch_size: int | None, stateful: bool) -> Calling:
     """A model exported for N rows at a time looks just like a function of one row of N values."""
     inputs = {name: _first_size(port) for name, port in interface.inputs.items() if port.spec.shape}
     first, *others = {*inputs.values(), *map(_first_size, interface.outputs.values())}
     if others or not inputs or first in (0, 1) or batch_size == 1:
-        return Calling(frozenset(), not interface.has_effects, stateful)
+        axes = {name: 0 if _first_size(port) == 1 else None for name, port in interface.outputs.items()}
+        return Calling(frozenset(), axes, not interface.has_effects, stateful)
     if batch_size != first:
         raise Error(
             f"every input and output of '{interface.name}' has a first size of {first}. If that counts rows, "
             f"give --batch-size {first}: the results may depend on it, and a short batch is filled up with "
             "copies of its last row. If each row holds whole inputs, give --batch-size 1"
         )
-    return Calling(frozenset(inputs), False, stateful, first)
+    return Calling(frozenset(inputs), dict.fromkeys(interface.outputs, 0), False, stateful, first)

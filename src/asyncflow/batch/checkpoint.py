@@ -182,7 +182,8 @@ def _matching_token(folder: Place, identity: Mapping[str, Any]) -> str:
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    if old["model"] != new["model"]:
+    same_files = new["model_files"] is not None and old.get("model_files") == new["model_files"]
+    if old["model"] != new["model"] and not same_files:
         yield "the model has changed since the job began"
     if len(old["inputs"]) != len(new["inputs"]):
         yield f"the input has changed: it had {len(old['inputs'])} files, and now has {len(new['inputs'])}"

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeAlias
 
-from asyncflow import bytecode
 from asyncflow.batch.checkpoint import PUBLISHING, Checkpoint, Gap, Piece
 from asyncflow.batch.inputs import find_files, stamp_of, version_of
 from asyncflow.batch.job import Job, Settings
 from asyncflow.batch.locks import locked
+from asyncflow.batch.models import Chosen, choose
 from asyncflow.batch.outcomes import JobError, Scored, Summary, TooManyRejects
 from asyncflow.batch.output import Output
 from asyncflow.batch.pipeline import Pipeline
@@ -23,9 +23,6 @@ from asyncflow.batch.scoring import Scorer
 from asyncflow.batch.storage import KNOWN_SUFFIXES, Place
 from asyncflow.errors import Error, needs_extra
 from asyncflow.frontend.function import Function
-from asyncflow.frontend.interface import default_signature
-from asyncflow.frontend.module import program_of
-from asyncflow.loading import load
 
 log = logging.getLogger("asyncflow.batch")
 
@@ -35,7 +32,7 @@ DEFAULT_MAX_REJECTS = 1000
 
 
 def run(
-    model: Function | Mapping[str, Function] | Location,
+    model: Function | Mapping[str, Function] | Location | Chosen,
     inputs: Location | Iterable[Location],
     output: Location,
     *,
@@ -91,7 +88,8 @@ def run(
     files = find_files(map(Place.of, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
     targets = [Place.of(each) for each in (output, rejects) if each is not None]
     _check_targets(targets, files)
-    function = _chosen(model, signature)
+    chosen = choose(model, signature)
+    function = chosen.function
     folder = Checkpoint.folder_of(targets[0])
 
     with ExitStack() as stack:
@@ -107,7 +105,7 @@ def run(
         scorer = Scorer(job, function)
         out = Output(job, scorer.empty_table().schema, targets[0], None if rejects is None else targets[1])
         stack.callback(out.discard)
-        checkpoint = Checkpoint.open(folder, _identity(job, function), overwrite, not job.calling.stateful)
+        checkpoint = Checkpoint.open(folder, _identity(job, chosen), overwrite, not job.calling.stateful)
         spans = checkpoint.spans(0, job.rows)
         resumed = sum(span.stop - span.start for span in spans if isinstance(span, Piece))
 
@@ -149,18 +147,6 @@ def _score_here(
             out.add(checkpoint.load(span))
         else:
             Pipeline(scorer, checkpoint, deliver, out.rejected).run(span)
-
-
-def _chosen(model: Function | Mapping[str, Function] | Location, signature: str | None) -> Function:
-    if isinstance(model, Function):
-        return model
-    functions = load(model) if isinstance(model, str | os.PathLike) else model
-    if not isinstance(functions, Mapping):
-        raise Error(f"expected a model's path, a module or an @af.function, not {model!r:.80}")
-    name = default_signature(functions) if signature is None else signature
-    if name is None or name not in list(functions):
-        raise Error(f"choose a function with `signature`. The model has: {', '.join(functions) or 'none'}")
-    return functions[name]
 
 
 def _names(terms: str | Sequence[str]) -> tuple[str, ...]:
@@ -205,14 +191,14 @@ def _check_unchanged(files: Sequence[Place], versions: Sequence[Any], checkpoint
                 raise JobError(f"{file} changed while the job ran, so its results are dropped. Run it again")
 
 
-def _identity(job: Job, function: Function) -> dict[str, Any]:
+def _identity(job: Job, chosen: Chosen) -> dict[str, Any]:
     """All that the results depend on, but for what Python kernels do."""
     settings, inputs = job.settings, []
     for source in job.sources:
         with reading(source.file, Error):
             inputs.append({"name": source.file.name, **stamp_of(source.file), "rows": source.rows})
     return {
-        "model": bytecode.fingerprint(program_of({"main": function})),
+        **chosen.identity(),
         "inputs": inputs,
         "settings": {
             "column": settings.columns,

@@ -36,11 +36,6 @@ class Scorer:
         self._interface.prepare()
         self._feeder = Feeder(self._interface.inputs, job.calling.batched, job.settings.nulls_as_nan)
         self._outputs = self._interface.outputs
-        self._by_row = {
-            name
-            for name, port in self._outputs.items()
-            if job.calling.has_row_axis(port, job.pace.batch_size)
-        }
         self._failed_in_kernels: set[int] = set()
 
     def score(self, chunk: Chunk) -> Scored:
@@ -65,8 +60,7 @@ class Scorer:
     def empty_table(self) -> Any:
         columns = {name: pa.nulls(0, type) for name, type in self.job.kept_types.items()}
         for name, port in self._outputs.items():
-            shape = (port.spec.shape or ())[name in self._by_row :]
-            sizes = [size if isinstance(size, int) else 0 for size in shape]
+            sizes = [size or 0 for size in self._row_shape(port)]
             columns[name] = self._column(port, np.empty((0, *sizes), port.spec.dtype))
         return pa.table(columns)
 
@@ -165,8 +159,9 @@ class Scorer:
     def _rows_of(self, name: str, outputs: Mapping[str, Array], count: int) -> Array:
         if name not in outputs:
             raise SignatureError(f"the optional output '{name}' is absent")
-        array = outputs[name]
-        array = array if name in self._by_row and array.ndim else array[None]
+        array, axis = outputs[name], self.job.calling.row_axes[name]
+        array = array[None] if axis is None or not array.ndim else array
+        array = np.moveaxis(array, axis, 0) if axis else array
         if len(array) != count:
             raise JobError(
                 f"output '{name}' has {len(array):,} rows for a batch of {count:,}. "
@@ -198,15 +193,17 @@ class Scorer:
                 ) from None
         return table
 
+    def _row_shape(self, port: Port) -> list[int | None]:
+        """It is empty if the rank is unknown."""
+        rows = self.job.calling.row_axes[port.name]
+        sizes = (size for axis, size in enumerate(port.spec.shape or ()) if axis != rows)
+        return [size if isinstance(size, int) else None for size in sizes]
+
     def _column(self, port: Port, array: Array) -> Any:
-        declared = (
-            port.spec.shape[port.name in self._by_row :] if port.spec.shape else [None] * (array.ndim - 1)
-        )
+        fixed = [size is not None for size in self._row_shape(port) or [None] * (array.ndim - 1)]
         as_text = array.dtype == STRING and not self.job.settings.binary_strings
         try:
-            return column_of(
-                array, [isinstance(size, int) for size in declared], pa.string() if as_text else None
-            )
+            return column_of(array, fixed, pa.string() if as_text else None)
         except pa.ArrowInvalid:
             if not as_text:
                 raise

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -57,16 +58,21 @@ def command(model: Model, signature: str | None, column: tuple[str, ...], **opti
     resumes.
     """
     from asyncflow import batch
+    from asyncflow.batch.models import Chosen
 
     columns = _columns(column)
     functions = model.open()
     function = functions[chosen_signature(functions, signature)]
     file = model.source.rpartition(":")[0]
-    sources = [*model.ops, file] if file.endswith(".py") else model.ops
+    is_python = file.endswith(".py")
+    sources = [*model.ops, file] if is_python else model.ops
+    chosen = Chosen(
+        function, None if is_python else Path(model.source), (model.feeds, model.fetches, model.tags)
+    )
     setup = partial(_import_on_worker, sources, os.getcwd())
     try:
         with _logging_to_stderr():
-            summary = batch.run(function, columns=columns, worker_setup=setup, **options)
+            summary = batch.run(chosen, columns=columns, worker_setup=setup, **options)
     except batch.JobError as error:
         raise Failure(str(error)) from None
     resumed = f" ({summary.resumed:,} by an earlier run)" if summary.resumed else ""
