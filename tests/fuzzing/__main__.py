@@ -15,6 +15,7 @@ from pathlib import Path
 MEMORY_MB = 2500
 HANG_SECONDS = 60
 HOME = Path("build/fuzz")
+REQUESTS = "requests"
 
 
 def single_op_models(suffix):
@@ -44,10 +45,23 @@ def more_seeds(name, folder):
                 yield saved.read_bytes()
 
 
-def write_seeds(name, folder):
+def target(name, folder):
+    """A function of bytes, and one that gives valid inputs for it."""
+    if name == REQUESTS:
+        from tests.serving.fuzz_targets import TARGETS
+
+        kinds = list(TARGETS)
+        seeds = [bytes([at]) + seed for at, kind in enumerate(kinds) for seed in TARGETS[kind]]
+        return lambda data: kinds[sum(data[:1]) % len(kinds)](data[1:]), lambda: seeds
     from tests.fuzzing.readers import READERS
 
-    for at, seed in enumerate([*READERS[name].seeds(), *more_seeds(name, folder)]):
+    reader = READERS[name]
+    return lambda data: reader.exercise(data, folder), lambda: [*reader.seeds(), *more_seeds(name, folder)]
+
+
+def write_seeds(name, folder):
+    _, seeds = target(name, folder)
+    for at, seed in enumerate(seeds()):
         if len(seed) < 50_000:
             (HOME / name / "inputs" / f"seed-{at}").write_bytes(seed)
 
@@ -59,13 +73,12 @@ def fuzz(name, seconds, folder):
     untraced = [f"asyncflow.{package}" for package in ("backends", "frontend", "jit", "passes", "runtime")]
     hook = atheris.instrument_imports(include=["asyncflow"], exclude=untraced)
     hook.__enter__()  # For good, since importers are loaded on first use.
-    from tests.fuzzing.readers import READERS
-
+    run, _ = target(name, folder)
     found = HOME / name / "found"
 
     def exercise(data):
         try:
-            READERS[name].exercise(data, folder)
+            run(data)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             label = f"{type(error).__name__}-{Path(place.filename).stem}-{place.lineno}"
@@ -83,7 +96,7 @@ def main(seconds, names):
     from tests.fuzzing.readers import READERS
 
     failed = False
-    for name in names or READERS:
+    for name in names or [*READERS, REQUESTS]:
         for part in ("inputs", "found"):
             (HOME / name / part).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder, open(HOME / name / "log", "w") as log:
