@@ -8,7 +8,6 @@ feature is a list of bytes (field 1), floats (2) or integers (3).
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -28,6 +27,8 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND, _THIRD = (number << 3 | _DELIMITED for number in (1, 2, 3))
 _DTYPES: dict[int, DType] = {_FIRST: STRING, _SECOND: np.dtype(np.float32), _THIRD: INT64}
 _TAGS = {dtype: tag for tag, dtype in _DTYPES.items()}
+_MALFORMED = (IndexError, struct.error)
+_NOT_AN_EXAMPLE = "a record is not a serialised tf.train.Example"
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -67,8 +68,24 @@ def _entries(record: bytes, field: int) -> dict[bytes, bytes]:
     """A map of the record, with its values still serialised. Of equal keys, the last wins."""
     found = {}
     for tag, entries in _fields(record):
-        if tag == field:
-            for _, entry in _fields(entries):
+        if tag != field:
+            continue
+        at, end = 0, len(entries)
+        # Nearly every entry is short, and is its key and then its value.
+        while at + 4 < end and entries[at] == entries[at + 2] == _FIRST:
+            size, value = entries[at + 1], at + 6 + entries[at + 3]
+            stop = at + 2 + size
+            if (
+                size > 0x7F
+                or not value <= stop <= end
+                or entries[value - 2] != _SECOND
+                or entries[value - 1] != stop - value
+            ):
+                break
+            found[entries[at + 4 : value - 2]] = entries[value:stop]
+            at = stop
+        if at < end:
+            for _, entry in _fields(entries[at:]):
                 parts = dict(_fields(entry))
                 found[parts.get(_FIRST, b"")] = parts.get(_SECOND, b"")
     return found
@@ -78,7 +95,13 @@ def _values(feature: bytes | None, key: bytes, wanted: int) -> Sequence[Any] | N
     """A feature's list, or None if it has none."""
     if not feature:
         return None
-    *_, (kind, listed) = _fields(feature)
+    size = len(feature)
+    if 4 <= size < 0x80 and feature[0] == wanted and feature[1] == size - 2:
+        if feature[2] == _FIRST and feature[3] == size - 4:  # One string, or packed numbers.
+            return (feature[4:],) if wanted == _FIRST else _numbers(feature[4:], wanted)
+        kind, listed = wanted, feature[2:]
+    else:
+        *_, (kind, listed) = _fields(feature)
     if kind != wanted:
         given = dtype_name(_DTYPES[kind]) if kind in _DTYPES else "unknown"
         raise ValueError(
@@ -88,25 +111,28 @@ def _values(feature: bytes | None, key: bytes, wanted: int) -> Sequence[Any] | N
     if kind == _FIRST:
         return pieces
     # Numbers may come packed or one by one: joined, the two are the same.
-    packed = b"".join(pieces)
+    return _numbers(b"".join(pieces), kind)
+
+
+def _numbers(packed: bytes, kind: int) -> Sequence[Any]:
     if kind == _SECOND:
         return struct.unpack(f"<{len(packed) // 4}f", packed)
-    return packed if packed.isascii() else list(_integers(packed))
-
-
-def _integers(packed: bytes) -> Iterator[int]:
-    at = 0
-    while at < len(packed):
-        number, at = _varint(packed, at)
-        yield (number + 2**63) % 2**64 - 2**63
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (IndexError, struct.error):
-        raise ValueError("a record is not a serialised tf.train.Example") from None
+    if packed.isascii():
+        return packed
+    numbers, number, shift = [], 0, 0
+    for byte in packed:
+        if byte < 0x80:
+            number |= byte << shift
+            numbers.append(number if shift < 63 else (number + 2**63) % 2**64 - 2**63)
+            number = shift = 0
+        elif shift < 63:
+            number |= (byte - 0x80) << shift
+            shift += 7
+        else:
+            raise IndexError
+    if shift:
+        raise IndexError
+    return numbers
 
 
 def _check_features(records: Value, keys: tuple[bytes, ...], dtypes: tuple[DType, ...]) -> None:
@@ -154,7 +180,8 @@ def _dense(rows: list[Sequence[Any] | None], key: bytes, shape: tuple[int, ...],
     filled = []
     for row in rows:
         if row is None:
-            require(default.size, f"the feature {key!r} is required, and a record lacks it")
+            if not default.size:
+                raise ValueError(f"the feature {key!r} is required, and a record lacks it")
             row = default.ravel().tolist()
         if len(row) != size:
             raise ValueError(f"the feature {key!r} has {len(row)} values, and the model expects {size}")
@@ -175,12 +202,14 @@ def _parse(
     shapes: tuple[FeatureShape, ...],
 ) -> list[Array]:
     results, spare = [], iter(defaults)
-    with _reading():
+    try:
         features = [_entries(record, _FIRST) for record in records.tolist()]
         for key, dtype, shape in zip(keys, dtypes, shapes):
             tag = _TAGS[dtype]
             rows = [_values(found.get(key), key, tag) for found in features]
             results += _lists(rows, dtype) if shape is None else [_dense(rows, key, shape, next(spare))]
+    except _MALFORMED:
+        raise ValueError(_NOT_AN_EXAMPLE) from None
     return results
 
 
@@ -204,7 +233,7 @@ def _sequences_types(
 
 def _sequences(records: Array, *, keys: tuple[bytes, ...], dtypes: tuple[DType, ...]) -> list[Array]:
     results = []
-    with _reading():
+    try:
         lists = [_entries(record, _SECOND) for record in records.tolist()]
         for key, dtype in zip(keys, dtypes):
             steps = [[feature for _, feature in _fields(found.get(key, b""))] for found in lists]
@@ -214,6 +243,8 @@ def _sequences(records: Array, *, keys: tuple[bytes, ...], dtypes: tuple[DType, 
             results.append(
                 np.array([len(row) if key in found else -1 for row, found in zip(steps, lists)], np.int64)
             )
+    except _MALFORMED:
+        raise ValueError(_NOT_AN_EXAMPLE) from None
     return results
 
 

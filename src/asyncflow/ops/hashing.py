@@ -36,7 +36,10 @@ def _shift_mixed(word: int) -> int:
 
 
 def _mixed(u: int, v: int, multiplier: int) -> int:
-    return _shift_mixed((v ^ _shift_mixed((u ^ v) * multiplier)) * multiplier) * multiplier & _MASK
+    # Every short string comes this way, so it makes no calls.
+    a = (u ^ v) * multiplier & _MASK
+    b = (v ^ a ^ a >> 47) * multiplier & _MASK
+    return (b ^ b >> 47) * multiplier & _MASK
 
 
 def farmhash(data: bytes) -> int:
@@ -49,8 +52,8 @@ def farmhash(data: bytes) -> int:
         low, high = data[0] + (data[size >> 1] << 8), size + (data[-1] << 2)
         return _shift_mixed(low * _K2 ^ high * _K0) * _K2 & _MASK
     if size < 8:
-        first, last = int.from_bytes(data[:4], "little"), int.from_bytes(data[-4:], "little")
-        return _mixed(size + (first << 3), last, multiplier)
+        whole = int.from_bytes(data, "little")
+        return _mixed(size + ((whole & 0xFFFFFFFF) << 3), whole >> 8 * size - 32, multiplier)
     if size <= 16:
         a, b = int.from_bytes(data[:8], "little") + _K2, int.from_bytes(data[-8:], "little")
         return _mixed(_rotated(b, 37) * multiplier + a, (_rotated(a, 25) + b) * multiplier, multiplier)
@@ -146,7 +149,8 @@ def _hash_type(x: Value, *, method: Method, key: tuple[int, ...]) -> TensorType:
 
 
 def _hash(x: Array, *, method: Method, key: tuple[int, ...]) -> Array:
-    function = partial(_METHODS[method][0], *(word & _MASK for word in key))
+    function = _METHODS[method][0]
+    function = partial(function, *(word & _MASK for word in key)) if key else function
     return array_like(x, map(function, items_of(x)), UINT64)
 
 

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgpack
 import numpy as np
 
 from asyncflow.ir import INT64, STRING, Array, DType, TensorType, Value, tensor
+from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.stored import tensor_bytes, tensor_from_bytes
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import require, require_integers
+from asyncflow.ops.rules import require, require_integers, size_of
 from asyncflow.ops.text import items_of, require_strings, rows_of
+
+Bagging = Literal["sum", "mean", "root"]
 
 
 def _indices_type(lengths: Value) -> TensorType:
@@ -52,6 +55,35 @@ def _distinct(x: Array) -> tuple[Array, Array]:
 
 # Where each distinct row first appears, in order; and which of those each row equals. NaN equals nothing.
 distinct_rows = define("distinct_rows", _distinct_types, _distinct, multiple=True)
+
+
+def _bags_type(table: Value, ids: Value, indices: Value, count: Value, *, combine: Bagging) -> TensorType:
+    require_integers(ids, indices, count)
+    require(is_float(table.dtype), f"an embedding must hold floats, not {table.type}")
+    require(
+        (table.ndim, ids.ndim, indices.ndim) == (2, 1, 2), "expected a matrix, and a sparse tensor of ids"
+    )
+    return tensor([size_of(count), table.shape[1]], table.dtype)
+
+
+def _bags(table: Array, ids: Array, indices: Array, count: Array, *, combine: Bagging) -> Array:
+    rows, height, width = indices[:, 0], int(count), table.shape[1]
+    require(len(rows) == len(ids), "each id needs an index")
+    if len(ids) and ids[ids.argmin()] < 0:
+        rows, ids = rows[ids >= 0], ids[ids >= 0]
+    require(not len(rows) or rows[rows.argmax()] < height, "a row is out of range")
+    # Several times quicker than `np.add.at` on rows.
+    places = rows if width == 1 else np.add.outer(rows * width, np.arange(width)).ravel()
+    sums = np.bincount(places, table.take(ids, 0).ravel(), height * width).reshape(height, width)
+    if combine != "sum":
+        sizes = np.maximum(np.bincount(rows, minlength=height), 1)[:, None]
+        sums = sums / (sizes if combine == "mean" else np.sqrt(sizes))
+    return sums.astype(table.dtype)
+
+
+# For each of `count` rows of a sparse tensor of ids, the rows of the table that they name, added up; then
+# divided by their number, or its root. Negative ids are left out, and a row with none is zeros.
+row_bags = define("row_bags", _bags_type, _bags)
 
 
 def _pack_type(values: Value, *splits: Value, by_row: bool) -> TensorType:

@@ -76,3 +76,8 @@ except KeyError:
 """
     command = [sys.executable, "-c", script, CORPUS["keras3_mlp"].model]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "free\n"
+
+
+def test_a_sparse_lookup_in_a_variable_becomes_one_op(tmp_path):
+    af.save(tmp_path / "model.aft", CORPUS["wide_and_deep"].load(jit=False))
+    assert (tmp_path / "model.aft").read_text().count("row_bags") == 2

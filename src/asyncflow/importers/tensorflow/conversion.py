@@ -13,6 +13,7 @@ from asyncflow.frontend.tracer import Tracer, as_operand
 from asyncflow.frontend.tracing import Tracing, current_tracing, located
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
+from asyncflow.importers.tensorflow.embedding_bags import with_embedding_bags
 from asyncflow.importers.tensorflow.model import Edge, Function, Node, Tensor
 from asyncflow.importers.tensorflow.operands import UNKNOWN_RANK
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
@@ -128,7 +129,7 @@ class Conversion:
                     nodes = with_while_nodes(function, nodes)
                 if any(node.op in MERGES for node in nodes.values()):
                     nodes = with_if_nodes(function, nodes)
-                self._schedules[function] = in_order(nodes, fed)
+                self._schedules[function] = in_order(with_embedding_bags(function, nodes), fed)
         return self._schedules[function]
 
     def convert(self, node: Node, inputs: Sequence[Tensor]) -> Outputs:

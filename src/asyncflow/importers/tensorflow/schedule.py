@@ -7,6 +7,8 @@ from asyncflow.importers.tensorflow.model import Edge, Function, Node
 
 # An op of our own that hands on its inputs untouched. Rewritten nodes become this, and so keep their names.
 FORWARD = "<forward>"
+# Another, which stands for a whole lookup of sparse ids in an embedding.
+BAGS = "<embedding bags>"
 MAX_PASSING_DEPTH = 8
 
 

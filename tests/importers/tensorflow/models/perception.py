@@ -1,7 +1,6 @@
 """Models of images, video and sound. Each saves itself in a folder, and returns some calls' arguments."""
 
 import keras
-import numpy as np
 import tensorflow as tf
 import tf_keras
 from tf_keras.src.layers.rnn import legacy_cells as cells

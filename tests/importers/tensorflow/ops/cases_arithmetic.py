@@ -27,11 +27,52 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 1e-6, 30, -30, 100, -100, 
 
 
 def unary(n):
-    for (
-        name
-    ) in """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Inv IsFinite IsInf IsNan Log
-        Log1p Neg Reciprocal Rint Round Rsqrt Sign Sin Sinh Sqrt Square Tan Tanh Erf Erfc Lgamma Sigmoid Softplus
-        Softsign Relu Relu6 Elu Selu LeakyRelu ZerosLike OnesLike""".split():
+    for name in [
+        "Abs",
+        "Acos",
+        "Acosh",
+        "Asin",
+        "Asinh",
+        "Atan",
+        "Atanh",
+        "Ceil",
+        "Cos",
+        "Cosh",
+        "Exp",
+        "Expm1",
+        "Floor",
+        "Inv",
+        "IsFinite",
+        "IsInf",
+        "IsNan",
+        "Log",
+        "Log1p",
+        "Neg",
+        "Reciprocal",
+        "Rint",
+        "Round",
+        "Rsqrt",
+        "Sign",
+        "Sin",
+        "Sinh",
+        "Sqrt",
+        "Square",
+        "Tan",
+        "Tanh",
+        "Erf",
+        "Erfc",
+        "Lgamma",
+        "Sigmoid",
+        "Softplus",
+        "Softsign",
+        "Relu",
+        "Relu6",
+        "Elu",
+        "Selu",
+        "LeakyRelu",
+        "ZerosLike",
+        "OnesLike",
+    ]:
         yield op(name, f32(EDGES))
         for dtype in FLOATS[1:]:
             if dtype == "float64" or name not in ("Rint", "Lgamma"):
@@ -51,13 +92,27 @@ def unary(n):
 
 
 def complex_numbers(n):
-    for (
-        name
-    ) in "Conj Real Imag Angle ComplexAbs Exp Log Sqrt Rsqrt Neg Sign Square Tanh Sigmoid Reciprocal".split():
+    for name in [
+        "Conj",
+        "Real",
+        "Imag",
+        "Angle",
+        "ComplexAbs",
+        "Exp",
+        "Log",
+        "Sqrt",
+        "Rsqrt",
+        "Neg",
+        "Sign",
+        "Square",
+        "Tanh",
+        "Sigmoid",
+        "Reciprocal",
+    ]:
         yield op(name, n(2, 3, dtype="complex64"))
     for name in ("Real", "Imag", "Angle", "ComplexAbs"):
         yield op(name, n(3, dtype="complex128"), Tout=tf.float64)
-    for name in "AddV2 Mul RealDiv SquaredDifference DivNoNan Pow Equal".split():
+    for name in ["AddV2", "Mul", "RealDiv", "SquaredDifference", "DivNoNan", "Pow", "Equal"]:
         yield op(name, n(2, 3, dtype="complex64"), n(3, dtype="complex64"))
     yield op("Complex", n(2, 3), n(3))
     yield op("Complex", f64([1, np.inf]), f64([np.inf, 2]), Tout=tf.complex128)
@@ -65,11 +120,40 @@ def complex_numbers(n):
 
 def binary(n):
     edges = f32([0, 0.1, 1, -1, 2.5, -7, np.inf, np.nan])
-    both = """Add AddV2 Sub Mul Div FloorDiv FloorMod TruncateDiv Maximum Minimum SquaredDifference Less LessEqual
-        Greater GreaterEqual Equal NotEqual""".split()
+    both = [
+        "Add",
+        "AddV2",
+        "Sub",
+        "Mul",
+        "Div",
+        "FloorDiv",
+        "FloorMod",
+        "TruncateDiv",
+        "Maximum",
+        "Minimum",
+        "SquaredDifference",
+        "Less",
+        "LessEqual",
+        "Greater",
+        "GreaterEqual",
+        "Equal",
+        "NotEqual",
+    ]
     for name in [
         *both,
-        *"RealDiv Pow Atan2 Mod TruncateMod NextAfter DivNoNan MulNoNan Xdivy Xlogy Xlog1py".split(),
+        *[
+            "RealDiv",
+            "Pow",
+            "Atan2",
+            "Mod",
+            "TruncateMod",
+            "NextAfter",
+            "DivNoNan",
+            "MulNoNan",
+            "Xdivy",
+            "Xlogy",
+            "Xlog1py",
+        ],
     ]:
         yield op(name, np.repeat(edges, 8).reshape(8, 8), edges[None])
         yield op(name, n(2, 1, dtype="float64"), n(3, dtype="float64"))
@@ -319,9 +403,21 @@ def tails(n):
 
 
 def gradients(n):
-    for (
-        name
-    ) in "Relu Relu6 LeakyRelu Elu Selu Softplus Softsign Sigmoid Tanh Sqrt Rsqrt Reciprocal Inv".split():
+    for name in [
+        "Relu",
+        "Relu6",
+        "LeakyRelu",
+        "Elu",
+        "Selu",
+        "Softplus",
+        "Softsign",
+        "Sigmoid",
+        "Tanh",
+        "Sqrt",
+        "Rsqrt",
+        "Reciprocal",
+        "Inv",
+    ]:
         yield op(f"{name}Grad", 4 * n(3, 4), 4 * n(3, 4))
         yield op(f"{name}Grad", n(3, dtype="float16"), n(3, dtype="float16"))
     for name in ("Sigmoid", "Tanh", "Sqrt", "Rsqrt", "Reciprocal"):

@@ -16,7 +16,6 @@ from tests.importers.tensorflow.ops.building import (
     i64,
     op,
     raw,
-    texts,
 )
 
 

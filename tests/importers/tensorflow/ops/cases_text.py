@@ -1,5 +1,6 @@
 """Strings, hashing, parsing, and sparse and ragged tensors."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -155,6 +156,9 @@ def _example(**lists):
 def examples(n):
     io, full = tf.io, _example(a=[1.5, 2.5], b=[-1, 2**40, 3], c=[b"x", b"\xff"], d=[7])
     records = texts([full, _example(a=[0.0, 1.0], c=[], other=[1]), _example(a=[3.0, 4.0]) + _example(b=[5])])
+    records = np.append(
+        records, texts([_example(a=[1.0, 2.0], b=list(range(-9, 200, 7)), c=[b"long" * 40, b""])])
+    )
     features = {
         "a": io.FixedLenFeature([2, 1], tf.float32),
         "b": io.FixedLenSequenceFeature([], tf.int64, allow_missing=True, default_value=9),
@@ -323,3 +327,36 @@ def sets(n):
                 "EditDistance", *right[:2], i64([3, 2, 4]), places[:3], labels, left[2], normalize=normalise
             ).never_empty()
     yield op("DenseToDenseSetOperation", i32([[1], [2]]), i32([[1]]), set_operation="union").failing()
+
+
+def embeddings(n):
+    places, ids, table = i64([[0, 0], [0, 1], [0, 2], [2, 1], [3, 0]]), i64([4, -1, 4, -2, 1]), n(6, 3)
+
+    def lookup(places, ids, shape, table, weights=None, rank=2, **options):
+        given = tf.SparseTensor(tf.ensure_shape(places, [None, rank]), ids, tf.ensure_shape(shape, [rank]))
+        weights = None if weights is None else given.with_values(weights)
+        return tf.nn.safe_embedding_lookup_sparse(table, given, weights, **options)
+
+    for combiner in ("sum", "mean", "sqrtn"):
+        yield graph("plain", partial(lookup, combiner=combiner), places, ids, i64([5, 3]), table)
+        yield graph(
+            "weighted",
+            partial(lookup, combiner=combiner),
+            places,
+            ids,
+            i64([5, 3]),
+            table,
+            n.between(0, 1, 5),
+        )
+    yield graph(
+        "plain",
+        partial(lookup, rank=3),
+        np.insert(places, 1, [0, 0, 1, 1, 0], 1),
+        ids,
+        i64([4, 2, 3]),
+        table[:, :1],
+    )
+    yield graph("plain", lookup, places, ids + 2, i64([5, 3]), table).failing()
+    yield graph("plain", lookup, places, ids, i64([3, 3]), table).failing()
+    for options in ({"default_id": 2}, {"max_norm": 0.5}):
+        yield graph("other", partial(lookup, **options), places, ids, i64([5, 3]), table)

@@ -5,12 +5,14 @@ import inspect
 import numpy as np
 import pytest
 
+import asyncflow as af
 from asyncflow.importers.tensorflow.decoding import Library
 from asyncflow.importers.tensorflow.messages import messages
-from asyncflow.importers.tensorflow.program import reached_ops
 from asyncflow.importers.tensorflow.model import Edge, Function
+from asyncflow.importers.tensorflow.program import reached_ops
 from asyncflow.importers.tensorflow.registry import all_converters
-from asyncflow.importers.tensorflow.schedule import FORWARD
+from asyncflow.importers.tensorflow.schedule import BAGS, FORWARD
+from tests.importers.tensorflow import op_table
 from tests.importers.tensorflow.ops.recording import recorded
 
 GRAPHS = recorded()
@@ -29,7 +31,14 @@ def ops_of(graph):
 
 def test_every_converter_has_a_case():
     reached = set().union(*map(ops_of, GRAPHS.values()))
-    assert all_converters().keys() - reached - {FORWARD} == IN_SAVED_MODELS
+    assert all_converters().keys() - reached - {BAGS, FORWARD} == IN_SAVED_MODELS
+
+
+@pytest.mark.parametrize("name", [name for name in GRAPHS if name.startswith("embeddings-")])
+def test_only_a_plain_sparse_lookup_becomes_one_op(name, folder):
+    (folder / "model.pb").write_bytes(GRAPHS[name].in_form("any sizes", GRAPHS[name].calls[0].inputs))
+    af.save(folder / "model.aft", af.load(folder / "model.pb", jit=False))
+    assert ("row_bags" in (folder / "model.aft").read_text()) == ("plain" in name)
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -85,3 +94,7 @@ def test_the_converters_defaults_are_tensorflows():
                 want = Library(messages.FunctionDefLibrary()).nodes([node])["node"].attributes[attribute.name]
                 got = parameters[attribute.name].default
                 assert (np.float32(got) if isinstance(want, float) else got) == want, (op, attribute.name)
+
+
+def test_the_tables_in_the_docs_are_current():
+    assert op_table.PAGE.read_text("utf-8") == op_table.current_page(), op_table.__doc__

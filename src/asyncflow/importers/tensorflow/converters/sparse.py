@@ -19,6 +19,7 @@ from asyncflow.importers.tensorflow.operands import (
     constant_int,
     constant_ints,
     filled,
+    integer,
     integers,
     is_nonnegative,
     is_ranked,
@@ -33,8 +34,9 @@ from asyncflow.importers.tensorflow.operands import (
     with_shape,
 )
 from asyncflow.importers.tensorflow.registry import converts
+from asyncflow.importers.tensorflow.schedule import BAGS
 from asyncflow.ir import INT64
-from asyncflow.ops.ragged import distinct_rows, ragged_indices
+from asyncflow.ops.ragged import distinct_rows, ragged_indices, row_bags
 from asyncflow.ops.rules import axes_of, axis_of
 
 
@@ -307,3 +309,9 @@ def softmax(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
     firsts, rows = distinct_rows(sliced(indices, 1, 0, -1))
     powers = np.exp(values - ops.take(reduced(values, rows, firsts.shape[0], "maximum"), rows, axis=0))
     return powers / ops.take(reduced(powers, rows, firsts.shape[0], "add"), rows, axis=0)
+
+
+@converts(BAGS)
+def embedding_bags(table: Tensor, ids: Tensor, indices: Tensor, shape: Tensor, *, combine: str) -> Tensor:
+    count = integer(ops.take(shape, 0, axis=0))
+    return row_bags(with_rank(table, 2), with_rank(ids, 1), with_rank(indices, 2), count, combine=combine)
