@@ -40,6 +40,15 @@ def test_static_numbers_strings_and_lists_are_not_mistaken_for_the_last_ones():
     ]
 
 
+def test_an_array_of_bytes_is_not_mistaken_for_one_of_other_objects():
+    same = af.function(lambda text: text).trace(af.Spec([1], "string"))
+    for item in (b"a", b"a", "a"):
+        given = np.array([item], object)
+        assert same(given).tolist() == [b"a"] and not np.shares_memory(same(given), given)
+    with pytest.raises(af.SignatureError, match="only str and bytes"):
+        same(np.array([1], object))
+
+
 def test_a_number_is_still_checked_against_its_range(tmp_path):
     for dtype, too_large in (("int8", 300), ("int64", 2**63), ("int64", 2**70)):
         af.save(tmp_path / "f.afb", {"f": af.function(lambda n: n + n).trace(af.Spec([], dtype))})

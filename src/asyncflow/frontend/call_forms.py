@@ -35,7 +35,10 @@ def _describe(values: Iterable[Any], form: list[Any], leaves: list[Array]) -> bo
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
-            form += kind, value.shape, value.dtype
+            dtype = value.dtype
+            if dtype.kind == "O" and not {bytes}.issuperset(map(type, value.flat)):
+                return False
+            form += kind, value.shape, dtype
             leaves.append(value)
         elif kind in _NUMBERS:
             leaves.append(np.asarray(value))
@@ -92,5 +95,6 @@ def _marked(value: Any, positions: dict[object, int]) -> Any:
 
 
 def _is_unchanged(leaf: Array, argument: Any) -> bool:
-    is_number = leaf.ndim == 0 and leaf.dtype.kind in "biuf" and type(argument) is np.ndarray
-    return argument is leaf or (is_number and argument.dtype == leaf.dtype)
+    """Fitting makes a new array of a number, and of bytes objects, with the same contents."""
+    is_remade = leaf.dtype.kind == "O" or (leaf.ndim == 0 and leaf.dtype.kind in "biuf")
+    return argument is leaf or (is_remade and type(argument) is np.ndarray and argument.dtype == leaf.dtype)
