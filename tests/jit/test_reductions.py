@@ -65,7 +65,7 @@ def test_an_empty_sum_is_zero_and_an_empty_maximum_is_declined():
 
 
 @pytest.mark.parametrize("shape", [(5_000_000,), (2000, 2500)])
-def test_a_long_sum_stays_accurate(shape):
+def test_a_long_sum_stays_accurate(target, shape):
     x = np.full(shape, 0.1, np.float32)
     np.testing.assert_allclose(Native(lambda x: x.sum(), spec_of(x))(x)[0], 500_000, rtol=2e-6)
 

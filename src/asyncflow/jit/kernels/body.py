@@ -14,8 +14,8 @@ from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
 from asyncflow.jit.native.emit import Function, Variable
 from asyncflow.jit.native.values import FLOAT64, UINT64, Pointer, Val
 
-# A longer sum is added up in blocks of this many elements, which bounds its rounding error.
-SUM_BLOCK = 2048
+# A longer sum is added up in blocks of this many vectors, which bounds its rounding error.
+SUM_BLOCK = 128
 MAX_UNROLLED_WINDOW = 9
 # A row in scratch space has room for this many more elements, so that its last vector needs no mask.
 ROW_SLACK = 64
@@ -179,12 +179,13 @@ class Body:
 
     def _blocks(self, begin: Val, end: Val, sums: list[Variable]) -> Iterator[tuple[Val, Val]]:
         """Yields once: the bounds of the loop over whole vectors, inside a loop over blocks if need be."""
-        if not sums or (isinstance(self.columns, int) and self.columns <= SUM_BLOCK):
+        length = SUM_BLOCK * self.lanes
+        if not sums or (isinstance(self.columns, int) and self.columns <= length):
             yield begin, end
             return
         wide = [self.f.variable(self.f.literal(0, FLOAT64, self.lanes)) for _ in sums]
-        with self.f.loop(begin, end, SUM_BLOCK) as start:
-            yield start, (start + SUM_BLOCK).at_most(end)
+        with self.f.loop(begin, end, length) as start:
+            yield start, (start + length).at_most(end)
             for total, block in zip(wide, sums):
                 total.value += block.value.to(FLOAT64)
                 block.value = 0
