@@ -195,3 +195,30 @@ def test_a_glob_doesnt_take_a_title_for_the_header(score):
 def test_a_stray_quote_costs_one_row(score):
     saved("in.csv", CSV.replace("José", '"José').replace('"Smith, Anna"', "Smith"))
     assert score(echo, "in.csv", keep="id", rejects="rejects.csv")["id"] == ["012", "103"]
+
+
+@pytest.mark.parametrize(
+    ("line", "id", "user"),
+    [
+        ('{"id": "007", "user": "2"}', "007", 2),
+        ('{"id": 1.5, "user": 2.0}', 1.5, 2),
+        (f'{{"id": {2**53 + 1}, "user": {2**53 + 1}}}', 2**53 + 1, 2**53 + 1),
+        ('{"ID": true, "user": true}', True, 1),
+        ('{"user": 2, "other": 1, "other": 2}', None, 2),
+        ('{"id": 1, "user": 2} {"id": 1, "user": 2}', 0.5, 1),
+        ('{"id": 1, "user": 2, "user": 3}', 0.5, 1),
+    ],
+)
+def test_a_late_row_of_other_kinds_is_read_exactly_or_rejected(score, line, id, user):
+    saved("in.jsonl", '{"id": 0.5, "user": 1.0}\n' * 1100 + line)
+    scored = score(traced(lambda user: user, user="int64"), "in.jsonl", keep="id", rejects="rejects.csv")
+    assert (scored["id"][-1], scored["output"][-1]) == (id, user)
+    assert type(scored["id"][-1]) is type(id)
+
+
+@pytest.mark.parametrize("other", ['"1"', "true", "1.5", "[1]"])
+def test_a_late_kept_value_is_not_taken_for_the_usual_kind(score, other):
+    for usual in ("1", '"a"', "false"):
+        saved("in.jsonl", f'{{"id": {usual}, "user": 1}}\n' * 1100 + f'{{"id": {other}, "user": 1}}')
+        last = score(traced(lambda user: user, user="int64"), "in.jsonl", keep="id")["id"][-1]
+        assert json.dumps(last) == other

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from asyncflow.batch.columns import Converter
+from asyncflow.batch.columns import Converter, is_list
 from asyncflow.batch.numerals import AmbiguousNumber
 from asyncflow.batch.outcomes import BadValue
 from asyncflow.batch.readers.delimited import DelimitedSource
-from asyncflow.batch.readers.source import Rows, Source
+from asyncflow.batch.readers.source import Column, Rows, Source
 from asyncflow.errors import Error
 from asyncflow.frontend.interface import Port
 from asyncflow.ir import STRING, Array
@@ -40,11 +41,12 @@ class Group:
         return Group(self.positions[index], {name: array[index] for name, array in self.arrays.items()})
 
     @staticmethod
-    def joined(groups: Sequence[Group]) -> Group:
-        if len(groups) == 1:
-            return groups[0]
-        arrays = {name: np.concatenate([group.arrays[name] for group in groups]) for name in groups[0].arrays}
-        return Group(np.concatenate([group.positions for group in groups]), arrays)
+    def by_shape(groups: Iterable[Group]) -> list[Group]:
+        """Those whose rows have the same shapes, joined."""
+        alike: dict[Any, list[Group]] = {}
+        for group in groups:
+            alike.setdefault(tuple(array.shape[1:] for array in group.arrays.values()), []).append(group)
+        return [each[0] if len(each) == 1 else _joined(each) for each in alike.values()]
 
 
 class Feeder:
@@ -56,33 +58,28 @@ class Feeder:
 
         The rows that are left out are added to `rows.problems`.
         """
-        alike: dict[Any, list[Group]] = {}
-        for before, stop in itertools.pairwise([-1, *sorted(rows.problems), rows.count]):
-            for run in self._runs(source, rows, before + 1, stop):
-                shapes = tuple(array.shape[1:] for array in run.arrays.values())
-                alike.setdefault(shapes, []).append(run)
-        return [group for runs in alike.values() for group in self._agreeing(Group.joined(runs))]
+        positions = np.delete(np.arange(rows.count), list(rows.problems))
+        runs = self._runs(source, rows, positions, by_length=True) if len(positions) else ()
+        return [group for alike in Group.by_shape(runs) for group in self._agreeing(alike)]
 
-    def _runs(self, source: Source, rows: Rows, start: int, stop: int) -> Iterator[Group]:
-        """Conversion is quick for many rows at once but fails for all of them, so a failure is halved."""
-        if start == stop:
-            return
+    def _runs(self, source: Source, rows: Rows, positions: Array, by_length: bool = False) -> Iterator[Group]:
+        """Conversion is quick for many rows at once but fails for all of them, so a failure is split up."""
         try:
-            arrays = {
-                name: self._array(source, rows, name, slice(start, stop)) for name in source.selection.feeds
-            }
+            arrays = {name: self._array(source, rows, name, positions) for name in source.selection.feeds}
         except (BadValue, AmbiguousNumber) as error:
-            if stop - start > 1:
-                yield from self._runs(source, rows, start, (start + stop) // 2)
-                yield from self._runs(source, rows, (start + stop) // 2, stop)
+            if len(positions) > 1:
+                for part in (
+                    _by_length(source, rows, positions) if by_length else np.array_split(positions, 2)
+                ):
+                    yield from self._runs(source, rows, part)
             elif isinstance(error, AmbiguousNumber):
-                raise AmbiguousRow(start, str(error)) from None
+                raise AmbiguousRow(int(positions[0]), str(error)) from None
             else:
-                rows.problems[start] = str(error)
+                rows.problems[int(positions[0])] = str(error)
         else:
-            yield Group(np.arange(start, stop), arrays)
+            yield Group(positions, arrays)
 
-    def _array(self, source: Source, rows: Rows, name: str, span: slice) -> Array:
+    def _array(self, source: Source, rows: Rows, name: str, positions: Array) -> Array:
         port, columns = self._inputs[name], source.selection.feeds[name]
         shape = port.spec.shape and port.spec.shape[name in self._batched :]
         # A cell of text that feeds one string is that string, whatever it begins with.
@@ -92,7 +89,7 @@ class Feeder:
         parts = []
         for column in columns:
             try:
-                parts.append(converter.array(rows.columns[column][span]))
+                parts.append(converter.array(_taken(rows.columns[column], positions)))
             except (BadValue, AmbiguousNumber) as error:
                 raise type(error)(f"column {column!r} {error}") from None
         array = parts[0] if len(parts) == 1 else _gathered(parts)
@@ -110,6 +107,39 @@ class Feeder:
         for at in range(len(group)):
             members.setdefault(tuple(_key(array[at : at + 1]) for array in whole), []).append(at)
         return [group[rows] for rows in members.values()]
+
+
+def _joined(groups: Sequence[Group]) -> Group:
+    arrays = {name: np.concatenate([group.arrays[name] for group in groups]) for name in groups[0].arrays}
+    positions = np.concatenate([group.positions for group in groups])
+    joined = Group(positions, arrays)
+    return joined[np.argsort(positions)] if (positions[1:] < positions[:-1]).any() else joined
+
+
+def _taken(column: Column, positions: Array) -> Column:
+    if positions[-1] - positions[0] < len(positions):
+        return column[int(positions[0]) : int(positions[-1]) + 1]
+    return [column[at] for at in positions.tolist()] if isinstance(column, list) else column.take(positions)
+
+
+def _by_length(source: Source, rows: Rows, positions: Array) -> list[Array]:
+    """Halving alone would take ragged rows one at a time."""
+    fed = {column for columns in source.selection.feeds.values() for column in columns}
+    lengths = np.stack([_lengths(rows.columns[column])[positions] for column in fed], axis=1)
+    _, kinds, counts = np.unique(lengths, axis=0, return_inverse=True, return_counts=True)
+    return np.split(positions[np.argsort(kinds, kind="stable")], np.cumsum(counts)[:-1])
+
+
+def _lengths(column: Column) -> Array:
+    """It need only tend to differ between lists of different lengths."""
+    if isinstance(column, list):
+        return np.array([len(value) if isinstance(value, list) else 0 for value in column])
+    if is_list(column.type):
+        return np.asarray(pc.list_value_length(column).fill_null(0))
+    if pa.types.is_string(column.type):
+        commas = pc.if_else(pc.starts_with(column, "["), pc.count_substring(column, ","), 0)
+        return np.asarray(commas.fill_null(0))
+    return np.zeros(len(column), int)
 
 
 def _key(array: Array) -> Any:

@@ -170,10 +170,7 @@ class Scorer:
         return array
 
     def _table(self, chunk: Chunk, results: Sequence[Group]) -> Any:
-        alike: dict[Any, list[Group]] = {}
-        for result in results:
-            alike.setdefault(tuple(array.shape[1:] for array in result.arrays.values()), []).append(result)
-        groups = [Group.joined(each) for each in alike.values()]
+        groups = Group.by_shape(results)
         tables = [
             pa.table({name: self._column(self._outputs[name], array) for name, array in group.arrays.items()})
             for group in groups

@@ -1,15 +1,17 @@
 """JSON Lines: an object on each line.
 
-Python's parser reads them, because pyarrow's gives up on a whole block for one bad line, and turns text
-that looks like a date into a timestamp.
+pyarrow's parser reads a block whose values all have the types of the first rows. It gives up on a whole
+block for one bad line, so Python's reads the others.
 """
 
 import json
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json
 
 from asyncflow.batch.outcomes import BadValue
 from asyncflow.batch.readers.source import ReadOptions, Rows, printable
@@ -25,31 +27,24 @@ JSON_TEXT = pa.json_()
 _ABSENT = object()
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise BadValue(f"it has the key {next(key for key in found if keys.count(key) > 1)!r:.60} twice")
-    return found
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
-
-
 class JsonLinesSource(TextSource):
     def __init__(self, file: Place, wanted: Wanted, options: ReadOptions) -> None:
         super().__init__(file, options)
         with self._lines(self._start) as lines:
             sample = self._take(lines, SAMPLE_RECORDS)
-        self.selection = _select(sample, wanted)
+        objects = _objects(sample, ())
+        self.selection = _select(sample, objects, wanted)
         if not sample:
             log.warning("%s is empty", file)
-        kinds: dict[str, set[tuple[int, str]]] = {name: set() for name in self.selection.kept}
+        kinds = {name: _kinds_in(objects, name) for name in self.selection.columns}
+        kept = self.selection.kept
         for records in self._scan():
-            objects = _objects(records) if kinds else []
-            for name, own in self.selection.kept.items():
-                kinds[name].update(kind for each in objects for kind in _kinds(_find(each, own)))
-        self.kept_types = {name: _type_for(found) for name, found in kinds.items()}
+            if kept and _by_arrow(records, {name: _type_for(kinds[name]) for name in kept.values()}) is None:
+                objects = _objects(records, ())
+                for name in kept.values():
+                    kinds[name] |= _kinds_in(objects, name)
+        self._types = {name: _type_for(found) for name, found in kinds.items()}
+        self.kept_types = {name: self._types[own] for name, own in kept.items()}
         self.rows = max(0, self.rows - (options.footer_rows or 0))
 
     def _take(self, lines: Lines, count: int) -> Records:
@@ -59,7 +54,11 @@ class JsonLinesSource(TextSource):
         return records
 
     def _parse(self, records: Records) -> Rows:
-        objects = _objects(records)
+        columns = _by_arrow(records, self._types)
+        if columns is not None:
+            kept = {name: columns[own] for name, own in self.selection.kept.items()}
+            return Rows(len(records), columns, kept, {}, records.lines, records.texts)
+        objects = _objects(records, {key for name in self._types for key in (name, *name.split("."))})
         fed = {column for columns in self.selection.feeds.values() for column in columns}
         columns = {}
         for name in self.selection.columns:
@@ -73,8 +72,42 @@ class JsonLinesSource(TextSource):
         return Rows(len(records), columns, kept, records.problems, records.lines, records.texts)
 
 
-def _select(sample: Records, wanted: Wanted) -> Selection:
-    objects = _objects(sample)
+def _by_arrow(records: Records, types: Mapping[str, pa.DataType]) -> dict[str, Any] | None:
+    """None unless every record has every key, with a value that its type holds exactly."""
+    if records.problems or JSON_TEXT in types.values():
+        return None
+    # With one object that starts on each line and as many in all, none spans lines.
+    if not all(text.startswith("{") and text.rstrip().endswith("}") for text in records.texts):
+        return None
+    try:
+        data = "".join(records.texts).encode()
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(
+                explicit_schema=pa.schema(types.items()), unexpected_field_behavior="ignore"
+            ),
+        )
+        table.validate(full=True)
+    except (pa.ArrowException, UnicodeError):
+        return None
+    columns = {name: table[name].combine_chunks() for name in types}
+    return columns if len(table) == len(records) and all(map(_is_plain, columns.values())) else None
+
+
+def _is_plain(column: Any) -> bool:
+    """Without nulls, or numbers so large that it matters whether they were integers."""
+    if column.null_count:
+        return False
+    if pa.types.is_list(column.type):
+        return _is_plain(column.flatten())
+    if column.type not in (pa.int64(), pa.float64()):
+        return True
+    numbers = column.to_numpy()
+    return not ((numbers >= 2**53) | (numbers <= -(2**53))).any()
+
+
+def _select(sample: Records, objects: list[dict[str, Any]], wanted: Wanted) -> Selection:
     if sample and _is_one_array(sample):
         raise Error("it is a JSON array, not an object on each line. Convert it, as with: jq -c '.[]'")
     if sample and len(sample.problems) == len(sample):
@@ -97,13 +130,23 @@ def _is_one_array(sample: Records) -> bool:
     return len(sample) == 1 or not sample.texts[0].rstrip().endswith("]")
 
 
-def _objects(records: Records) -> list[dict[str, Any]]:
-    """An empty one for each bad record, whose problem is noted."""
+def _objects(records: Records, used: Container[str]) -> list[dict[str, Any]]:
+    """An empty one for each bad record, whose problem is noted. A key that is `used` may come only once."""
+
+    def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            for key, count in Counter(key for key, _ in pairs).items():
+                if count > 1 and key in used:
+                    raise BadValue(f"it has the key {key!r:.60} twice")
+        return found
+
+    decoder = json.JSONDecoder(object_pairs_hook=checked, strict=False)
     objects = []
     for at, text in enumerate(records.texts):
         try:
             # Files that were joined have a byte-order mark where each began.
-            value = {} if at in records.problems else _DECODER.decode(text.lstrip("\ufeff").rstrip("\r\n"))
+            value = {} if at in records.problems else decoder.decode(text.lstrip("\ufeff").rstrip("\r\n"))
             if not isinstance(value, dict):
                 raise BadValue("it is not a JSON object")
         except json.JSONDecodeError as error:
@@ -132,6 +175,10 @@ def _find(value: dict[str, Any], name: str) -> Any:
                 return found
     alike = [item for key, item in value.items() if plain(key) == plain(name)]
     return alike[0] if len(alike) == 1 else _ABSENT
+
+
+def _kinds_in(objects: list[dict[str, Any]], name: str) -> set[tuple[int, str]]:
+    return {kind for each in objects for kind in _kinds(_find(each, name))}
 
 
 def _kinds(value: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
