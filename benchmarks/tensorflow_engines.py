@@ -1,4 +1,4 @@
-"""A SavedModel's call in each engine. As a script, it prints an element of a first answer, and its peak memory."""
+"""A SavedModel's call in each engine. As a script, it prints a first answer and its peak memory."""
 
 import pickle
 import sys

@@ -46,9 +46,8 @@ def print_starts(python: str, model: Path, threads: int, rounds: int) -> None:
     print("| Small Keras model | First answer | Ratio | Peak memory | Ratio |\n|---|--:|--:|--:|--:|")
     for title, (seconds, answer, peak) in zip(cases, medians):
         assert abs(answer - medians[0][1]) < 1e-5
-        print(
-            f"| {title} | {duration(seconds)} | {seconds / medians[0][0]:.2f} | {peak:.0f} MiB | {peak / medians[0][2]:.2f} |"
-        )
+        memory = f"{peak:.0f} MiB | {peak / medians[0][2]:.2f}"
+        print(f"| {title} | {duration(seconds)} | {seconds / medians[0][0]:.2f} | {memory} |")
 
 
 def print_calls(python: str, folder: Path, threads: int, rounds: int) -> None:

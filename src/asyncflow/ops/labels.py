@@ -1,4 +1,4 @@
-"""Rows of labels as sets and as sequences. A label is an integer or a string, and comes with its row's number."""
+"""Rows of labels as sets and as sequences. Each label comes with its row's number."""
 
 import heapq
 import math

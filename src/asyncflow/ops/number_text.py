@@ -68,7 +68,8 @@ def _format(x: Array, *, style: Style, flag: Flag, width: int, precision: int) -
         if isinstance(item, int):
             return (f"{field}d" % item).encode()
         # C pads infinity and NaN with spaces, never with zeros.
-        return ((real if math.isfinite(item) or flag != "0" else f"%{width or ''}f") % item).encode()
+        shown: str = (real if math.isfinite(item) or flag != "0" else f"%{width or ''}f") % item
+        return shown.encode()
 
     return array_like(x, map(text, items_of(x)))
 

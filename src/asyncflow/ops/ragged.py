@@ -44,7 +44,8 @@ def _distinct_types(x: Value) -> list[TensorType]:
 def _distinct(x: Array) -> tuple[Array, Array]:
     items = x.tolist() if x.ndim == 1 else map(tuple, x.reshape(len(x), math.prod(x.shape[1:])).tolist())
     groups: dict[Any, int] = {}
-    firsts, numbers = [], []
+    firsts: list[int] = []
+    numbers = []
     for position, item in enumerate(items):
         if item not in groups:
             groups[item] = len(firsts)
@@ -74,7 +75,7 @@ def _bags(table: Array, ids: Array, indices: Array, count: Array, *, combine: Ba
     require(not len(rows) or rows[rows.argmax()] < height, "a row is out of range")
     # Several times quicker than `np.add.at` on rows.
     places = rows if width == 1 else np.add.outer(rows * width, np.arange(width)).ravel()
-    sums = np.bincount(places, table.take(ids, 0).ravel(), height * width).reshape(height, width)
+    sums: Array = np.bincount(places, table.take(ids, 0).ravel(), height * width).reshape(height, width)
     if combine != "sum":
         sizes = np.maximum(np.bincount(rows, minlength=height), 1)[:, None]
         sums = sums / (sizes if combine == "mean" else np.sqrt(sizes))

@@ -47,7 +47,8 @@ def _replaced(
     text: str, pattern: re.Pattern[str], rewritten: Callable[[re.Match[str]], str], every: bool
 ) -> str:
     """Unlike Python, RE2 skips an empty match right after another match."""
-    parts, done, start = [], 0, 0
+    parts: list[str] = []
+    done = start = 0
     while start <= len(text) and (found := pattern.search(text, start)):
         if parts and found.end() == done:
             start += 1

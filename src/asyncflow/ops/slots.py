@@ -110,7 +110,7 @@ def _concatenate_types(slots: Value, *hints: Value, dtype: DType) -> list[Tensor
 
 
 def _concatenate(slots: Slots, *hints: Array, dtype: DType) -> tuple[Array, Array]:
-    blank = () if slots and all(slots) else (_unset_item(slots, hints, dtype, skip=1),)
+    blank: tuple[Array, ...] = () if slots and all(slots) else (_unset_item(slots, hints, dtype, skip=1),)
     items = [(slot or blank)[0] for slot in slots]
     joined = np.concatenate(items) if items else np.atleast_1d(blank[0])[:0]
     return joined, np.array([len(item) for item in items], np.int64)

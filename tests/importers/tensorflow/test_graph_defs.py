@@ -155,6 +155,8 @@ def test_a_function_that_calls_itself_is_refused(load):
         ([node("y", "Neg", "z"), node("z", "Neg", "y")], "cycle"),
         ([node("z", "Neg", "x"), node("y", "Neg", "z:1")], "no output"),
         ([node("y", "MatMul", "x", "x")], "MatMul 'y'.*rank 2"),
+        ([node("y", "Unpack", "x", num="i: 4000000000")], "num is 4000000000"),
+        ([node("y", "FakeQuantWithMinMaxArgs", "x", num_bits="i: 4000000000")], "num_bits is 4000000000"),
         ([node("y", "Cast", "x")], "Cast 'y'.*DstT"),
         ([node("y", "PartitionedCall", "x", f='func { name: "gone" }')], "function 'gone'"),
     ],

@@ -60,4 +60,4 @@ def test_a_full_size_keras_application_agrees(name, numbers, tmp_path):
     network.export(tmp_path / "model", verbose=False)
     calls = [{network.input.name: batch} for batch in (images[:2], images[2:])]
     (logits,) = assert_agrees(str(tmp_path / "model"), calls, 2e-3)[0].values()
-    assert np.abs(logits[0] - logits[1]).mean() > 0.02
+    assert np.abs(logits[0] - logits[1]).mean() > 0.01

@@ -181,7 +181,7 @@ def _elements(text: str, dtype: DType, count: int) -> Array:
         if dtype.kind != "b":
             return raw.view(dtype)
         # Older printers pack eight booleans into a byte.
-        return raw != 0 if raw.size in (1, count) else np.unpackbits(raw, bitorder="little")[:count] != 0
+        return (raw if raw.size in (1, count) else np.unpackbits(raw, bitorder="little")[:count]).astype(bool)
     if stray := _ELEMENT.sub("", text).strip("[](), \t\r\n"):
         raise ValueError(f"{stray[:20]!r} is no number")
     if dtype.kind == "c":

@@ -38,6 +38,7 @@ _NODE_ERRORS = (
     ArithmeticError,
     AttributeError,
     AssertionError,
+    MemoryError,
 )
 
 

@@ -92,7 +92,7 @@ def _stages(liveness: Liveness) -> dict[str, int]:
 
 
 def _conditionals(liveness: Liveness, stages: Mapping[str, int]) -> list[Conditional]:
-    """The outermost conditionals. Merges that share a node belong to the same one, if they are at one stage."""
+    """The outermost conditionals. Merges at one stage that share a node belong to the same one."""
     found: list[Conditional] = []
     for merge in liveness.nodes.values():
         if merge.op not in MERGES or liveness.of_node[merge.name]:

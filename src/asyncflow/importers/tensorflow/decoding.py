@@ -67,7 +67,7 @@ class Library:
         return nodes
 
     def _gradient_captures(self, attributes: "_Attributes", owner: str) -> list[str]:
-        """The tensors of the function `owner` that a custom gradient uses. Only the object graph says which."""
+        """The tensors of `owner` that a custom gradient uses. Only the object graph says which."""
         saved = self._objects.concrete_functions.get(attributes.callees[GRADIENT])
         if saved is None or not owner:
             return []

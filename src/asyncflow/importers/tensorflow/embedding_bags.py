@@ -70,7 +70,7 @@ class _Pattern:
         ]
 
     def without_unique(self, rows: Edge, numbers: Edge) -> tuple[Node, Edge]:
-        """A read of the table, in the gather's place among the writes; and the ids before they were made distinct."""
+        """A read of the table, in the gather's place among the writes; and the ids with their repeats."""
         unique = self.source(numbers, "Unique", output=(1, "idx"))
         gather = self.source(rows, "ResourceGather", "GatherV2", may_wait=True)
         _require(self.source(gather.inputs[1], "Unique", output=(0, "y")) is unique)
@@ -127,7 +127,7 @@ class _Pattern:
     def source(
         self, edge: Edge, *ops: str, output: tuple[int, str] | None = None, may_wait: bool = False
     ) -> Node:
-        """The node that makes a tensor. An output is known by its position in a graph, and its name in a function."""
+        """The node that makes a tensor. A graph knows an output by position, and a function by name."""
         edge = self.origin(edge)
         _require(edge.node not in self.fed)
         node = self.nodes[edge.node]

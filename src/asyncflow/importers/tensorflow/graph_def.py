@@ -83,12 +83,12 @@ def _unused(path: Path, nodes: Mapping[str, Node]) -> list[str]:
     # Where a graph has no other ends, a loop's results are its own; otherwise they are leftovers.
     found = [name for name in found if nodes[edge_of(name).node].op not in EXITS] or found
     if not found:
-        raise Error(f'{path}: name the tensors to fetch, as in outputs=["{next(reversed(nodes))}:0"]')
+        raise Error(f'{path}: name the tensors to fetch, as in outputs=["{[*nodes][-1]}:0"]')
     return found
 
 
 def _depths(nodes: Mapping[str, Node]) -> dict[str, int]:
-    """How many of TensorFlow 1's loops and conditionals each node lies in. Only those in none can be fetched."""
+    """How many of TensorFlow 1's loops and conditionals each node lies in."""
     heads = {edge.node for node in nodes.values() if node.op in MERGES for edge in node.inputs}
     turns = frozenset(Edge(name) for name in heads if nodes[name].op.endswith("NextIteration"))
     depths: dict[str, int] = {}

@@ -10,13 +10,23 @@ from asyncflow.frontend.tracer import Tracer, as_operand, type_of
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import INT64, STRING, Array, DType, Op, Shape, Value, dims
+from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.guards import ensure
 from asyncflow.ops.indexing import END
 from asyncflow.ops.rules import axis_of
 
 INT32: DType = np.dtype(np.int32)
 FLOAT32: DType = np.dtype(np.float32)
+# Of one node's results, or the taps along one axis of a window.
+MAX_COUNT = 2**16
 UNKNOWN_RANK = "an input's rank is unknown; export the model with a shape for each of its inputs"
+
+
+def bounded(count: int, what: str, limit: int = MAX_COUNT) -> int:
+    """A number from the file that sizes the importer's own work. A damaged file may hold any."""
+    if not 0 <= count <= limit:
+        raise ValueError(f"{what} is {count}, and must be from 0 to {limit}")
+    return count
 
 
 def symbolic_shape(x: Tensor) -> Shape | None:
@@ -37,7 +47,7 @@ def rank_of(x: Tensor) -> int:
 def with_rank(x: Tensor, rank: int) -> Tensor:
     """`x`, which the op requires to have this rank."""
     if not is_ranked(x):
-        return ops.ensure_shape(x, *[-1] * rank)
+        return ops.ensure_shape(x, *[-1] * bounded(rank, "the rank", MAX_RANK))
     if x.ndim != rank:
         raise ValueError(f"expected rank {rank}, got {type_of(x)}")
     return x
@@ -133,7 +143,9 @@ def integers(vector: Tensor, count: int | None = None) -> list[Any]:
             raise Unsupported("the length of a shape is unknown; export the model with shapes for its inputs")
         vector = ops.reshape(vector, count)
     flat = vector if vector.ndim == 1 else ops.reshape(vector, -1)
-    return [integer(ops.take(flat, at, axis=0)) for at in range(flat.shape[0])]
+    return [
+        integer(ops.take(flat, at, axis=0)) for at in range(bounded(flat.shape[0], "the length of a shape"))
+    ]
 
 
 def vector(items: Iterable[Any], dtype: DType = INT64) -> Tensor:

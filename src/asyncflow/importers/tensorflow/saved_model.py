@@ -119,7 +119,7 @@ def _restore(
 
 
 def _restore_from_copies(conversion: Conversion, nodes: Mapping[str, Node]) -> None:
-    """`tf.saved_model.save` of a Keras 3 model restores only a copy of each variable, which no signature uses."""
+    """`tf.saved_model.save` of a Keras 3 model restores only a copy of each variable."""
     for node in nodes.values():
         if node.op != "AssignVariableOp" or (read := nodes[node.inputs[1].node]).op != "ReadVariableOp":
             continue

@@ -71,7 +71,7 @@ def saturate(steps: Any, tensor: Tensor, activation: str = "NONE") -> Any:
         limit if real is None else min(max(tensor.zero_point + _steps(real, tensor), low), high)
         for real, limit in zip(clamp_of(activation), (low, high))
     ]
-    return np.clip(steps + tensor.zero_point, *bounds).astype(tensor.dtype)
+    return np.clip(steps + tensor.zero_point, bounds[0], bounds[1]).astype(tensor.dtype)
 
 
 def _steps(real: float, tensor: Tensor) -> int:

@@ -12,10 +12,15 @@ new, old = keras.layers, tf_keras.layers
 
 
 def encoded_image_classifier(folder, n):
-    network = keras.Sequential([
-        keras.Input((16, 16, 3)), new.Rescaling(1 / 127.5, -1), new.SeparableConv2D(8, 3, activation="hard_swish"),
-        new.GlobalMaxPooling2D(), new.Dense(5, "softmax"),
-    ])  # fmt: skip
+    network = keras.Sequential(
+        [
+            keras.Input((16, 16, 3)),
+            new.Rescaling(1 / 127.5, -1),
+            new.SeparableConv2D(8, 3, activation="hard_swish"),
+            new.GlobalMaxPooling2D(),
+            new.Dense(5, "softmax"),
+        ]
+    )
 
     def prepared(data):
         image = tf.io.decode_image(data, channels=3, expand_animations=False)
@@ -33,10 +38,15 @@ def encoded_image_classifier(folder, n):
 
 
 def keyword_spotter(folder, n):
-    network = tf_keras.Sequential([
-        old.Input((None, 13)), old.Conv1D(8, 3, padding="causal", dilation_rate=2), old.PReLU(shared_axes=[1]),
-        old.SimpleRNN(6, go_backwards=True), old.Dense(3),
-    ])  # fmt: skip
+    network = tf_keras.Sequential(
+        [
+            old.Input((None, 13)),
+            old.Conv1D(8, 3, padding="causal", dilation_rate=2),
+            old.PReLU(shared_axes=[1]),
+            old.SimpleRNN(6, go_backwards=True),
+            old.Dense(3),
+        ]
+    )
 
     def serve(samples):
         power = tf.abs(tf.signal.stft(samples, 200, 80, pad_end=True)) ** 2
@@ -95,19 +105,34 @@ def half_precision_vision_transformer(folder, n):
 
 
 def video_forecaster(folder, n):
-    keras.Sequential([
-        keras.Input((None, 6, 6, 2), name="frames"), new.ConvLSTM2D(3, 3, padding="same", return_sequences=True),
-        new.BatchNormalization(), new.Conv3D(2, (1, 3, 3), activation="elu"), new.AveragePooling3D((1, 2, 2)),
-        new.Reshape((-1, 8)), new.Bidirectional(new.GRU(4), merge_mode="ave"), new.UnitNormalization(),
-    ]).export(folder, verbose=False)  # fmt: skip
+    keras.Sequential(
+        [
+            keras.Input((None, 6, 6, 2), name="frames"),
+            new.ConvLSTM2D(3, 3, padding="same", return_sequences=True),
+            new.BatchNormalization(),
+            new.Conv3D(2, (1, 3, 3), activation="elu"),
+            new.AveragePooling3D((1, 2, 2)),
+            new.Reshape((-1, 8)),
+            new.Bidirectional(new.GRU(4), merge_mode="ave"),
+            new.UnitNormalization(),
+        ]
+    ).export(folder, verbose=False)
     return [{"frames": n(2, 3, 6, 6, 2)}, {"frames": n(1, 5, 6, 6, 2)}]
 
 
 def saliency_map(folder, n):
-    network = tf_keras.Sequential([
-        old.Input((10, 10, 3)), old.Conv2D(4, 3), old.BatchNormalization(), old.ReLU(), old.MaxPooling2D(),
-        old.Conv2D(4, 3, activation="tanh"), old.Flatten(), old.Dense(3, "sigmoid"),
-    ])  # fmt: skip
+    network = tf_keras.Sequential(
+        [
+            old.Input((10, 10, 3)),
+            old.Conv2D(4, 3),
+            old.BatchNormalization(),
+            old.ReLU(),
+            old.MaxPooling2D(),
+            old.Conv2D(4, 3, activation="tanh"),
+            old.Flatten(),
+            old.Dense(3, "sigmoid"),
+        ]
+    )
 
     def serve(image):
         with tf.GradientTape() as tape:

@@ -1,4 +1,4 @@
-"""Models of text, tables, graphs and series. Each saves itself in a folder, and returns some calls' arguments."""
+"""Models of text, tables, graphs and series. Each saves itself, and returns some calls' arguments."""
 
 import numpy as np
 import tensorflow as tf

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -76,10 +77,8 @@ class Case:
         if self.has_batch and not self.fails and self.inputs and self.inputs[0].ndim:
             batch = self.inputs[0].shape[:1]
             empty = [x[:0] if x.shape[:1] == batch else x for x in self.inputs]
-            try:
+            with suppress(tf.errors.OpError):  # These inputs don't share a batch, or the op needs elements.
                 calls.append(Call(empty, self._answers(empty)))
-            except tf.errors.OpError:
-                pass  # These inputs don't share a batch, or the op needs elements.
         return Graph(
             _as_exported(graph), count, calls, self.tolerance, FORMS if self.takes_any_rank else FORMS[:-1]
         )

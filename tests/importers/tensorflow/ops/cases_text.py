@@ -192,10 +192,16 @@ def examples(n):
         )
         return message.SerializeToString(deterministic=True)
 
-    sessions = texts([
-        sequence({"p": [[1.0, 2.0], [3.0, 4.0]], "q": [[b"a"], [b"b", b"c"]], "r": [[1], [2, 3]]}, d=[1], c=[b"z"]),
-        sequence({"q": [[b"d"]]}),
-    ])  # fmt: skip
+    sessions = texts(
+        [
+            sequence(
+                {"p": [[1.0, 2.0], [3.0, 4.0]], "q": [[b"a"], [b"b", b"c"]], "r": [[1], [2, 3]]},
+                d=[1],
+                c=[b"z"],
+            ),
+            sequence({"q": [[b"d"]]}),
+        ]
+    )
     context = {"c": features["c"], "d": features["d"]}
     steps = {
         "p": io.FixedLenSequenceFeature([2], tf.float32, allow_missing=True),

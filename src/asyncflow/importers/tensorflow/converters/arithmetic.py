@@ -189,7 +189,7 @@ converts("Angle")(lambda z: np.arctan2(ops.imag(z), ops.real(z)))
 def converted(x: Tensor, *, DstT: DType, Truncate: bool = False) -> Tensor:
     if Truncate and is_float(x.dtype) and is_float(DstT) and DstT.itemsize < x.dtype.itemsize:
         bits = ops.bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}"))
-        dropped = ml_dtypes.finfo(x.dtype).nmant - ml_dtypes.finfo(DstT).nmant
+        dropped = ml_dtypes.finfo(x.dtype).nmant - ml_dtypes.finfo(DstT).nmant  # type: ignore[no-untyped-call]
         x = ops.where(np.isnan(x), x, ops.bitcast(bits & like(-1 << dropped, bits), dtype=x.dtype))
     return cast(x, DstT)
 

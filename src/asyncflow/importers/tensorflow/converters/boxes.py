@@ -65,7 +65,8 @@ def suppress(
 
 @converts("NonMaxSuppressionV4")
 def suppress_v4(*operands: Tensor, pad_to_max_output_size: bool = False) -> dict[str, Tensor]:
-    outputs = suppress_softly(*operands, np.float32(0), pad_to_max_output_size=pad_to_max_output_size)
+    given: Any = *operands, np.float32(0)
+    outputs = suppress_softly(*given, pad_to_max_output_size=pad_to_max_output_size)
     return {name: outputs[name] for name in ("selected_indices", "valid_outputs")}
 
 
@@ -141,7 +142,8 @@ def suppress_combined(
     # Models ask for huge limits, to mean none.
     per_class = np.minimum(np.minimum(per_class, total), np.maximum(scores.shape[1], 1))
     found, *others = control.map_rows(
-        lambda image: best_of_all_classes(*image, per_class, total, overlap, floor), (boxes, scores)
+        lambda image: best_of_all_classes(image[0], image[1], per_class, total, overlap, floor),
+        (boxes, scores),
     )
     names = "nmsed_boxes", "nmsed_scores", "nmsed_classes", "valid_detections"
     return dict(zip(names, (np.clip(found, 0, 1) if clip_boxes else found, *others)))

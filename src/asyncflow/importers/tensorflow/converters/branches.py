@@ -13,7 +13,7 @@ from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import Tracing, current_tracing
 from asyncflow.importers.tensorflow.conversion import BadNode, Conversion
 from asyncflow.importers.tensorflow.converters.shapes import size
-from asyncflow.importers.tensorflow.lists import UNKNOWN_SHAPE, TensorList, covering
+from asyncflow.importers.tensorflow.lists import UNKNOWN_SHAPE, Slots, TensorList, covering
 from asyncflow.importers.tensorflow.model import Function, Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     cast,
@@ -96,7 +96,7 @@ def _switched(index: Tensor, calls: Sequence[Callable[[], list[Tensor]]]) -> lis
         outcomes.append(
             [result.general() if isinstance(result, TensorList) else result for result in results]
         )
-        carried = (result.slots if isinstance(result, TensorList) else result for result in outcomes[-1])
+        carried = (result.slots if isinstance(result, Slots) else result for result in outcomes[-1])
         return [result if is_array(result) else False for result in carried]
 
     chosen = control.switch(index, [partial(traced, call) for call in calls])

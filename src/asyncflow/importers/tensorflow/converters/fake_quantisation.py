@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import cast, integer, rank_of
+from asyncflow.importers.tensorflow.operands import bounded, cast, integer, is_constant, rank_of
 from asyncflow.importers.tensorflow.registry import converts
 
 
@@ -15,7 +15,7 @@ def fake_quantise(
     x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Tensor:
     """The range is first moved so that zero is one of its steps."""
-    first, last = int(narrow_range), 2**num_bits - 1
+    first, last = int(narrow_range), 2 ** bounded(num_bits, "num_bits", 16) - 1
     scale, inverse = (high - low) / (last - first), (last - first) / (high - low)
     zero_point = np.floor(np.clip(first - low / scale, first, last) + 0.5)
     bottom, top = (first - zero_point) * scale, (last - zero_point) * scale
@@ -51,6 +51,8 @@ def quantise_and_dequantise(
         )
     elif others is not None:
         low, high = (ops.expand_dims(bound, axes=others) for bound in (low, high))
+    if is_constant(num_bits):
+        bounded(num_bits, "num_bits", 62)
     span = 1 << (num_bits - int(signed_input))
     first, last = cast((int(narrow_range) - span) * int(signed_input), x.dtype), cast(span - 1, x.dtype)
 

@@ -1,4 +1,4 @@
-"""The ops that a gradient with respect to an input leaves in a graph, as in saliency maps and force fields."""
+"""The ops that a gradient with respect to an input leaves in a graph, as in saliency maps."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ def bias_add(g: Tensor, *, data_format: str = "NHWC") -> Tensor:
 
 @converts("BroadcastGradientArgs")
 def broadcast_axes(first: Tensor, second: Tensor) -> dict[str, Tensor]:
-    """For each of two shapes, the axes of their broadcast along which it has size 1. None if they are equal."""
+    """The axes of their broadcast along which each shape has size 1; or none, if they are equal."""
     shapes = integers(first), integers(second)
     rank = max(map(len, shapes))
     padded = [vector([*[1] * (rank - len(sizes)), *sizes]) for sizes in shapes]
@@ -124,7 +124,9 @@ def _unpooled(
     geometry: Any = window, steps, (1,) * len(window)
     widths = layout.padding(padding, explicit, x.shape[1:-1], *geometry)
     if reduce == "sum":
-        g = g / layers.pool(filled(like(1, g), [1, *x.shape[1:-1], 1]), "sum", *geometry, widths)
+        g = g / layers.pool(
+            filled(like(1, g), [1, *x.shape[1:-1], 1]), "sum", window, steps, geometry[2], widths
+        )
     assert ops.pool.gradient is not None
     settings = dict(zip(("window", "strides", "dilations"), geometry))
     return layout.from_channels_last(ops.pool.gradient(g, None, x, reduce=reduce, padding=widths, **settings))

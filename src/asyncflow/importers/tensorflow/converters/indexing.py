@@ -8,6 +8,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
+    bounded,
     cast,
     checked,
     constant_axis,
@@ -152,8 +153,8 @@ def gather(x: Tensor, indices: Tensor, axis: Tensor, *, batch_dims: int = 0) -> 
         return ops.take(x, indices, axis=along)
     batch = batch_dims + rank_of(indices) if batch_dims < 0 else batch_dims
     along = axis_of(max(along, batch), rank_of(x))
-    picked = indices.shape[batch:] if is_ranked(indices) else rank_of(indices)
-    indices = with_shape(indices, [*x.shape[:batch], *[None] * len(picked)])  # type: ignore[arg-type]
+    picked = with_rank(indices, rank_of(indices)).shape[batch:]
+    indices = with_shape(indices, [*x.shape[:batch], *[None] * len(picked)])
     flat = ops.reshape(
         indices, *x.shape[:batch], *[1] * (along - batch), product(picked), *[1] * (x.ndim - along - 1)
     )
@@ -171,7 +172,10 @@ def coordinates_of(indices: Tensor) -> list[Tensor]:
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise Unsupported("the number of axes that it indexes must be known")
-    return [ops.take(indices, axis, axis=-1) for axis in range(depth)]
+    return [
+        ops.take(indices, axis, axis=-1)
+        for axis in range(bounded(depth, "the number of axes that it indexes"))
+    ]
 
 
 def _in_range(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
@@ -256,7 +260,10 @@ def partition(x: Tensor, partitions: Tensor, *, num_partitions: int) -> list[Ten
     rank_of(partitions)
     rows, flat = merged_rows(x, partitions), ops.reshape(partitions, -1)
     flat = checked(flat, (flat >= 0) & (flat < num_partitions), "a partition is out of range")
-    return [ops.take(rows, positions_of(flat == part), axis=0) for part in range(num_partitions)]
+    return [
+        ops.take(rows, positions_of(flat == part), axis=0)
+        for part in range(bounded(num_partitions, "num_partitions"))
+    ]
 
 
 @converts("DynamicStitch", "ParallelDynamicStitch")

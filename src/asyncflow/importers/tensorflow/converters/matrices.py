@@ -8,6 +8,7 @@ from asyncflow import ops
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     FLOAT32,
+    bounded,
     cast,
     conjugate,
     constant_ints,
@@ -96,6 +97,7 @@ class Band:
     def __init__(self, k: Tensor, node: Node) -> None:
         bounds = constant_ints(k, "which diagonals it takes")
         self.low, self.high = bounds[0], bounds[-1]
+        bounded(self.high - self.low, "the width of the band")
         self.is_single = self.low == self.high
         self.above, self.below = node.attributes.get(
             "align", "RIGHT_LEFT" if node.op.endswith("V3") else "LEFT_LEFT"
@@ -145,7 +147,8 @@ def matrix_diagonal(
 @converts("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 def set_diagonal(x: Tensor, diagonals: Tensor, k: Tensor = 0, *, node: Node) -> Tensor:
     band = Band(k, node)
-    return band.placed(with_rank(diagonals, rank_of(x) - band.is_single), *x.shape[-2:], x)
+    diagonals = with_rank(diagonals, rank_of(x) - band.is_single)
+    return band.placed(diagonals, x.shape[-2], x.shape[-1], x)
 
 
 @converts("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")

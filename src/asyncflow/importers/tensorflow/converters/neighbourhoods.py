@@ -6,7 +6,7 @@ from asyncflow import ops
 from asyncflow.importers import layers
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import cast, is_constant, product, with_rank, zero
+from asyncflow.importers.tensorflow.operands import bounded, cast, is_constant, product, with_rank, zero
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, DType
 
@@ -22,7 +22,10 @@ def _patches(x: Tensor, window: Ints, strides: Ints, rates: Ints, padding: str, 
     for axis, (taps, stride, rate) in reversed(list(enumerate(zip(window, strides, rates), 1))):
         count = (x.shape[axis] - (taps - 1) * rate - 1) // stride + 1
         x = ops.take(
-            x, ops.expand_dims(ops.iota(count) * stride, axes=(1,)) + np.arange(taps) * rate, axis=axis
+            x,
+            ops.expand_dims(ops.iota(count) * stride, axes=(1,))
+            + np.arange(bounded(taps, "a window's size")) * rate,
+            axis=axis,
         )
     x = ops.transpose(x, axes=(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1))
     return ops.reshape(x, *x.shape[: layout.rank - 1], product(window), x.shape[-1])

@@ -7,6 +7,7 @@ from asyncflow.importers import layers
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
+    bounded,
     cast,
     checked,
     like,
@@ -92,6 +93,7 @@ def decode_greedily(
 def decode_by_beam(
     logits: Tensor, lengths: Tensor, *, beam_width: int, top_paths: int, merge_repeated: bool = True
 ) -> dict[str, Tensor]:
+    bounded(top_paths, "top_paths")
     scores = layers.log_softmax(ops.transpose(logits, axes=(1, 0, 2)))
     labels, counts, totals = ctc_beam_search(
         scores, lengths, width=beam_width, paths=top_paths, merge=merge_repeated

@@ -45,7 +45,7 @@ def neutral(combine: Combine, dtype: DType) -> Tensor:
     """What an empty unsorted segment holds: for the extremes of floats, a finite number."""
     if combine in ("add", "multiply"):
         return np.array(combine == "multiply", dtype)
-    limits = ml_dtypes.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+    limits = ml_dtypes.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)  # type: ignore[no-untyped-call]
     return np.array(limits.min if combine == "maximum" else limits.max, dtype)
 
 

@@ -76,7 +76,7 @@ def edit_distance(*operands: Tensor, normalize: bool = True) -> Tensor:
     sides = operands[:3], operands[3:]
     shapes = (sparse_parts(indices, shape)[1][:-1] for indices, _, shape in sides)
     sizes = [np.maximum(*pair) for pair in zip(*shapes, strict=True)]
-    guess, truth = (_sparse_rows(*side, sizes=sizes)[:2] for side in sides)
+    guess, truth = (_sparse_rows(indices, values, shape, sizes)[:2] for indices, values, shape in sides)
     distances = cast(edit_distances(*guess, *truth, product(sizes)), FLOAT32)
     if normalize:
         distances = np.where(distances == 0, 0, distances / counted(truth[0], product(sizes), FLOAT32))

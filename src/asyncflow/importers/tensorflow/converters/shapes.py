@@ -11,6 +11,7 @@ from asyncflow.importers import layers
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
+    bounded,
     cast,
     checked,
     constant_axis,
@@ -212,7 +213,7 @@ def stack(*parts: Tensor, axis: int = 0) -> Tensor:
 @converts("Unpack")
 def unstack(x: Tensor, *, num: int, axis: int = 0) -> list[Tensor]:
     x = checked(x, size_along(x, axis) == num, f"the axis doesn't have size {num}")
-    return [ops.take(x, position, axis=axis) for position in range(num)]
+    return [ops.take(x, position, axis=axis) for position in range(bounded(num, "num"))]
 
 
 @converts("Split")
@@ -223,7 +224,9 @@ def split(axis: Tensor, x: Tensor, *, num_split: int) -> list[Tensor]:
         checked(x, whole % num_split == 0, f"the axis doesn't split into {num_split}"),
         whole // num_split,
     )
-    return [sliced(x, along, each * part, each * (part + 1)) for part in range(num_split)]
+    return [
+        sliced(x, along, each * part, each * (part + 1)) for part in range(bounded(num_split, "num_split"))
+    ]
 
 
 @converts("SplitV")

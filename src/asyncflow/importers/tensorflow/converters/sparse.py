@@ -13,6 +13,7 @@ from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.converters.segments import counted, reduced
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
+    bounded,
     cast,
     checked,
     conjugate,
@@ -195,7 +196,7 @@ def split(
         np.arange(len(sizes)) == chosen,
         (sizes[chosen] // num_split, sizes[chosen] % num_split),
     )
-    starts = [part * each + np.minimum(part, spare) for part in range(num_split + 1)]
+    starts = [part * each + np.minimum(part, spare) for part in range(bounded(num_split, "num_split") + 1)]
     parts = [
         slice_by_size(indices, values, shape, along * start, np.where(along, stop - start, shape))
         for start, stop in pairwise(starts)

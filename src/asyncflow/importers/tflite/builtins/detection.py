@@ -12,7 +12,7 @@ from asyncflow.importers.tensorflow.converters.boxes import (
     filled_up,
     selected_boxes,
 )
-from asyncflow.importers.tensorflow.operands import integer, sliced, with_shape
+from asyncflow.importers.tensorflow.operands import bounded, integer, sliced, with_shape
 from asyncflow.importers.tflite.registry import Node, builtin
 
 
@@ -38,7 +38,10 @@ def detect(node: Node, encodings: Any, scores: Any, anchors: Any) -> list[Any]:
     boxes = _decoded(encodings, anchors, np.array([options[f"{axis}_scale"] for axis in "yxhw"], np.float64))
     # Any further columns come first, and are the background's.
     scores = sliced(scores, 1, -options["num_classes"])
-    total, per_box = options["max_detections"], options["max_classes_per_detection"]
+    total, per_box = (
+        options["max_detections"],
+        bounded(options["max_classes_per_detection"], "max_classes_per_detection"),
+    )
     thresholds = options["nms_iou_threshold"], _just_below(np.float32(options["nms_score_threshold"]))
     if options.get("use_regular_nms"):
         per_class = min(options.get("detections_per_class", 100), total)

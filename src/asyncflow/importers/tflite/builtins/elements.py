@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import cast
+from asyncflow.importers.tensorflow.operands import bounded, cast
 from asyncflow.importers.tflite.quantisation import centred, quantise, rescale, round_away, saturate
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
 
@@ -43,7 +43,10 @@ def densify(node: Node, x: Any) -> Any:
 @builtin("FAKE_QUANT")
 def fake_quantise(node: Node, x: Any) -> Any:
     options = node.options
-    lowest, highest = np.float32(options.narrow_range), np.float32(2**options.bits - 1)
+    lowest, highest = (
+        np.float32(options.narrow_range),
+        np.float32(2 ** bounded(options.bits, "num_bits", 16) - 1),
+    )
     scale = (np.float32(options.max) - np.float32(options.min)) / (highest - lowest)
     zero_point = np.clip(round_away(lowest - np.float32(options.min) / scale), lowest, highest)
     low, high = (lowest - zero_point) * scale, (highest - zero_point) * scale

@@ -23,7 +23,9 @@ _UNSORTED = {
 
 def _merges_sizes(x: Any, ids: Any, count: Any) -> bool:
     is_shape = not is_constant(x) and x.value.sizes is not None and x.ndim == 1
-    return is_shape and is_constant(ids, count) and ids.shape == x.shape and ids.max() < count.item() <= len(ids)
+    return (
+        is_shape and is_constant(ids, count) and ids.shape == x.shape and ids.max() < count.item() <= len(ids)
+    )
 
 
 @builtin(*_UNSORTED)

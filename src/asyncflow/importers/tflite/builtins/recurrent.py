@@ -96,7 +96,7 @@ def _lstm(node: Node, weights: _Lstm, x: Any, state: dict[int, Any], backwards: 
 
     def step(driven: dict[int, Any], hidden: Any, cell: Any) -> tuple[Any, Any]:
         def level(gate: int, cell: Any) -> Any:
-            if weights.values[weights.RECURRENT + gate].ndim == 1:
+            if weights[weights.RECURRENT + gate].ndim == 1:
                 total = driven[gate] + hidden * weights[weights.RECURRENT + gate]
             else:
                 total = driven[gate] + weights.applied(weights.RECURRENT + gate, hidden)
