@@ -35,6 +35,8 @@ TASKS_PER_WORKER = 4
 # Workers may join after the job has begun.
 MIN_TASKS = 16
 POLL_SECONDS = 1.0
+# A terminal sends Ctrl-C to local workers too, and each would print a traceback. The job stops them.
+_IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 
 # Kernels are registered by name for the whole process, so two jobs must not load at once.
 _LOADING = threading.Lock()
@@ -153,7 +155,8 @@ class Cluster:
             n_workers=self._workers,
             threads_per_worker=1,
             host="127.0.0.1",
-            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            preload=[_IGNORE_INTERRUPTS],
             memory_limit=0,
             silence_logs=logging.CRITICAL,
         )
