@@ -12,15 +12,8 @@ from asyncflow.backends.host import HostDevice
 from asyncflow.jit.assembler import Declined
 from asyncflow.runtime.offload import Collect
 from tests.devices import cupy_double, kernel_checks
+from tests.devices.present import DEVICES
 
-# `stream` also compiles, for sm_90, the CUDA that a GPU would run. `double` runs that CUDA on the host.
-DEVICES = [
-    "stream",
-    "stream-delayed",
-    pytest.param("double", marks=pytest.mark.slow),
-    pytest.param("cuda", marks=pytest.mark.gpu),
-    *dict.fromkeys(name.partition(":")[0] for name in af.devices() if not name.startswith(("cpu", "cuda"))),
-]
 # The double's devices outlive a test, as real ones do, and keep their kernels.
 _DOUBLED_DRIVERS = {}
 

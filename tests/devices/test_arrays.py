@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pyarrow
 import pytest
 
 import asyncflow as af
@@ -72,6 +73,10 @@ def test_a_host_array_comes_in_by_dlpack_without_a_copy():
         return np.shares_memory(x, X)
 
     assert af.function(lambda x: is_shared(x))(OnlyDLPack(X))
+
+
+def test_an_array_that_dlpack_cannot_describe_is_still_an_argument():
+    assert af.function(lambda x: x == "a", jit=False)(pyarrow.array(["a", "b"])).tolist() == [True, False]
 
 
 async def test_results_are_kept_by_acall_and_start_says_that_it_cannot(device):

@@ -7,6 +7,7 @@ from asyncflow.backends.cuda.fallbacks import KINDS
 from asyncflow.backends.fusable import CHECKED, UNCHECKED
 from asyncflow.ops.builder import RULE_ERRORS
 from tests.devices.op_cases import DTYPES, ELEMENTWISE, SHAPED, check_elementwise, check_shaped, moved
+from tests.devices.present import DEVICES
 from tests.frontend.numpy.cases import CASES, UFUNCS
 from tests.frontend.numpy.comparing import assert_same
 from tests.frontend.numpy.operands import dtypes_of, make
@@ -34,8 +35,9 @@ def test_an_op_on_random_operands(definition, device, handed_back, effort):
     check_shaped(definition, device, handed_back, successes=2 * effort)
 
 
+@pytest.mark.parametrize("kind", DEVICES[1:], indirect=True)
 def test_numpys_functions(device):
-    """These reach the rarer ops, most of which a device leaves to the host."""
+    """These reach the rarer ops. Nothing is fused, so the first kind, which compiles fusions, is left out."""
     for case in CASES[len(UFUNCS) :]:
         python, names = function_of(case)
         for dtype in dtypes_of(case.kinds)[1:]:

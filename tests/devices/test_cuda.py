@@ -1,6 +1,5 @@
 """The CUDA device's own Python, against a test double of CuPy. None of this shows that a GPU agrees."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import asyncflow as af
 from asyncflow.backends import names
 from asyncflow.backends.cuda import programs
+from benchmarks import gpu_engines
 from tests.devices import cupy_double
 from tests.devices.op_cases import SHAPED, check_elementwise, check_shaped
 from tests.frontend.numpy.comparing import assert_same
@@ -32,23 +32,20 @@ def layers(ids):
 
 
 @pytest.mark.parametrize(
-    ("cupy", "reason"),
-    [
-        ("sys.modules['cupy'] = None", 'pip install ".[cuda]"'),
-        (
-            "from tests.devices.cupy_double import *; sys.modules['cupy'] = cupy; "
-            "runtime.getDeviceCount = no_driver",
-            "no driver",
-        ),
-    ],
-    ids=["no CuPy", "no GPU"],
+    ("cupy", "reason"), [(None, r'pip install ".\[cuda\]"'), (cupy_double.cupy, "no GPU, or no driver")]
 )
-def test_asking_for_cuda_without_it_says_why(cupy, reason):
-    script = f"import sys, asyncflow as af; {cupy}; print(af.devices()); af.function(abs, device='cuda')"
-    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "cuda" not in ended.stdout and "cpu" in ended.stdout
-    assert ended.stderr.splitlines()[-1].startswith("asyncflow.errors.Error: there is no device 'cuda': ")
-    assert reason in ended.stderr.splitlines()[-1]
+def test_asking_for_cuda_without_it_says_why(cupy, reason, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(cupy_double.runtime, "getDeviceCount", cupy_double.no_driver)
+    monkeypatch.setattr(names, "_drivers", {})
+    assert "cuda:0" not in af.devices()
+    with pytest.raises(af.Error, match=f"there is no device 'cuda': .*{reason}"):
+        af.function(products, device="cuda")
+
+
+def test_the_double_shows_a_missing_event(double, monkeypatch):
+    monkeypatch.setattr(cupy_double.Stream, "wait_event", lambda self, event: None)
+    assert not np.array_equal(af.function(products, device="cuda:0")(X), products(X))
 
 
 def test_naming_a_gpu_allocates_nothing(double, monkeypatch):
@@ -146,3 +143,12 @@ def test_two_gpus_reduce_and_are_profiled(double):
         result = af.function(lambda x: f(x), jit=False)(X)
     np.testing.assert_array_equal(result, np.tile((X @ WEIGHTS[0]).sum(axis=0), (2, 1)))
     assert {"cuda:0 compute", "cuda:1 compute"} <= {event.lane for event in profile._events}
+
+
+@pytest.mark.slow
+def test_the_benchmarks_jobs_give_the_hosts_answers(running_double):
+    for job, sizes in (gpu_engines.minilm, (2, 8)), (gpu_engines.pipeline, (5000,)):
+        on_gpu, on_host = (job("asyncflow", device, *sizes) for device in ("cuda:0", "cpu"))
+        for _ in range(programs.RUNS_BEFORE_CAPTURE + 1):
+            assert_same(np.asarray(on_gpu()), np.asarray(on_host()))
+    assert running_double.calls["graph"] == 1

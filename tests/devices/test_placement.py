@@ -44,6 +44,20 @@ def test_arithmetic_on_shapes_stays_on_the_host_and_splits_no_fusion():
         np.testing.assert_allclose(f(x), (x @ WEIGHTS).sum() / max(len(x), 1), atol=1e-6)
 
 
+def test_a_size_that_no_type_can_express_splits_no_fusion_either(device, handed_back):
+    def top(x):
+        y = x @ WEIGHTS
+        return y[: np.sqrt(y.shape[0]).astype(int)] + 1
+
+    f = af.function(top, device=device).trace(af.Spec(["n", 3], "float32"))
+    assert [line for line in plan_of(f) if line.startswith(device)] == [
+        f"{device}, 3 ops fused: matmul, slice, add"
+    ]
+    for x in X, np.tile(X, (5, 1)):
+        np.testing.assert_allclose(f(x), top(x), rtol=1e-6)
+    assert not handed_back
+
+
 def test_an_op_that_the_device_lacks_runs_on_the_host_and_the_plan_shows_it(tmp_path):
     f = af.function(lambda x: np.argwhere(x * 2 > 0) + 1)
     wanted = f(X)
@@ -98,6 +112,16 @@ def test_a_file_placed_on_a_missing_device_loads_and_its_call_says_what_is_missi
         loaded = af.load(tmp_path / "moved.aft")["main"]
         with pytest.raises(af.Error, match=f"there is no device '{name}': .*{reason}"):
             loaded(X)
+
+
+def test_an_imported_models_devices_are_only_hints(tmp_path):
+    dtype = "value { type: DT_DOUBLE } }"
+    (tmp_path / "model.pbtxt").write_text(f"""
+        node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" {dtype} }}
+        node {{ name: "y" op: "Neg" input: "x" device: "/device:GPU:7" attr {{ key: "T" {dtype} }}
+    """)
+    module = af.load(tmp_path / "model.pbtxt", inputs=["x:0"], outputs=["y:0"])
+    assert module["main"](np.ones(2))["y:0"].tolist() == [-1, -1]
 
 
 @pytest.mark.parametrize("name", ["gpu:0", "stream:-1", "stream:", "", "cpu:1", "cuda:999", 0, None])

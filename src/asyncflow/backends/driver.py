@@ -115,7 +115,7 @@ class _Lane:
     def hold(self, event: Event, objects: object) -> None:
         self._in_flight.append((event, objects))
 
-    def catch_up(self, leaving: int) -> None:
+    def catch_up(self, leaving: int = MAX_IN_FLIGHT) -> None:
         """Waits until at most that many pieces of work are in flight."""
         with self._lock:
             event = self._in_flight[-leaving - 1][0] if len(self._in_flight) > leaving else None
@@ -173,7 +173,7 @@ class Driver:
         return array._buffer
 
     def adopt(self, foreign: Any) -> DeviceArray:
-        """Another library's array on this device, through DLPack."""
+        """Another library's array, through DLPack. It waits for nothing, as it may be on a loop."""
         lane: Any = self._lanes.compute
         buffer, ready = self._enqueue(lane, Label("adopt"), [], foreign, lambda: lane.stream.adopt(foreign))
         return DeviceArray(self, buffer, buffer.shape, as_dtype(buffer.dtype), lane, ready)
@@ -181,6 +181,7 @@ class Driver:
     def download(self, source: DeviceArray) -> tuple[Array, Event]:
         """An array that has the elements once the event is set."""
         array, lane = self.device.host_array(source.shape, source.dtype), self._lanes.downloads
+        lane.catch_up()
         _, ready = self._enqueue(
             lane, Label("download"), [source], array, lambda: lane.stream.download(source._buffer, array)
         )
@@ -191,6 +192,7 @@ class Driver:
     ) -> list[DeviceArray]:
         """The kernel's results, then its flag of failure if it has one."""
         lane = self._lanes.compute
+        lane.catch_up()
         arrays = [operand for operand in operands if type(operand) is DeviceArray]
         given = [operand._buffer if type(operand) is DeviceArray else operand for operand in operands]
         buffers, ready = self._enqueue(lane, label, arrays, kernel, lambda: kernel(lane.stream, given, types))
@@ -201,13 +203,13 @@ class Driver:
 
     def _upload(self, array: Array) -> DeviceArray:
         lane = self._lanes.uploads
+        lane.catch_up()
         buffer, ready = self._enqueue(lane, Label("upload"), [], array, lambda: lane.stream.upload(array))
         return DeviceArray(self, buffer, array.shape, array.dtype, lane, ready)
 
     def _enqueue(
         self, lane: _Lane, label: Label, reads: Sequence[DeviceArray], needs: object, work: Callable[[], T]
     ) -> tuple[T, Event]:
-        lane.catch_up(leaving=MAX_IN_FLIGHT)
         call, stream = ENQUEUED.get(), lane.stream
         with self._lock:
             for array in reads:

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.backends.fusable import CHECKED, UNCHECKED, is_fusable
+from asyncflow.backends.fusable import CHECKED, UNCHECKED
 from asyncflow.backends.interface import FusingDevice, Kernel, Stream
-from asyncflow.ir import BOOL, Array, DType, Graph, Op, TensorType, Value
+from asyncflow.ir import BOOL, Array, DType, Graph, TensorType, Value
 from asyncflow.ops.registry import all_definitions, definition_of
 
 # Each has three threads.
@@ -145,9 +145,6 @@ class HostDevice(FusingDevice, kind="stream"):
 
         # An integer's power fails if the exponent is negative.
         return self._queued(compute, may_fail=op not in UNCHECKED or op == "power")
-
-    def fuses(self, op: Op) -> bool:
-        return is_fusable(op)
 
     def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel:
         """One job, on NumPy: generating native code for each new shape would take longer than it saves."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from asyncflow.ir import Array, DType, Graph, Op, TensorType
+from asyncflow.ir import Array, DType, Graph, TensorType
 
 # Each kind of device whose class has been defined.
 KINDS: dict[str, type[Device]] = {}
@@ -94,10 +94,7 @@ class Device(ABC):
 
 
 class FusingDevice(Device):
-    """A device that runs many ops as one kernel. It sees the IR, so this is not public."""
-
-    @abstractmethod
-    def fuses(self, op: Op) -> bool: ...
+    """A device that runs many `fusable` ops as one kernel. It sees the IR, so this is not public."""
 
     @abstractmethod
     def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel | None:

@@ -59,10 +59,18 @@ def received(argument: Any) -> Any:
     """An argument that speaks DLPack as an array of ours, with no copy. Any other is left as it is."""
     if not hasattr(argument, "__dlpack_device__") or isinstance(argument, np.ndarray | DeviceArray):
         return argument
-    kind, index = argument.__dlpack_device__()
-    if kind == _DLPACK_CUDA:
-        return driver(f"cuda:{index}").adopt(argument)
-    return argument if hasattr(argument, "__array__") else np.from_dlpack(argument)
+    converts = hasattr(argument, "__array__")
+    try:
+        kind, index = argument.__dlpack_device__()
+        gpu = driver(f"cuda:{index}") if kind == _DLPACK_CUDA else None
+    except (BufferError, TypeError, ValueError, Error):
+        # Such as Arrow's strings, or JAX's array on a GPU where there is no CuPy.
+        if converts:
+            return argument
+        raise
+    if gpu is not None:
+        return gpu.adopt(argument)
+    return argument if converts else np.from_dlpack(argument)
 
 
 def _class_of(kind: str) -> type[Device]:

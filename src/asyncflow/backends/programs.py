@@ -7,7 +7,7 @@ enqueued. All that is left to fail on the device is what depends on data, and th
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,12 @@ class Target:
     def holds(self, dtype: DType) -> bool:
         return self.driver.device.holds(dtype)
 
-    def fuses(self, op: Op) -> bool:
-        return self.fuser is not None and self.fuser.fuses(op)
+    def fuses(self, op: Op, sizes: Container[Value] = ()) -> bool:
+        if self.fuser is None:
+            return False
+        from asyncflow.backends.fusable import is_fusable  # Only functions that use a device need it.
+
+        return is_fusable(op, sizes)
 
     def runs(self, op: Op) -> bool:
         return self.fuses(op) or (definition_of(op).is_pure and self.kernel(op) is not None)
@@ -67,10 +71,16 @@ class Run:
     """One op, or several that the device fuses."""
 
     def __init__(
-        self, target: Target, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value], name: str
+        self,
+        target: Target,
+        ops: Sequence[Op],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        name: str,
+        is_fused: bool,
     ) -> None:
         self.target, self.ops, self.inputs, self.outputs = target, ops, inputs, outputs
-        self.is_fused = any(target.fuses(op) for op in ops if not is_size_arithmetic(op))
+        self.is_fused = is_fused
         # The values that belong on the device.
         self.computed = {x for op in ops if not is_size_arithmetic(op) for x in op.results if x.type != CHAIN}
         self._label = Label(name, ops)

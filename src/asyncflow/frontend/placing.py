@@ -16,6 +16,13 @@ def device(name: str) -> Iterator[None]:
             f"af.device places ops inside an @af.function. For a whole function, pass device={name!r} "
             "to @af.function or af.load"
         )
+    with placed_on(name):
+        yield
+
+
+@contextmanager
+def placed_on(name: str | None) -> Iterator[None]:
+    """`device`, for a name that needs no check. None leaves the choice to whatever calls the function."""
     token = DEVICE.set(name)
     try:
         yield

@@ -7,8 +7,7 @@ ops over all the replicas' operands. So no replica can be left waiting: a failed
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, get_args
@@ -20,10 +19,10 @@ from asyncflow.backends.names import full_name
 from asyncflow.errors import Error, TraceError
 from asyncflow.frontend import control, trees
 from asyncflow.frontend.function import Function
-from asyncflow.frontend.placing import device
+from asyncflow.frontend.placing import placed_on
 from asyncflow.frontend.traced_function import function
 from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import DEVICE, Tracing, current_tracing, located, trace_error
+from asyncflow.frontend.tracing import Tracing, current_tracing, located, trace_error
 from asyncflow.ir import Graph, Op
 from asyncflow.ops import devices as marks
 from asyncflow.ops.guards import ensure
@@ -93,7 +92,7 @@ def _replicated(replica: Function, names: Sequence[str], arguments: Any) -> Any:
         args, kwargs = trees.unflatten(tree, (_share(leaf, index, len(names)) for leaf in leaves))
         tracing, token = Tracing(f"{outer.builder.name}_replica", outer), _REPLICATING.set(True)
         try:
-            with tracing.active(), _on(None):
+            with tracing.active(), placed_on(None):
                 results, result_tree = trees.split(replica(*args, **kwargs))
                 graphs.append(tracing.finish(results))
         finally:
@@ -111,15 +110,6 @@ def _share(leaf: Any, index: int, count: int) -> Any:
     rows = leaf.shape[0]
     start, stop = (at * (rows // count) + np.minimum(at, rows % count) for at in (index, index + 1))
     return ops.slice_axis(control.constant(leaf), start, stop, axis=0, step=1)
-
-
-@contextmanager
-def _on(name: str | None) -> Iterator[None]:
-    token = DEVICE.set(name)
-    try:
-        yield
-    finally:
-        DEVICE.reset(token)
 
 
 def _side_by_side(graphs: Sequence[Graph], arguments: Each, names: Sequence[str]) -> Each:
@@ -146,7 +136,7 @@ def _recording(graph: Graph, arguments: Sequence[Any], name: str) -> Recording:
     for op in graph.ops:
         definition, operands = definition_of(op), [values[operand] for operand in op.operands]
         if not _involves_others(op):
-            with located(op.location), _on(op.device or name):
+            with located(op.location), placed_on(op.device or name):
                 results = definition(*operands, **op.attributes)
             results = results if definition.multiple else [results]
         elif definition.form is Form.CALL:
@@ -167,10 +157,10 @@ def _together(stops: Sequence[Op], operands: Each, names: Sequence[str]) -> Each
     """The results, for each replica, of a collective, or of a branch or loop that has one inside."""
     op, firsts = stops[0], [control.constant(each[0]) for each in operands]
     if op.name == marks.all_reduce.name:
-        with device(names[0]):
+        with placed_on(names[0]):
             return [[_reduced(firsts, op.attributes["reduction"])]] * len(names)
     if op.name == marks.all_gather.name:
-        with device(names[0]):
+        with placed_on(names[0]):
             whole = np.concatenate(firsts)
         starts = accumulate((part.shape[0] for part in firsts[:-1]), initial=0)
         return [[whole, np.int64(0) + start] for start in starts]

@@ -52,7 +52,7 @@ class _Ticket(NamedTuple):
 class Launch(Instruction):
     """Enqueues ops on a device. Its one result is a ticket for `Collect`, so other work can go in between."""
 
-    def __init__(self, target: Target, ops: Sequence[Op], outputs: Sequence[Value]) -> None:
+    def __init__(self, target: Target, ops: Sequence[Op], outputs: Sequence[Value], is_fused: bool) -> None:
         made = {result for op in ops for result in op.results}
         used = dict.fromkeys(value for op in ops for value in op.inputs)
         self.ops, self.outputs = ops, (Value(CHAIN),)
@@ -61,7 +61,7 @@ class Launch(Instruction):
         self.counts = Counter(op.name for op in self.work)
         self.summary = ", ".join([*self.counts][:4] + ["..."] * (len(self.counts) > 4))
         self.name = f"launch({self.summary})"
-        self.on_device = Run(target, ops, self.inputs, outputs, self.summary)
+        self.on_device = Run(target, ops, self.inputs, outputs, self.summary, is_fused)
 
     def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
         try:

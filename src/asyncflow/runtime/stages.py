@@ -55,8 +55,8 @@ def staged(
     for stage in reversed(_stages(ops, targets)):
         early, late = _split(stage)
         launches = [
-            Launch(targets[str(run[0].device)], run, [v for op in run for v in op.results if v in needed])
-            for run in stage.launches.values()
+            Launch(targets[str(run[0].device)], run, _among(run, needed), is_fused=isinstance(group, str))
+            for group, run in stage.launches.items()
         ]
         backwards += [Collect(launch, unfused) for launch in reversed(launches)]
         add_host_ops(late)
@@ -66,15 +66,20 @@ def staged(
     return backwards[::-1]
 
 
+def _among(ops: Sequence[Op], needed: Set[Value]) -> list[Value]:
+    return [value for op in ops for value in op.results if value in needed]
+
+
 def _stages(ops: Sequence[Op], targets: dict[str, Target]) -> list[_Stage]:
     """Each op goes in the first stage that it can."""
     stages: list[_Stage] = []
     made: dict[Value, tuple[int, _Group | None]] = {}
+    sizes = {value for op in ops if is_size_arithmetic(op) for value in op.results}
     for op in ops:
         sources = [made[value] for value in op.inputs if value in made]
         group: _Group | None = None
         if op.device in targets and op.name != transfer.name:
-            group = op.device if targets[op.device].fuses(op) else op
+            group = op.device if targets[op.device].fuses(op, sizes) else op
         elif is_size_arithmetic(op):
             # The size of a fused value is known when that is compiled, so it needn't split the fusion.
             fused = [source for source in sources if isinstance(source[1], str)]

@@ -17,10 +17,9 @@ from asyncflow.backends.cuda import cublas, nvrtc, programs
 from asyncflow.backends.cuda.fallbacks import fallback
 from asyncflow.backends.cuda.lowering import lowered
 from asyncflow.backends.cuda.source import KERNEL_NAME
-from asyncflow.backends.fusable import is_fusable
 from asyncflow.backends.interface import FusingDevice, Kernel, Stream
 from asyncflow.errors import Error, needs_extra
-from asyncflow.ir import Array, DType, Graph, Op, TensorType
+from asyncflow.ir import Array, DType, Graph, TensorType
 from asyncflow.jit.assembler import Declined
 
 # Pinned memory is scarce, and CuPy's pool keeps it. A larger copy goes through the driver's own staging.
@@ -148,9 +147,6 @@ class CudaDevice(FusingDevice, kind="cuda"):
     def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> Kernel | None:
         compute = fallback(op, attributes, dtypes)
         return compute and partial(_run_fallback, compute)
-
-    def fuses(self, op: Op) -> bool:
-        return is_fusable(op)
 
     def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel | None:
         try:

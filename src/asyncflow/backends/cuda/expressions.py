@@ -59,7 +59,6 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "square": {"f": "{0} * {0}", "iu": "({U}){0} * ({U}){0}"},
     "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
     "divide": {"f": "{0} / {1}"},
-    **{name: {"f": "{0} * (decltype({0} + 0))0.017453292519943295"} for name in ["deg2rad", "radians"]},
     "logaddexp": {"f": "({0} < {1} ? {1} : {0}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))"},
     **{name: {"f": "{0} * ({T})(3.141592653589793 / 180)"} for name in ["deg2rad", "radians"]},
     **{name: {"f": "{0} * ({T})(180 / 3.141592653589793)"} for name in ["rad2deg", "degrees"]},

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from asyncflow.backends.fusable import PRODUCTS, is_fusable
+from asyncflow.backends.fusable import PRODUCTS
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.jit import fusion
 from asyncflow.jit.arena import plan_arena
 from asyncflow.jit.assembler import Declined
 from asyncflow.jit.kernels.arithmetic import identity
-from asyncflow.jit.lowering import Lowering
+from asyncflow.jit.lowering import Lowering, is_supported
 from asyncflow.jit.lowering.context import scalar
 from asyncflow.jit.lowering.reductions import reduced
 from asyncflow.jit.nodes import Node
@@ -39,7 +39,7 @@ def lowered(graph: Graph) -> Lowered:
     inputs = [new_view(parameter.dtype, parameter.shape) for parameter in graph.parameters]
     values = dict(zip(graph.parameters, map(lowering.value_of, inputs)))
     for op in graph.ops:
-        if not is_fusable(op):
+        if not (op.name in PRODUCTS or is_supported(op)):
             raise Declined(f"there is no rule for this {op.name}")
         if op.name in PRODUCTS:
             operands = [lowering.in_memory(lowering.view(values.get(x, x))) for x in op.operands]
