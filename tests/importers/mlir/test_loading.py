@@ -153,7 +153,7 @@ def test_what_the_text_leaves_out_is_explained(load, text, reason):
         (NEWTON.replace('inputs = "x"', 'inputs = "x,y"'), "line 2: tf.entry_function names 2 inputs"),
         (constant("dense<[1, 2, 3]>", "2xi32"), "line 2: the elements"),
         (constant("dense<[1, oops, 2]>", "2xi32"), "is no number"),
-        (NEWTON.replace("%1:", "%1:99999999"), "can't have 99999999"),
+        (NEWTON.replace("%1:", "%1:99999999"), "expected a count"),
         (b"ML\xefR\x00", "bytecode"),
         ("module {" * 2000, "nested too deeply"),
     ],

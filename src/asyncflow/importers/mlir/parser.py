@@ -14,7 +14,6 @@ from asyncflow.importers.mlir.attributes import (
     parse_type,
 )
 from asyncflow.importers.mlir.scanner import STRING, WORD, Malformed, Scanner, unquoted
-from asyncflow.importers.tensorflow.operands import MAX_COUNT
 
 _VALUE = re.compile(r"%[\w$.\-]+")
 _USE = re.compile(r"%[\w$.\-]+(?:#\d+)?")
@@ -106,8 +105,6 @@ class Parser:
     def _definitions(self) -> list[str]:
         name = self.scanner.require(_VALUE, "a value")
         count = int(self.scanner.require(_COUNT, "a count")) if self.scanner.take(":") else 1
-        if count > MAX_COUNT:
-            raise Malformed(self.scanner.line, f"an operation can't have {count} results")
         return [f"{name}#{at}" for at in range(count)]
 
     def _use(self) -> str:
