@@ -9,9 +9,6 @@ from asyncflow.importers.onnx.converters.slicing import slice_axes
 from asyncflow.importers.onnx.registry import Node, converts
 from asyncflow.importers.onnx.values import along, part
 
-# What the standard's definition adds to the deviation.
-_EPSILON = 1e-9
-
 converts("DynamicSlice")(slice_axes)
 
 
@@ -49,6 +46,7 @@ def standardise(
     x: Any,
     *,
     axes: tuple[int, ...] = (0, 2, 3),
+    epsilon: float = 1e-9,
     across_channels: int = 0,
     normalize_variance: int = 1,
 ) -> Any:
@@ -56,4 +54,4 @@ def standardise(
     if node.opset < 9:
         axes = (0, *range(1 if across_channels else 2, x.ndim))
     mean, variance = layers.moments(x, axes or range(x.ndim))
-    return (x - mean) / (np.sqrt(variance) + _EPSILON) if normalize_variance else x - mean
+    return (x - mean) / (np.sqrt(variance) + epsilon) if normalize_variance else x - mean
