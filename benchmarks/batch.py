@@ -49,6 +49,7 @@ score.trace(af.Spec(["n"], "int64"), af.Spec(["n", {width}], "float32"))
 
 class Run(NamedTuple):
     seconds: float
+    cpu_seconds: float
     peak_bytes: int
 
 
@@ -87,7 +88,7 @@ def write_rows(path: Path, rows: int, as_list: bool) -> None:
 def best_runs(programs: Mapping[str, Sequence[object]], folder: Path, turns: int) -> dict[str, Run]:
     """Each program writes the file named after it. Raises unless they all agree."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-    # An installed package has its .pyc files, and a clone may have none. The first turn makes them.
+    # An installed package has its .pyc files, and a clone may have none.
     environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
     runs: dict[str, list[Run]] = {name: [] for name in programs}
     for _ in range(turns):
@@ -98,7 +99,8 @@ def best_runs(programs: Mapping[str, Sequence[object]], folder: Path, turns: int
             done = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"{name} failed: {done.stderr}")
-            runs[name].append(Run(time.perf_counter() - start, int(done.stdout.split()[-1])))
+            cpu_seconds, peak_bytes = done.stdout.split()[-2:]
+            runs[name].append(Run(time.perf_counter() - start, float(cpu_seconds), int(peak_bytes)))
     expected, *others = (pq.read_table(folder / name) for name in programs)
     for table in others:
         assert table["id"].equals(expected["id"])
@@ -131,19 +133,22 @@ def compare(folder: Path, rows: int, as_list: bool, lookup: bool, turns: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args()
     many, few = options.rows, options.rows // 10
     cases = [(rows, as_list, False) for as_list in (False, True) for rows in (few, many)] + [
         (few, False, True)
     ]
-    print("| Rows | Features | Lookup | asyncflow | Loop | Speed-up | Our peak memory | Loop's |")
+    print(
+        "| Rows | Features | Lookup | asyncflow | Loop | Speed-up | CPU time of each | Peak memory of each |"
+    )
     print("|---:|---|---|---:|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_model(folder / "mlp.onnx")
         source = WITH_LOOKUP.format(model=str(folder / "mlp.onnx"), seconds=LOOKUP_SECONDS, width=LAYERS[0])
         (folder / "lookup.py").write_text(source)
+        compare(folder, LOOKUP_BATCH_SIZE, as_list=False, lookup=True, turns=1)  # Warms the caches.
         for rows, as_list, lookup in cases:
             ours, loop = compare(folder, rows, as_list, lookup, options.turns)
             cells = [
@@ -153,7 +158,8 @@ def main() -> None:
                 duration(ours.seconds),
                 duration(loop.seconds),
                 f"{loop.seconds / ours.seconds:.2f}×",
-                *(f"{run.peak_bytes / 1e6:.0f} MB" for run in (ours, loop)),
+                f"{ours.cpu_seconds:.1f} / {loop.cpu_seconds:.1f} s",
+                f"{ours.peak_bytes / 1e6:.0f} / {loop.peak_bytes / 1e6:.0f} MB",
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -1,6 +1,6 @@
 """The programs that `benchmarks.batch` times, each from the start of its process to its end.
 
-Each imports only what it needs, and prints its peak memory last.
+Each imports only what it needs, and prints its CPU time and peak memory last.
 """
 
 import os
@@ -49,4 +49,4 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     {"by_hand": by_hand, "command": command}[sys.argv[1]](*sys.argv[2:])
-    print(_peak_bytes())
+    print(time.process_time(), _peak_bytes())

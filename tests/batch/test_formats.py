@@ -55,6 +55,7 @@ WRITE = {
 READ = {
     "parquet": lambda file: pq.read_table(file).to_pydict(),
     "arrow": lambda file: pa.ipc.open_file(file).read_all().to_pydict(),
+    "arrows": lambda file: pa.ipc.open_stream(file).read_all().to_pydict(),
     "csv": lambda file: pyarrow.csv.read_csv(file, convert_options=TEXT_ID).to_pydict(),
     "tsv": lambda file: pyarrow.csv.read_csv(
         file, None, pyarrow.csv.ParseOptions(delimiter="\t"), TEXT_ID
@@ -85,7 +86,7 @@ def test_each_format_is_read_from_any_row(score, format, monkeypatch):
     monkeypatch.setattr(text, "MARK_BYTES", 200)
     WRITE[format](people(100), f"in.{format}")
     checked = traced(lambda user: (af.check((user != 77).all(), "bad"), user)[1], user="int64")
-    monkeypatch.setattr("asyncflow.batch.calling.MAX_BATCH_ROWS", 8)
+    monkeypatch.setattr("asyncflow.batch.calling.MAX_CHUNK_ROWS", 8)
     with pytest.raises(batch.JobError, match="bad"):
         batch.run(checked, f"in.{format}", "out.npy")
     assert batch.run(checked, f"in.{format}", "out.npy", rejects="rejects.csv").resumed == 72

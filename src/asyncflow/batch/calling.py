@@ -19,7 +19,9 @@ log = logging.getLogger("asyncflow.batch")
 
 # By default a batch's largest tensor is about this big, which spreads the cost of a call thinly enough.
 BATCH_BYTES = 8 << 20
-MAX_BATCH_ROWS = 1 << 14
+# Narrow rows stay in the processor's cache in batches of this many, and pass between threads in chunks.
+MAX_BATCH_ROWS = 1 << 12
+MAX_CHUNK_ROWS = 1 << 15
 # A kernel's batch is often one request to a service.
 MAX_KERNEL_BATCH_ROWS = 1 << 10
 MAX_BATCHES_IN_FLIGHT = 32
@@ -78,9 +80,8 @@ class Pace:
 
     @staticmethod
     def of(interface: Interface, row_bytes: int, batch_size: int | None, concurrency: int | None) -> Pace:
-        most = MAX_KERNEL_BATCH_ROWS if interface.kernels else MAX_BATCH_ROWS
-        usual = 1 << (max(1, min(most, BATCH_BYTES // row_bytes)).bit_length() - 1)
-        batch_size = batch_size or usual
+        usual = 1 << (max(1, min(MAX_CHUNK_ROWS, BATCH_BYTES // row_bytes)).bit_length() - 1)
+        batch_size = batch_size or min(usual, MAX_KERNEL_BATCH_ROWS if interface.kernels else MAX_BATCH_ROWS)
         # The batches of a chunk run one after another, which is no way to wait for a kernel.
         chunk_size = batch_size * (1 if interface.kernels else max(1, usual // batch_size))
         if concurrency is None and interface.has_effects:

@@ -147,8 +147,11 @@ def _key(array: Array) -> Any:
 
 
 def _gathered(parts: Sequence[Array]) -> Array:
-    """Side by side. One transposed copy is quicker than a strided one for each column."""
-    return np.ascontiguousarray(np.concatenate([part.reshape(len(part), -1).T for part in parts]).T)
+    """Side by side. pyarrow transposes in blocks, several times faster than NumPy."""
+    if parts[0].dtype.char in "fdilq" and all(part.ndim == 1 for part in parts):
+        table = pa.record_batch(list(map(pa.array, parts)), names=list(map(str, range(len(parts)))))
+        return np.asarray(table.to_tensor().to_numpy())
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
 
 
 def _fitted_shape(given: tuple[int, ...], wanted: Sequence[int | str | None]) -> tuple[int, ...] | None:

@@ -52,6 +52,7 @@ class Draft:
     def publish(self) -> None:
         with writing(self._target):
             self._partial.move_to(self._target)
+        with suppress(OSError):  # Some file systems can't sync a folder.
             self._target.beside("").sync()
 
     def discard(self) -> None:

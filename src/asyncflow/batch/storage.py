@@ -22,7 +22,7 @@ FORMATS = {
     ".parquet": "parquet",
     ".pq": "parquet",
     ".arrow": "arrow",
-    ".arrows": "arrow",
+    ".arrows": "arrows",
     ".feather": "arrow",
     ".ipc": "arrow",
     ".csv": "csv",

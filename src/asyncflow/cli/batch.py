@@ -17,7 +17,7 @@ from asyncflow.cli.shared.imports import import_source
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, signature_option
 from asyncflow.cli.shared.units import counted, duration
 
-_FORMATS = click.Choice(["parquet", "arrow", "csv", "tsv", "jsonl", "npy", "npz"])
+_FORMATS = click.Choice(["parquet", "arrow", "arrows", "csv", "tsv", "jsonl", "npy", "npz"])
 
 
 def _text(name: str, metavar: str, help: str, **more: Any) -> Callable[[Any], Any]:

@@ -19,6 +19,7 @@ from asyncflow.errors import Error
 _SOURCES: dict[str, Callable[[Place, Wanted, ReadOptions], Source]] = {
     "parquet": ParquetSource,
     "arrow": ArrowSource,
+    "arrows": ArrowSource,
     "csv": DelimitedSource,
     "tsv": DelimitedSource,
     "jsonl": JsonLinesSource,

@@ -22,7 +22,8 @@ class Writer(Protocol):
 
 WRITERS: dict[str, Callable[[IO[bytes], Any], Writer]] = {
     "parquet": ParquetWriter,
-    "arrow": ArrowWriter,
+    "arrow": partial(ArrowWriter, indexed=True),
+    "arrows": partial(ArrowWriter, indexed=False),
     "csv": partial(DelimitedWriter, delimiter=","),
     "tsv": partial(DelimitedWriter, delimiter="\t"),
     "jsonl": JsonLinesWriter,

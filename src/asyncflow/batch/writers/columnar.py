@@ -60,5 +60,5 @@ class ParquetWriter(_GroupingWriter):
 
 
 class ArrowWriter(_GroupingWriter):
-    def __init__(self, stream: IO[bytes], schema: Any) -> None:
-        super().__init__(pa.ipc.new_file(stream, schema))
+    def __init__(self, stream: IO[bytes], schema: Any, indexed: bool) -> None:
+        super().__init__((pa.ipc.new_file if indexed else pa.ipc.new_stream)(stream, schema))
