@@ -26,7 +26,7 @@ LAYERS = (16, 64, 64, 1)
 GROUP_ROWS = 1_000_000
 # The loop is given the better of these. The second is pyarrow's default.
 LOOP_BATCH_SIZES = (8192, 65536)
-LOOKUP_BATCH_SIZE = 2048
+LOOKUP_BATCH_SIZE = 8192
 
 WITH_LOOKUP = """\
 import trio
@@ -137,7 +137,7 @@ def main() -> None:
     options = parser.parse_args()
     many, few = options.rows, options.rows // 10
     cases = [(rows, as_list, False) for as_list in (False, True) for rows in (few, many)] + [
-        (few, False, True)
+        (many, False, True)
     ]
     print(
         "| Rows | Features | Lookup | asyncflow | Loop | Speed-up | CPU time of each | Peak memory of each |"
