@@ -1,5 +1,6 @@
 """`af.load` and `af.save`: which reader a path needs."""
 
+import contextvars
 import importlib
 import os
 from collections.abc import Mapping, Sequence
@@ -53,9 +54,10 @@ def load(
         if items is not None
     }
     # A model that is loaded while a function is being traced is no part of that trace.
+    program = contextvars.Context().run(_read, Path(path), chosen)
     token = RECORDER.set(None)
     try:
-        return Module(_read(Path(path), chosen), options)
+        return Module(program, options)
     finally:
         RECORDER.reset(token)
 

@@ -185,3 +185,13 @@ devices = "cupy", "asyncflow.backends.cuda", "asyncflow.backends.host"
 print([name for name in sys.modules if name.startswith(devices)])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_model_that_is_loaded_while_tracing_does_not_take_the_device(tmp_path):
+    def load_lazily(x):
+        with af.device("stream:0"):
+            af.save(tmp_path / "model.aft", af.load("tests/importers/mlir/corpus/mlp/model.mlir"))
+        return x
+
+    af.function(load_lazily)(np.ones(2))
+    assert "stream:0" not in (tmp_path / "model.aft").read_text()
