@@ -83,3 +83,8 @@ def test_curves_reach_one_exactly_and_never_pass_it(name):
     x = np.concatenate([np.linspace(3, 10, 200_000), [10, 1e30, np.inf]]).astype(np.float32)
     (result,) = compiled(name, "float32")(x)
     assert result.max() == 1 and (result[-3:] == 1).all()
+
+
+def test_erf_keeps_its_last_bit_near_one_as_gelu_needs(target):
+    x = np.linspace(-6, -2.41, 100_000, dtype=np.float32)
+    assert worst_error(compiled("erf", "float32"), "erf", x) <= 1

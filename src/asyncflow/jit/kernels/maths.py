@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from asyncflow.ir import DType
-from asyncflow.jit.native.values import FLOAT32, Val
+from asyncflow.jit.native.values import FLOAT32, Operand, Val
 
 # (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2, by item size.
 _EXP = {
@@ -18,7 +18,7 @@ _EXP = {
 }
 # ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
-# Numerator and denominator in x², and the |x| from which the function rounds to 1.
+# Numerator and denominator in x², and the |x| from which they aren't used.
 _TANH = (
     [1.0, 0.133839802, 0.00349899595, 2.06612607e-05, 1.34198198e-08],
     [1.0, 0.467173016, 0.0258902059, 0.000329103817, 7.80472839e-07],
@@ -27,8 +27,10 @@ _TANH = (
 _ERF = (
     [1.12837917, 0.189160427, 0.0526018157, 0.00371657769, 0.000284564235, 2.07041004e-06],
     [1.0, 0.500972033, 0.113610122, 0.0148710517, 0.0011520607, 3.82844195e-05],
-    3.9,
+    2.4,
 )
+# From there on, erfc is this cubic to the 16th power. GELU takes 1 + erf, which needs the last bit.
+_ERFC_ROOT = [1.0016636, -0.0589625584, -0.0568089168, 0.00734056845]
 
 
 def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
@@ -93,12 +95,14 @@ def log(x: Val) -> Val:
     return ((x > 0) & (x < math.inf)).choose(result, special)
 
 
-def _odd_rational(x: Val, above: Sequence[float], below: Sequence[float], limit: float) -> Val:
-    """A function that levels off at ±1, which it reaches exactly and never passes."""
+def _odd_rational(
+    x: Val, above: Sequence[float], below: Sequence[float], limit: float, beyond: Operand = 1
+) -> Val:
+    """A function that levels off at ±1 and never passes it. From `limit` on, its size is `beyond`."""
     size = x.intrinsic("fabs")
     square = size * size
     ratio = size * polynomial(square, above) / polynomial(square, below)
-    return (size >= limit).choose(1, ratio.at_most(1)).intrinsic("copysign", x)
+    return (size >= limit).choose(beyond, ratio.at_most(1)).intrinsic("copysign", x)
 
 
 def tanh(x: Val) -> Val:
@@ -109,7 +113,12 @@ def tanh(x: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    return _odd_rational(x, *_ERF) if x.dtype == FLOAT32 else from_c_library("erf", x)
+    if x.dtype != FLOAT32:
+        return from_c_library("erf", x)
+    tail = polynomial(x.intrinsic("fabs").at_most(4.5), _ERFC_ROOT)
+    for _ in range(4):
+        tail *= tail
+    return _odd_rational(x, *_ERF, beyond=1 - tail)
 
 
 def from_c_library(name: str, *operands: Val) -> Val:
