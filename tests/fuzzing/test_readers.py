@@ -31,5 +31,5 @@ def test_a_damaged_model_gives_an_error_or_a_result(name, tmp_path):
 
 
 @pytest.mark.parametrize("file", FOUND, ids=lambda file: f"{file.parent.name}/{file.name}")
-def test_an_input_that_the_fuzzer_found_gives_an_error_or_a_result(file, tmp_path):
-    READERS[file.parent.name].exercise(file.read_bytes(), tmp_path)
+def test_an_input_that_the_fuzzer_found_is_refused(file, tmp_path):
+    assert not READERS[file.parent.name].exercise(file.read_bytes(), tmp_path)

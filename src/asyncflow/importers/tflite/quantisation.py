@@ -40,7 +40,8 @@ def stored_range(tensor: Tensor) -> tuple[int, int]:
 
 
 def _along_axis(parameters: Array, tensor: Tensor) -> Any:
-    assert tensor.quantisation is not None
+    if tensor.quantisation is None:
+        raise ValueError(f"tensor '{tensor.name}' is not quantised")
     if parameters.size == 1:
         return parameters[0]
     return parameters.reshape(-1, *[1] * (len(tensor.shape or ()) - 1 - tensor.quantisation.axis))
@@ -58,7 +59,8 @@ def dequantise(stored: Any, tensor: Tensor) -> Any:
 
 
 def quantise(real: Any, tensor: Tensor) -> Any:
-    assert tensor.quantisation is not None
+    if tensor.quantisation is None:
+        raise ValueError(f"tensor '{tensor.name}' is not quantised")
     steps = round_away(real.astype(np.float32) / _along_axis(tensor.scales, tensor))
     shifted = steps + _along_axis(tensor.quantisation.zero_points.astype(np.float32), tensor)
     return np.clip(shifted, *stored_range(tensor)).astype(tensor.dtype)

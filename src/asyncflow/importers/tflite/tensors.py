@@ -13,6 +13,7 @@ from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.ir import STRING, Array, DType, TensorType, tensor
 from asyncflow.ir.dtypes import DTYPES, frozen
+from asyncflow.ir.types import MAX_RANK
 
 # Elements narrower than a byte are packed, lowest bits first. They are widened to 8 bits on reading.
 _PACKED = {"int4": (4, "int8"), "int2": (2, "int8"), "uint4": (4, "uint8")}
@@ -116,7 +117,8 @@ def _quantisation(name: str, table: Table, shape: tuple[int, ...]) -> Quantisati
 
 
 def _constant(name: str, type_name: str, shape: tuple[int, ...], raw: Array, sparsity: Table | None) -> Array:
-    if min(shape, default=0) < 0:
+    # NumPy refuses even an empty array whose other sizes multiply to more than it can address.
+    if min(shape, default=0) < 0 or len(shape) > MAX_RANK or math.prod(filter(None, shape)) >> 58:
         raise Damage(f"constant '{name}' has the impossible shape {shape}")
     count = math.prod(shape)
     if type_name == "string":
