@@ -108,7 +108,7 @@ class Cluster:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def pieces(

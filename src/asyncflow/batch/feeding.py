@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncflow.batch.columns import Converter, is_list
+from asyncflow.batch.columns import is_list
+from asyncflow.batch.conversion import Converter
 from asyncflow.batch.numerals import AmbiguousNumber
 from asyncflow.batch.outcomes import BadValue
 from asyncflow.batch.readers.delimited import DelimitedSource
@@ -124,8 +125,7 @@ def _taken(column: Column, positions: Array) -> Column:
 
 def _by_length(source: Source, rows: Rows, positions: Array) -> list[Array]:
     """Halving alone would take ragged rows one at a time."""
-    fed = {column for columns in source.selection.feeds.values() for column in columns}
-    lengths = np.stack([_lengths(rows.columns[column])[positions] for column in fed], axis=1)
+    lengths = np.stack([_lengths(rows.columns[column])[positions] for column in source.selection.fed], axis=1)
     _, kinds, counts = np.unique(lengths, axis=0, return_inverse=True, return_counts=True)
     return np.split(positions[np.argsort(kinds, kind="stable")], np.cumsum(counts)[:-1])
 

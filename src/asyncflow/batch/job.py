@@ -12,9 +12,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from asyncflow.batch.calling import Calling, Pace, bytes_per_row
+from asyncflow.batch.calling import Calling
 from asyncflow.batch.feeding import AmbiguousRow, Feeder
 from asyncflow.batch.outcomes import JobError, Reject, TooManyRejects
+from asyncflow.batch.pace import Pace, bytes_per_row
 from asyncflow.batch.readers import reading, survey
 from asyncflow.batch.readers.source import ReadOptions, Rows, Source
 from asyncflow.batch.selection import Wanted

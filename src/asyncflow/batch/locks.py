@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asyncflow.batch.outcomes import JobError
@@ -20,28 +20,27 @@ RENEWAL_SECONDS = 10
 LEASE_SECONDS = 60
 
 
-def locked(target: Place) -> AbstractContextManager[Callable[[], None]]:
+@contextmanager
+def locked(target: Place) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if the lock has been lost."""
     lock = target.beside(f".{target.base}.lock")
-    return _file_lock(lock, target) if target.is_local else _lease(lock, target)
+    with (_file_lock if target.is_local else _lease)(lock, target) as is_held:
+
+        def check() -> None:
+            if not is_held():
+                raise JobError(f"this job has lost its lock on {target}, and another may be writing it")
+
+        yield check
 
 
 def _busy(target: Place, detail: str = "") -> Error:
     return Error(f"another job is writing {target}{detail}. Wait for it, stop it, or choose another name")
 
 
-def _lost(target: Place) -> JobError:
-    return JobError(f"this job has lost its lock on {target}, and another may be writing it")
-
-
 @contextmanager
-def _file_lock(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
+def _file_lock(lock: Place, target: Place) -> Iterator[Callable[[], bool]]:
     def is_held() -> bool:
         return lock.exists() and os.path.samestat(os.fstat(file.fileno()), os.stat(lock.path))
-
-    def check() -> None:
-        if not is_held():
-            raise _lost(target)
 
     while True:
         try:
@@ -56,7 +55,7 @@ def _file_lock(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
             if not is_held():
                 continue  # Its last holder removed it after we had opened it.
             try:
-                yield check
+                yield is_held
             finally:
                 if is_held():
                     lock.remove()
@@ -64,7 +63,7 @@ def _file_lock(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
-def _lease(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
+def _lease(lock: Place, target: Place) -> Iterator[Callable[[], bool]]:
     own = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
     released = threading.Event()
 
@@ -73,10 +72,6 @@ def _lease(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
 
     def is_held() -> bool:
         return _holder(lock).get("token") == own["token"]
-
-    def check() -> None:
-        if not is_held():
-            raise _lost(target)
 
     def keep() -> None:
         while not released.wait(RENEWAL_SECONDS):
@@ -97,7 +92,7 @@ def _lease(lock: Place, target: Place) -> Iterator[Callable[[], None]]:
     keeper = threading.Thread(target=keep, name="asyncflow lease", daemon=True)
     keeper.start()
     try:
-        yield check
+        yield is_held
     finally:
         released.set()
         keeper.join()

@@ -110,7 +110,9 @@ class Scorer:
 
     def _rejected(self, chunk: Chunk, at: int, error: Exception) -> Reject:
         reason = str(error).partition(". It accepts:")[0]
-        reject = chunk.rows.reject(at, chunk.start + at, reason)._replace(from_kernel=self._is_kernels(error))
+        reject = chunk.rows.reject(at, chunk.start + at, reason)._replace(
+            from_kernel=self._is_from_kernel(error)
+        )
         if reject.from_kernel and self.job.settings.max_rejects:
             # When a service is down every batch in flight fails, and each would use up the whole limit.
             self._failed_in_kernels.add(reject.row)
@@ -120,7 +122,7 @@ class Scorer:
     def _has_given_up(self, failed: Sequence[Reject]) -> bool:
         return len(failed) > (self.job.settings.max_rejects or 0)
 
-    def _is_kernels(self, error: Exception) -> bool:
+    def _is_from_kernel(self, error: Exception) -> bool:
         return isinstance(error, OpError) and error.op in self._interface.kernels
 
     def _stopped(self, chunk: Chunk, batch: Group, error: Exception, why: str) -> JobError:
@@ -134,7 +136,7 @@ class Scorer:
             try:
                 return self._called(batch)
             except OpError as error:
-                if not self._is_kernels(error):
+                if not self._is_from_kernel(error):
                     raise
             # Batches that failed together shouldn't come back together.
             trio.from_thread.run(trio.sleep, pause * random.uniform(0.5, 1))

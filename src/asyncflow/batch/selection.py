@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from asyncflow.errors import Error
+
+T = TypeVar("T")
 
 MAX_LISTED_COLUMNS = 30
 
@@ -25,9 +29,16 @@ class Selection:
     kept: Mapping[str, str]
 
     @property
+    def fed(self) -> list[str]:
+        return list(dict.fromkeys(column for columns in self.feeds.values() for column in columns))
+
+    @property
     def columns(self) -> list[str]:
-        fed = [column for columns in self.feeds.values() for column in columns]
-        return list(dict.fromkeys([*fed, *self.kept.values()]))
+        return list(dict.fromkeys([*self.fed, *self.kept.values()]))
+
+    def kept_from(self, by_column: Mapping[str, T]) -> dict[str, T]:
+        """The kept columns' entries, under their names in the output."""
+        return {name: by_column[own] for name, own in self.kept.items()}
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,14 @@ class Wanted:
         if not feeds:
             raise MissingColumn(f"no column is named after an input. {_listed(header)}. Use --column")
         return Selection(feeds, kept)
+
+    def select_nested(self, outermost: Sequence[str], paths: Iterable[str]) -> Selection:
+        """Nested fields are columns too, as `features.age`, where the outermost ones won't do."""
+        with suppress(MissingColumn):
+            selection = self.select(outermost)
+            if selection.feeds.keys() == self.feeds.keys():
+                return selection
+        return self.select(list(paths))
 
     def names_found(self, header: Sequence[str]) -> int:
         terms = [*self.keep, *(term for terms in self.feeds.values() for term in terms)]

@@ -84,7 +84,7 @@ class ArraySource(Source):
             if stored not in loaded:
                 loaded[stored] = stored.rows(start, count)
             columns[name] = column_of(loaded[stored] if field is None else loaded[stored][field])
-        return Rows(count, columns, {name: columns[own] for name, own in self.selection.kept.items()})
+        return Rows(count, columns, self.selection.kept_from(columns))
 
     def _arrays(self, stack: ExitStack) -> dict[str, tuple[_Stored, str | None]]:
         stream = stack.enter_context(self.file.unzipped())

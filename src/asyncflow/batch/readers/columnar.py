@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from asyncflow.batch.readers.source import ReadOptions, Rows, Source
-from asyncflow.batch.selection import MissingColumn, Wanted
+from asyncflow.batch.selection import Wanted
 from asyncflow.batch.storage import Place
 
 # With a buffer, a row group is decoded page by page, so its size doesn't decide the memory used.
@@ -23,15 +23,8 @@ MIN_DECODED_BYTES = 4 << 20
 
 class _TypedSource(Source):
     def _choose(self, schema: pa.Schema, wanted: Wanted) -> None:
-        """A struct's fields are columns too, as `features.age`, where the whole columns won't do."""
         fields = list(_fields(schema))
-        try:
-            self.selection = wanted.select(schema.names)
-            whole = self.selection.feeds.keys() == wanted.feeds.keys()
-        except MissingColumn:
-            whole = False
-        if not whole:
-            self.selection = wanted.select([".".join(path) for path, _ in fields])
+        self.selection = wanted.select_nested(schema.names, (".".join(path) for path, _ in fields))
         found = {".".join(path): (path, type) for path, type in fields}
         self._paths = {name: found[name][0] for name in self.selection.columns}
         self._outermost = list(dict.fromkeys(path[0] for path in self._paths.values()))
@@ -59,8 +52,7 @@ class _TypedSource(Source):
             parts = [batch.column(outermost) for batch in batches]
             parts = [_decoded(pc.struct_field(part, inner) if inner else part) for part in parts]
             columns[name] = parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
-        kept = {name: columns[own] for name, own in self.selection.kept.items()}
-        return Rows(sum(map(len, batches)), columns, kept)
+        return Rows(sum(map(len, batches)), columns, self.selection.kept_from(columns))
 
 
 class ParquetSource(_TypedSource):

@@ -87,7 +87,7 @@ class DelimitedSource(TextSource):
                     problems[at] = self._miscounted(text, count)
             table = self._table(records, checked=True)
         columns = {name: table[str(at)].combine_chunks() for name, at in self._positions.items()}
-        kept = {name: columns[own] for name, own in self.selection.kept.items()}
+        kept = self.selection.kept_from(columns)
         return Rows(len(records), columns, kept, problems, records.lines, records.texts)
 
     def _miscounted(self, text: str, count: int) -> str:

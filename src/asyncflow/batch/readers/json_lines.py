@@ -16,7 +16,7 @@ import pyarrow.json
 from asyncflow.batch.outcomes import BadValue
 from asyncflow.batch.readers.source import ReadOptions, Rows, printable
 from asyncflow.batch.readers.text import SAMPLE_RECORDS, Lines, Records, TextSource, is_unicode
-from asyncflow.batch.selection import MissingColumn, Selection, Wanted, plain
+from asyncflow.batch.selection import Selection, Wanted, plain
 from asyncflow.batch.storage import Place
 from asyncflow.errors import Error
 
@@ -44,7 +44,7 @@ class JsonLinesSource(TextSource):
                 for name in kept.values():
                     kinds[name] |= _kinds_in(objects, name)
         self._types = {name: _type_for(found) for name, found in kinds.items()}
-        self.kept_types = {name: self._types[own] for name, own in kept.items()}
+        self.kept_types = self.selection.kept_from(self._types)
         self.rows = max(0, self.rows - (options.footer_rows or 0))
 
     def _take(self, lines: Lines, count: int) -> Records:
@@ -56,10 +56,11 @@ class JsonLinesSource(TextSource):
     def _parse(self, records: Records) -> Rows:
         columns = _by_arrow(records, self._types)
         if columns is not None:
-            kept = {name: columns[own] for name, own in self.selection.kept.items()}
-            return Rows(len(records), columns, kept, {}, records.lines, records.texts)
+            return Rows(
+                len(records), columns, self.selection.kept_from(columns), {}, records.lines, records.texts
+            )
         objects = _objects(records, {key for name in self._types for key in (name, *name.split("."))})
-        fed = {column for columns in self.selection.feeds.values() for column in columns}
+        fed = set(self.selection.fed)
         columns = {}
         for name in self.selection.columns:
             values = [each[name] if name in each else _find(each, name) for each in objects]
@@ -114,13 +115,8 @@ def _select(sample: Records, objects: list[dict[str, Any]], wanted: Wanted) -> S
         raise Error(f"line {sample.lines[0]}: {sample.problems[0]}. JSON Lines has an object on each line")
     if not sample:
         return Selection(wanted.feeds, {name: name for name in wanted.keep})
-    try:
-        selection = wanted.select(list(dict.fromkeys(key for each in objects for key in each)))
-        if selection.feeds.keys() == wanted.feeds.keys():
-            return selection
-    except MissingColumn:
-        pass
-    return wanted.select(list(dict.fromkeys(path for each in objects for path in _paths(each))))
+    keys = list(dict.fromkeys(key for each in objects for key in each))
+    return wanted.select_nested(keys, _distinct_paths(objects))
 
 
 def _is_one_array(sample: Records) -> bool:
@@ -155,6 +151,11 @@ def _objects(records: Records, used: Container[str]) -> list[dict[str, Any]]:
             value, records.problems[at] = {}, str(error)
         objects.append(value)
     return objects
+
+
+def _distinct_paths(objects: list[dict[str, Any]]) -> Iterator[str]:
+    """A generator, as most files never need their paths."""
+    yield from dict.fromkeys(path for each in objects for path in _paths(each))
 
 
 def _paths(value: dict[str, Any]) -> Iterator[str]:
