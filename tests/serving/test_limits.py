@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException
 from asyncflow.serving import App, budget
 from asyncflow.serving.json_tensors import MAX_JSON_VALUES
 from tests.serving import kernels
-from tests.serving.apps import client_of, outputs, predict, under_asyncio, until
+from tests.serving.apps import client_of, metric, outputs, predict, serving, under_asyncio, until
 from tests.serving.daemons import adder, connect, daemon, eventually, put, raw_post, read_to_end
 from tests.serving.kernels import naps
 from tests.serving.stores import Store
@@ -210,3 +210,14 @@ def test_a_good_request_is_answered_after_disconnects_and_malformed_bodies(serve
         assert response.status_code == 400 and b"Traceback" not in response.content
     assert server.predict("nap", [0]) == [0] and server.predict("add", [1]) == [8]
     assert 'asyncflow_queued_rows{model="nap"} 0.0' in server.http.get("/metrics").text
+
+
+@under_asyncio
+async def test_running_out_of_memory_is_counted_as_the_client_was_told(monkeypatch):
+    def exhausted(body):
+        raise MemoryError
+
+    monkeypatch.setattr("asyncflow.serving.tf_serving.rest.parse_object", exhausted)
+    async with serving({"m": adder(1)}) as client:
+        assert await outputs(predict(client, [1])) == [429]
+        assert await metric(client, "asyncflow_requests_total", code="RESOURCE_EXHAUSTED") == 1

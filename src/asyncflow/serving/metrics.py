@@ -24,7 +24,7 @@ _TF_NAMES = {
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = prometheus.CollectorRegistry()
+        registry = prometheus.CollectorRegistry()
         self._process = prometheus.ProcessCollector(registry=None)
         self._source: Any = registry
         self._counts: dict[tuple[str, str, Code], tuple[Any, Any]] = {}

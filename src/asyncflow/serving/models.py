@@ -28,6 +28,10 @@ class Status:
     # An available version has one if its files were replaced by broken ones.
     error: str = ""
 
+    @property
+    def code(self) -> Code:
+        return Code.FAILED_PRECONDITION if self.error else Code.OK
+
 
 class Model:
     def __init__(self, entry: Entry, loader: Loader) -> None:

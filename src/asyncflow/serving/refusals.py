@@ -1,5 +1,6 @@
 """Why a request failed, in terms that both HTTP and gRPC can say."""
 
+import asyncio
 import enum
 import hmac
 
@@ -37,16 +38,26 @@ class Refusal(Error):
         self.code, self.status = code, status or code.status
 
 
+def code_of(error: BaseException) -> Code:
+    if isinstance(error, Refusal):
+        return error.code
+    if isinstance(error, SignatureError):
+        return Code.INVALID_ARGUMENT
+    if isinstance(error, MemoryError):
+        return Code.RESOURCE_EXHAUSTED
+    return Code.CANCELLED if isinstance(error, asyncio.CancelledError) else Code.INTERNAL
+
+
 def as_refusal(error: Exception) -> Refusal:
     """What to tell the client. Only the log learns of a fault in the server itself."""
     if isinstance(error, Refusal):
         return error
-    if isinstance(error, SignatureError):
-        return Refusal(str(error))
-    if isinstance(error, MemoryError):
-        return Refusal("the server ran out of memory; send less at once", Code.RESOURCE_EXHAUSTED)
-    logs.fault("internal error", error)
-    return Refusal("internal error; the server's log has the cause", Code.INTERNAL)
+    code = code_of(error)
+    if code is Code.INTERNAL:
+        logs.fault("internal error", error)
+        return Refusal("internal error; the server's log has the cause", code)
+    is_memory = code is Code.RESOURCE_EXHAUSTED
+    return Refusal("the server ran out of memory; send less at once" if is_memory else str(error), code)
 
 
 def too_large(what: str, limit: int) -> Refusal:

@@ -4,10 +4,10 @@ import asyncio
 import time
 from pathlib import Path
 
-from asyncflow.errors import Error, SignatureError
+from asyncflow.errors import Error
 from asyncflow.serving import logs
 from asyncflow.serving.models import Model
-from asyncflow.serving.refusals import Code, Refusal
+from asyncflow.serving.refusals import Code, Refusal, code_of
 from asyncflow.serving.sources import Entry, Source
 from asyncflow.serving.versions import Loader, Version
 
@@ -148,7 +148,7 @@ class _Request:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._version.requests_in_flight -= 1
-        self._count(self._name, self._version.number, Code.OK if error is None else _code_of(error))
+        self._count(self._name, self._version.number, Code.OK if error is None else code_of(error))
 
     def _count(self, model: str, version: int | None, code: Code) -> None:
         seconds = time.perf_counter() - self._start
@@ -156,11 +156,3 @@ class _Request:
         if self._repository.settings.log_requests:
             fields = {"model": model, "version": version, "protocol": self._protocol, "code": code.name}
             logs.info("request", **fields, seconds=round(seconds, 6))
-
-
-def _code_of(error: BaseException) -> Code:
-    if isinstance(error, Refusal):
-        return error.code
-    if isinstance(error, asyncio.CancelledError):
-        return Code.CANCELLED
-    return Code.INVALID_ARGUMENT if isinstance(error, SignatureError) else Code.INTERNAL

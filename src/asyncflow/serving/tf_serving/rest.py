@@ -21,7 +21,7 @@ from asyncflow.serving.json_tensors import (
     parse_object,
     string_from_json,
 )
-from asyncflow.serving.refusals import Code, Refusal
+from asyncflow.serving.refusals import Refusal
 from asyncflow.serving.repository import Repository
 from asyncflow.serving.tf_serving import calls
 from asyncflow.serving.tf_serving.messages import messages
@@ -62,10 +62,7 @@ def _status(repository: Repository, name: str, number: int | None, label: str | 
         {
             "version": str(status.number),
             "state": status.state,
-            "status": {
-                "error_code": (Code.FAILED_PRECONDITION if status.error else Code.OK).name,
-                "error_message": status.error,
-            },
+            "status": {"error_code": status.code.name, "error_message": status.error},
         }
         for status in repository.model(name).statuses_of(number, label)
     ]

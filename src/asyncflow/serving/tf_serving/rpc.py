@@ -5,7 +5,7 @@ from functools import partial
 
 from asyncflow.errors import Error
 from asyncflow.protos import Message
-from asyncflow.serving.refusals import Code, Refusal
+from asyncflow.serving.refusals import Refusal
 from asyncflow.serving.repository import Repository
 from asyncflow.serving.services import Method, Service
 from asyncflow.serving.tf_serving import calls
@@ -50,8 +50,7 @@ async def _status(repository: Repository, request: Message, _: float | None) -> 
     name, number, label = _address(request.model_spec)
     response = messages.GetModelStatusResponse()
     for status in repository.model(name).statuses_of(number, label):
-        code = Code.FAILED_PRECONDITION if status.error else Code.OK
-        outcome = {"error_code": code.number, "error_message": status.error}
+        outcome = {"error_code": status.code.number, "error_message": status.error}
         response.model_version_status.add(version=status.number, state=status.state, status=outcome)
     return response
 
