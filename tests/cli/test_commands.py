@@ -26,6 +26,12 @@ def test_a_compiled_function_runs_on_files_and_json(asyncflow, name, options):
         assert {key: saved[key].tolist() for key in saved} == {"score": [11, 25, 39], "calls": 1}
 
 
+def test_a_json_argument_may_start_with_a_byte_order_mark(asyncflow):
+    Path("twice.py").write_text("def twice(x):\n    return 2 * x\n")
+    Path("x.json").write_text("[1, 2]", encoding="utf-8-sig")
+    assert asyncflow("run", "twice.py:twice", "x=x.json").stdout == "output: int64[2]\n[2, 4]\n"
+
+
 def test_results_are_printed_with_their_types(asyncflow):
     printed = asyncflow("run", "scoring.py:rank", "--ops", "scoring", *RANK).stdout
     assert printed == "score: float32[2]\n[11., 29.]\ncalls: int64[]\n1\n"

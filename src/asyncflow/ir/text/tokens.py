@@ -34,7 +34,7 @@ _ESCAPED = {character: f"\\{name}" for name, character in _NAMED_ESCAPES.items()
 
 
 def decode_text(data: bytes) -> str:
-    """A file's text, in any of the encodings that editors and shells save Unicode in."""
+    """A file's text, in any of the encodings that editors and shells save Unicode in, without a BOM."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -44,7 +44,7 @@ def decode_text(data: bytes) -> str:
     else:
         encoding = "utf-8"
     try:
-        return data.decode(encoding)
+        return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         lines = data[: error.start].decode(encoding, "replace").split("\n")
         raise FormatError(
