@@ -23,3 +23,16 @@ def test_a_function_with_no_registered_trace_is_shown_by_its_most_general(tmp_pa
     rows, columns = shape_shown(f, tmp_path)
     assert not isinstance(rows, int)
     assert columns == 2
+
+
+def test_a_chain_among_the_parameters_does_not_shift_which_inputs_have_rows(tmp_path):
+    (tmp_path / "f.aft").write_text("""
+        func @main(%ready: chain, %x: float32[n, 2], %w: float32[2]) {
+          %y = multiply(%x, %w)
+          return %y
+        }
+    """)
+    interface = Interface(af.load(tmp_path / "f.aft")["main"])
+    assert interface.why_not_per_row is None
+    assert interface.shared_inputs == {"w"}
+    assert interface.rows_in({"x": np.ones((5, 2), "float32"), "w": np.ones(2, "float32")}) == 5

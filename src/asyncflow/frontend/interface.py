@@ -78,8 +78,7 @@ class Interface:
             array for each in trace.parameters for array in each.default or [None] * count_leaves(each.tree)
         ]
         self.inputs = self._ports(names, [value.type for value in trace.graph.parameters], defaults)
-        names = leaf_names(trace.results)
-        self._result_types = dict(zip(names, [value.type for value in trace.graph.results]))
+        self._result_names = names = leaf_names(trace.results)
         self.outputs = self._ports(names, [value.type for value in trace.graph.results], [None] * len(names))
 
         # The names of the Python kernels that it calls, and whether a call changes anything.
@@ -131,7 +130,8 @@ class Interface:
     @cached_property
     def _proof(self) -> tuple[str | None, frozenset[str]]:
         proof = prove_rows(self._trace)
-        shared = frozenset(name for name, has_rows in zip(self.inputs, proof.batched) if not has_rows)
+        batched = dict(zip(self._parameter_names, proof.batched))
+        shared = frozenset(name for name in self.inputs if not batched[name])
         return None if proof.independent else str(proof.obstacle), shared
 
     def call(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -187,7 +187,7 @@ class Interface:
         leaves = _leaves(self._trace.results, results)
         return {
             name: leaf if isinstance(leaf, np.ndarray) else _packed(leaf, self.outputs[name])
-            for name, leaf in zip(self._result_types, leaves)
+            for name, leaf in zip(self._result_names, leaves)
             if leaf is not None
         }
 
