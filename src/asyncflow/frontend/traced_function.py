@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -16,48 +16,25 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import Location, SignatureError, TraceError
 from asyncflow.frontend import signatures, surprises, trees
+from asyncflow.frontend.arguments import OMITTED, Arguments, flattened, leaf_type
 from asyncflow.frontend.function import Compiled, Function, best_fit
 from asyncflow.frontend.generalising import attempts, generalised
 from asyncflow.frontend.locations import located, uncatchable_errors
 from asyncflow.frontend.rebinding import Session, original, rebinding, rebound
 from asyncflow.frontend.size_guards import Guards, guarded_by
-from asyncflow.frontend.spec import Spec, type_of_spec
+from asyncflow.frontend.spec import Spec
 from asyncflow.frontend.tracer import Tracer, is_weak, weakened
 from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
-from asyncflow.ir import Fixed, Graph, Node, Parameter, Signature, TensorType, Trace, Tree, Type
-from asyncflow.ir.dtypes import frozen
-from asyncflow.ir.types import loosened
+from asyncflow.ir import Fixed, Graph, Node, Signature, Trace, Tree, Type
 from asyncflow.runtime import Options
-from asyncflow.runtime.values import AsyncValue
 
 # Traces that calls caused, beyond which the oldest is dropped. Registered traces are always kept.
 MAX_AUTOMATIC_TRACES = 32
 # Sizes that take the other side of a test get exact traces, until there have been this many.
 MAX_EXCEPTIONAL_SIZES = 4
 
-# Stands for a default such as `np.float32` or `np.tanh`, which a file couldn't hold.
-_OMITTED = Fixed("<default>")
-
 _METHODS = "_asyncflow_methods"
 T = TypeVar("T")
-
-_KINDS: dict[Any, Any] = {
-    inspect.Parameter.KEYWORD_ONLY: "keyword",
-    inspect.Parameter.VAR_POSITIONAL: "*args",
-    inspect.Parameter.VAR_KEYWORD: "**kwargs",
-}
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """A call's arguments, flattened."""
-
-    parameters: tuple[Parameter, ...]
-    leaves: list[Any]
-
-    @property
-    def structure(self) -> tuple[Tree, ...]:
-        return tuple(parameter.tree for parameter in self.parameters)
 
 
 class Guarded(Compiled):
@@ -87,7 +64,7 @@ class TracedFunction(Function):
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         """Registers a trace for these specs (or example values), and returns this function."""
         compiled = self._with_defaults(
-            lambda arguments: self._compile(arguments, list(map(_leaf_type, arguments.leaves))),
+            lambda arguments: self._compile(arguments, list(map(leaf_type, arguments.leaves))),
             specs,
             named_specs,
         )
@@ -154,11 +131,12 @@ class TracedFunction(Function):
         self, trace: Callable[[Arguments], T], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> T:
         """Traces; and again if that fails, with the defaults that the caller left out as constants."""
-        arguments = self._flatten(args, kwargs)
+        flatten = functools.partial(flattened, self.__name__, self._signature, self._static, args, kwargs)
+        arguments = flatten()
         try:
             return trace(arguments)
         except TraceError:
-            fixed = self._flatten(args, kwargs, fix_defaults=True)
+            fixed = flatten(fix_defaults=True)
             if fixed.structure == arguments.structure:
                 raise
         return trace(fixed)
@@ -167,7 +145,7 @@ class TracedFunction(Function):
         """Traces for these shapes, with the sizes that have differed between calls left symbolic."""
         if any(isinstance(leaf, Spec) for leaf in arguments.leaves):
             raise SignatureError(f"{self.__name__}: a Spec goes to .trace(), and an array to a call")
-        types = [_leaf_type(leaf) for leaf in arguments.leaves]
+        types = [leaf_type(leaf) for leaf in arguments.leaves]
         general = types
         for compiled in self._automatic:
             if _structure(compiled) == arguments.structure:
@@ -263,7 +241,7 @@ class TracedFunction(Function):
                 bound = self._signature.bind_partial()
                 for parameter in arguments.parameters:
                     value = trees.unflatten(_with_classes(parameter.tree, rebound), tracers)
-                    if parameter.tree == _OMITTED:
+                    if parameter.tree == OMITTED:
                         value = self._signature.parameters[parameter.name].default
                     bound.arguments[parameter.name] = (
                         rebound(value) if type(parameter.tree) is Fixed else value
@@ -280,32 +258,6 @@ class TracedFunction(Function):
                 return graph, _with_classes(tree, original) if outermost else tree, list(map(is_weak, leaves))
         finally:
             tracing.finished = True
-
-    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any], fix_defaults: bool = False) -> Arguments:
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise SignatureError(f"{self.__name__}: {error}") from None
-        omitted = self._signature.parameters.keys() - bound.arguments.keys()
-        bound.apply_defaults()
-        parameters, leaves = [], []
-        for name, declared in self._signature.parameters.items():
-            value, own = bound.arguments[name], list[Any]()
-            fixed = name in self._static or _is_option(declared, value, fix_defaults and name in omitted)
-            try:
-                tree = Fixed(_hashable(value)) if fixed else trees.flatten(value, own)
-                tree = _OMITTED if fixed and name in omitted and callable(value) else tree
-                for leaf in own:
-                    _leaf_type(leaf)
-            except (TypeError, ValueError, OverflowError) as error:
-                raise SignatureError(
-                    f"{self.__name__}: argument '{name}' can't be {trees.describe(value)}: {error}. "
-                    "Pass arrays and numbers, or name a hashable constant in @af.function(static=...)"
-                ) from None
-            leaves += own
-            kind = _KINDS.get(declared.kind, "positional")
-            parameters.append(Parameter(name, tree, kind, _default(declared, tree, own)))
-        return Arguments(tuple(parameters), leaves)
 
 
 class _Methods:
@@ -335,53 +287,11 @@ def _with_classes(tree: Tree, change: Callable[[Any], Any]) -> Tree:
     return replace(tree, children=children, factory=change(tree.factory))
 
 
-def _is_option(declared: inspect.Parameter, value: Any, numbers_too: bool) -> bool:
-    """Whether an argument's default shows it to be a setting, such as a mode or a dtype, and not data."""
-    if declared.default is declared.empty:
-        return False
-    if numbers_too and all(type(leaf) in (bool, int, float) for leaf in trees.split(value)[0]):
-        return not isinstance(value, list | dict)
-    return all(isinstance(x, str | np.dtype) or callable(x) for x in (declared.default, value))
-
-
 def _parameter(tracing: Tracing, type: Type, leaf: Any) -> Tracer:
     tracer = tracing.parameter(type, is_weak(leaf))
     # `x += 1` would write to a 0-d array too. A Spec without axes stands for a scalar.
     tracer.is_array = isinstance(leaf, np.ndarray) or getattr(leaf, "is_array", False)
     return tracer
-
-
-def _hashable(value: Any) -> Any:
-    hash(value)
-    return value
-
-
-def _default(declared: inspect.Parameter, tree: Tree, leaves: list[Any]) -> Any:
-    """The parameter's default as arrays, if a call that leaves it out can use this trace."""
-    if declared.default is declared.empty:
-        return None
-    if tree == _OMITTED:
-        return ()
-    if isinstance(tree, Fixed):
-        return () if type(declared.default) is type(tree.value) and Fixed(declared.default) == tree else None
-    defaults: list[Any] = []
-    try:
-        if trees.flatten(declared.default, defaults) != tree:
-            return None
-        return tuple(frozen(signatures.as_argument(leaf)) for leaf in defaults)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-def _leaf_type(leaf: Any) -> Type:
-    if isinstance(leaf, Spec):
-        return type_of_spec(leaf)
-    if isinstance(leaf, AsyncValue):
-        return loosened(leaf.type)
-    if isinstance(leaf, Tracer):
-        return leaf.type
-    array = signatures.as_argument(leaf)
-    return TensorType(array.shape, array.dtype)
 
 
 @overload
