@@ -52,8 +52,7 @@ def pieces(
 ) -> Iterator[bytes | memoryview]:
     """A whole file, piece by piece. Each section is its name, whether it is required, and its content."""
     packed = pack(sections)
-    if len(packed) > MAX_PROGRAM_BYTES:
-        raise FormatError(f"without its tensors, it is over the limit of {MAX_PROGRAM_BYTES >> 20} MiB")
+    _require_within_limit(len(packed))
     padded = packed + padding(HEADER_BYTES + len(packed))
     checksum = 0
     for piece in data:
@@ -67,8 +66,7 @@ def pieces(
 def open_container(file: BinaryIO, length: int, known: Collection[str]) -> tuple[Mapping[str, bytes], Array]:
     """The known sections and the read-only data of a file of `length` bytes, with checksums checked."""
     packed_length, data_length, packed_checksum, data_checksum = _header(file.read(HEADER_BYTES))
-    if packed_length > MAX_PROGRAM_BYTES:
-        raise FormatError(f"without its tensors, it is over the limit of {MAX_PROGRAM_BYTES >> 20} MiB")
+    _require_within_limit(packed_length)
     padded_length = packed_length + len(padding(HEADER_BYTES + packed_length))
     expected = HEADER_BYTES + padded_length + data_length
     if length != expected:
@@ -79,6 +77,11 @@ def open_container(file: BinaryIO, length: int, known: Collection[str]) -> tuple
     data, checksum = _read_aligned(file, data_length)
     _require_checksum("tensor data", checksum, data_checksum)
     return _sections(padded[:packed_length], known), data
+
+
+def _require_within_limit(packed_length: int) -> None:
+    if packed_length > MAX_PROGRAM_BYTES:
+        raise FormatError(f"without its tensors, it is over the limit of {MAX_PROGRAM_BYTES >> 20} MiB")
 
 
 def _header(header: bytes) -> list[int]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype, hook
-from asyncflow.frontend.tracer import Tracer
+from asyncflow.frontend.tracer import Tracer, rank_of
 from asyncflow.frontend.tracing import Tracing
 from asyncflow.ir import BOOL, Array, Attributes, Dim, Size, TensorType, Type, Value, dims
 
@@ -74,7 +74,7 @@ def guarded_by(guards: Guards | None) -> Iterator[None]:
 def decide(x: Tracer) -> bool | None:
     """`bool(x)`, or None unless it follows from the sizes of the call that is being traced."""
     guards = _GUARDS.get()
-    if guards is None or len(guards.answers) == MAX_GUARDS or getattr(x.type, "shape", None) != ():
+    if guards is None or len(guards.answers) == MAX_GUARDS or rank_of(x) != 0:
         return None
     formula = _formula(x.tracing, x.value)
     answer = None if formula is None else _answer(formula, guards.example)

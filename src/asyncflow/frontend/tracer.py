@@ -302,7 +302,7 @@ class Tracer:
 
 def python_class(x: Tracer) -> type:
     """The class of what a tracer stands for."""
-    if x.array is not None or x.is_array or getattr(x.type, "shape", None) != ():
+    if x.array is not None or x.is_array or rank_of(x) != 0:
         return np.ndarray
     return type(x.dtype.type(0).item()) if x.weak else bytes if x.dtype.hasobject else x.dtype.type
 
@@ -348,3 +348,9 @@ def as_operand(x: Any) -> Any:
 def type_of(x: Any) -> Type:
     """The type of a tracer, an array or a number. Its sizes are ints and `Dim`s."""
     return x.type if isinstance(x, Tracer) else constant_value(x).type
+
+
+def rank_of(x: Any) -> int | None:
+    """`x.ndim`, or None if that is unknown or `x` is no array."""
+    type = type_of(x)
+    return len(type.shape) if isinstance(type, TensorType) and type.shape is not None else None

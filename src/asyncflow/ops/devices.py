@@ -4,10 +4,10 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from asyncflow.ir import STRING, TensorType, Value, tensor
+from asyncflow.ir import TensorType, Value, tensor
 from asyncflow.ops.indexing import slice_axis
 from asyncflow.ops.registry import OpDef, define
-from asyncflow.ops.rules import broadcast_rows, require, same_gradient
+from asyncflow.ops.rules import broadcast_rows, require, require_numbers, same_gradient
 
 Reduction = Literal["sum", "prod", "min", "max", "mean"]
 
@@ -28,7 +28,7 @@ def _outside_replicas(*operands: Any, **attributes: Any) -> NoReturn:
 
 
 def _all_reduce_type(x: Value, *, reduction: Reduction) -> TensorType:
-    require(x.dtype != STRING, "expected numbers, not strings")
+    require_numbers(x)
     return x.tensor
 
 

@@ -33,7 +33,7 @@ _UFUNC_NAMES = """
     positive power rad2deg radians reciprocal remainder right_shift rint sign signbit sin sinh spacing sqrt
     square subtract tan tanh trunc
 """
-_STRING_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
 def _at_least(a: Size, b: Size) -> int | None:
@@ -171,7 +171,7 @@ def _result_dtypes(ufunc: np.ufunc, dtypes: tuple[DType, ...]) -> tuple[DType, .
             loop = ufunc.resolve_dtypes(dtypes + (None,) * ufunc.nout)
             if loop[: ufunc.nin] == dtypes:
                 return tuple(map(as_dtype, loop[ufunc.nin :]))
-        elif set(dtypes) == {STRING} and ufunc in (np.add, *_STRING_COMPARISONS):
+        elif set(dtypes) == {STRING} and ufunc in (np.add, *COMPARISONS):
             return (STRING if ufunc is np.add else BOOL,)
     raise TypeError(f"{ufunc.__name__} doesn't take ({', '.join(map(dtype_name, dtypes))})")
 

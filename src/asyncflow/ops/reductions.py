@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir import BOOL, INT64, STRING, Array, Op, Shape, TensorType, Value, dims, tensor
+from asyncflow.ir import BOOL, INT64, Array, Op, Shape, TensorType, Value, dims, tensor
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.ops.indexing import BEFORE_START, END, concatenate, slice_axis, take_along_axis
 from asyncflow.ops.registry import OpDef, define
@@ -16,7 +16,9 @@ from asyncflow.ops.rules import (
     contents,
     require,
     require_integers,
+    require_numbers,
     rows_beside_axis,
+    rows_beside_reduced,
     same_dtype,
     same_size,
 )
@@ -32,21 +34,14 @@ def _reduced_shape(x: Value, axes: tuple[int, ...] | None, keepdims: bool) -> Sh
 
 def _reduced_rows(op: Op, axis: int, axes: tuple[int, ...] | None) -> int | None:
     rank = op.operands[0].ndim
-    gone = range(rank) if axes is None else axes_of(axes, rank)
-    if axis in gone:
-        return None
-    return axis if op.attributes["keepdims"] else axis - sum(at < axis for at in gone)
-
-
-def _require_numbers(x: Value) -> None:
-    require(x.dtype != STRING, "expected numbers, not strings")
+    return rows_beside_reduced(axis, range(rank) if axes is None else axes, rank, op.attributes["keepdims"])
 
 
 def _define_reduction(name: str, ufunc: np.ufunc, **rules: Any) -> OpDef:
     """The result keeps the operand's dtype. `axes=None` reduces them all."""
 
     def infer(x: Value, *, axes: tuple[int, ...] | None, keepdims: bool) -> TensorType:
-        _require_numbers(x)
+        require_numbers(x)
         if ufunc in (np.logical_and, np.logical_or):
             require(x.dtype == BOOL, f"{name} takes bool, not {dtype_name(x.dtype)}")
         return TensorType(_reduced_shape(x, axes, keepdims), x.dtype)
@@ -115,7 +110,7 @@ reduce_any = _define_reduction("reduce_any", np.logical_or)
 
 
 def _sum_to_type(x: Value, sizes: Value) -> TensorType:
-    _require_numbers(x)
+    require_numbers(x)
     require_integers(sizes)
     require(not sizes.ranked or sizes.ndim == 1, f"a shape must be a vector, not {sizes.type}")
     known = contents(sizes)
@@ -151,7 +146,7 @@ sum_to = define(
 
 def _define_search(name: str) -> OpDef:
     def infer(x: Value, *, axis: int, keepdims: bool) -> TensorType:
-        _require_numbers(x)
+        require_numbers(x)
         return TensorType(_reduced_shape(x, (axis,), keepdims), INT64)
 
     def rows(op: Op, index: int, axis: int) -> int | None:
@@ -191,7 +186,7 @@ cumprod = _define_scan("cumprod", np.multiply, gradient=_cumprod_gradient)
 
 
 def _recurrence_type(factors: Value, terms: Value, *, axis: int) -> TensorType:
-    _require_numbers(terms)
+    require_numbers(terms)
     dtype = same_dtype(factors, terms)
     if not (factors.ranked and terms.ranked):
         return _along_axis_type(terms, axis=axis)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir import BOOL, INT64, Array, DType, Op, Shape, Size, TensorType, Value, dims
+from asyncflow.ir import BOOL, INT64, STRING, Array, DType, Op, Shape, Size, TensorType, Value, dims
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.ir.types import differ
 
@@ -44,6 +44,10 @@ def require_integers(*operands: Value) -> None:
     for operand in operands:
         if operand.dtype.kind not in "iu":
             raise TypeError(f"an index or size must be an integer, not {dtype_name(operand.dtype)}")
+
+
+def require_numbers(x: Value) -> None:
+    require(x.dtype != STRING, "expected numbers, not strings")
 
 
 def same_size(a: Size, b: Size) -> Size:
@@ -129,6 +133,14 @@ def leading_rows(op: Op, index: int, axis: int) -> int | None:
 def rows_beside_axis(op: Op, index: int, axis: int) -> int | None:
     """The row rule of an op that keeps the rank, and works along its `axis` attribute alone."""
     return None if axis == op.attributes["axis"] % op.operands[index].ndim else axis
+
+
+def rows_beside_reduced(axis: int, axes: Iterable[int], rank: int, keepdims: bool) -> int | None:
+    """Where an axis of the operand is in the result of a reduction over `axes`."""
+    gone = axes_of(axes, rank)
+    if axis in gone:
+        return None
+    return axis if keepdims else axis - sum(at < axis for at in gone)
 
 
 def ints(operands: Sequence[Any]) -> tuple[int, ...]:

@@ -60,8 +60,12 @@ variable_assign = define(
 )
 
 
-def _lookup_type(keys: Value, default: Value, *, resource: Resource) -> TensorType:
+def require_table(resource: Resource) -> None:
     require(resource.kind == "table", f"expected a table, got a {resource.kind}")
+
+
+def _lookup_type(keys: Value, default: Value, *, resource: Resource) -> TensorType:
+    require_table(resource)
     key_type, value_type = resource.types
     matching = keys.dtype == STRING if key_type.dtype == STRING else keys.dtype.kind in "iu"
     require(matching, f"the table's keys are {key_type}, not {keys.type}")

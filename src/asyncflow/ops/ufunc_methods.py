@@ -9,7 +9,7 @@ from asyncflow.ir import INT64, Array, TensorType, Value, tensor
 from asyncflow.ops.elementwise import UFUNCS
 from asyncflow.ops.indexing import scatter, take
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import axes_of, axis_of, require, rows_beside_axis, with_axis
+from asyncflow.ops.rules import axes_of, axis_of, require, rows_beside_axis, rows_beside_reduced, with_axis
 from asyncflow.ops.searching import repeated_indices
 from asyncflow.ops.shapes import iota
 
@@ -30,8 +30,7 @@ def _reduce_type(x: Value, *, ufunc: str, axes: tuple[int, ...]) -> TensorType:
 
 
 def _reduce_rows(op: Any, index: int, axis: int) -> int | None:
-    gone = axes_of(op.attributes["axes"], op.operands[0].ndim)
-    return None if axis in gone else axis - sum(at < axis for at in gone)
+    return rows_beside_reduced(axis, op.attributes["axes"], op.operands[0].ndim, keepdims=False)
 
 
 # How each result changes with each operand, given both.

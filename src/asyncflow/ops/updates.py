@@ -9,7 +9,7 @@ from asyncflow.ir.dtypes import frozen
 from asyncflow.ops.indexing import scatter
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import require
-from asyncflow.ops.state import reads, store, table_index, variable_read, writes
+from asyncflow.ops.state import reads, require_table, store, table_index, variable_read, writes
 
 ScatterUpdate = Literal["set", "add", "subtract", "multiply", "divide", "minimum", "maximum"]
 
@@ -31,7 +31,7 @@ variable_scatter = define("variable_scatter", _scatter_type, _scatter, effects=w
 
 
 def _require_keys(keys: Value, resource: Resource) -> None:
-    require(resource.kind == "table", f"expected a table, got a {resource.kind}")
+    require_table(resource)
     require(
         keys.dtype == resource.types[0].dtype, f"the table's keys are {resource.types[0]}, not {keys.type}"
     )
@@ -80,7 +80,7 @@ table_remove = define("table_remove", _remove_type, _remove, effects=writes)
 
 
 def _entries_types(*, resource: Resource) -> list[TensorType]:
-    require(resource.kind == "table", f"expected a table, got a {resource.kind}")
+    require_table(resource)
     count = dims.symbol()
     return [tensor([count, *array.shape[1:]], array.dtype) for array in resource.state]
 

@@ -66,7 +66,7 @@ class _Chains:
 
     def _thread_control(self, op: Op, reads: Sequence[Key], writes: Sequence[Key]) -> None:
         keys = (*writes, *reads)
-        entering = self._ends(keys)
+        entering = self.ends(keys)
         leaving = [Value(CHAIN) for _ in entering]
         attributes: Attributes
         # The chains go first among a switch's arguments, and first in a loop's state.
@@ -89,7 +89,7 @@ class _Chains:
             if key in writes:
                 self.written[key] = [write]
 
-    def _ends(self, keys: Iterable[Key]) -> list[Value]:
+    def ends(self, keys: Iterable[Key]) -> list[Value]:
         return [chain for key in keys for chain in (self.last_write(key), self.last_access(key))]
 
     def _joined(self, values: Sequence[Value]) -> Value:
@@ -106,5 +106,5 @@ def _carrying(graph: Graph, keys: Sequence[Key], position: int) -> Graph:
         chains.written[key], chains.accessed[key] = [Value(CHAIN)], [Value(CHAIN)]
         parameters += chains.written[key] + chains.accessed[key]
     chains.thread(graph.ops)
-    results = (*graph.results[:position], *chains._ends(keys), *graph.results[position:])
+    results = (*graph.results[:position], *chains.ends(keys), *graph.results[position:])
     return chains.finish(graph.name, (*parameters, *graph.parameters), results)

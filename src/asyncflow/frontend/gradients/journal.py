@@ -13,6 +13,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.gradients.custom import without_gradient
+from asyncflow.frontend.placing import placed_on
 from asyncflow.frontend.tracing import DEVICE, located
 from asyncflow.ir import Graph, Op, Resource, SequenceType, Value
 from asyncflow.ir.graph import reachable
@@ -30,12 +31,8 @@ Perform = Callable[[Op, list[Any], State], Sequence[Any]]
 @contextmanager
 def placed_as(op: Op) -> Iterator[None]:
     """Gives the ops recorded inside the location and the device of `op`."""
-    token = DEVICE.set(op.device or DEVICE.get())
-    try:
-        with located(op.location):
-            yield
-    finally:
-        DEVICE.reset(token)
+    with placed_on(op.device or DEVICE.get()), located(op.location):
+        yield
 
 
 def apply(op: Op, operands: Sequence[Any]) -> Sequence[Any]:

@@ -16,6 +16,7 @@ from asyncflow.frontend.numpy.dispatch import (
     axes_in,
     axis_in,
     check,
+    conjugated,
     dtype_of,
     implements,
     larger,
@@ -138,7 +139,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     a, v = as_operand(a), as_operand(v)
-    mirrored = (np.conjugate(v) if v.dtype.kind == "c" else v)[::-1]
+    mirrored = conjugated(v)[::-1]
     if mode != "same":
         return convolve(a, mirrored, mode)
     # NumPy centres the result the other way when it has swapped its operands.

@@ -12,7 +12,7 @@ import numpy as np
 from asyncflow.errors import Error
 from asyncflow.frontend import aliasing
 from asyncflow.frontend.locations import trace_error
-from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Layout, Tracer, as_operand, holds_tracer
+from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Layout, Tracer, as_operand, holds_tracer, rank_of
 from asyncflow.ops.builder import RULE_ERRORS
 
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;
@@ -166,7 +166,7 @@ def _unshared(x: Any, layout: Layout) -> Any:
     if not isinstance(x, Tracer):
         return x
     result = Tracer(x.tracing, x.value, x.weak)
-    if len(getattr(x.type, "shape", None) or ()) > 1:
+    if (rank_of(x) or 0) > 1:
         result.layout = layout
     return result
 

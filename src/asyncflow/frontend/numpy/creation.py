@@ -25,7 +25,7 @@ from asyncflow.frontend.numpy.dispatch import (
     sample,
 )
 from asyncflow.frontend.numpy.shapes import broadcast_to, expand_dims, flat, moveaxis, on_axis, with_rank
-from asyncflow.frontend.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, type_of
+from asyncflow.frontend.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.ops import characters, special
@@ -195,7 +195,7 @@ def ones(shape: Any, dtype: Any = None, order: str = "C") -> Any:
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
     a = as_operand(a)
     value = astype(fill_value, dtype_of(a) if dtype is None else dtype)
-    if shape is None and getattr(type_of(a), "shape", None) is None:
+    if shape is None and rank_of(a) is None:
         return ops.where(ops.UFUNCS[np.equal](a, a), value, value)
     return _new(full(a.shape if shape is None else shape, value), _kept_layout(a, order))
 

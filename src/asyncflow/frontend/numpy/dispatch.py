@@ -123,6 +123,16 @@ def as_inexact(x: Any) -> Any:
     return astype(x, np.float64) if x.dtype.kind in "biu" else x
 
 
+def conjugated(x: Any) -> Any:
+    """With no op for real numbers."""
+    x = as_strong(x)
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
+def squared_magnitude(x: Any) -> Any:
+    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
+
+
 def sample(x: Any) -> Any:
     """A stand-in with the dtype and rank of `x`, to ask NumPy what dtype it would return."""
     if is_weak(x):

@@ -19,7 +19,7 @@ from asyncflow.frontend.numpy.dispatch import (
     sizes_of,
 )
 from asyncflow.frontend.numpy.shapes import broadcast_like, expand_dims, flat, moveaxis, squeeze, with_rank
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, snapshot, type_of
+from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, rank_of, snapshot
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ops.indexing import BEFORE_START, END, Combine
 
@@ -38,7 +38,7 @@ class Index:
         # NumPy puts the picked axes first if anything stands between the arrays.
         self.together = not picking or picking[-1] - picking[0] < len(picking)
         used = sum(map(_axes_used, items))
-        if getattr(type_of(x), "shape", None) is not None and used > x.ndim:
+        if rank_of(x) is not None and used > x.ndim:
             raise IndexError(f"too many indices: the array has {x.ndim} axes, but {used} were indexed")
         axis = 0
         for item in items:
@@ -140,7 +140,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _is_fancy(index: Any) -> bool:
-    return bool(index.dtype == BOOL or getattr(type_of(index), "shape", None) != ())
+    return bool(index.dtype == BOOL or rank_of(index) != 0)
 
 
 def _is_unit(step: Any) -> bool:
@@ -217,7 +217,7 @@ def getitem(x: Any, key: Any) -> Any:
             result.layout = Layout.UNKNOWN
         return result
     items = key if isinstance(key, tuple) else (key,)
-    if len(index.picks) == len(items) == len(getattr(type_of(x), "shape", None) or ()):
+    if len(index.picks) == len(items) == (rank_of(x) or 0):
         return snapshot(index.read(x))  # One element is a scalar, not a view.
     return view_of(x, index.read, index.write, _sliced_layout(x, index))
 

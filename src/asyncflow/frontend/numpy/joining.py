@@ -22,7 +22,7 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.indexing import getitem, updated
 from asyncflow.frontend.numpy.shapes import along, expand_dims, flat, moveaxis, on_axis, transpose, with_rank
-from asyncflow.frontend.tracer import Tracer, as_operand, type_of
+from asyncflow.frontend.tracer import Tracer, as_operand, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.ops import searching
@@ -208,7 +208,7 @@ def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     x = as_operand(array)
-    rank = len(pad_width) if getattr(type_of(x), "shape", None) is None else x.ndim
+    rank = len(pad_width) if rank_of(x) is None else x.ndim
     widths = _pairs(pad_width, rank)
     one_of("mode", mode, "constant", "empty", "edge", "reflect", "symmetric", "wrap", *_BORDERS)
     option = {"constant": "constant_values", **_BORDERS}.get(mode)

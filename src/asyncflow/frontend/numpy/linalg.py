@@ -12,10 +12,12 @@ from asyncflow.frontend.numpy.dispatch import (
     astype,
     axes_in,
     check,
+    conjugated,
     implements,
     larger,
     one_of,
     promoted,
+    squared_magnitude,
 )
 from asyncflow.frontend.numpy.products import matmul
 from asyncflow.frontend.numpy.shapes import expand_dims, moveaxis
@@ -33,7 +35,7 @@ def _record(name: str, *fields: Any) -> Any:
 
 
 def _adjoint(a: Any) -> Any:
-    return np.conjugate(a.mT) if a.dtype.kind == "c" else a.mT
+    return conjugated(a.mT)
 
 
 implements(np.linalg.inv)(lambda a: linalg.inv(as_inexact(a)))
@@ -130,7 +132,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
     tolerance = _rounding(a) if rcond is None else np.where(rcond < 0, np.finfo(float).eps / 2, rcond)
     inverse, values, kept = _pseudo_inverse(a, tolerance)
     solution, rank = matmul(inverse, b), np.sum(kept, dtype=np.int32)
-    squares = np.atleast_1d(np.sum(_squared(b - matmul(a, solution)), 0))
+    squares = np.atleast_1d(np.sum(squared_magnitude(b - matmul(a, solution)), 0))
     residuals = ops.take(squares, ops.iota(squares.shape[0] * ((rank == columns) & (rows > columns))), axis=0)
     real = np.finfo(dtype).dtype
     return astype(solution, dtype), astype(residuals, real), rank, astype(values, real)
@@ -158,17 +160,13 @@ def matrix_power(a: Any, n: int) -> Any:
     return np.matmul(even, a) if n % 2 else np.copy(even)
 
 
-def _squared(x: Any) -> Any:
-    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
-
-
 @implements(np.linalg.vector_norm, memory="ordered")
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     x, where = as_inexact(x), {"axis": axis, "keepdims": keepdims}
     if isinstance(ord, Tracer):
         check(np.isfinite(ord) & (ord != 0), "make `ord` static to use 0 or infinity")
     elif ord is None or ord == 2:
-        return np.sqrt(np.sum(_squared(x), **where))
+        return np.sqrt(np.sum(squared_magnitude(x), **where))
     elif ord in (np.inf, -np.inf):
         return np.max(abs(x), initial=0, **where) if ord > 0 else np.min(abs(x), **where)
     elif ord in (0, 1):

@@ -11,9 +11,10 @@ from asyncflow.frontend.aliasing import is_scalar
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.dispatch import apply_function, astype, check, dtype_of, hook
-from asyncflow.frontend.numpy.ufuncs import COMPARISONS, COMPOSED, apply_ufunc, elementwise
+from asyncflow.frontend.numpy.ufuncs import COMPOSED, apply_ufunc, elementwise
 from asyncflow.frontend.tracer import Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
+from asyncflow.ops.elementwise import COMPARISONS
 
 _UFUNCS: dict[str, np.ufunc] = {
     "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,

@@ -15,6 +15,7 @@ from asyncflow.frontend.numpy.dispatch import (
     astype,
     axes_in,
     check,
+    conjugated,
     implements,
     product,
     promoted,
@@ -32,11 +33,11 @@ from asyncflow.frontend.numpy.shapes import (
     with_rank,
 )
 from asyncflow.frontend.numpy.ufuncs import COMPOSED
-from asyncflow.frontend.tracer import Tracer, snapshot, type_of
+from asyncflow.frontend.tracer import Tracer, rank_of, snapshot
 
 
 def _is_vector(x: Any) -> bool:
-    return len(getattr(type_of(x), "shape", None) or ()) == 1
+    return rank_of(x) == 1
 
 
 @implements(np.linalg.matmul, memory="ordered")
@@ -49,21 +50,16 @@ def matmul(a: Any, b: Any, /, *, dtype: Any = None) -> Any:
     return squeeze(ops.matmul(a, b), vectors)
 
 
-def _conjugated(x: Any) -> Any:
-    x = as_strong(x)
-    return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
 @implements(np.linalg.vecdot)
 def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
-    a, b = moveaxis(_conjugated(a), axis, -1), moveaxis(as_strong(b), axis, -1)
+    a, b = moveaxis(conjugated(a), axis, -1), moveaxis(as_strong(b), axis, -1)
     return squeeze(matmul(expand_dims(a, -2), expand_dims(b, -1)), (-2, -1))
 
 
 COMPOSED[np.matmul] = matmul
 COMPOSED[np.vecdot] = vecdot
 COMPOSED[np.matvec] = lambda a, b: squeeze(matmul(a, expand_dims(b, -1)), -1)
-COMPOSED[np.vecmat] = lambda a, b: squeeze(matmul(expand_dims(_conjugated(a), -2), b), -2)
+COMPOSED[np.vecmat] = lambda a, b: squeeze(matmul(expand_dims(conjugated(a), -2), b), -2)
 
 
 def _shaped(x: Any, *sizes: Any) -> Any:
@@ -111,7 +107,7 @@ def inner(a: Any, b: Any, /) -> Any:
     return a * b if 0 in (a.ndim, b.ndim) else tensordot(a, b, (-1, -1))
 
 
-implements(np.vdot)(lambda a, b: dot(_conjugated(flat(a)), flat(b)))
+implements(np.vdot)(lambda a, b: dot(conjugated(flat(a)), flat(b)))
 implements(np.outer, np.linalg.outer, memory="ordered")(lambda a, b: expand_dims(flat(a), 1) * flat(b))
 
 

@@ -214,7 +214,7 @@ def _ignoring_nan(function: Callable[..., Any], replacement: int) -> Callable[..
     return lambda a, *args, **options: function(without_nan(a, replacement), *args, **options)
 
 
-nansum = implements(np.nansum)(_ignoring_nan(total, 0))
+implements(np.nansum)(_ignoring_nan(total, 0))
 implements(np.nanprod)(_ignoring_nan(prod, 1))
 implements(np.nancumsum)(_ignoring_nan(cumsum, 0))
 implements(np.nancumprod)(_ignoring_nan(cumprod, 1))

@@ -27,7 +27,7 @@ from asyncflow.frontend.numpy.dispatch import (
     sizes_of,
     smaller,
 )
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, snapshot, type_of, weakened
+from asyncflow.frontend.tracer import Layout, Tracer, as_operand, rank_of, snapshot, weakened
 
 implements(np.ndim)(lambda a: as_operand(a).ndim)
 implements(np.shape)(lambda a: as_operand(a).shape)
@@ -59,7 +59,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Any:
 
     if layout_of(a) is Layout.CONTIGUOUS:
         return view_of(a, read, _reshaped_back, Layout.CONTIGUOUS)
-    if getattr(type_of(a), "shape", None) is not None and a.ndim == 1:
+    if rank_of(a) == 1:
         return view_of(a, read, _reshaped_back, layout_of(a))
     return view_or_copy(a, read(a))
 
@@ -82,7 +82,7 @@ implements(method="flatten")(ravel)
 def flat(a: Any) -> Any:
     """`a` as a vector, with no op if it is one."""
     a = as_strong(a)
-    return a if len(getattr(type_of(a), "shape", None) or ()) == 1 else ops.reshape(a, -1)
+    return a if rank_of(a) == 1 else ops.reshape(a, -1)
 
 
 @implements(np.transpose, memory="view")
@@ -90,7 +90,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     a = as_operand(a)
     given = range(a.ndim)[::-1] if axes is None else _static_ints(axes)
     order = tuple(int(normalize_axis_index(axis, len(given))) for axis in given)
-    if order == tuple(range(len(order))) and len(getattr(type_of(a), "shape", None) or ()) == len(order):
+    if order == tuple(range(len(order))) and (rank_of(a) or 0) == len(order):
         return view_of(a, lambda parent: parent, lambda _, view: view, layout_of(a))
     return view_of(
         a,

@@ -19,6 +19,7 @@ from asyncflow.frontend.numpy.dispatch import (
     result_type,
     sample,
     sizes_of,
+    squared_magnitude,
 )
 from asyncflow.frontend.numpy.joining import concatenate
 from asyncflow.frontend.numpy.reductions import total, without_nan
@@ -30,7 +31,7 @@ from asyncflow.frontend.numpy.shapes import (
     on_axis,
     with_rank,
 )
-from asyncflow.frontend.tracer import Tracer, as_operand, type_of
+from asyncflow.frontend.tracer import Tracer, as_operand, rank_of
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import as_dtype, is_float
 
@@ -38,7 +39,7 @@ from asyncflow.ir.dtypes import as_dtype, is_float
 def _count(a: Any, axis: Any, keepdims: bool, where: Any) -> Any:
     if where is not True:
         return total(broadcast_like(as_operand(where), a), axis, keepdims=keepdims)
-    if getattr(type_of(a), "shape", None) is None:
+    if rank_of(a) is None:
         return total(np.ones_like(a, bool), axis, keepdims=keepdims)
     return product([a.shape[at] for at in axes_in(a, axis)])
 
@@ -82,7 +83,7 @@ def var(
         raise TypeError("dtype= can be traced only as a float, for real numbers")
     a = as_inexact(a) if dtype is None else astype(a, dtype)
     gaps = a - (_mean(a, axis, keepdims=True, where=where) if mean is None else mean)
-    squares = gaps.real * gaps.real + gaps.imag * gaps.imag if gaps.dtype.kind == "c" else gaps * gaps
+    squares = squared_magnitude(gaps)
     count, ddof = _count(a, axis, keepdims, where), ddof if correction is None else correction
     if isinstance(ddof, Tracer) or ddof:
         count = np.maximum(count - ddof, 0)

@@ -9,6 +9,7 @@ from asyncflow.frontend.numpy.dispatch import as_strong, astype, implements, one
 from asyncflow.frontend.numpy.ufuncs import COMPOSED
 from asyncflow.ir import INT64, STRING
 from asyncflow.ops import characters
+from asyncflow.ops.elementwise import COMPARISONS
 from asyncflow.ops.indexing import BEFORE_START, END
 
 
@@ -95,5 +96,5 @@ def _trimmed(compare: np.ufunc) -> Callable[..., Any]:
     return lambda x1, x2: compare(*(_apply(characters.TRIMS["rstrip"], x) for x in (x1, x2)))
 
 
-for _compare in (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal):
+for _compare in COMPARISONS:
     implements(getattr(np.char, _compare.__name__))(_trimmed(_compare))

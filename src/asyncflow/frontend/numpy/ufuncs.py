@@ -12,12 +12,12 @@ from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.dispatch import astype, dtype_of, hook, one_of
 from asyncflow.frontend.tracer import Tracer, as_operand, is_weak
 from asyncflow.ir import BOOL, INT64, STRING, DType
+from asyncflow.ops.elementwise import COMPARISONS
 
 # Ufuncs that are made of other ops, and the methods of ufuncs. Their modules fill these.
 COMPOSED: dict[np.ufunc, Callable[..., Any]] = {}
 UFUNC_METHODS: dict[str, Callable[..., Any]] = {}
 
-COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _PYTHON_TYPES = {"b": BOOL, "i": int, "u": int, "f": float, "c": complex}
 # Powers that have a cheaper form with the same bits.
 _SIMPLE_POWERS: dict[float, Callable[[Any], Any]] = {
