@@ -1,6 +1,7 @@
 """Calls that differ in sizes or numbers share a handful of traces, and never the wrong one."""
 
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -130,6 +131,7 @@ def test_memory_levels_off_when_every_size_needs_a_trace():
     def memory_after(sizes):
         for size in sizes:
             assert compiled(np.ones(size))[0] == (1 if size % 2 else -1)
+        sys._clear_type_cache()  # It keeps up to 4,096 attribute names alive.
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
