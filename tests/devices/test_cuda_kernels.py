@@ -33,6 +33,11 @@ def convolved(groups):
     return lambda x, filters: ops.conv(x, filters, **geometry)
 
 
+def pooled(reduce):
+    geometry = {"window": (3, 2), "strides": (2, 1), "dilations": (1, 2), "padding": ((1, 0), (2, 1))}
+    return lambda x: ops.pool(x, reduce=reduce, **geometry)
+
+
 CASES = {
     **{f"softmax-{n}": (softmax, floats(11, n)) for n in (2, 5, 127, 129, 1030)},
     "long-sum": (lambda x: (x.sum(), x.max(axis=1), x[:, :20480].sum(axis=1)), floats(2, 21001)),
@@ -60,6 +65,7 @@ CASES = {
     ),
     "integer-product": (lambda a: (a @ a.T, a @ a[0]), floats(3, 4, dtype=np.int8) * 50),
     **{f"conv-{g}": (convolved(g), floats(2, 6, 5, 4), floats(3, 2, 4 // g, 8)) for g in (1, 2, 4)},
+    **{f"pool-{reduce}": (pooled(reduce), floats(2, 6, 5, 4)) for reduce in ("max", "sum")},
 }
 
 

@@ -39,9 +39,8 @@ class Cublas:
         self._library, self._handle, self._workspace = library("cublas"), c_void_p(), workspace
         cublas, handle = self._library, self._handle
         _check(cublas.cublasCreate_v2(byref(handle)))
-        _check(
-            cublas.cublasSetStream_v2(handle, c_void_p(stream))
-        )  # This resets the workspace, so it is first.
+        # This resets the workspace, so it is first.
+        _check(cublas.cublasSetStream_v2(handle, c_void_p(stream)))
         _check(cublas.cublasSetWorkspace_v2(handle, c_void_p(workspace.data.ptr), c_size_t(workspace.nbytes)))
         # The switch that CuPy's own products obey.
         wants_tf32 = int(os.environ.get("CUPY_TF32", "0")) > 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from asyncflow.backends.interface import FusingDevice, Kernel, Stream
 from asyncflow.errors import Error, needs_extra
 from asyncflow.ir import Array, DType, Graph, TensorType
 from asyncflow.jit.assembler import Declined
+from asyncflow.jit.threads import usable_cores
 
 # Pinned memory is scarce, and CuPy's pool keeps it. A larger copy goes through the driver's own staging.
 MAX_PINNED_BYTES = 256 * 2**20
@@ -122,7 +122,8 @@ class CudaStream(Stream):
 class CudaDevice(FusingDevice, kind="cuda"):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._cupy, self._device = _cupy(), _cupy().cuda.Device(index)
+        self._cupy = _cupy()
+        self._device = self._cupy.cuda.Device(index)
         self._kernels: dict[str, Any] = {}
         self._lock = threading.Lock()
 
@@ -159,7 +160,7 @@ class CudaDevice(FusingDevice, kind="cuda"):
         with self._lock, self._device:
             new = [source for source in dict.fromkeys(sources) if source not in self._kernels]
             compile_one = partial(nvrtc.cubin, architecture=f"sm_{self._device.compute_capability}")
-            with ThreadPoolExecutor(os.cpu_count()) as threads:
+            with ThreadPoolExecutor(usable_cores()) as threads:
                 for source, code in zip(new, threads.map(compile_one, new)):
                     module = self._cupy.cuda.Module()
                     module.load(code)

@@ -12,6 +12,7 @@ from asyncflow.jit.kernels.arithmetic import identity
 from asyncflow.jit.lowering import Lowering, is_supported
 from asyncflow.jit.lowering.context import scalar
 from asyncflow.jit.lowering.reductions import reduced
+from asyncflow.jit.lowering.windows import filtered_by_folding, pooled_by_folding, windows_of
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.views import Buffer, View, count_of, new_view
 
@@ -126,39 +127,23 @@ def _product(lowering: Lowering, a: View, b: View) -> View:
     return lowering.reshape(target, (*stack, rows, columns))
 
 
-def _windows(lowering: Lowering, op: Op, x: View, window: Sequence[Any], fill: float) -> View:
-    """The padded image as `[batch, *positions, *window, channels]`."""
-    x = lowering.padded(x, scalar(fill, x.dtype), [(0, 0), *op.attributes["padding"], (0, 0)])
-    batch, *pixels, channel = x.strides
-    moves, taps = ([n * s for n, s in zip(op.attributes[name], pixels)] for name in ("strides", "dilations"))
-    return x.laid_out((*op.result.shape[:-1], *window, x.shape[-1]), (batch, *moves, *taps, channel))
+def _padded(lowering: Lowering, op: Op, x: View, fill: float) -> View:
+    return lowering.padded(x, scalar(fill, x.dtype), [(0, 0), *op.attributes["padding"], (0, 0)])
 
 
 def _conv(lowering: Lowering, op: Op, x: View, filters: View) -> View:
-    *window, inputs, outputs = filters.shape
-    windows, groups = _windows(lowering, op, x, window, 0), op.attributes["groups"]
-    places, depth = op.result.shape[:-1], count_of(filters.shape[:-1])
-    if groups == 1:
-        patches = lowering.reshape(windows, (count_of(places), depth))
-        result = _product(lowering, patches, lowering.reshape(filters, (depth, outputs)))
-        return lowering.reshape(result, op.result.shape)
-    # Both as `[*places, group, output, *window, input]`.
-    rank, taps = len(places), len(window)
-    split = lowering.reshape(windows, (*places, *window, groups, inputs))
-    pixels = split.axes([*range(rank), rank + taps, *range(rank, rank + taps), rank + taps + 1])
-    pixels = pixels.inserted(rank + 1, outputs // groups)
-    weights = lowering.reshape(filters, (*window, inputs, groups, outputs // groups))
-    weights = weights.axes([taps + 1, taps + 2, *range(taps + 1)]).inserted(0, *places)
-    return lowering.reshape(lowering.fold("add", rank + 2, pixels, weights), op.result.shape)
+    windows, groups = windows_of(op, _padded(lowering, op, x, 0), filters.shape[:-2]), op.attributes["groups"]
+    if groups > 1:
+        return filtered_by_folding(lowering, windows, filters, groups)
+    depth = count_of(filters.shape[:-1])
+    patches = lowering.reshape(windows, (count_of(op.result.shape[:-1]), depth))
+    result = _product(lowering, patches, lowering.reshape(filters, (depth, filters.shape[-1])))
+    return lowering.reshape(result, op.result.shape)
 
 
 def _pool(lowering: Lowering, op: Op, x: View) -> View:
-    combine, rank = "maximum" if op.attributes["reduce"] == "max" else "add", len(x.shape)
-    windows = _windows(lowering, op, x, op.attributes["window"], identity(combine, x.dtype))
-    channels = len(windows.shape) - 1
-    return lowering.fold(
-        combine, rank, windows.axes([*range(rank - 1), channels, *range(rank - 1, channels)])
-    )
+    combine = "maximum" if op.attributes["reduce"] == "max" else "add"
+    return pooled_by_folding(lowering, op, _padded(lowering, op, x, identity(combine, x.dtype)), combine)
 
 
 _RULES: dict[str, Any] = {"matmul": _matmul, "conv": _conv, "pool": _pool}

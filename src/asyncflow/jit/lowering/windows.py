@@ -33,7 +33,7 @@ def _windows(x: View, counts: Sequence[Size], window: Shape, strides: Any, dilat
     return x.laid_out((x.shape[0], *counts, *window, x.shape[-1]), (x.strides[0], *steps, x.strides[-1]))
 
 
-def _windows_of(op: Op, x: View, window: Shape) -> View:
+def windows_of(op: Op, x: View, window: Shape) -> View:
     return _windows(x, op.result.shape[1:-1], window, op.attributes["strides"], op.attributes["dilations"])
 
 
@@ -61,20 +61,31 @@ def _matrices(lowering: Lowering, filters: View, groups: int) -> View:
     return lowering.reshape(filters, shape).axes([1, 0, 2])
 
 
+def _by_group(lowering: Lowering, windows: View, groups: int) -> View:
+    return lowering.reshape(windows, (*windows.shape[:-1], groups, windows.shape[-1] // groups))
+
+
 def _filtered(lowering: Lowering, windows: View, filters: View, groups: int, in_pairs: bool = False) -> View:
+    rank, (inputs, outputs) = len(filters.shape), filters.shape[-2:]
+    if not (in_pairs or (filters.dtype.kind == "f" and (inputs != 1 or groups == 1))):
+        return filtered_by_folding(lowering, windows, filters, groups)
+    group = len(windows.shape) - 1
+    left = _by_group(lowering, windows, groups).axes([group, *range(group), group + 1])
+    stacked = product(lowering, left, _matrices(lowering, filters, groups), rank - 1)
+    result = lowering.cast(stacked, filters.dtype).axes([*range(1, rank), 0, rank])
+    return lowering.reshape(result, (*result.shape[: rank - 1], outputs))
+
+
+def filtered_by_folding(lowering: Lowering, windows: View, filters: View, groups: int) -> View:
+    """Folds both as `[batch, *positions, group, output, *window, input]`."""
     rank, (*window, inputs, outputs) = len(filters.shape), filters.shape
-    grouped = lowering.reshape(windows, (*windows.shape[:-1], groups, windows.shape[-1] // groups))
-    last = len(grouped.shape) - 1
-    pixels, taps = range(rank - 1), range(rank - 1, last - 1)
-    if in_pairs or (filters.dtype.kind == "f" and (inputs != 1 or groups == 1)):
-        left = grouped.axes([last - 1, *pixels, *taps, last])
-        stacked = product(lowering, left, _matrices(lowering, filters, groups), rank - 1)
-        result = lowering.cast(stacked, filters.dtype).axes([*range(1, rank), 0, rank])
-    else:
-        left = grouped.axes([*pixels, last - 1, *taps, last]).inserted(rank, outputs // groups)
-        split = lowering.reshape(filters, (*window, inputs, groups, outputs // groups))
-        right = lowering.broadcast(split.axes([rank - 1, rank, *range(rank - 1)]), left.shape)
-        result = lowering.fold("add", rank + 1, left, right)
+    group = len(windows.shape) - 1
+    left = _by_group(lowering, windows, groups)
+    left = left.axes([*range(rank - 1), group, *range(rank - 1, group), group + 1])
+    left = left.inserted(rank, outputs // groups)
+    split = lowering.reshape(filters, (*window, inputs, groups, outputs // groups))
+    right = lowering.broadcast(split.axes([rank - 1, rank, *range(rank - 1)]), left.shape)
+    result = lowering.fold("add", rank + 1, left, right)
     return lowering.reshape(result, (*result.shape[: rank - 1], outputs))
 
 
@@ -111,7 +122,7 @@ def _conv(lowering: Lowering, op: Op) -> View:
     image = _padded(lowering, lowering.cast(x, INT16) if in_pairs else x, padding)
     if in_pairs:
         image = as_pairs(image if image.is_whole else lowering.copied(image))
-    result = _filtered(lowering, _windows_of(op, image, filters.shape[:-2]), filters, groups, in_pairs)
+    result = _filtered(lowering, windows_of(op, image, filters.shape[:-2]), filters, groups, in_pairs)
     if groups != op.attributes["groups"]:
         # The zeros would carry one group's NaN or infinity into its neighbours.
         lowering.require(lowering.apply("isfinite", BOOL, result))
@@ -165,6 +176,10 @@ def _pool(lowering: Lowering, op: Op) -> View:
     if depthwise.suits(op, x):
         return depthwise.combined(lowering, op, x, combine)
     image = _padded(lowering, x, op.attributes["padding"], identity(combine, x.dtype))
-    windows, rank = _windows_of(op, image, op.attributes["window"]), len(x.shape)
+    return pooled_by_folding(lowering, op, image, combine)
+
+
+def pooled_by_folding(lowering: Lowering, op: Op, padded: View, combine: str) -> View:
+    windows, rank = windows_of(op, padded, op.attributes["window"]), len(padded.shape)
     last = len(windows.shape) - 1
     return lowering.fold(combine, rank, windows.axes([*range(rank - 1), last, *range(rank - 1, last)]))
