@@ -12,7 +12,7 @@ from asyncflow.ir import BOOL, INT64
 from asyncflow.jit.kernels.arithmetic import OPERATIONS, cast, identity
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
 from asyncflow.jit.native.emit import Function, Variable
-from asyncflow.jit.native.values import FLOAT64, UINT64, Pointer, Val
+from asyncflow.jit.native.values import FLOAT64, INT32, UINT64, Pointer, Val
 
 # A longer sum is added up in blocks of this many vectors, which bounds its rounding error.
 SUM_BLOCK = 128
@@ -85,9 +85,9 @@ def _power_of_two(count: int) -> int:
 
 def last_span(column: Val, inside: Val | int, lanes: int) -> Span:
     """The span for the columns left over after a row's whole vectors."""
-    f, int32 = column.function, np.dtype(np.int32)
+    f = column.function
     if isinstance(inside, Val):
-        return Span(column, lanes, f.lane_numbers(lanes, int32) < inside.to(int32))
+        return Span(column, lanes, f.lane_numbers(lanes, INT32) < inside.to(INT32))
     lanes = _power_of_two(inside)
     return (
         Span(column, lanes)

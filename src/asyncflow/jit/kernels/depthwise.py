@@ -58,7 +58,7 @@ class DepthwiseKernel(NamedTuple):
         body, results = Body(arguments, self.terms, image.channels), f.parameters[2].pointer(image.dtype)
         height, width = arguments[image.down.windows], arguments[image.across.windows]
         strips, tasks = arguments[self.strips], arguments[self.tasks]
-        per_row = (width + (STRIP - 1)) // STRIP
+        per_row = width.ceil_divide(STRIP)
 
         with f.loop(strips * task // tasks, strips * (task + 1) // tasks) as strip:
             line, column = strip // per_row, f.variable(strip % per_row * STRIP)
@@ -134,7 +134,7 @@ class _Reach(NamedTuple):
 def _reach(arguments: Arguments, axis: Axis, position: Val) -> _Reach:
     origin = position * axis.stride - axis.before
     first, stop = (
-        (distance.at_least(0) + (axis.dilation - 1)) // axis.dilation
+        distance.at_least(0).ceil_divide(axis.dilation)
         for distance in (-origin, arguments[axis.size] - origin)
     )
     return _Reach(origin, first, stop.at_most(axis.taps))

@@ -3,6 +3,7 @@
 A task is a block of rows by a group of panels, for one matrix of a stack.
 """
 
+import math
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -46,8 +47,7 @@ def packs_in_parts(right: Access, segments: tuple[int, ...], depth: Number) -> b
 
 
 def _tile_count(height: Val) -> Val:
-    rows = height.function.target.tile_rows
-    return (height + (rows - 1)) // rows
+    return height.ceil_divide(height.function.target.tile_rows)
 
 
 def _tile_heights(height: Val) -> tuple[Val, Val]:
@@ -80,7 +80,7 @@ class _Task:
         self.offsets, self.segments = self._segment_offsets()
         self.depth = arguments[kernel.depth] * self.segments
 
-        panel_count = (columns + (width - 1)) // width
+        panel_count = columns.ceil_divide(width)
         first_panel, last_panel = panel_count * group // groups, panel_count * (group + 1) // groups
         self.count = last_panel - first_panel
         self.first, self.last = first_panel * width, (last_panel * width).at_most(columns)
@@ -180,9 +180,7 @@ class _Task:
                     add(last_span(whole, self.last - whole, width), k, steps)
 
     def _segment_offsets(self) -> tuple[Pointer, int]:
-        f, kernel, count = self.f, self.kernel, 1
-        for size in kernel.segments:
-            count *= size
+        f, kernel, count = self.f, self.kernel, math.prod(self.kernel.segments)
         offsets, filled = f.array(count), f.variable(0)
         with ExitStack() as loops:
             offset = f.literal(0)

@@ -25,7 +25,7 @@ class TransposeKernel(NamedTuple):
         f = module.function(ENTRY, 3)
         arguments, task = Arguments(f, self.arguments), f.parameters[1]
         height, width = arguments[self.height], arguments[self.width]
-        down, across = (height + (BLOCK - 1)) // BLOCK, (width + (BLOCK - 1)) // BLOCK
+        down, across = height.ceil_divide(BLOCK), width.ceil_divide(BLOCK)
         top, left, matrix = task % down * BLOCK, task // down % across * BLOCK, task // down // across
         bottom, right = (top + BLOCK).at_most(height), (left + BLOCK).at_most(width)
         source, target = arguments.pointer(self.source, matrix), arguments.pointer(self.target, matrix)

@@ -142,8 +142,8 @@ class _Task:
         f, kernel = self.f, self.kernel
         width, size = panel_width(f.target, self.dtype), self.channels * CHUNK
         matrix = self.arguments[kernel.filters].pointer(self.dtype) + (chunk * POINTS + point) * size
-        panels = (columns + (width - 1)) // width
-        tiles = (self.count + (f.target.tile_rows - 1)) // f.target.tile_rows
+        panels = columns.ceil_divide(width)
+        tiles = self.count.ceil_divide(f.target.tile_rows)
         # The next point's filters are fetched meanwhile.
         pace = (tiles + (width * self.dtype.itemsize - 1)) // tiles
         rows, offsets = f.array(f.target.tile_rows), f.array(1)

@@ -128,7 +128,7 @@ class Function:
         return Pointer(self, INT64, f"@{name}").address
 
     def checked(self, operation: str, a: Val, b: Val) -> tuple[Val, Val]:
-        """An int64 `add`, `sub` or `mul`, and whether it overflowed."""
+        """An int64 `add` or `mul`, and whether it overflowed."""
         name = f"llvm.s{operation}.with.overflow.i64"
         self.module.declarations[name] = f"declare {{i64, i1}} @{name}(i64, i64)"
         pair = self.assign(f"call {{i64, i1}} @{name}({a}, {b})")

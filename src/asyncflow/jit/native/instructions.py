@@ -14,7 +14,6 @@ class Instruction(enum.IntEnum):
     """Operands are register numbers, except those in capitals."""
 
     ADD = enum.auto()  # result, a, b. All arithmetic gives up on overflow or a zero divisor.
-    SUB = enum.auto()
     MUL = enum.auto()
     FLOOR_DIVIDE = enum.auto()
     MAX = enum.auto()

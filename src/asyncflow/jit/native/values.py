@@ -119,6 +119,9 @@ class Val:
         """For counts and positions, which are never negative."""
         return self.binary("udiv", other)
 
+    def ceil_divide(self, divisor: int) -> Val:
+        return (self + (divisor - 1)) // divisor
+
     def __mod__(self, other: Operand) -> Val:
         return self.binary("urem", other)
 
