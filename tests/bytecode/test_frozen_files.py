@@ -1,0 +1,35 @@
+"""What version 1 stored must still open, and mean the same."""
+
+import re
+
+import pytest
+
+import asyncflow as af
+from tests.bytecode.programs import HOME
+from tests.importers.onnx.test_recorded import assert_replays
+from tests.importers.tensorflow.recorded import IMPORTERS, Recorded
+
+MODELS = sorted((HOME / "v1" / "models").iterdir())
+
+
+@pytest.mark.parametrize("file", MODELS, ids=lambda file: file.name)
+def test_a_saved_model_gives_the_answers_of_its_own_runtime(file):
+    (case,) = IMPORTERS.glob(f"*/corpus/{file.stem}")
+    module = af.load(file, jit=False)
+    if case.is_relative_to(IMPORTERS / "onnx"):
+        assert_replays(module, case)
+    else:
+        Recorded(case).replay(module)
+
+
+def attributes_by_op(table):
+    rows = re.findall(r"^\| `(\w+)` \| .*? \| (.*?) \|[^|]*\|$", table.read_text("utf-8"), re.MULTILINE)
+    return {op: dict(re.findall(r"(\[?\w+): ([^`]*)", attributes)) for op, attributes in rows}
+
+
+def test_every_op_keeps_its_attributes_and_needs_no_new_one():
+    frozen, current = attributes_by_op(HOME / "v1" / "ops.md"), attributes_by_op(HOME / "ops.md")
+    assert frozen["call"] == {"function": "function"}
+    for op, attributes in frozen.items():
+        assert attributes.items() <= current[op].items(), op
+        assert all(name.startswith("[") for name in current[op].keys() - attributes.keys()), op
