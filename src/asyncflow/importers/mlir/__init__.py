@@ -1,9 +1,9 @@
 """Imports MLIR text in TensorFlow's dialects, through TensorFlow's converters."""
 
-import codecs
 from pathlib import Path
 
 from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.importers.files import read_file, text_of
 from asyncflow.importers.mlir.entries import entries_of
 from asyncflow.importers.mlir.lowering import Library
 from asyncflow.importers.mlir.parser import Parser
@@ -29,15 +29,10 @@ def read(path: Path) -> Program:
 
 
 def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise FormatError(f"{path}: can't be read: {error.strerror}") from error
+    data = read_file(path)
     if data.startswith(_BYTECODE_MAGIC):
         raise FormatError(f"{path}: this is MLIR bytecode; print the module as text")
-    # PowerShell's redirection writes UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return text_of(data)
     except UnicodeDecodeError as error:
         raise FormatError(f"{path}: it isn't text: byte {error.start} is no {error.encoding}") from None

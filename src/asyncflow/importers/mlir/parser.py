@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from asyncflow.importers.limits import MAX_COUNT
 from asyncflow.importers.mlir.attributes import (
     Type,
     parse_attribute,
@@ -58,6 +59,8 @@ class Parser:
     def __init__(self, text: str) -> None:
         self.scanner = Scanner(text)
         self._locations: dict[str, str] = {}
+        # `%name:count` is short, but nearly every value also takes some text, for its type or its uses.
+        self._values_left = len(text) + MAX_COUNT
 
     def parse(self) -> list[Operation]:
         scanner, operations = self.scanner, []
@@ -105,6 +108,9 @@ class Parser:
     def _definitions(self) -> list[str]:
         name = self.scanner.require(_VALUE, "a value")
         count = int(self.scanner.require(_COUNT, "a count")) if self.scanner.take(":") else 1
+        self._values_left -= count
+        if self._values_left < 0:
+            raise Malformed(self.scanner.line, "it names more results than a file of this size can have")
         return [f"{name}#{at}" for at in range(count)]
 
     def _use(self) -> str:

@@ -8,8 +8,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.importers.files import read_file
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
-from asyncflow.importers.tensorflow.messages import messages, read_file
+from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.ir import STRING, Array
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import cut_strings, dtype_of, read_varints

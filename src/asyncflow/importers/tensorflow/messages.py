@@ -1,11 +1,11 @@
 """The messages of graphs, SavedModels and checkpoints, and how a file of one is parsed."""
 
-import codecs
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import FormatError
+from asyncflow.importers.files import read_file, text_of
 from asyncflow.protos import Message, Schema, declare, tensorflow
 
 messages: Schema = declare(
@@ -124,20 +124,6 @@ messages: Schema = declare(
     tensorflow.messages,
 )
 
-_GIT_LFS_POINTER = b"version https://git-lfs"
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise FormatError(
-            f"{path}: it can't be read ({error.strerror}); copy the whole model again"
-        ) from None
-    if data.startswith(_GIT_LFS_POINTER):
-        raise FormatError(f"{path}: it is a Git LFS pointer, not the file itself; run `git lfs pull`")
-    return data
-
 
 def read_message(path: Path, kind: str) -> Message:
     """The message in a file, binary or text. People mix up the two suffixes, so the suffix is only a hint."""
@@ -164,8 +150,7 @@ def _parse_binary(data: bytes, message: Message) -> Message:
 def _parse_text(data: bytes, message: Message) -> Message:
     from google.protobuf import text_format  # Slow to import, and seldom needed.
 
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    text = text_of(data)
     try:
         return text_format.Parse(text, message, allow_unknown_field=True)
     except text_format.Error as error:

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.tracer import Tracer, as_operand, type_of
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import INT64, STRING, Array, DType, Op, Shape, Value, dims
@@ -17,16 +18,7 @@ from asyncflow.ops.rules import axis_of
 
 INT32: DType = np.dtype(np.int32)
 FLOAT32: DType = np.dtype(np.float32)
-# Of one node's results, or the taps along one axis of a window.
-MAX_COUNT = 2**16
 UNKNOWN_RANK = "an input's rank is unknown; export the model with a shape for each of its inputs"
-
-
-def bounded(count: int, what: str, limit: int = MAX_COUNT) -> int:
-    """A number from the file that sizes the importer's own work. A damaged file may hold any."""
-    if not 0 <= count <= limit:
-        raise ValueError(f"{what} is {count}, and must be from 0 to {limit}")
-    return count
 
 
 def symbolic_shape(x: Tensor) -> Shape | None:
@@ -167,6 +159,10 @@ def product(sizes: Iterable[Any]) -> Any:
 
 def sliced(x: Tensor, axis: int, start: Any = 0, stop: Any = END) -> Tensor:
     return ops.slice_axis(x, start, stop, axis=axis, step=1)
+
+
+def last_two_merged(x: Tensor) -> Tensor:
+    return ops.reshape(x, *x.shape[:-2], product(x.shape[-2:]))
 
 
 def filled(value: Tensor, sizes: Sequence[Any]) -> Tensor:

@@ -11,6 +11,7 @@ from asyncflow import ops
 from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import current_tracing
 from asyncflow.importers.tensorflow.model import Node, Tensor
+from asyncflow.importers.tensorflow.operands import zero
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
 from asyncflow.ir.dtypes import frozen
@@ -83,8 +84,7 @@ class Handle:
 class Variable(Handle):
     def __init__(self, name: str, type: TensorType, is_reference: bool) -> None:
         sizes = [size if isinstance(size, int) else 0 for size in type.shape or ()]
-        blank = np.array(b"", object) if type.dtype.hasobject else np.zeros((), type.dtype)
-        super().__init__(Resource("variable", (type,), (np.broadcast_to(blank, sizes),), name))
+        super().__init__(Resource("variable", (type,), (np.broadcast_to(zero(type.dtype), sizes),), name))
         # TensorFlow 1's kind, which any op may take in place of its value.
         self.is_reference = is_reference
 

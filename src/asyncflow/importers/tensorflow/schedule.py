@@ -1,8 +1,8 @@
 """Which nodes a function needs, and in what order."""
 
-import heapq
 from collections.abc import Iterable, Iterator, Mapping
 
+from asyncflow.importers.ordering import dependency_order
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
 
 # An op of our own that hands on its inputs untouched. Rewritten nodes become this, and so keep their names.
@@ -39,24 +39,12 @@ def needed(nodes: Mapping[str, Node], names: Iterable[str], fed: frozenset[Edge]
 def in_order(nodes: Mapping[str, Node], fed: frozenset[Edge]) -> list[Node]:
     """Each node after its sources, and otherwise as early as in the file, which is the program's order."""
     listed = list(nodes.values())
-    unmet = [0] * len(listed)
-    users: dict[str, list[int]] = {name: [] for name in nodes}
-    for position, node in enumerate(listed):
-        for name in sources(node, fed):
-            users[name].append(position)
-            unmet[position] += 1
-    ready = [position for position, count in enumerate(unmet) if not count]
-    ordered = []
-    while ready:
-        ordered.append(listed[heapq.heappop(ready)])
-        for position in users[ordered[-1].name]:
-            unmet[position] -= 1
-            if not unmet[position]:
-                heapq.heappush(ready, position)
-    if len(ordered) < len(listed):
-        stuck = next(node for node, count in zip(listed, unmet) if count)
+    positions = {name: position for position, name in enumerate(nodes)}
+    order = dependency_order([[positions[name] for name in sources(node, fed)] for node in listed])
+    if len(order) < len(listed):
+        stuck = listed[min(set(range(len(listed))).difference(order))]
         raise ValueError(f"the node '{stuck.name}' depends on a cycle that is not a loop")
-    return ordered
+    return [listed[position] for position in order]
 
 
 def passed_parameter(function: Function, edge: Edge, depth: int = MAX_PASSING_DEPTH) -> int | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from asyncflow.errors import FormatError
+from asyncflow.importers.files import read_file
 from asyncflow.importers.tflite import builtins, model
 from asyncflow.importers.tflite.conversion import Conversion
 from asyncflow.importers.tflite.flatbuffer import Damage
@@ -13,10 +14,6 @@ __all__ = ["builtins", "read"]
 
 def read(path: Path) -> Program:
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise FormatError(f"{path}: can't be read: {error.strerror}") from error
-    try:
-        return Conversion(path, model.parse(data)).program()
+        return Conversion(path, model.parse(read_file(path))).program()
     except (Damage, RecursionError) as error:
         raise FormatError(f"{path}: not a sound TFLite model: {error}. Copy or convert it again") from error

@@ -11,6 +11,7 @@ from asyncflow.importers.tflite import flatbuffer, schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.importers.tflite.tensors import Tensor, read_tensor
 from asyncflow.ir import Array
+from asyncflow.ir.stored import MAX_INLINED_SIZE
 
 T = TypeVar("T")
 
@@ -62,15 +63,21 @@ class Model:
     def reachable(self) -> list[Subgraph]:
         """The subgraphs that a signature may run."""
         found: dict[int, Subgraph] = {}
+        # How many operators each has once its calls are inlined.
+        sizes: dict[int, int] = {}
 
         def visit(subgraph: Subgraph, callers: tuple[int, ...]) -> None:
             if id(subgraph) in callers:
                 raise Damage(f"subgraph '{subgraph.name}' calls itself")
             if id(subgraph) not in found:
                 found[id(subgraph)] = subgraph
-                for operator in subgraph.operators:
-                    for index in operator.callees:
-                        visit(_item(self.subgraphs, index, "subgraph"), (*callers, id(subgraph)))
+                indices = (index for operator in subgraph.operators for index in operator.callees)
+                callees = [_item(self.subgraphs, index, "subgraph") for index in indices]
+                for callee in callees:
+                    visit(callee, (*callers, id(subgraph)))
+                sizes[id(subgraph)] = len(subgraph.operators) + sum(sizes[id(callee)] for callee in callees)
+                if sizes[id(subgraph)] > MAX_INLINED_SIZE:
+                    raise Damage(f"with calls inlined, it has over {MAX_INLINED_SIZE} operators")
 
         for entry in self.entries.values():
             visit(entry.subgraph, ())

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import bounded, cast, integer, is_constant, rank_of
+from asyncflow.importers.tensorflow.operands import cast, integer, is_constant, rank_of
 from asyncflow.importers.tensorflow.registry import converts
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    bounded,
     cast,
     checked,
     constant_axis,

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     FLOAT32,
-    bounded,
     cast,
     conjugate,
     constant_ints,
     integer,
+    last_two_merged,
     like,
     product,
     rank_of,
@@ -117,12 +118,8 @@ class Band:
         inside = (offsets >= self.low) & (offsets <= self.high)
         along = ops.iota(columns) - np.maximum(offsets, 0) + self.starts(offsets, rows, columns)[0]
         positions = (self.high - offsets) * diagonals.shape[-1] + along
-        flat = diagonals if self.is_single else _flattened(diagonals)
+        flat = diagonals if self.is_single else last_two_merged(diagonals)
         return ops.where(inside, ops.take(flat, np.where(inside, positions, 0), axis=-1), others)
-
-
-def _flattened(x: Tensor) -> Tensor:
-    return ops.reshape(x, *x.shape[:-2], product(x.shape[-2:]))
 
 
 @converts("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
@@ -160,7 +157,7 @@ def diagonal_part(x: Tensor, k: Tensor = 0, padding: Tensor = None, *, node: Nod
     along = ops.iota(band.width(rows, columns)) - starts
     inside = (along >= 0) & (along < lengths)
     positions = (along - np.minimum(offsets, 0)) * columns + along + np.maximum(offsets, 0)
-    picked = ops.take(_flattened(x), np.where(inside, positions, 0), axis=-1)
+    picked = ops.take(last_two_merged(x), np.where(inside, positions, 0), axis=-1)
     return picked if band.is_single else ops.where(inside, picked, padding)
 
 

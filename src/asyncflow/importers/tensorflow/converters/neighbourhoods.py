@@ -4,9 +4,17 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import bounded, cast, is_constant, product, with_rank, zero
+from asyncflow.importers.tensorflow.operands import (
+    cast,
+    is_constant,
+    last_two_merged,
+    product,
+    with_rank,
+    zero,
+)
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, DType
 
@@ -31,18 +39,14 @@ def _patches(x: Tensor, window: Ints, strides: Ints, rates: Ints, padding: str, 
     return ops.reshape(x, *x.shape[: layout.rank - 1], product(window), x.shape[-1])
 
 
-def _flattened(patches: Tensor) -> Tensor:
-    return ops.reshape(patches, *patches.shape[:-2], product(patches.shape[-2:]))
-
-
 @converts("ExtractImagePatches")
 def image_patches(x: Tensor, *, ksizes: Ints, strides: Ints, rates: Ints, padding: str) -> Tensor:
-    return _flattened(_patches(x, ksizes, strides, rates, padding, zero(x.dtype)))
+    return last_two_merged(_patches(x, ksizes, strides, rates, padding, zero(x.dtype)))
 
 
 @converts("ExtractVolumePatches")
 def volume_patches(x: Tensor, *, ksizes: Ints, strides: Ints, padding: str) -> Tensor:
-    return _flattened(_patches(x, ksizes, strides, (1,) * 5, padding, zero(x.dtype)))
+    return last_two_merged(_patches(x, ksizes, strides, (1,) * 5, padding, zero(x.dtype)))
 
 
 @converts("Dilation2D")

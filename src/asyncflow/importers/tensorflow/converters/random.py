@@ -26,7 +26,7 @@ from asyncflow.importers.tensorflow.resources import Variable, untraced
 from asyncflow.ir import INT64, DType, TensorType
 from asyncflow.ops.philox import philox
 
-UINT32, UINT64, FLOAT64 = np.dtype(np.uint32), np.dtype(np.uint64), np.dtype(np.float64)
+UINT64, FLOAT64 = np.dtype(np.uint64), np.dtype(np.float64)
 _PHILOX, _AUTOMATIC = 1, 3
 _SEED_MIXING_KEY = 0x02461E29_3EC8F720
 # A stateful op sets aside this many steps of the counter for each number that it draws.

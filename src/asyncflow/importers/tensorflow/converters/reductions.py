@@ -107,8 +107,8 @@ def _extreme(op: ops.OpDef, neutral: Callable[[DType], Tensor]) -> Reduction:
     return reduce
 
 
-largest = _reduces("Max")(_extreme(ops.reduce_max, layers.lowest))
-smallest = _reduces("Min")(_extreme(ops.reduce_min, layers.highest))
+_reduces("Max")(_extreme(ops.reduce_max, layers.lowest))
+_reduces("Min")(_extreme(ops.reduce_min, layers.highest))
 
 
 @_reduces("Mean")

@@ -4,10 +4,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
-    bounded,
     cast,
     checked,
     like,

@@ -8,12 +8,13 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
-    bounded,
     cast,
     checked,
+    conjugate,
     constant_axis,
     constant_int,
     constant_ints,
@@ -124,7 +125,7 @@ def transpose(x: Tensor, order: Tensor) -> Tensor:
 
 @converts("ConjugateTranspose")
 def conjugate_transpose(x: Tensor, order: Tensor) -> Tensor:
-    return transpose(np.conjugate(x) if x.dtype.kind == "c" else x, order)
+    return transpose(conjugate(x), order)
 
 
 converts("BroadcastTo")(lambda x, shape: filled(x, integers(shape)))

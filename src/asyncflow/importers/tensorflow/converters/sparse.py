@@ -8,12 +8,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.converters.segments import counted, reduced
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    bounded,
     cast,
     checked,
     conjugate,

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import checked
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import centred, rescale, saturate
-from asyncflow.importers.tflite.registry import Node, builtin, integer_form, same_as_tensorflow
+from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form, same_as_tensorflow
 
 _UFUNCS: dict[str, np.ufunc] = {
     "ABS": np.absolute, "ATAN2": np.arctan2, "BITWISE_XOR": np.bitwise_xor, "CEIL": np.ceil,
@@ -23,7 +22,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 }  # fmt: skip
 _FUSING: dict[str, np.ufunc] = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}
 
-same_as_tensorflow({"RIGHT_SHIFT": "RightShift"})
+same_as_tensorflow({"FLOOR_MOD": "FloorMod", "RIGHT_SHIFT": "RightShift", "SELECT": "Select"})
 
 
 @builtin(*_UFUNCS)
@@ -80,25 +79,18 @@ def quantised_absolute(node: Node, x: Any) -> Any:
     return saturate(rescale(steps, node.input(0).scale / node.output.scale), node.output)
 
 
-def _divisor(b: Any) -> Any:
-    return checked(b, b != 0, "division by zero") if b.dtype.kind in "iu" else b
-
-
 @builtin("DIV")
 def divide(node: Node, a: Any, b: Any) -> Any:
-    """Integers round towards zero."""
-    b = _divisor(b)
-    return activate((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b, node.options.activation)
+    return activate(as_tensorflow("Div", a, b), node.options.activation)
 
 
 @builtin("FLOOR_DIV")
 def floor_divide(node: Node, a: Any, b: Any) -> Any:
-    return a // _divisor(b) if a.dtype.kind in "iu" else np.floor(a.astype(np.float64) / b).astype(a.dtype)
-
-
-@builtin("FLOOR_MOD")
-def floor_mod(node: Node, a: Any, b: Any) -> Any:
-    return a % _divisor(b)
+    return (
+        as_tensorflow("FloorDiv", a, b)
+        if a.dtype.kind in "iu"
+        else np.floor(a.astype(np.float64) / b).astype(a.dtype)
+    )
 
 
 @builtin("RSQRT")
@@ -114,6 +106,3 @@ def add_all(node: Node, *operands: Any) -> Any:
 @builtin("SELECT_V2")
 def where(node: Node, condition: Any, yes: Any, no: Any) -> Any:
     return ops.where(condition, yes, no)
-
-
-same_as_tensorflow({"SELECT": "Select"})

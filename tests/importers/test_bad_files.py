@@ -1,0 +1,34 @@
+"""What every format does about a file that isn't the model, or whose numbers ask for endless work."""
+
+import pytest
+
+import asyncflow as af
+from tests.importers.tflite.writer import Operator, Subgraph, Tensor, write
+
+
+@pytest.mark.parametrize("suffix", ["tflite", "mlir", "pb"])
+def test_a_git_lfs_pointer_gives_the_command_that_fetches_the_model(tmp_path, suffix):
+    path = tmp_path / f"model.{suffix}"
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    with pytest.raises(af.FormatError, match="git lfs pull"):
+        af.load(path)
+
+
+def test_a_huge_count_of_mlir_results_is_refused(tmp_path):
+    (tmp_path / "model.mlir").write_text('%x:999999 = "tf.NoOp"() : () -> ()\n' * 3)
+    with pytest.raises(af.FormatError, match="line 1: it names more results"):
+        af.load(tmp_path / "model.mlir")
+
+
+def test_tflite_calls_that_double_at_each_level_are_refused(tmp_path):
+    def calling(index):
+        x, y, z = (Tensor("float32", (1,)) for _ in range(3))
+        calls = [Operator("STABLEHLO_COMPOSITE", [a], [b], {"subgraph": index}) for a, b in ((x, y), (y, z))]
+        return Subgraph([x], [z], calls)
+
+    last = Tensor("float32", (1,))
+    (tmp_path / "model.tflite").write_bytes(
+        write([*map(calling, range(1, 41)), Subgraph([last], [last], [])])
+    )
+    with pytest.raises(af.FormatError, match="with calls inlined"):
+        af.load(tmp_path / "model.tflite")
