@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from asyncflow import bytecode
-from asyncflow.errors import Error, FormatError, needs_extra
+from asyncflow.errors import Error, FormatError, Location, needs_extra
 from asyncflow.frontend.function import Function
+from asyncflow.frontend.locations import located
 from asyncflow.frontend.module import Module, program_of
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
@@ -78,7 +79,9 @@ def _read(path: Path, options: dict[str, Any]) -> Program:
         return bytecode.read(path)
     with needs_extra(importer[1], f"Loading {path}"):
         module = importlib.import_module(f"asyncflow.importers.{importer[0]}")
-    program: Program = module.read(path, **options)
+    # An op that belongs to no node would otherwise record the path of the caller's own source.
+    with located(Location(path.name)):
+        program: Program = module.read(path, **options)
     return program
 
 

@@ -21,7 +21,7 @@ def quantise(x: Any, scale: Any, zero_point: Any, dtype: DType) -> Any:
 
 
 def saturated(whole_numbers: Any, zero_point: Any, dtype: DType) -> Any:
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     if limits.bits > 16:
         whole_numbers = astype(whole_numbers, np.float64)
     shifted = whole_numbers + astype(zero_point, whole_numbers.dtype)

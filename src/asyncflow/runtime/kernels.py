@@ -110,7 +110,7 @@ class KernelUse:
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """Read-only views, because other ops may be reading the same arrays."""
-        arguments = []
+        arguments: list[Any] = []
         for type in self._parameters:
             value = inputs[len(arguments)]
             if isinstance(type, TensorType):
@@ -159,5 +159,5 @@ _USES: weakref.WeakValueDictionary[tuple[Any, ...], KernelUse] = weakref.WeakVal
 
 def kernel_use(op: Op) -> KernelUse:
     """Ops that are alike share one, which keeps a wide function's working set small."""
-    key = (*require_kernels([op]), op.attributes["parameters"], op.attributes["results"])
+    key = require_kernels([op])[0], op.attributes["parameters"], op.attributes["results"]
     return _USES.get(key) or _USES.setdefault(key, KernelUse(*key))

@@ -179,3 +179,8 @@ def test_leftovers_inside_a_loop_are_not_fetched():
     assert set(af.load(case.model, jit=False)["main"](**case.first_inputs)) >= set(
         case.case["import"]["outputs"]
     )
+
+
+def test_an_imported_model_holds_no_path_of_its_caller(tmp_path):
+    af.save(tmp_path / "model.aft", CORPUS["frozen_text_control_edges"].load())
+    assert "recorded.py" not in (tmp_path / "model.aft").read_text()
