@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+from asyncflow.importers.onnx.cases import MAX_OPEN_RANK
 from asyncflow.ir.dtypes import as_array, is_float
 
 # They raise UnsupportedError.
@@ -88,6 +89,9 @@ def sizes_unknown(model, inputs):
 def rank_unknown(model, inputs):
     copy, inputs = _with_constants(model, inputs, kept=1)
     for declared in copy.graph.input:
-        if declared.type.HasField("tensor_type"):
+        if (
+            declared.type.HasField("tensor_type")
+            and len(declared.type.tensor_type.shape.dim) <= MAX_OPEN_RANK
+        ):
             declared.type.tensor_type.ClearField("shape")
     return copy, inputs

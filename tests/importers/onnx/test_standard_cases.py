@@ -19,7 +19,7 @@ def share(request):
     return request.param
 
 
-def assert_all_pass(share, run, may_refuse=()):
+def assert_all_pass(share, run):
     """`run(model, inputs)` gives the outputs in order."""
     failures, refused, cases = {}, set(), dict(sorted(node_cases().items())[share::SHARES])
     for name, case in cases.items():
@@ -29,7 +29,7 @@ def assert_all_pass(share, run, may_refuse=()):
                 assert_matches(got, plain(list(outputs)), case.rtol, case.atol, values=name not in RANDOM)
         except af.UnsupportedError as error:
             refused.add(name)
-            if name not in REFUSED and not name.startswith(may_refuse):
+            if name not in REFUSED:
                 failures[name] = error
         except (af.Error, AssertionError) as error:
             failures[name] = error
