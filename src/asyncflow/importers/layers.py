@@ -43,6 +43,12 @@ def element_count(sizes: Sequence[Any]) -> Any:
     return math.prod(sizes[1:], start=sizes[0]) if len(sizes) else 1
 
 
+def longest(lengths: Any) -> Any:
+    """The largest of a vector of lengths, or zero if it is empty."""
+    padded = ops.pad(lengths, np.zeros((), lengths.dtype), 1, 0, mode="constant")
+    return ops.reduce_max(padded, axes=None, keepdims=False)
+
+
 def sigmoid(x: Any) -> Any:
     return astype(1 / (1 + np.exp(-widened(x))), x.dtype)
 

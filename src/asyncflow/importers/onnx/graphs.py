@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,6 +30,7 @@ from asyncflow.importers.onnx.functions import (
 from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
+from asyncflow.importers.ordering import dependency_order
 from asyncflow.ir import TensorType
 from asyncflow.ir.dtypes import as_array
 
@@ -120,31 +120,20 @@ def _names_used(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for name in used if name not in own)
 
 
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """The file's order, but each node after those that it needs: graph editors leave nodes unsorted."""
     makers: dict[str, int] = {}
     for at, node in enumerate(nodes):
         for name in filter(None, node.output):
             if makers.setdefault(name, at) != at:
                 raise FormatError(f"'{name}' is computed twice")
-    users: list[list[int]] = [[] for _ in nodes]
-    waiting = []
-    for at, node in enumerate(nodes):
-        needed = {makers[name] for name in _names_used(node) if name in makers}
-        waiting.append(len(needed))
-        for maker in needed:
-            users[maker].append(at)
-    ready = [at for at, count in enumerate(waiting) if not count]
-    while ready:
-        at = heapq.heappop(ready)
-        yield nodes[at]
-        for user in users[at]:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, user)
-    for node, count in zip(nodes, waiting):
-        if count:
-            raise FormatError(f"the node '{node.name or node.op_type}' is part of a cycle, or follows one")
+    order = dependency_order(
+        [{makers[name] for name in _names_used(node) if name in makers} for node in nodes]
+    )
+    if len(order) < len(nodes):
+        stuck = nodes[min(set(range(len(nodes))).difference(order))]
+        raise FormatError(f"the node '{stuck.name or stuck.op_type}' is part of a cycle, or follows one")
+    return [nodes[at] for at in order]
 
 
 def _trace_node(node: onnx.NodeProto, inputs: list[Any], scope: Scope, name: str) -> Sequence[Any]:

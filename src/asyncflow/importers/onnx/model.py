@@ -12,6 +12,7 @@ from asyncflow import ops
 from asyncflow.errors import FormatError, Location, UnsupportedError
 from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import Tracing, located
+from asyncflow.importers.files import read_file
 from asyncflow.importers.layout import with_fewer_transposes
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.cases import at_any_rank
@@ -57,9 +58,7 @@ def parse(source: Any) -> onnx.ModelProto:
     name = source if isinstance(source, Path) else "model"
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(source.read_bytes() if isinstance(source, Path) else source)
-    except OSError as error:
-        raise FormatError(f"{name}: can't read it: {error.strerror}") from error
+        model.ParseFromString(read_file(source) if isinstance(source, Path) else source)
     except DecodeError as error:
         raise FormatError(f"{name}: it is damaged, cut short, or not an ONNX model") from error
     return model

@@ -8,6 +8,7 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import (
     along,
@@ -22,6 +23,7 @@ from asyncflow.importers.onnx.values import (
 )
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.rules import axis_of, require
 
 _COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -44,7 +46,10 @@ def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
 
 def _coordinates(indices: Any) -> list[Any]:
     count = static(indices.shape[-1], "the last size of the indices")
-    return [ops.take(indices, at, axis=-1) for at in range(count)]
+    return [
+        ops.take(indices, at, axis=-1)
+        for at in range(bounded(count, "the number of axes that it indexes", MAX_RANK))
+    ]
 
 
 @converts("GatherND")

@@ -7,6 +7,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import moved, part
@@ -121,5 +122,7 @@ def local_response_norm(
 ) -> Any:
     widths = [0, 0, (size - 1) // 2, size // 2] + [0, 0] * (x.ndim - 2)
     squares = ops.pad(x * x, np.zeros((), x.dtype), *widths, mode="constant")
-    first, *others = (part(squares, offset, offset + x.shape[1], 1) for offset in range(size))
+    first, *others = (
+        part(squares, offset, offset + x.shape[1], 1) for offset in range(bounded(size, "size"))
+    )
     return x / (bias + alpha / size * sum(others, first)) ** beta

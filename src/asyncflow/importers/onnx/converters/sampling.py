@@ -11,6 +11,7 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, resampling
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
 from asyncflow.importers.onnx.values import along, elements, integers, moved, part, scalar
@@ -42,6 +43,7 @@ def _sampled(
 
     `edge(index, size)` brings an index inside the image; without it, pixels outside are zero.
     """
+    bounded(math.prod(map(len, taps)), "the number of pixels around a point")
     sizes, terms = image.shape[len(leading) : -1], []
     for corner in itertools.product(*taps):
         indices, weights = zip(*corner)
@@ -114,7 +116,9 @@ def deformable_conv(
     window = kernel_shape or window_of(weights)
     shape = geometry(x.shape[2:], kernel_shape=window, **steps)
     (batch, channels, *spatial), counts, rank = x.shape, offsets.shape[2:], len(window)
-    offsets = ops.reshape(offsets, batch, offset_group, math.prod(window), rank, *counts)
+    offsets = ops.reshape(
+        offsets, batch, offset_group, bounded(math.prod(window), "the size of the window"), rank, *counts
+    )
     taps = []
     for axis, in_window in enumerate(np.indices(window).reshape(rank, -1)):
         starts = ops.iota(counts[axis]) * shape.strides[axis] - shape.padding[axis][0]

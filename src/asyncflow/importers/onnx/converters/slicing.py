@@ -6,6 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import (
     integer,
@@ -90,7 +91,7 @@ def split(
     lengths = split if given is None else given
     if lengths is None or is_empty(lengths):
         length = (total + count - 1) // count
-        return [part(x, at * length, (at + 1) * length, axis) for at in range(count)]
+        return [part(x, at * length, (at + 1) * length, axis) for at in range(bounded(count, "num_outputs"))]
     lengths = integers(lengths if is_static(lengths) else ops.ensure_shape(lengths, count), "the split")
     if is_static(total, *lengths):
         require(sum(lengths) == total, f"the parts {lengths} don't add up to the size {total}")

@@ -7,6 +7,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.importers import layers
 from asyncflow.importers.onnx.converters.ml.scores import strings_or_ints
 from asyncflow.importers.onnx.registry import MICROSOFT, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, looked_up, part
@@ -28,7 +29,7 @@ def _padded_lists(items: Any, counts: Any, pad: bytes, marks: bool = False) -> A
     """A new last axis, which holds each string's items and is as long as the most that any has."""
     flat = ops.reshape(counts, -1)
     starts = ops.reshape(ops.cumsum(flat, axis=0) - flat, *counts.shape, 1)
-    longest = ops.reduce_max(ops.pad(flat, 0, 0, 1, mode="constant"), axes=None, keepdims=False)
+    longest = layers.longest(flat)
     places, counts = (
         ops.iota(longest + 2 * marks * (longest > 0)) - marks,
         ops.expand_dims(counts, axes=(-1,)),
@@ -56,10 +57,7 @@ def split(x: Any, *, delimiter: str = "", maxsplit: int = -1) -> Any:
         return lists, counts
     # Splitting at white space leaves no empty words.
     counts = ops.reduce_sum(astype(lists != b"", INT64), axes=(-1,), keepdims=False)
-    longest = ops.reduce_max(
-        ops.pad(ops.reshape(counts, -1), 0, 0, 1, mode="constant"), axes=None, keepdims=False
-    )
-    return part(lists, 0, longest), counts
+    return part(lists, 0, layers.longest(ops.reshape(counts, -1))), counts
 
 
 @converts("Tokenizer", domain=MICROSOFT)

@@ -1,5 +1,6 @@
 """Convolution and pooling. ONNX has channels first, and the primitives have them last."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, integers, moved, positions, static
@@ -128,6 +130,7 @@ def max_pool(node: Node, x: Any, *, storage_order: int = 0, **attributes: Any) -
 
 def _places_of(maxima: Any, x: Any, shape: Geometry, column_major: int) -> Any:
     """The index in flat `x` of each window's first maximum."""
+    bounded(math.prod(shape.window), "the size of the window")
     spatial = range(2, x.ndim)
     places: Any = 0
     for axis in (0, 1, *(reversed(spatial) if column_major else spatial)):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.layers import longest
 from asyncflow.importers.tensorflow.converters.segments import counted
-from asyncflow.importers.tensorflow.converters.sparse import longest
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     cast,

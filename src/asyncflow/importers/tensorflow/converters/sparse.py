@@ -41,16 +41,9 @@ from asyncflow.ops.ragged import distinct_rows, ragged_indices, row_bags
 from asyncflow.ops.rules import axes_of, axis_of
 
 
-def longest(lengths: Tensor) -> Tensor:
-    """The largest of a vector of lengths, or zero if it is empty."""
-    return ops.reduce_max(
-        ops.pad(lengths, like(0, lengths), 1, 0, mode="constant"), axes=None, keepdims=False
-    )
-
-
 def from_rows(values: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The sparse matrix whose rows have these lengths."""
-    return ragged_indices(lengths), values, vector([size_along(lengths, 0), longest(lengths)])
+    return ragged_indices(lengths), values, vector([size_along(lengths, 0), layers.longest(lengths)])
 
 
 def sparse_parts(indices: Tensor, shape: Tensor) -> tuple[Tensor, list[Any]]:
