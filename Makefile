@@ -1,15 +1,18 @@
 # Each target sets up what it needs in .venv. Only Python 3.11+ and make are required.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
 
-test: lint
-	$(BIN)/pytest --quiet --numprocesses auto
+test: .venv/test.stamp
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: .venv/test.stamp
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check

@@ -54,7 +54,7 @@ def from_batch_runner(file: Path, query: str) -> list[float]:
     pairs, scores = file.with_name("pairs.csv"), file.with_name("scores.jsonl")
     with pairs.open("w", newline="", encoding="utf-8") as table:
         csv.writer(table).writerows([("query", "article"), *((query, article) for article in IDS)])
-    subprocess.run([*COMMAND, "batch", file, pairs, "-o", scores, *OPS], check=True)
+    subprocess.run([*COMMAND, "batch", file, pairs, "-o", scores, *OPS], check=True, stdout=sys.stderr)
     return [json.loads(line)["score"] for line in scores.read_text().splitlines()]
 
 

@@ -47,6 +47,7 @@ def test_a_worker_that_is_killed_changes_nothing(command):
     processes.assert_same("out.parquet", "clean.parquet")
 
 
+@pytest.mark.slow
 def test_workers_load_the_ops_once_for_each_job(command, folder, address):
     async def shifted(user):
         return user

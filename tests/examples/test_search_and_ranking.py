@@ -25,7 +25,7 @@ def test_the_demo_puts_the_right_article_first():
 def test_one_file_ranks_alike_as_a_library_a_daemon_and_a_batch_job(hide_redis, tmp_path):
     path = "" if hide_redis else os.environ["PATH"]
     output = output_of("ranking/main.py", "where is my package", tmp_path / "profile.svg", PATH=path)
-    title, _, *rows = output.splitlines()
+    title, _, *rows = output[output.index("Query: ") :].splitlines()
     assert ("RedisStore" if shutil.which("redis-server", path=path) else "SqliteStore") in title
     assert "Parcels" in rows[0]
     for row in rows:

@@ -41,12 +41,15 @@ def expected(original):
     return {shape: session.run(["last_hidden_state"], padded_sentences(*shape))[0] for shape in SHAPES}
 
 
-@pytest.mark.parametrize("jit", [True, False])
-def test_it_agrees_with_onnx_runtime(bytecode, expected, jit):
+@pytest.mark.parametrize(
+    ("jit", "shapes"),
+    [(True, SHAPES), (False, SHAPES[:-1]), pytest.param(False, SHAPES[-1:], marks=pytest.mark.slow)],
+)
+def test_it_agrees_with_onnx_runtime(bytecode, expected, jit, shapes):
     encode = af.load(bytecode, jit=jit)["main"]
-    for shape, wanted in expected.items():
+    for shape in shapes:
         result = encode(**padded_sentences(*shape))["last_hidden_state"]
-        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4, strict=True)
+        np.testing.assert_allclose(result, expected[shape], rtol=0, atol=1e-4, strict=True)
 
 
 def test_a_new_size_compiles_nothing_and_stays_native(bytecode, monkeypatch):

@@ -46,7 +46,7 @@ def test_a_million_iterations_that_each_await():
     assert counting(echo, jit=False)(1_000_000) == 499_999_500_000
 
 
-@pytest.mark.parametrize("length", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("jit", [True, False])
 def test_a_long_chain_holds_only_a_few_arrays(length, jit, tmp_path):
     @af.function

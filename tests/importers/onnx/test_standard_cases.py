@@ -37,6 +37,7 @@ def assert_all_pass(share, run):
     assert refused >= REFUSED & cases.keys()
 
 
+@pytest.mark.parametrize("share", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(1, SHARES))])
 def test_through_the_backend(share):
     assert_all_pass(share, lambda model, inputs: onnx_backend.run_model(model, inputs, jit=False))
 
