@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# Tests start many processes, and each would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 

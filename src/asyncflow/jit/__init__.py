@@ -7,5 +7,6 @@ launches together for the register machine in `native.machine`.
 
 from asyncflow.jit.clusters import Cluster
 from asyncflow.jit.partition import fuse
+from asyncflow.jit.sharing import sharing_cores
 
-__all__ = ["Cluster", "fuse"]
+__all__ = ["Cluster", "fuse", "sharing_cores"]
