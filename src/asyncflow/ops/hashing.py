@@ -19,6 +19,9 @@ UINT64 = np.dtype(np.uint64)
 _MASK = 2**64 - 1
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 MURMUR_MULTIPLIER = 0xC6A4A7935BD1E995
+# By a string's size, the width of the two words that FarmHash reads of it; or 0 if it works another way.
+_SIZE_CLASSES = np.array([0] * 4 + [4] * 4 + [8] * 9 + [0])
+_MANY = 32  # Fewer strings are hashed sooner one by one.
 
 
 def _words(data: bytes, start: int, count: int) -> tuple[int, ...]:
@@ -100,6 +103,35 @@ def _farmhash_long(data: bytes) -> int:
     return _mixed(low, _mixed(v[1], w[1], multiplier) + x, multiplier)
 
 
+def _farmhash_many(texts: list[bytes]) -> Array:
+    """The same for many strings at once. NumPy takes those of 4 to 16 bytes, as most ids and words are."""
+    sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+    joined, ends = b"".join([*texts, bytes(8)]), sizes.cumsum()
+    # A word starts at every byte.
+    words = np.ndarray(len(joined) - 7, "<u8", joined, strides=(1,))
+    hashes, classes = np.empty(len(texts), UINT64), _SIZE_CLASSES.take(sizes, mode="clip")
+    for width, count in enumerate(np.bincount(classes).tolist()):
+        if not count:
+            continue
+        chosen = (classes == width).nonzero()[0]
+        if not width or count < _MANY:
+            hashes[chosen] = [farmhash(texts[at]) for at in chosen.tolist()]
+            continue
+        size, end = sizes[chosen], ends[chosen]
+        first, last, size = words[end - size], words[end - width], size.view(UINT64)
+        multiplier = size + size + np.uint64(_K2)
+        if width == 4:
+            u, v = size + ((first & 0xFFFFFFFF) << 3), last & 0xFFFFFFFF
+        else:
+            first += np.uint64(_K2)
+            u = (last >> 37 | last << 27) * multiplier + first
+            v = ((first >> 25 | first << 39) + last) * multiplier
+        a = (u ^ v) * multiplier
+        b = (v ^ a ^ a >> 47) * multiplier
+        hashes[chosen] = (b ^ b >> 47) * multiplier
+    return hashes
+
+
 def murmur(seed: int, data: bytes) -> int:
     """MurmurHash64A."""
     whole = len(data) // 8
@@ -149,6 +181,8 @@ def _hash_type(x: Value, *, method: Method, key: tuple[int, ...]) -> TensorType:
 
 
 def _hash(x: Array, *, method: Method, key: tuple[int, ...]) -> Array:
+    if method == "farmhash" and not isinstance(x, bytes) and x.size >= 2 * _MANY:
+        return _farmhash_many(items_of(x)).reshape(x.shape)
     function = _METHODS[method][0]
     function = partial(function, *(word & _MASK for word in key)) if key else function
     return array_like(x, map(function, items_of(x)), UINT64)

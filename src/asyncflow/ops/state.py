@@ -85,7 +85,10 @@ def table_index(resource: Resource, keys: Array) -> dict[Any, int]:
 def _lookup(keys: Array, default: Array, *, resource: Resource) -> Array:
     known, values = resource.state
     find = table_index(resource, known).get
-    rows = np.array([find(key, -1) for key in keys.ravel().tolist()], np.int64)
+    listed = [find(key, -1) for key in keys.ravel().tolist()]
+    rows = np.array(listed, np.int64)
+    if -1 not in listed and not getattr(default, "ndim", 0):
+        return values.take(rows, 0).reshape(keys.shape + values.shape[1:])
     result = np.empty(keys.shape + values.shape[1:], values.dtype)
     result[...] = default
     found = rows >= 0
