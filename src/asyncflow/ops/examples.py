@@ -31,6 +31,7 @@ _FIRST, _SECOND, _THIRD = (number << 3 | _DELIMITED for number in (1, 2, 3))
 _DTYPES: dict[int, DType] = {_FIRST: STRING, _SECOND: np.dtype(np.float32), _THIRD: INT64}
 _TAGS = {dtype: tag for tag, dtype in _DTYPES.items()}
 _CONTINUING = bytes(range(0x80, 0x100))  # The bytes that don't end a varint.
+_MOST_HEADS = 4096  # Records choose their own keys, so those that nobody asked for are kept only up to here.
 _FEW_BYTES = 100  # Up to here, a loop decodes varints sooner than NumPy.
 _NOT_AN_EXAMPLE = "a record is not a serialised tf.train.Example"
 
@@ -116,6 +117,8 @@ class _Heads(dict[bytes, int | None]):
             return None
         places = self.places.get(head[4:-4])
         if places is None:
+            if len(self) < _MOST_HEADS:
+                self[head] = -1
             return -1
         if len(places) > 1 or self.features[places[0]][1] != head[-2]:
             return None
