@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import asyncflow as af
 from asyncflow.serving import metrics, status_page
+from asyncflow.serving.alarms import Alarms
 from asyncflow.serving.http import Event, Receive, Request, Response, Send, refusal_response
 from asyncflow.serving.open_inference import rest as open_inference
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
@@ -46,6 +47,7 @@ class App:
     def _attach(self, repository: Repository) -> None:
         self._repository, self._settings = repository, repository.settings
         self._watcher: asyncio.Task[None] | None = None
+        self._watches = Alarms(Request.start_watching)
 
     async def __aenter__(self) -> Self:
         if self._watcher is None:
@@ -64,7 +66,9 @@ class App:
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._lifespan(receive, send) if scope["type"] == "lifespan" else None
-        request = Request(scope, receive, self._settings.max_request_bytes, self._repository.budget)
+        request = Request(
+            scope, receive, self._settings.max_request_bytes, self._repository.budget, self._watches
+        )
         try:
             if self._watcher is None:
                 await self.__aenter__()

@@ -18,6 +18,7 @@ from asyncflow.frontend.interface import Interface
 from asyncflow.ir import Array
 from asyncflow.jit.threads import usable_cores
 from asyncflow.serving import logs
+from asyncflow.serving.alarms import Alarms
 from asyncflow.serving.budget import Budget
 from asyncflow.serving.metrics import Metrics
 from asyncflow.serving.refusals import Code, Refusal, as_refusal
@@ -67,6 +68,7 @@ class Batcher:
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
         self._queued_rows = self._reported_rows = 0
         self._running: set[asyncio.Task[None]] = set()
+        self._deadlines = Alarms(_expire)
         self._dispatch_due = False
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -128,14 +130,14 @@ class Batcher:
         self._waiting.setdefault(key, {})[ticket] = None
         self._queued_rows += rows
         self._dispatch_soon()
-        timer = self._loop.call_later(deadline - now, _expire, ticket)
+        self._deadlines.set(ticket, deadline)
         try:
             return await ticket.result
         except BaseException:
             self._withdraw(ticket)
             raise
         finally:
-            timer.cancel()
+            self._deadlines.cancel(ticket)
 
     def _withdraw(self, ticket: _Ticket) -> None:
         if ticket.batch is not None:

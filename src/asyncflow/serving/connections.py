@@ -12,6 +12,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_HEADER_BYTES = 2**16
 # A client that sends less than this in the idle time, and not a whole request either, has stalled.
 MIN_PROGRESS_BYTES = 2**12
+# Up to this size, copying a body costs less than a write of two buffers.
+MAX_JOINED_BYTES = 2**14
 
 
 class _OneWrite:
@@ -26,9 +28,12 @@ class _OneWrite:
     def write(self, data: bytes) -> None:
         if self._head is None:
             self._head = data
+            return
+        if len(data) <= MAX_JOINED_BYTES:
+            self._transport.write(self._head + data)
         else:
             self._transport.writelines((self._head, data))
-            self._head = b""
+        self._head = b""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -88,6 +93,14 @@ class Connection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        """uvicorn sets a timer after each reply, which `close_if_idle` makes needless."""
+        self._progress += MIN_PROGRESS_BYTES
+        if self.pipeline or self.transport.is_closing():
+            return super().on_response_complete()
+        self.server_state.total_requests += 1
+        self.flow.resume_reading()
+
     def close_if_idle(self, seconds: float) -> None:
         """To be called every so often. Waiting for this server's answer is not being idle."""
         unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
@@ -95,4 +108,7 @@ class Connection(HttpToolsProtocol):
         if is_waiting or self._progress >= MIN_PROGRESS_BYTES or unsent != self._unsent:
             self._active_at, self._progress, self._unsent = time.monotonic(), 0, unsent
         elif time.monotonic() - self._active_at > seconds:
-            self.transport.abort()
+            if unsent or self.transport.is_closing():
+                self.transport.abort()
+            else:
+                self.transport.close()

@@ -1,11 +1,13 @@
 """Requests and responses over ASGI: bounded bodies, compression, and noticing that a client has gone."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from asyncflow.serving.alarms import Alarms
 from asyncflow.serving.budget import Budget
 from asyncflow.serving.json_tensors import dump
 from asyncflow.serving.refusals import Code, Refusal, too_large
@@ -51,13 +53,17 @@ def refusal_response(refusal: Refusal) -> Response:
 class Request:
     """Use it in a `with`, which is cancelled if the client goes away after `read`."""
 
-    def __init__(self, scope: Event, receive: Receive, limit: int, budget: Budget) -> None:
+    def __init__(
+        self, scope: Event, receive: Receive, limit: int, budget: Budget, watches: "Alarms[Request]"
+    ) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self._receive, self._limit, self._budget = receive, limit, budget
         self._held = 0
-        self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._watches = watches
+        self._watch: asyncio.Task[None] | None = None
+        self._handler: asyncio.Task[Any] | None = None
         self._interrupted: asyncio.Task[Any] | None = None
 
     def __enter__(self) -> None:
@@ -65,6 +71,8 @@ class Request:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._budget.give_back(self._held)
+        self._watches.cancel(self)
+        self._handler = None
         if self._watch is not None:
             self._watch.cancel()
         if self._interrupted is not None and not self._interrupted.uncancel() and error is not None:
@@ -87,8 +95,8 @@ class Request:
         body = b"".join(parts)
         if b"content-encoding" in self.headers:
             body = await self._decoded(body)
-        loop = asyncio.get_running_loop()
-        self._watch = loop.call_later(WATCH_AFTER_SECONDS, self._start_watching, asyncio.current_task(loop))
+        self._handler = asyncio.current_task()
+        self._watches.set(self, time.monotonic() + WATCH_AFTER_SECONDS)
         return body
 
     async def compressed(self, response: Response) -> Response:
@@ -118,7 +126,9 @@ class Request:
         self._hold(len(inflated))
         return inflated
 
-    def _start_watching(self, handler: asyncio.Task[Any] | None) -> None:
+    def start_watching(self) -> None:
+        handler = self._handler
+
         async def watch() -> None:
             if (await self._receive())["type"] == "http.disconnect" and handler is not None:
                 self._interrupted = handler

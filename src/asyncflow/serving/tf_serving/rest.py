@@ -141,6 +141,8 @@ def _from_rows(interface: Interface, rows: Any) -> dict[str, Any]:
 def _from_columns(interface: Interface, columns: Any) -> dict[str, Any]:
     if not _is_named(columns):
         return {_sole_input(interface): columns}
+    if columns.keys() == interface.inputs.keys():
+        return dict(columns)
     values = {name: value for name, value in columns.items() if name in interface.inputs}
     interface.check_names(values)
     return values
