@@ -17,23 +17,38 @@ MAX_JOINED_BYTES = 2**14
 
 
 class _OneWrite:
-    """The transport for one reply. A head that goes alone costs a system call, and wakes the client twice."""
+    """The transport for one reply. A head that goes alone costs a system call, and wakes the client twice.
 
-    __slots__ = ("_head", "_transport")
+    A small reply waits for the end of the loop's turn, because a batch's writes cost less back to back.
+    """
+
+    __slots__ = ("_head", "_reply", "_transport")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
         self._head: bytes | None = None
+        self._reply = b""
 
     def write(self, data: bytes) -> None:
         if self._head is None:
             self._head = data
             return
+        self.flush()
         if len(data) <= MAX_JOINED_BYTES:
-            self._transport.write(self._head + data)
+            self._reply = self._head + data
+            asyncio.get_running_loop().call_soon(self.flush)
         else:
             self._transport.writelines((self._head, data))
         self._head = b""
+
+    def flush(self) -> None:
+        reply, self._reply = self._reply, b""
+        if reply and not self._transport.is_closing():
+            self._transport.write(reply)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -44,10 +59,29 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._active_at = time.monotonic()
         self._progress = self._unsent = 0
+        self._writer: _OneWrite | None = None
         # None except while a request's headers are arriving.
         self._header_bytes: int | None = None
 
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        self._flush()
+        self._writer = cycle.transport if isinstance(cycle.transport, _OneWrite) else None
+        super()._start_asgi_task(cycle, app)
+
+    def _flush(self) -> None:
+        """A reply that is held back goes before anything else is written, and before the close."""
+        if self._writer is not None:
+            self._writer.flush()
+
+    def eof_received(self) -> None:
+        self._flush()
+
+    def shutdown(self) -> None:
+        self._flush()
+        super().shutdown()
+
     def data_received(self, data: bytes) -> None:
+        self._flush()
         self._progress += len(data)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
@@ -87,7 +121,10 @@ class Connection(HttpToolsProtocol):
             return
         super().on_headers_complete()
         if self.scope["method"] == "POST" and not self.expect_100_continue:
-            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
+            writer = _OneWrite(self.transport)
+            self.cycle.transport = writer  # type: ignore[assignment]
+            if not self.pipeline:
+                self._writer = writer
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
