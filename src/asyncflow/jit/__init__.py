@@ -7,6 +7,5 @@ launches together for the register machine in `native.machine`.
 
 from asyncflow.jit.clusters import Cluster
 from asyncflow.jit.partition import fuse
-from asyncflow.jit.sharing import sharing_cores
 
-__all__ = ["Cluster", "fuse", "sharing_cores"]
+__all__ = ["Cluster", "fuse"]

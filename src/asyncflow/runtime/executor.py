@@ -8,14 +8,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from asyncflow.jit import sharing_cores
 from asyncflow.ops.registry import Form
 from asyncflow.runtime import awaiting
 from asyncflow.runtime.control_flow import Control, LoopRun, RecoverRun, Sink, SwitchRun
@@ -213,11 +211,7 @@ class Frame:
             self.finish(step, step.segment.run(self._take_inputs(step), None, timeline), timeline)
 
     async def _run_on_thread(self, step: SegmentStep, timeline: Timeline | None) -> None:
-        if self.call.nursery is not None:
-            # Kernels that are ready send their requests first, as the compute may take every core.
-            await trio.lowlevel.checkpoint()
-        with nullcontext() if self.call.nursery is None else sharing_cores():
-            results = await awaiting.compute_on_thread(step.segment, self._take_inputs(step), timeline)
+        results = await awaiting.compute_on_thread(step.segment, self._take_inputs(step), timeline)
         self.finish(step, results, timeline)
 
     async def _run_kernel(self, step: KernelStep, timeline: Timeline | None) -> None:

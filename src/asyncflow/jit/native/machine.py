@@ -19,7 +19,6 @@ from asyncflow.jit.native import compiler, pool
 from asyncflow.jit.native.emit import ENTRY, Function, Module
 from asyncflow.jit.native.instructions import MAX_ARGUMENTS, Header, Instruction
 from asyncflow.jit.native.values import INT32, UINT8, Val
-from asyncflow.jit.sharing import SHARERS
 from asyncflow.jit.target import host_target
 
 # An arena this small lies on the stack.
@@ -241,7 +240,6 @@ def _method() -> _MethodDef:
         "False": id(False),
         "NotImplemented": id(NotImplemented),
         "pool_state": -(-ctypes.addressof(state) // line_bytes) * line_bytes,
-        "sharers": ctypes.addressof(SHARERS),
     }
     code = compiler.load(Machine(), host_target(), imports)
     method = _MethodDef(b"run_cluster", code.address, _METH_FASTCALL, None)

@@ -14,8 +14,6 @@ from asyncflow.jit.native.values import INT32, Pointer, Val
 MAX_THREADS = 256
 # Longer than the gaps between the kernels of a call, or between calls in a loop.
 SPIN_NANOSECONDS = 300_000
-# How often a busy thread offers its core to an event loop: see `jit.sharing`.
-OFFER_NANOSECONDS = 200_000
 # Words that different threads write lie this far apart: processors fetch cache lines in pairs.
 LINE = 16
 
@@ -66,7 +64,6 @@ def _emit_work(f: Function) -> None:
     job, seat = f.parameters[0].pointer(), f.parameters[1]
     kernel, arguments, ranges = job[KERNEL], job[ARGUMENTS], job[_RANGES]
     scratch = job[SCRATCH] + seat * job[SCRATCH_BYTES]
-    sharers, next_offer = f.address_of("sharers").pointer(), f.variable(0)
     with f.loop(0, ranges) as turn:
         tasks = job + ((seat + turn) % ranges + 1) * LINE
         with f.repeat() as leave_if:
@@ -74,9 +71,6 @@ def _emit_work(f: Function) -> None:
             leave_if(task >= tasks[_END])
             with f.when(f.call(kernel, arguments, task, scratch, returns=INT64).differs(0)):
                 (job + _FAILED).publish(1)
-            with f.when(sharers.observe().differs(0)), f.when(now(f) > next_offer.value):
-                f.call("sched_yield", returns=INT32)
-                next_offer.value = now(f) + OFFER_NANOSECONDS
 
 
 def _emit_worker(f: Function) -> None:
