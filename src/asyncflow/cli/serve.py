@@ -83,7 +83,7 @@ def command(**given: Any) -> None:
     # An option of our own wins over TF Serving's for the same thing.
     chosen = tf_serving_flags.translated(given) | {name: x for name, x in given.items() if x is not None}
     if "token_file" in chosen:
-        chosen["token"] = decode_text(chosen["token_file"].read_bytes()).removeprefix("\ufeff").strip()
+        chosen["token"] = decode_text(chosen["token_file"].read_bytes()).strip()
     count = chosen["workers"]
     if count > 1 and chosen["allow_model_control"]:
         raise af.Error(

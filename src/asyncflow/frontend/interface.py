@@ -96,10 +96,7 @@ class Interface:
 
     def compile(self) -> None:
         """Prepares, and builds the native code of every branch, so that the first `acall` needn't."""
-        self.prepare()
-        executable = self._function._compiled[0].executable
-        # To describe a cluster is to compile it.
-        (executable.plan() if self.kernels or executable._direct is None else executable._direct).describe()
+        self._function._compiled[0].executable.compile()
 
     @property
     def why_not_per_row(self) -> str | None:

@@ -54,6 +54,12 @@ class Executable:
                     self._native = self._direct.as_native_call(len(self._types))
                 self._prepared = True
 
+    def compile(self) -> None:
+        """Prepares, and builds the native code of every branch, in the form that `acall` runs."""
+        self.prepare()
+        # To describe a cluster is to compile it.
+        (self.plan() if self._direct is None or calls_python(self.lowered) else self._direct).describe()
+
     def plan(self, pending: frozenset[int] = frozenset(), separate_results: bool = False) -> Plan:
         key = pending, separate_results
         if key not in self._plans:

@@ -111,7 +111,7 @@ def metrics_path(path: Path) -> str | None:
 
 def _parse(path: Path, message: Message) -> Message:
     try:
-        lines = decode_text(path.read_bytes()).removeprefix("\ufeff").splitlines()
+        lines = decode_text(path.read_bytes()).splitlines()
         return text_format.Parse("\n".join(lines), message)
     except OSError as error:
         raise Error(f"{path}: {error.strerror}") from None
