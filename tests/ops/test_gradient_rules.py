@@ -143,6 +143,10 @@ CASES = {
         floats(3),
     ),
     "sequence_stack": (lambda a: sequences.sequence_stack(items(a, -a), item=VECTOR), floats(2)),
+    "sequence_concatenate": (
+        lambda a: sequences.sequence_concatenate(items(a, -a), axis=1, new_axis=True),
+        floats(3),
+    ),
     "sequence_unstack": (lambda x: all_of(sequences.sequence_unstack(x), 2), MATRIX),
     "sequence_get": (lambda a, b: sequences.sequence_get(items(a, b), -1), floats(2), floats(3)),
     "sequence_add": (lambda a: all_of(sequences.sequence_add(items(a, a), items(a, -a)), 3), floats(2)),

@@ -16,8 +16,8 @@ NEED_NO_GRADIENT = """argmax argmin argsort argwhere call check constant dim fai
 HAVE_NO_DERIVATIVE = "bitcast python table_lookup"
 # They mix or have no rows, or the proof knows them by name.
 NEED_NO_ROW_RULE = """argwhere call check constant dim fail iota join loop recover sequence sequence_add
-    sequence_erase sequence_get sequence_insert sequence_length sequence_set sequence_stack sequence_unstack
-    shape switch variable_assign variable_read"""
+    sequence_concatenate sequence_erase sequence_get sequence_insert sequence_length sequence_set
+    sequence_stack sequence_unstack shape switch variable_assign variable_read"""
 
 
 def core_ops():

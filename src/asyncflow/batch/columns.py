@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncflow.batch.outcomes import BadValue
-from asyncflow.ir import Array, DType
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir import Array
+from asyncflow.ir.dtypes import portable
 
 
 def is_list(type: pa.DataType) -> bool:
@@ -60,20 +60,13 @@ def unnested(column: Any) -> tuple[Any, list[int]]:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column, shape
 
 
-def _stored_dtype(dtype: DType) -> DType:
-    """Arrow has no bfloat16 or int4, so a wider type stands in."""
-    if dtype.isbuiltin != 2:
-        return dtype.newbyteorder("=")
-    return np.dtype(np.float32 if is_float(dtype) else np.int8)
-
-
 def column_of(array: Array, fixed: Sequence[bool] | None = None, strings: pa.DataType | None = None) -> Any:
     """A row for each item of the first axis. `fixed` says which other axes always have this size.
 
     A complex number is a list of two. `strings` is the type for an array of bytes objects.
     """
     fixed = [True] * (array.ndim - 1) if fixed is None else list(fixed)
-    array = np.ascontiguousarray(array, _stored_dtype(array.dtype))
+    array = np.ascontiguousarray(array, portable(array.dtype).newbyteorder("="))
     if array.dtype.kind == "c":
         array, fixed = array[..., None].view(array.real.dtype), [*fixed, True]
     flat = array.reshape(-1)

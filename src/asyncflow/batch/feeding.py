@@ -20,6 +20,7 @@ from asyncflow.batch.readers.source import Column, Rows, Source
 from asyncflow.errors import Error
 from asyncflow.frontend.interface import Port
 from asyncflow.ir import STRING, Array
+from asyncflow.ir.dtypes import contents_key
 
 
 class AmbiguousRow(Error):
@@ -106,7 +107,7 @@ class Feeder:
             return [group]
         members: dict[Any, list[int]] = {}
         for at in range(len(group)):
-            members.setdefault(tuple(_key(array[at : at + 1]) for array in whole), []).append(at)
+            members.setdefault(tuple(contents_key(array[at : at + 1]) for array in whole), []).append(at)
         return [group[rows] for rows in members.values()]
 
 
@@ -140,10 +141,6 @@ def _lengths(column: Column) -> Array:
         commas = pc.if_else(pc.starts_with(column, "["), pc.count_substring(column, ","), 0)
         return np.asarray(commas.fill_null(0))
     return np.zeros(len(column), int)
-
-
-def _key(array: Array) -> Any:
-    return tuple(array.flat) if array.dtype == STRING else array.tobytes()
 
 
 def _gathered(parts: Sequence[Array]) -> Array:

@@ -16,7 +16,7 @@ from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, 
 from asyncflow.frontend import trees
 from asyncflow.frontend.interface import leaf_names
 from asyncflow.ir import STRING, Array, TensorType
-from asyncflow.ir.dtypes import as_array, is_float
+from asyncflow.ir.dtypes import as_array, portable
 
 
 @click.command("run")
@@ -77,6 +77,4 @@ def _portable(name: str, array: Array) -> Array:
                 f"the result {name!r} has a string that ends in a zero byte, which .npz would drop"
             )
         return array.astype(np.bytes_)
-    if array.dtype.isbuiltin == 2:
-        return array.astype(np.float32 if is_float(array.dtype) else np.int8)
-    return array
+    return array.astype(portable(array.dtype), copy=False)

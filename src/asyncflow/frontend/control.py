@@ -13,9 +13,10 @@ from asyncflow.frontend.tracer import Tracer, as_operand, is_weak, type_of, weak
 from asyncflow.frontend.tracing import Tracing, current_location, current_tracing, trace_error
 from asyncflow.ir import Dim, DType, Graph, Size, TensorType, Tree, Type, Value, tensor
 from asyncflow.ir.dims import symbols_of
+from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
-from asyncflow.ops.control import steady_part
+from asyncflow.ops.control import chosen_branch, steady_part
 
 
 def constant(array: Any) -> Any:
@@ -69,13 +70,10 @@ def _recover_leaf(value: Any, default: Any) -> Any:
 
 
 def _is_chosen_by_kernel(size: Size, tracing: Tracing) -> bool:
-    def sizes(values: Sequence[Value]) -> set[Dim]:
-        shapes = (value.type.shape or () for value in values if isinstance(value.type, TensorType))
-        return {symbol for shape in shapes for each in shape for symbol in symbols_of(each)}
-
     symbols = symbols_of(size)
     kernels = (op for op in tracing.builder.ops if op.name == ops.python.name)
-    return bool(symbols) and any(symbols & (sizes(op.results) - sizes(op.operands)) for op in kernels)
+    chosen = (symbols_in(*op.results) - symbols_in(*op.operands) for op in kernels)
+    return bool(symbols) and any(symbols & each for each in chosen)
 
 
 def cond(pred: Any, yes: Callable[..., Any], no: Callable[..., Any], *args: Any) -> Any:
@@ -89,7 +87,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
         raise trace_error("af.switch takes an integer index and at least one branch")
     index, outer = _scalar(index, np.int64), current_tracing()
     if outer is None or not isinstance(index, Tracer):
-        return branches[int(index) if 0 <= index < len(branches) else -1](*args)
+        return chosen_branch(branches, index)(*args)
 
     tracings = [Tracing(f"{outer.builder.name}_branch{at}", outer) for at in range(len(branches))]
     returned = []

@@ -4,7 +4,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
@@ -12,6 +12,7 @@ from types import FrameType
 import numpy as np
 
 from asyncflow.errors import Location, TraceError
+from asyncflow.scopes import setting
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), np.__file__))
 STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
@@ -22,14 +23,9 @@ _LOCATION: ContextVar[Location | None] = ContextVar("location", default=None)
 _RAISED: ContextVar[list[TraceError] | None] = ContextVar("raised", default=None)
 
 
-@contextmanager
-def located(location: Location | None) -> Iterator[None]:
+def located(location: Location | None) -> AbstractContextManager[None]:
     """Attributes the ops recorded inside to a node of a model, not to a line of Python."""
-    token = _LOCATION.set(location)
-    try:
-        yield
-    finally:
-        _LOCATION.reset(token)
+    return setting(_LOCATION, location)
 
 
 def current_location() -> Location | None:
@@ -68,9 +64,9 @@ def uncatchable_errors() -> Iterator[None]:
     """Raises again a TraceError that traced code catches: with NumPy, its `except` would not have run."""
     raised: list[TraceError] = []
     outer = _RAISED.get()
-    token = _RAISED.set(raised)
     try:
-        yield
+        with setting(_RAISED, raised):
+            yield
     except TraceError as error:
         if outer is not None:
             outer.append(error)
@@ -83,8 +79,6 @@ def uncatchable_errors() -> Iterator[None]:
         raise
     else:
         _raise_if_caught(raised)
-    finally:
-        _RAISED.reset(token)
 
 
 def _raise_if_caught(raised: list[TraceError]) -> None:

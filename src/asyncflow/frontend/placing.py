@@ -1,10 +1,11 @@
 """`af.device`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from asyncflow.backends.names import full_name
 from asyncflow.frontend.tracing import DEVICE, current_tracing, trace_error
+from asyncflow.scopes import setting
 
 
 @contextmanager
@@ -20,11 +21,6 @@ def device(name: str) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def placed_on(name: str | None) -> Iterator[None]:
+def placed_on(name: str | None) -> AbstractContextManager[None]:
     """`device`, for a name that needs no check. None leaves the choice to whatever calls the function."""
-    token = DEVICE.set(name)
-    try:
-        yield
-    finally:
-        DEVICE.reset(token)
+    return setting(DEVICE, name)

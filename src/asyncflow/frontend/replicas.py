@@ -27,6 +27,7 @@ from asyncflow.ir import Graph, Op
 from asyncflow.ops import devices as marks
 from asyncflow.ops.guards import ensure
 from asyncflow.ops.registry import Form, definition_of
+from asyncflow.scopes import setting
 
 _REPLICATING: ContextVar[bool] = ContextVar("replicating", default=False)
 _COMBINE = {"sum": np.add, "mean": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -90,13 +91,10 @@ def _replicated(replica: Function, names: Sequence[str], arguments: Any) -> Any:
     graphs, captured = [], []
     for index in range(len(names)):
         args, kwargs = trees.unflatten(tree, (_share(leaf, index, len(names)) for leaf in leaves))
-        tracing, token = Tracing(f"{outer.builder.name}_replica", outer), _REPLICATING.set(True)
-        try:
-            with tracing.active(), placed_on(None):
-                results, result_tree = trees.split(replica(*args, **kwargs))
-                graphs.append(tracing.finish(results))
-        finally:
-            _REPLICATING.reset(token)
+        tracing = Tracing(f"{outer.builder.name}_replica", outer)
+        with setting(_REPLICATING, True), tracing.active(), placed_on(None):
+            results, result_tree = trees.split(replica(*args, **kwargs))
+            graphs.append(tracing.finish(results))
         captured.append([Tracer(outer, value) for value in tracing.captures])
     columns = zip(*_side_by_side(graphs, captured, names))
     joined = ((np.concatenate if np.ndim(column[0]) else np.stack)(column) for column in columns)

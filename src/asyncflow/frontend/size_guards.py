@@ -3,8 +3,8 @@
 The test gets the answer for that call's sizes, and the trace is then kept for sizes that give the same one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ from asyncflow.frontend.numpy.dispatch import astype, hook
 from asyncflow.frontend.tracer import Tracer, rank_of
 from asyncflow.frontend.tracing import Tracing
 from asyncflow.ir import BOOL, Array, Attributes, Dim, Size, TensorType, Type, Value, dims
+from asyncflow.scopes import setting
 
 Sizes: TypeAlias = Mapping[Dim, Size]
 
@@ -61,13 +62,8 @@ class Guards:
 _GUARDS: ContextVar[Guards | None] = ContextVar("guards", default=None)
 
 
-@contextmanager
-def guarded_by(guards: Guards | None) -> Iterator[None]:
-    token = _GUARDS.set(guards)
-    try:
-        yield
-    finally:
-        _GUARDS.reset(token)
+def guarded_by(guards: Guards | None) -> AbstractContextManager[None]:
+    return setting(_GUARDS, guards)
 
 
 @hook("decide")

@@ -12,6 +12,7 @@ from asyncflow.errors import Location, TraceError
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.tracer import PLACEHOLDER
 from asyncflow.ir import STRING, Graph, Node, Tree
+from asyncflow.ir.dtypes import contents_key
 from asyncflow.ir.graph import reachable
 
 
@@ -95,4 +96,4 @@ def _operand(value: Any, numbers: dict[Any, int]) -> Any:
     if value in numbers:
         return numbers[value]
     array = value.constant
-    return array.shape, array.dtype, hash(tuple(array.flat) if array.dtype == STRING else array.tobytes())
+    return array.shape, array.dtype, hash(contents_key(array))

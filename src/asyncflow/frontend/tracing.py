@@ -13,10 +13,12 @@ from asyncflow import ops
 from asyncflow.frontend.locations import current_location, located, trace_error
 from asyncflow.frontend.tracer import Tracer, as_operand
 from asyncflow.ir import INT64, Array, Attributes, Dim, Graph, Op, Size, TensorType, Type, Value, dims
+from asyncflow.ir.dtypes import contents_key
 from asyncflow.ir.types import map_dims
 from asyncflow.ops.builder import RULE_ERRORS, Builder, infer_results
 from asyncflow.ops.registry import RECORDER, OpDef, constant_value, plain
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code
+from asyncflow.scopes import setting
 
 __all__ = ["DEVICE", "Tracing", "current_location", "current_tracing", "located", "trace_error"]
 
@@ -62,11 +64,8 @@ class Tracing:
 
     @contextmanager
     def active(self) -> Iterator[Tracing]:
-        token = RECORDER.set(self)
-        try:
+        with setting(RECORDER, self):
             yield self
-        finally:
-            RECORDER.reset(token)
 
     def parameter(self, type: Type, weak: bool = False) -> Tracer:
         """Adds a parameter. Under a parent, `type` is in terms of the parent's sizes."""
@@ -224,7 +223,7 @@ def _as_size(value: Value) -> Dim | None:
 def _same_elements(a: Array | None, b: Array) -> bool:
     if a is None or a is b or (a.shape, a.dtype) != (b.shape, b.dtype):
         return a is b
-    return bool(np.array_equal(a, b)) if a.dtype.hasobject else a.tobytes() == b.tobytes()
+    return contents_key(a) == contents_key(b)
 
 
 def _folded(definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Any:

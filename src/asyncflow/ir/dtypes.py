@@ -1,5 +1,6 @@
 """The element types, and their names in files."""
 
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -26,6 +27,7 @@ DTYPES: dict[str, DType] = {
     **{name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW_NAMES},
     "string": STRING,
 }
+_NARROW = {DTYPES[name] for name in _NARROW_NAMES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -52,6 +54,16 @@ def is_float(dtype: DType) -> bool:
 
 def is_integer(dtype: DType) -> bool:
     return "int" in _NAMES[dtype]
+
+
+def portable(dtype: DType) -> DType:
+    """`dtype`; or for bfloat16, int4 and their kin, the one of NumPy's own that stands in for it."""
+    return dtype if dtype not in _NARROW else DTYPES["float32" if is_float(dtype) else "int8"]
+
+
+def contents_key(array: Array) -> Hashable:
+    """Equal for arrays of one dtype and shape that have the very same elements."""
+    return tuple(array.flat) if array.dtype.hasobject else array.tobytes()
 
 
 def as_array(data: Any) -> Array:

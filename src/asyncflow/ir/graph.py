@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from functools import wraps
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from asyncflow.errors import Location
+from asyncflow.ir.dims import Dim, symbols_of
 from asyncflow.ir.dtypes import Array, DType
 from asyncflow.ir.types import Shape, TensorType, Type
 
 # An attribute is None, a bool, int, float, str or bytes, a dtype, an array, a Type, a Graph,
 # a Resource, or a tuple of attributes.
 Attributes: TypeAlias = Mapping[str, Any]
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +91,8 @@ class Graph:
     ops: tuple[Op, ...]
     results: tuple[Value, ...]
     attributes: Attributes = field(default_factory=dict)
-    # Facts that passes derive from the whole function, kept so that nested calls stay linear.
-    derived: dict[str, Any] = field(default_factory=dict, repr=False)
+    # What each `once_per_graph` function gave.
+    derived: dict[Callable[[Graph], Any], Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(eq=False)
@@ -105,6 +109,26 @@ class Resource:
     lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
     # A table's hash index, with the keys that it was built from.
     index: tuple[Array, dict[Any, int]] | None = field(default=None, repr=False)
+
+
+def once_per_graph(derive: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    """Keeps a fact about a whole function with that function, so that nested calls stay linear."""
+
+    @wraps(derive)
+    def remembered(graph: Graph) -> T:
+        if derive not in graph.derived:
+            graph.derived[derive] = derive(graph)
+        fact: T = graph.derived[derive]
+        return fact
+
+    return remembered
+
+
+def symbols_in(*values: Value) -> set[Dim]:
+    """Those in the arrays' shapes, and in what is known of their elements."""
+    sizes = [size for x in values if isinstance(x.type, TensorType) for size in x.type.shape or ()]
+    sizes += [size for x in values if x.sizes is not None for size in x.sizes.flat]
+    return {symbol for size in sizes if isinstance(size, Dim) for symbol in symbols_of(size)}
 
 
 def flat_attributes(attributes: Iterable[Any]) -> Iterator[Any]:

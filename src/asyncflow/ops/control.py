@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from asyncflow.ir.types import join as join_types
 from asyncflow.ops.registry import CHECKS, Effects, Form, define
 from asyncflow.ops.rules import require, scalar_of
 from asyncflow.ops.sequences import stacked_type, zeros_like
+
+T = TypeVar("T")
 
 
 def _no_kernel(*operands: Any, **attributes: Any) -> NoReturn:
@@ -40,6 +42,10 @@ def _switch_types(index: Value, *arguments: Value, branches: tuple[Graph, ...]) 
 
 # Calls `branches[index]`, or the last one if `index` is out of range.
 switch = define("switch", _switch_types, _no_kernel, multiple=True, form=Form.SWITCH)
+
+
+def chosen_branch(branches: Sequence[T], index: Any) -> T:
+    return branches[int(index) if 0 <= index < len(branches) else -1]
 
 
 def steady_part(actual: Type, parameter: Type, result: Type) -> Type:

@@ -15,6 +15,7 @@ import numpy as np
 
 from asyncflow.ir import CHAIN, Array, Attributes, Graph, Op, Resource, SequenceType, Size, TensorType, Value
 from asyncflow.ir.dtypes import STRING, as_array
+from asyncflow.ir.graph import once_per_graph
 from asyncflow.ir.types import loosened
 
 
@@ -143,11 +144,9 @@ def effects_of(op: Op) -> Effects:
     return _merged([graph_effects(graph) for graph in op.graphs])
 
 
+@once_per_graph
 def graph_effects(graph: Graph) -> Effects:
-    if "effects" not in graph.derived:
-        graph.derived["effects"] = _merged([effects_of(op) for op in graph.ops])
-    effects: Effects = graph.derived["effects"]
-    return effects
+    return _merged([effects_of(op) for op in graph.ops])
 
 
 def _merged(parts: Sequence[Effects]) -> Effects:

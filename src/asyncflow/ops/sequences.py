@@ -8,7 +8,7 @@ import numpy as np
 from asyncflow.ir import INT64, STRING, Array, SequenceType, TensorType, Type, Value, tensor
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops.registry import OpDef, boxed, define
-from asyncflow.ops.rules import broadcast_rows, require, scalar_of, zero_gradient
+from asyncflow.ops.rules import axis_of, broadcast_rows, require, scalar_of, zero_gradient
 from asyncflow.ops.shapes import reshape_to, shape
 
 Items = tuple[Any, ...]
@@ -189,4 +189,28 @@ sequence_unstack: OpDef = define(
     _unstack_type,
     lambda x: tuple(x[i, ...] for i in range(len(x))),
     gradient=_unstack_gradient,
+)
+
+
+def _concatenate_type(items: Value, *, axis: int, new_axis: bool) -> TensorType:
+    item = Value(loosened(sequence_type(items).item)).tensor
+    if item.shape is None:
+        return item
+    at = axis_of(axis, len(item.shape) + new_axis)
+    return tensor([*item.shape[:at], None, *item.shape[at + (not new_axis) :]], item.dtype)
+
+
+def _concatenate(items: Items, *, axis: int, new_axis: bool) -> Array:
+    require(items, "an empty sequence can't be joined")
+    return np.stack(items, axis) if new_axis else np.concatenate(items, axis)
+
+
+def _concatenate_gradient(g: Any, result: Any, items: Any, *, axis: int, new_axis: bool) -> Any:
+    # Without a new axis, cutting `g` up would take a loop over the items.
+    return sequence_unstack(np.moveaxis(g, axis, 0)) if new_axis else NotImplemented
+
+
+# `np.stack` with `new_axis`, and `np.concatenate` without.
+sequence_concatenate = define(
+    "sequence_concatenate", _concatenate_type, _concatenate, gradient=_concatenate_gradient
 )

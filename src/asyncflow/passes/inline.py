@@ -12,9 +12,10 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.ir import Array, Attributes, Graph, Op, Type, Value
+from asyncflow.ir.graph import once_per_graph
 from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS, Builder
-from asyncflow.ops.control import steady_part
+from asyncflow.ops.control import chosen_branch, steady_part
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
 from asyncflow.passes.composites import implementation
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code
@@ -33,12 +34,10 @@ def inlined(graph: Graph, parameter_types: Sequence[Type] | None = None, optimis
     return _specialised(graph, [Value(type) for type in types], optimise, device=None)
 
 
+@once_per_graph
 def _inlined_length(graph: Graph) -> int:
-    if "length" not in graph.derived:
-        callees = (op.graphs for op in graph.ops if definition_of(op).form is not Form.KERNEL)
-        graph.derived["length"] = len(graph.ops) + sum(_inlined_length(g) for each in callees for g in each)
-    length: int = graph.derived["length"]
-    return length
+    callees = (op.graphs for op in graph.ops if definition_of(op).form is not Form.KERNEL)
+    return len(graph.ops) + sum(_inlined_length(callee) for each in callees for callee in each)
 
 
 def _specialised(graph: Graph, arguments: Sequence[Value], optimise: bool, device: str | None) -> Graph:
@@ -94,8 +93,7 @@ class _Inliner:
     def _switch(self, op: Op, operands: list[Value], device: str | None) -> Sequence[Value]:
         (index, *arguments), branches = operands, op.attributes["branches"]
         if self.optimise and index.constant is not None and effects_of(op) == NO_EFFECTS:
-            chosen = branches[int(index.constant) if 0 <= index.constant < len(branches) else -1]
-            return self.splice(chosen, arguments, device)
+            return self.splice(chosen_branch(branches, index.constant), arguments, device)
         branches = tuple(_specialised(branch, arguments, self.optimise, device) for branch in branches)
         return self._add(op, operands, {"branches": branches}, device)
 

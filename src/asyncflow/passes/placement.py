@@ -14,7 +14,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from asyncflow import ops
-from asyncflow.ir import Dim, DType, Graph, Location, Op, TensorType, Value, dims
+from asyncflow.ir import DType, Graph, Location, Op, TensorType, Value
+from asyncflow.ir.graph import once_per_graph, symbols_in
 from asyncflow.ops.devices import transfer
 from asyncflow.ops.registry import Form, definition_of
 
@@ -44,16 +45,10 @@ class Target(Protocol):
 Targets = Callable[[str], Target]
 
 
-def names_devices(graph: Graph) -> bool:
-    """Whether any op of a function, or of those that it calls, asks for a device."""
-    return first_device(graph) is not None
-
-
+@once_per_graph
 def first_device(graph: Graph) -> str | None:
-    if "device" not in graph.derived:
-        graph.derived["device"] = next(filter(None, map(_first_device_of, graph.ops)), None)
-    found: str | None = graph.derived["device"]
-    return found
+    """The first that an op of a function, or of those that it calls, asks for."""
+    return next(filter(None, map(_first_device_of, graph.ops)), None)
 
 
 def _first_device_of(op: Op) -> str | None:
@@ -211,7 +206,7 @@ class _Placer:
         if all(v.shape == () and v not in self.homes for v in (*op.operands, *results)):
             return False
         # Results are allocated before the kernel runs, so their sizes can't depend on its data.
-        sized = op.name in FIRST_SETTING or _symbols(results) <= _symbols(op.operands)
+        sized = op.name in FIRST_SETTING or symbols_in(*results) <= symbols_in(*op.operands)
         return sized and self.targets(device).runs(op)
 
     def _switch(self, op: Op) -> None:
@@ -257,9 +252,3 @@ def _is_small(value: Value) -> bool:
         return False
     sizes = [size for size in value.shape if isinstance(size, int)]
     return len(sizes) == value.ndim and math.prod(sizes) <= MAX_SIZES
-
-
-def _symbols(values: Sequence[Value]) -> set[Dim]:
-    sizes = [size for value in values for size in value.shape]
-    sizes += [size for value in values if value.sizes is not None for size in value.sizes.flat]
-    return {symbol for size in sizes if isinstance(size, Dim) for symbol in dims.symbols_of(size)}

@@ -27,7 +27,7 @@ _NUMBERS = {_DATA_TYPES[name]: number for number, name in _NAMES.items() if not 
 _ENUM = " ".join(f"DT_{name} = {n}; DT_{name}_REF = {n + _REFERENCE};" for n, name in _NAMES.items())
 
 # The field that lists each dtype's elements, and the dtype of its entries. Other integers are in `int_val`.
-_FIELDS = {
+LISTED_FIELDS = {
     "float32": ("float_val", "float32"),
     "float64": ("double_val", "float64"),
     "int64": ("int64_val", "int64"),
@@ -195,7 +195,7 @@ def _from_bytes(content: bytes, dtype: DType) -> Array:
 def _listed(tensor: Message, dtype: DType) -> Array:
     if dtype_name(dtype).startswith(("float8", "float4")):
         return _from_bytes(tensor.float8_val, dtype)
-    field, entry = _FIELDS.get(dtype_name(dtype), ("int_val", "int32"))
+    field, entry = LISTED_FIELDS.get(dtype_name(dtype), ("int_val", "int32"))
     values = getattr(tensor, field)
     if field == "half_val":
         return np.array(values, np.int32).astype(np.uint16).view(dtype)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asyncflow.errors import Error
+from asyncflow.ops.control import chosen_branch
 from asyncflow.runtime.plan import ControlStep
 from asyncflow.runtime.stacking import stacked
 
@@ -76,8 +77,7 @@ class SwitchRun(Control):
             self.arguments.connect(_discard)
             self.frame.finish(self.step, [selector] * len(self.step.outputs))
             return
-        branches = self.step.bodies
-        plan = branches[int(selector) if 0 <= selector < len(branches) else -1]
+        plan = chosen_branch(self.step.bodies, selector)
         self.arguments.connect(self.frame.child(plan, self.resolve, self.frame.step_done).give)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from asyncflow.errors import Error
 from asyncflow.ir import STRING, Graph, Op, TensorType, Value
 from asyncflow.jit import Cluster
+from asyncflow.ops.control import chosen_branch
 from asyncflow.ops.registry import Form, boxed, definition_of
 from asyncflow.runtime.failures import display_name, first_failure, op_failure
 from asyncflow.runtime.kernels import KernelUse, kernel_use
@@ -24,6 +25,10 @@ class Body(Protocol):
     def run(self, inputs: Sequence[Any], poll: Poll = None) -> Sequence[Any]: ...
     def run_nested(self, inputs: Sequence[Any], poll: Poll = None) -> Sequence[Any]: ...
     def describe(self) -> list[str]: ...
+
+
+# Ops, their inputs and their outputs -> those ops on NumPy, one by one.
+Unfused = Callable[[Sequence[Op], Sequence[Value], Sequence[Value]], Body]
 
 
 class Instruction:
@@ -103,9 +108,7 @@ class Switch(Instruction):
         index = inputs[0]
         if isinstance(index, Error):
             return [index] * len(self.outputs)
-        return self._branches[int(index) if 0 <= index < len(self._branches) else -1].run_nested(
-            inputs[1:], poll
-        )
+        return chosen_branch(self._branches, index).run_nested(inputs[1:], poll)
 
     def describe(self) -> list[str]:
         lines = super().describe()
@@ -142,9 +145,7 @@ class Loop(Instruction):
 class Native(Instruction):
     """A fused cluster. If it meets an error or declines, its ops run one by one, to fail exactly."""
 
-    def __init__(
-        self, cluster: Cluster, unfused: Callable[[Sequence[Op], Sequence[Value], Sequence[Value]], Body]
-    ):
+    def __init__(self, cluster: Cluster, unfused: Unfused) -> None:
         self.cluster = cluster
         self.ops, self.inputs, self.outputs = cluster.ops, cluster.inputs, cluster.outputs
         names = list(dict.fromkeys(op.name for op in cluster.ops))

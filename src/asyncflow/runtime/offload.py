@@ -17,10 +17,7 @@ from asyncflow.backends.programs import Run, Target
 from asyncflow.ir import CHAIN, Array, Op, Value
 from asyncflow.passes.placement import HOST, is_size_arithmetic
 from asyncflow.runtime.failures import first_failure, op_failure
-from asyncflow.runtime.instructions import Body, Instruction, Poll
-
-# Ops, their inputs and their outputs -> those ops on NumPy, one by one.
-Unfused = Callable[[Sequence[Op], Sequence[Value], Sequence[Value]], Body]
+from asyncflow.runtime.instructions import Body, Instruction, Poll, Unfused
 
 
 class Transfer(Instruction):

@@ -7,6 +7,7 @@ them. Along every edge the first set can only grow and the second only shrink, s
 from collections.abc import Iterable, Set
 
 from asyncflow.ir import Graph, Op, Value
+from asyncflow.ir.graph import once_per_graph
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
 from asyncflow.runtime.segments import is_constant
 
@@ -47,10 +48,9 @@ def partition(graph: Graph, pending: Set[int], separate_results: bool) -> list[O
     return [key if isinstance(key, Op) else group for key, group in groups.items()]
 
 
+@once_per_graph
 def calls_python(graph: Graph) -> bool:
-    if "calls_python" not in graph.derived:
-        graph.derived["calls_python"] = any(map(_calls_python, graph.ops))
-    return bool(graph.derived["calls_python"])
+    return any(map(_calls_python, graph.ops))
 
 
 def _calls_python(op: Op) -> bool:

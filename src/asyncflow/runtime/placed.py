@@ -20,10 +20,11 @@ from asyncflow.runtime.executable import Executable
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.values import AsyncValue
+from asyncflow.scopes import setting
 
 
 def executable_for(graph: Graph, options: Options, homes: Sequence[str] = ()) -> Executable:
-    if options.device == HOST and not homes and not placement.names_devices(graph):
+    if options.device == HOST and not homes and placement.first_device(graph) is None:
         return Executable(graph, options)
     return PlacedExecutable(graph, options, homes)
 
@@ -55,11 +56,10 @@ class PlacedExecutable(Executable):
 
     def call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         enqueued = Enqueued(timed=PROFILE.get() is not None)
-        token = ENQUEUED.set(enqueued)
         try:
-            results = super().call(arguments)
+            with setting(ENQUEUED, enqueued):
+                results = super().call(arguments)
         finally:
-            ENQUEUED.reset(token)
             enqueued.wait()
             _record(enqueued)
         return self._computed(results)
@@ -101,11 +101,10 @@ class PlacedExecutable(Executable):
 @asynccontextmanager
 async def _owning_its_work() -> AsyncIterator[None]:
     enqueued = Enqueued(timed=PROFILE.get() is not None)
-    token = ENQUEUED.set(enqueued)
     try:
-        yield
+        with setting(ENQUEUED, enqueued):
+            yield
     finally:
-        ENQUEUED.reset(token)
         if enqueued.has_ended():
             enqueued.wait()
         else:

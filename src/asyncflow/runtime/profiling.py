@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncflow.ir import Op
+from asyncflow.scopes import setting
 
 TASK_LANE = "task"
 # Recording stops here, so that profiling a long job doesn't use up its memory.
@@ -120,11 +121,8 @@ def new_timeline() -> Timeline | None:
 def profile() -> Iterator[Profile]:
     """Records the calls made inside the block, and by the tasks started in it."""
     recorded = Profile()
-    token = PROFILE.set(recorded)
-    try:
+    with setting(PROFILE, recorded):
         yield recorded
-    finally:
-        PROFILE.reset(token)
 
 
 def _lane_names(events: Sequence[Event]) -> Iterator[str]:

@@ -12,8 +12,8 @@ from asyncflow.backends.programs import Target
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ops.devices import transfer
 from asyncflow.passes.placement import HOST, is_size_arithmetic
-from asyncflow.runtime.instructions import Body, Instruction, instruction_for
-from asyncflow.runtime.offload import Collect, Launch, Transfer, Unfused
+from asyncflow.runtime.instructions import Body, Instruction, Unfused, instruction_for
+from asyncflow.runtime.offload import Collect, Launch, Transfer
 
 # Ops of the host alone, and the values that are needed afterwards -> their instructions.
 OnHost = Callable[[Sequence[Op], Set[Value]], Sequence[Instruction]]

@@ -16,6 +16,7 @@ import numpy as np
 from asyncflow.errors import OpError
 from asyncflow.frontend.interface import Interface
 from asyncflow.ir import Array
+from asyncflow.ir.dtypes import contents_key
 from asyncflow.jit.threads import usable_cores
 from asyncflow.serving import logs
 from asyncflow.serving.alarms import Alarms
@@ -118,7 +119,7 @@ class Batcher:
     def _key(self, inputs: Tensors) -> Hashable:
         shared = self.interface.shared_inputs
         return frozenset(
-            (name, array.shape, _contents(array)) if name in shared else (name, array.shape[1:])
+            (name, array.shape, contents_key(array)) if name in shared else (name, array.shape[1:])
             for name, array in inputs.items()
         )
 
@@ -282,10 +283,6 @@ def _expire(ticket: _Ticket) -> None:
 
 def _late() -> Refusal:
     return Refusal("the request's deadline passed, and its work was cancelled", Code.DEADLINE_EXCEEDED)
-
-
-def _contents(array: Array) -> Hashable:
-    return tuple(array.flat) if array.dtype.hasobject else array.tobytes()
 
 
 def _rows_of(tensors: Tensors, start: int, count: int, shared: Container[str] = ()) -> Tensors:

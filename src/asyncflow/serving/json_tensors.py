@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from asyncflow.ir import STRING, Array, DType
-from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float, is_integer
+from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float, is_integer, portable
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.serving.refusals import Code, Refusal
 
@@ -34,7 +34,6 @@ _ACCEPTED: dict[DType, set[type]] = {
     DTYPES["bool"]: {bool},
     STRING: {str, dict},
 }
-_WRITTEN_AS_THEY_ARE = {dtype for dtype in _ACCEPTED if dtype.isbuiltin == 1 and dtype != STRING}
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -131,10 +130,9 @@ def json_ready(array: Array, name: str, write_string: Callable[[bytes], Any]) ->
         strings = np.empty(array.size, object)
         strings[:] = [write_string(item) for item in array.flat]
         return strings.reshape(array.shape).tolist()
-    if array.dtype not in _WRITTEN_AS_THEY_ARE:
-        if array.dtype not in _ACCEPTED:
-            raise Refusal(f"output '{name}' is {dtype_name(array.dtype)}, which JSON can't carry; use gRPC")
-        array = array.astype(np.float32 if is_float(array.dtype) else np.int8)
+    if array.dtype not in _ACCEPTED:
+        raise Refusal(f"output '{name}' is {dtype_name(array.dtype)}, which JSON can't carry; use gRPC")
+    array = array.astype(portable(array.dtype), copy=False)
     return np.ascontiguousarray(array) if array.ndim else array[()]
 
 

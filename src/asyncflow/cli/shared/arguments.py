@@ -12,7 +12,7 @@ from asyncflow.frontend import trees
 from asyncflow.frontend.function import signature_of
 from asyncflow.frontend.interface import input_names, leaf_names
 from asyncflow.ir import STRING, Fixed, Leaf, Node, TensorType, Trace, Tree, Type
-from asyncflow.ir.dtypes import as_array, is_float
+from asyncflow.ir.dtypes import as_array, is_float, portable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.text import decode_text
 
@@ -88,7 +88,7 @@ def _read(text: str, takes_text: bool) -> Any:
 
 def _narrowed(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """A .npy file can't hold bfloat16 and its kin, so a wider dtype stands in for them."""
-    if dtype.isbuiltin != 2 or array.dtype.kind != ("f" if is_float(dtype) else "i"):
+    if portable(dtype) == dtype or array.dtype.kind != portable(dtype).kind:
         return array
     narrow = array.astype(dtype)
     return narrow if is_float(dtype) or np.array_equal(narrow.astype(array.dtype), array) else array

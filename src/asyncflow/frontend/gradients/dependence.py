@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from asyncflow.ir import Graph, Op, SequenceType, TensorType, Type
 from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.graph import once_per_graph
 from asyncflow.ops.registry import Form, definition_of
 
 # A marker is a call of a function that returns its first arguments, so it costs nothing once inlined.
@@ -67,12 +68,10 @@ def _loop_sources(body: Graph, carried: int) -> list[Positions]:
         closed = wider
 
 
+@once_per_graph
 def _graph_sources(graph: Graph) -> list[Positions]:
-    if "derivative sources" not in graph.derived:
-        known = {parameter: frozenset([at]) for at, parameter in enumerate(graph.parameters)}
-        for op in graph.ops:
-            for result, sources in zip(op.results, op_sources(op)):
-                known[result] = union(known[op.operands[at]] for at in sources)
-        graph.derived["derivative sources"] = [known[result] for result in graph.results]
-    found: list[Positions] = graph.derived["derivative sources"]
-    return found
+    known = {parameter: frozenset([at]) for at, parameter in enumerate(graph.parameters)}
+    for op in graph.ops:
+        for result, sources in zip(op.results, op_sources(op)):
+            known[result] = union(known[op.operands[at]] for at in sources)
+    return [known[result] for result in graph.results]

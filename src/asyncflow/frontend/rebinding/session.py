@@ -11,6 +11,7 @@ from typing import Any
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import TracedRange
 from asyncflow.frontend.tracer import Tracer, python_class
+from asyncflow.scopes import setting
 
 
 class Session:
@@ -61,12 +62,11 @@ def rebinding(function: Any, is_rehearsal: bool = False) -> Iterator[Session]:
         yield session
         return
     session = Session(str(getattr(function, "__module__", "")).partition(".")[0], is_rehearsal)
-    token, seeds = SESSION.set(session), _random_states()
+    seeds = _random_states()
     try:
-        with session.endings:
+        with setting(SESSION, session), session.endings:
             yield session
     finally:
-        SESSION.reset(token)
         if is_rehearsal:
             session.undo.close()
     if any(before != now for before, now in zip(seeds, _random_states())):

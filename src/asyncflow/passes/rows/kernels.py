@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import Array, Op, Size, Value, dims, tensor
+from asyncflow.ir.graph import symbols_in
 from asyncflow.ops import reductions
 from asyncflow.ops.registry import OpDef, definition_of
 from asyncflow.ops.rules import broadcast_rows, contents, ints, is_tracked, scalar_of, with_axis
@@ -202,11 +203,8 @@ def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
     own = result.shape[axis]
     if own == size:
         return result
-    given = {symbol for value in op.operands for length in value.shape for symbol in dims.symbols_of(length)}
-    is_open = (
-        not isinstance(own, int) and own.atom is not None and own.atom.kind == "symbol" and own not in given
-    )
-    if not is_open or definition_of(op) in _TAKE_SIZES:
+    is_symbol = not isinstance(own, int) and own.atom is not None and own.atom.kind == "symbol"
+    if not is_symbol or own in symbols_in(*op.operands) or definition_of(op) in _TAKE_SIZES:
         raise Unproved(_ONE_SIZE)
     return Value(tensor(with_axis(result.shape, axis, size), result.dtype))
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import INT64, Dim, Graph, Op, SequenceType, Size, TensorType, Value, dims, tensor
+from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import map_dims
 from asyncflow.ops import sequences
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
+from asyncflow.ops.control import chosen_branch
 from asyncflow.ops.registry import Form, definition_of, effects_of
 from asyncflow.ops.rules import contents
 from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Unproved, joined, sizes_fact
@@ -119,8 +121,7 @@ class Walk:
         _require_shared(index, "chooses a branch for the whole batch")
         branches = op.attributes["branches"]
         if index.value.constant is not None:
-            chosen = int(index.value.constant)
-            branches = [branches[chosen if 0 <= chosen < len(branches) else -1]]
+            branches = [chosen_branch(branches, index.value.constant)]
         outcomes = zip(*(self.graph(branch, arguments) for branch in branches))
         return [reduce(lambda a, b: joined(a, b, set(), self._ragged), column) for column in outcomes]
 
@@ -157,11 +158,11 @@ class Walk:
         self._in_row_loop = False
         if any(_scalar(known[value].value) != CURSOR + 1 for value in (test.operands[0], body.results[1])):
             raise Unproved("decides for the whole batch how often to repeat")
-        settled = {symbol for fact in arguments for symbol in _symbols(fact.value)}
+        settled = symbols_in(*(fact.value for fact in arguments))
         found = [sizes_fact(Value(first.type, sizes=np.array(BATCH, object)), np.array(True))]
         for row in (known[value] for value in body.results[2:]):
             _require_shared(row, "gives each row something of the others")
-            if not row.value.ranked or not _symbols(row.value) <= settled:
+            if not row.value.ranked or not symbols_in(row.value) <= settled:
                 raise Unproved("stacks results whose sizes may differ between rows")
             stacked = Value(tensor([BATCH, *row.value.shape], row.value.dtype))
             found.append(Fact(stacked, Kind.ROWS, exposed=True))
@@ -191,17 +192,9 @@ def _scalar(value: Value) -> Size | None:
     return None if known is None or known.shape != () else known.item()
 
 
-def _symbols(value: Value) -> set[Dim]:
-    """Those in a value's shape, and in its elements."""
-    if not isinstance(value.type, TensorType):
-        return set()
-    sizes = [*(value.type.shape or ()), *([] if value.sizes is None else value.sizes.flat)]
-    return {symbol for size in sizes if size is not None for symbol in dims.symbols_of(size)}
-
-
 def _renamed(fact: Fact, free: set[Dim]) -> Fact:
     """A loop's last state. The sizes that varied are not those of any one iteration."""
-    if isinstance(fact.value.type, SequenceType) or free.isdisjoint(_symbols(fact.value)):
+    if isinstance(fact.value.type, SequenceType) or free.isdisjoint(symbols_in(fact.value)):
         return fact
     return replace(fact, value=Value(map_dims(fact.value.type, lambda size: None if size in free else size)))
 

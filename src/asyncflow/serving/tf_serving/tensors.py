@@ -7,20 +7,10 @@ import numpy as np
 from asyncflow.ir import STRING, Array
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.protos import Message
-from asyncflow.protos.tensorflow import array_of, data_type_of, dtype_of
+from asyncflow.protos.tensorflow import LISTED_FIELDS, array_of, data_type_of, dtype_of
 from asyncflow.serving.refusals import Refusal
 from asyncflow.serving.shapes import Allowance
 
-# Integers that aren't here go in `int_val`.
-_FIELDS = {
-    "bool": "bool_val",
-    "string": "string_val",
-    "float32": "float_val",
-    "float64": "double_val",
-    "int64": "int64_val",
-    "uint32": "uint32_val",
-    "uint64": "uint64_val",
-}
 _SMALL_INTEGERS = ("int8", "int16", "uint8", "uint16")
 
 
@@ -54,12 +44,10 @@ def write_tensor(name: str, array: Array, tensor: Message, as_content: bool = Fa
     kind, flat = dtype_name(array.dtype), array.ravel()
     if as_content and kind != "string":
         tensor.tensor_content = flat.tobytes()
-    elif kind in ("float16", "bfloat16"):
-        tensor.half_val.extend(flat.view(np.uint16).tolist())
-    elif kind.startswith("complex"):
-        parts = tensor.scomplex_val if kind == "complex64" else tensor.dcomplex_val
-        parts.extend(flat.view(flat.real.dtype).tolist())
-    elif kind in _FIELDS or "int" in kind:
-        getattr(tensor, _FIELDS.get(kind, "int_val")).extend(flat.tolist())
+    elif kind in LISTED_FIELDS:
+        field, entry = LISTED_FIELDS[kind]
+        getattr(tensor, field).extend((flat if entry == kind else flat.view(entry)).tolist())
+    elif "int" in kind:
+        tensor.int_val.extend(flat.tolist())
     else:
         tensor.float8_val = flat.tobytes()

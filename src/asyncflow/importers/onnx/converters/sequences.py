@@ -22,7 +22,7 @@ from asyncflow.importers.onnx.values import (
 from asyncflow.ir import SequenceType, Type, tensor
 from asyncflow.ir.types import loosened
 from asyncflow.ops import sequences
-from asyncflow.ops.joining import sequence_concatenate
+from asyncflow.ops.sequences import sequence_concatenate
 
 # A longer split becomes a loop, so that the graph stays small.
 MAX_STATIC_PARTS = 256
