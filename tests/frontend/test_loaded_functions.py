@@ -132,3 +132,9 @@ def test_mistakes_in_loading_and_saving_say_what_to_do(tmp_path):
     ]:
         with pytest.raises(af.Error, match=message):
             mistake()
+
+
+def test_calling_a_module_says_to_choose_a_function(tmp_path):
+    af.save(tmp_path / "f.afb", {"double": af.function(lambda x: x * 2).trace(1.0)})
+    with pytest.raises(af.SignatureError, match=r"module\['double'\]\(\.\.\.\)"):
+        af.load(tmp_path / "f.afb")(1.0)

@@ -174,3 +174,11 @@ async def test_a_configured_wait_gathers_rows_until_the_batch_is_full():
     async with serving(store.models, batch_wait=0.01) as client:
         assert await outputs(predict(client, [3])) == [[30]]
     assert store.calls == [[1, 2], [3]]
+
+
+@under_asyncio
+async def test_a_misspelt_optional_input_is_refused_and_not_given_its_default():
+    scale = af.function(lambda x, factor=1: x * factor).trace(IDS)
+    async with serving({"m": scale}) as client:
+        bodies = [{"x": [2]}, {"x": [2], "factr": 3}, {"x": [2], "factor": 3, "note": 0}]
+        assert await outputs(*(predict(client, body) for body in bodies)) == [[2], 400, [6]]

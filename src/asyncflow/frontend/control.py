@@ -85,6 +85,8 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
     """`branches[index](*args)`. An index out of range takes the last branch."""
     if not branches or as_operand(index).dtype.kind not in "biu":
         raise trace_error("af.switch takes an integer index and at least one branch")
+    if not all(map(callable, branches)):
+        raise trace_error("a branch is a function: write `lambda: x`, or choose between values with np.where")
     index, outer = _scalar(index, np.int64), current_tracing()
     if outer is None or not isinstance(index, Tracer):
         return chosen_branch(branches, index)(*args)

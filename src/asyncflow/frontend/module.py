@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from asyncflow import bytecode
 from asyncflow.errors import Error, SignatureError
@@ -32,6 +32,10 @@ class Module(Mapping[str, Function]):
         if name not in self._functions:
             raise NoSuchSignature(f"there is no signature {name!r}; this module has {list(self._functions)}")
         return self._functions[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        example = next(iter(self._functions), "main")
+        raise SignatureError(f"{self!r} holds functions: choose one, as in module[{example!r}](...)")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._functions)

@@ -83,7 +83,9 @@ def _as_bytes(item: object) -> bytes:
         return bytes(item)
     if isinstance(item, str):
         return item.encode("utf-8", "surrogateescape")
-    raise TypeError(f"a string array may hold only str and bytes, not {type(item).__name__}")
+    if item is None or isinstance(item, int | float | complex | np.generic):
+        raise TypeError(f"an array of objects may hold only str and bytes, not {type(item).__name__}")
+    raise TypeError(f"a {type(item).__name__} is not an array, a number or a string")
 
 
 def takes_numbers_of(dtype: DType, given: DType) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncflow.ir import STRING, Array, Op, Resource, TensorType, Value
-from asyncflow.ir.dtypes import frozen
+from asyncflow.ir.dtypes import dtype_name, frozen
 from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.registry import Effects, define
 from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require
@@ -68,7 +68,7 @@ def _lookup_type(keys: Value, default: Value, *, resource: Resource) -> TensorTy
     require_table(resource)
     key_type, value_type = resource.types
     matching = keys.dtype == STRING if key_type.dtype == STRING else keys.dtype.kind in "iu"
-    require(matching, f"the table's keys are {key_type}, not {keys.type}")
+    require(matching, f"the table's keys are {dtype_name(key_type.dtype)}, not {dtype_name(keys.dtype)}")
     require(default.dtype == value_type.dtype, f"the table's values are {value_type}, not {default.type}")
     row = Value(loosened(value_type)).shape[1:]
     return TensorType(keys.shape + row if keys.ranked else None, value_type.dtype)

@@ -188,6 +188,7 @@ def polyval(p: Any, x: Any) -> Any:
 @implements(np.polyder, memory="view")
 def polyder(p: Any, m: int = 1) -> Any:
     p = as_operand(p)
+    check(operator.index(m) >= 0, "the order can't be negative")
     for _ in range(m):
         p = p[:-1] * (p.shape[0] - 1 - ops.iota(p.shape[0] - 1))
     return p
@@ -196,6 +197,7 @@ def polyder(p: Any, m: int = 1) -> Any:
 @implements(np.polyint, memory="view")
 def polyint(p: Any, m: int = 1) -> Any:
     p = as_operand(p)
+    check(operator.index(m) >= 0, "the order can't be negative")
     for _ in range(m):
         p = concatenate([p / (p.shape[0] - ops.iota(p.shape[0])), [0.0]])
     return p

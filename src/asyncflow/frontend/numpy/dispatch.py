@@ -15,7 +15,7 @@ from asyncflow import ops
 from asyncflow.frontend.numpy.calls import Memory, call
 from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Tracer, as_operand, is_size, is_weak, weakened
 from asyncflow.ir import STRING, DType, Size, dims
-from asyncflow.ir.dtypes import as_dtype, dtype_name
+from asyncflow.ir.dtypes import as_dtype, dtype_name, is_float
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -183,6 +183,22 @@ def as_number(x: Any) -> Any:
     if x.dtype.kind not in "iu" or x.ndim:
         raise TypeError(f"expected an integer, not {x.type}")
     return weakened(astype(x, np.int64))
+
+
+def as_python_int(x: Any, function: str) -> Any:
+    """A traced scalar as a Python int, with any fraction cut off. The call fails if it doesn't fit."""
+    if (is_float(x.dtype) or x.dtype == np.uint64) and not x.tracing.follows_from_sizes(x.value):
+        wide = astype(x, np.float64) if is_float(x.dtype) else x
+        check(abs(wide) < 2**63, f"{function} of a number that is NaN, or doesn't fit in a 64-bit integer")
+    return weakened(astype(x, np.int64))
+
+
+def as_integers(x: Any) -> Any:
+    """Positions or counts as int64. Floats are refused, not cut off."""
+    array = as_strong(x)
+    if array.dtype.kind not in "biu" and not (isinstance(x, list | tuple) and not x):
+        raise TypeError(f"expected integers, not {dtype_name(dtype_of(array))}; use .astype(int)")
+    return astype(array, np.int64)
 
 
 def larger(a: Any, b: Any) -> Any:

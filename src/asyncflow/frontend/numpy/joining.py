@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import (
+    as_integers,
     as_number,
     as_strong,
     as_tuple,
@@ -23,7 +24,7 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.indexing import getitem, updated
 from asyncflow.frontend.numpy.shapes import along, expand_dims, flat, moveaxis, on_axis, transpose, with_rank
 from asyncflow.frontend.tracer import Tracer, as_operand, rank_of
-from asyncflow.ir import BOOL, INT64, STRING
+from asyncflow.ir import BOOL, STRING
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.ops import searching
 
@@ -126,7 +127,12 @@ def hsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
     return split(ary, indices_or_sections, int(ary.ndim > 1))
 
 
-implements(np.vsplit, memory="view")(lambda ary, indices_or_sections: split(ary, indices_or_sections, 0))
+@implements(np.vsplit, memory="view")
+def vsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
+    check(ary.ndim > 1, "the array must have at least 2 axes")
+    return split(ary, indices_or_sections, 0)
+
+
 implements(np.dsplit, memory="view")(lambda ary, indices_or_sections: split(ary, indices_or_sections, 2))
 
 
@@ -154,7 +160,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     axis, counts = axis_in(a, 0 if axis is None else axis), as_operand(repeats)
     before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if counts.ndim:
-        counts = ops.broadcast_to(astype(counts, INT64), size)
+        counts = ops.broadcast_to(as_integers(repeats), size)
         return ops.take(a, searching.repeated_indices(counts), axis=axis)
     count = as_number(repeats)
     copies = ops.broadcast_to(expand_dims(a, axis + 1), *before, size, count, *after)
@@ -183,7 +189,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     if isinstance(obj, slice) or dtype_of(obj) == BOOL:
         raise TypeError("only integer positions can be traced")
     size, values = arr.shape[axis], with_rank(astype(values, dtype_of(arr)), arr.ndim)
-    positions = _position(astype(obj, INT64), size, size)
+    positions = _position(as_integers(obj), size, size)
     if positions.ndim == 0:
         values = moveaxis(values, 0, axis)
     count = values.shape[axis] if is_static(positions.size, 1) else positions.shape[0]

@@ -152,6 +152,7 @@ def matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Any:
 @implements(np.linalg.matrix_power, memory="view")
 def matrix_power(a: Any, n: int) -> Any:
     a, n = as_operand(a), operator.index(n)
+    check(a.ndim > 1 and a.shape[-1] == a.shape[-2], "the matrix must be square")
     if n < 0:
         return matrix_power(linalg.inv(as_inexact(a)), -n)
     if n < 2:

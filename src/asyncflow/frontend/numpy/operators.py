@@ -10,7 +10,7 @@ import numpy as np
 from asyncflow.frontend.aliasing import is_scalar
 from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import call
-from asyncflow.frontend.numpy.dispatch import apply_function, astype, check, dtype_of, hook
+from asyncflow.frontend.numpy.dispatch import apply_function, as_python_int, astype, check, dtype_of, hook
 from asyncflow.frontend.numpy.ufuncs import COMPOSED, apply_ufunc, elementwise
 from asyncflow.frontend.tracer import Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
@@ -80,6 +80,10 @@ def _is_boolean(x: Any) -> bool:
 
 def _check_as_python(ufunc: np.ufunc, a: Any, b: Any, result: Any) -> None:
     """Fails the call where Python would raise, or would answer with a number that the dtype can't hold."""
+    if ufunc in (np.left_shift, np.right_shift):
+        check(b >= 0, "a Python integer is shifted by a negative count")
+    if ufunc is np.power and (isinstance(a, Tracer) or a == 0) and (isinstance(b, Tracer) or b < 0):
+        check((a != 0) | ~np.less(b, 0), "zero is raised to a negative power")
     if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
         check(b != 0, "division of a Python number by zero")
     elif result.dtype == INT64 and ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
@@ -98,5 +102,5 @@ def python_round(x: Tracer, digits: int | None) -> Any:
     if not is_scalar(x) or (x.weak and digits is not None):
         raise trace_error("Python's round can't be traced here; use np.round")
     if digits is None:
-        return weakened(astype(x if x.dtype.kind in "biu" else np.rint(x), INT64))
+        return as_python_int(x if x.dtype.kind in "biu" else np.rint(x), "round()")
     return np.round(x, digits)

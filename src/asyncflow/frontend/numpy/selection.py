@@ -8,6 +8,7 @@ from asyncflow import ops
 from asyncflow.frontend.aliasing import overwrite
 from asyncflow.frontend.numpy.creation import eye, tri
 from asyncflow.frontend.numpy.dispatch import (
+    as_integers,
     as_number,
     as_strong,
     as_tuple,
@@ -87,7 +88,8 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
 def fill_diagonal(a: Any, val: Any) -> None:
     if a.ndim < 2:
         raise ValueError("the array must have at least 2 axes")
-    steps, values = ops.iota(smaller(*a.shape[:2])), astype(val, dtype_of(a))
+    steps = ops.iota(smaller(*a.shape)) if a.ndim == 2 else diag_indices_from(a)[0]
+    values = astype(val, dtype_of(a))
     setitem(a, (steps,) * a.ndim, resize(values, steps.shape) if values.ndim else values)
 
 
@@ -186,7 +188,13 @@ implements(np.triu_indices)(lambda n, k=0, m=None: nonzero(~tri(n, m, k - 1, boo
 implements(np.tril_indices_from)(lambda arr, k=0: nonzero(_lower_part(arr, k)))
 implements(np.triu_indices_from)(lambda arr, k=0: nonzero(~_lower_part(arr, k - 1)))
 implements(np.diag_indices)(lambda n, ndim=2: (ops.iota(n),) * ndim)
-implements(np.diag_indices_from)(lambda arr: (ops.iota(arr.shape[0]),) * arr.ndim)
+
+
+@implements(np.diag_indices_from)
+def diag_indices_from(arr: Any) -> tuple[Any, ...]:
+    for size in arr.shape[1:]:
+        check(size == arr.shape[0], "all the axes must have one size")
+    return (ops.iota(arr.shape[0]),) * int(arr.ndim)
 
 
 @implements(np.ix_, memory="views")
@@ -198,7 +206,7 @@ def open_mesh(*vectors: Any) -> tuple[Any, ...]:
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
     one_of("order", order, "C", "F")
-    rest, sizes = astype(indices, INT64), as_tuple(shape)
+    rest, sizes = as_integers(indices), as_tuple(shape)
     check((rest >= 0) & (rest < product(sizes)), "an index is out of bounds for the shape")
     coordinates = []
     for size in sizes[::-1] if order == "C" else sizes:
@@ -213,7 +221,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise", order: s
     pairs = list(zip(multi_index, as_tuple(dims), strict=True))
     total: Any = np.int64(0)
     for index, size in pairs if order == "C" else pairs[::-1]:
-        index = _in_range(astype(index, INT64), size, mode)
+        index = _in_range(as_integers(index), size, mode)
         check((index >= 0) & (index < size), "a coordinate is out of bounds for the shape")
         total = total * size + index
     return total
@@ -224,6 +232,7 @@ def trim_zeros(filt: Any, trim: str = "fb") -> Any:
     filt = as_operand(filt)
     if filt.ndim != 1:
         raise ValueError("only a vector can be trimmed in a traced function")
+    one_of("trim", trim.lower(), "fb", "bf", "f", "b")
     kept = truth(filt)
     leading, trailing = (np.argmax(np.append(side, True)) for side in (kept, kept[::-1]))
     start, stop = leading * ("f" in trim.lower()), filt.shape[0] - trailing * ("b" in trim.lower())

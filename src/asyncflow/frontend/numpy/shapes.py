@@ -279,7 +279,11 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return reshape(roll(flat(a), sum(as_tuple(shift)), 0), a.shape)
     shifts, axes = as_tuple(shift), as_tuple(axis)
-    for step, at in zip(shifts * (len(axes) if len(shifts) == 1 else 1), axes * len(shifts)):
+    shifts = shifts * len(axes) if len(shifts) == 1 else shifts
+    axes = axes * len(shifts) if len(axes) == 1 else axes
+    if len(shifts) != len(axes):
+        raise ValueError(f"{len(shifts)} shifts don't fit {len(axes)} axes")
+    for step, at in zip(shifts, axes):
         at, step = axis_in(a, at), as_number(step)
         size = a.shape[at]
         if isinstance(size, Tracer) or isinstance(step, Tracer):

@@ -133,11 +133,12 @@ def average(
         scale = astype(as_strong(_count(a, axis, keepdims, True)), result.dtype)
     else:
         weights = as_strong(weights)
+        compared = axes_in(a, None if weights.ndim == a.ndim else axis)
         if weights.ndim != a.ndim:
             if axis is None or weights.ndim != len(axes_in(a, axis)):
                 raise TypeError("the weights must have the array's shape, or its sizes along `axis`")
             weights = moveaxis(with_rank(weights, a.ndim), range(-weights.ndim, 0), axes_in(a, axis))
-        for at in axes_in(a, axis):
+        for at in compared:
             check(weights.shape[at] == a.shape[at], "the weights don't have the array's sizes")
         dtype = result_type(as_inexact(a), weights)
         scale = total(weights, axis, dtype, keepdims=keepdims)
@@ -250,7 +251,7 @@ def _quantile(native: Callable[..., Any], whole: int, ignore_nan: bool) -> Calla
         q = as_inexact(q) / whole
         check((q >= 0) & (q <= 1), f"q must be between 0 and {whole}")
         if weights is not None:
-            if method != "inverted_cdf" or ignore_nan or a.ndim != 1:
+            if method != "inverted_cdf" or ignore_nan or len(axes_in(a, axis)) != 1 or a.ndim != 1:
                 raise ValueError("weights can be traced only for a vector, with method='inverted_cdf'")
             values = _weighted_quantile(a, q, astype(weights, np.float64))
             return expand_dims(values, -1) if keepdims else values

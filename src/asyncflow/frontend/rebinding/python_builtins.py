@@ -12,7 +12,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.aliasing import is_scalar
 from asyncflow.frontend.numpy.calls import TracedRange, call
-from asyncflow.frontend.numpy.dispatch import astype, check, promoted, result_type
+from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals
 from asyncflow.frontend.tracer import Tracer, is_weak, python_class, weakened
@@ -82,12 +82,9 @@ def _number(kind: type, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if len(args) == 1 and not kwargs else None
     if not (isinstance(x, Tracer) and is_scalar(x) and x.dtype.kind in "biuf"):
         return kind(*args, **kwargs)
-    if not x.tracing.follows_from_sizes(x.value):
-        if not x.weak:
-            return kind(x)
-        if kind is int and x.dtype.kind == "f":
-            check(abs(x) < 2.0**63, "int() of a number that is NaN or doesn't fit in 64 bits")
-    return weakened(astype(x, kind))
+    if not (x.weak or x.tracing.follows_from_sizes(x.value)):
+        return kind(x)
+    return as_python_int(x, "int()") if kind is int else weakened(astype(x, kind))
 
 
 def _is_long_vector(x: Any) -> bool:

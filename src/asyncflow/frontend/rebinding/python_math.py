@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import as_strong, astype, check
+from asyncflow.frontend.numpy.dispatch import as_python_int, as_strong, astype, check
 from asyncflow.frontend.rebinding.session import is_traced
 from asyncflow.frontend.tracer import Tracer, weakened
-from asyncflow.ir import INT64
 from asyncflow.ops import special
 
 
@@ -34,6 +33,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     math.lgamma: special.log_gamma,
     math.log: lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
 }
+_ROUNDINGS = (math.ceil, math.floor, math.trunc)
 
 
 def stand_in(native: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,15 +43,15 @@ def stand_in(native: Callable[..., Any]) -> Callable[..., Any]:
         leaves = tuple(tuple(x) if isinstance(x, list) else x for x in args)
         if not is_traced(leaves) or any(isinstance(x, Tracer) and x.ndim != rank for x in args):
             return native(*args, **kwargs)
+        if native in _ROUNDINGS:
+            (x,) = args
+            whole = x if x.dtype.kind in "biu" else FUNCTIONS[native](astype(x, np.float64))
+            return as_python_int(whole, f"math.{native.__name__}")
         numbers = [astype(as_strong(x), np.float64) for x in args]
         result = FUNCTIONS[native](*numbers, **kwargs)
         if result.dtype.kind == "f" and not rank:
             sound = np.isfinite(result) | ~np.isfinite(sum(numbers))
             check(sound, f"math.{native.__name__} is undefined or overflows here")
-        if native in (math.floor, math.ceil, math.trunc):
-            if not result.tracing.follows_from_sizes(result.value):
-                check(abs(result) < 2.0**63, f"math.{native.__name__} doesn't give a 64-bit integer here")
-            result = astype(result, INT64)
         return weakened(result)
 
     return function

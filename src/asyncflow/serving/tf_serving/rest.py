@@ -143,9 +143,10 @@ def _from_columns(interface: Interface, columns: Any) -> dict[str, Any]:
         return {_sole_input(interface): columns}
     if columns.keys() == interface.inputs.keys():
         return dict(columns)
-    values = {name: value for name, value in columns.items() if name in interface.inputs}
-    interface.check_names(values)
-    return values
+    # As in TF Serving, other names are ignored; but beside an input that is left out, one may be a slip.
+    if not columns.keys() > interface.inputs.keys():
+        interface.check_names(columns)
+    return {name: value for name, value in columns.items() if name in interface.inputs}
 
 
 def _require_rows(outputs: Tensors) -> None:
