@@ -88,7 +88,9 @@ def test_the_summary_names_the_op_that_prevents_batching(asyncflow):
         r"rows +not proved.* at .*scoring\.py:\d+", asyncflow("inspect", "scoring.py:nested").stdout
     )
     Path("m.aft").write_text("func @main(%x: int8[n]) { %y = negative(%x) return %y }")
-    assert "rows    independent" in asyncflow("inspect", "m.aft").stdout
+    assert "rows    independent, so" in asyncflow("inspect", "m.aft").stdout
+    Path("m.aft").write_text("func @main(%x: int8[n]) { %y = negative(%x) %z = recover(%y, %x) return %z }")
+    assert "rows    independent while nothing fails" in asyncflow("inspect", "m.aft").stdout
 
 
 def test_a_failed_run_exits_1_and_still_saves_its_profile(asyncflow):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
+from asyncflow.serving import batching
 from tests.serving.apps import metric, outputs, predict, serving, under_asyncio, until
 from tests.serving.daemons import adder
 from tests.serving.stores import IDS, Store
@@ -182,3 +183,64 @@ async def test_a_misspelt_optional_input_is_refused_and_not_given_its_default():
     async with serving({"m": scale}) as client:
         bodies = [{"x": [2]}, {"x": [2], "factr": 3}, {"x": [2], "factor": 3, "note": 0}]
         assert await outputs(*(predict(client, body) for body in bodies)) == [[2], 400, [6]]
+
+
+def recovering(store):
+    """The recovery is in a called function, and a second one would catch what got past it."""
+    inner = af.function(lambda ids: af.recover(store.fetch(ids), -1))
+    return {"m": af.function(lambda ids: af.recover(inner(ids) + 1, 99)).trace(IDS)}
+
+
+@under_asyncio
+async def test_requests_that_may_recover_share_a_call_but_never_a_default(monkeypatch):
+    monkeypatch.setattr(batching, "APART_SECONDS", 0)
+    store = Store()
+    async with serving(recovering(store)) as client:
+        assert await outputs(predict(client, [1]), predict(client, [2, 3])) == [[11], [21, 31]]
+        assert await outputs(predict(client, [-1])) == [[0]]
+        assert store.calls == [[1, 2, 3], [-1]]
+        assert await outputs(predict(client, [1]), predict(client, [2, -1])) == [[11], [0, 0]]
+        assert await outputs(predict(client, [4]), predict(client, [5])) == [[41], [51]]
+        assert sorted(store.calls[2:]) == [[1], [1, 2, -1], [2, -1], [4, 5]]
+        (signature,) = (await client.get("/status.json")).json()["models"][0]["signatures"]
+        assert signature["batched"] and signature["optimistic"]
+
+
+@under_asyncio
+async def test_requests_run_apart_for_a_while_after_a_recovery_was_needed(monkeypatch):
+    monkeypatch.setattr(batching, "APART_SECONDS", 3600)
+    store = Store()
+    async with serving(recovering(store)) as client:
+        for _ in range(2):
+            assert await outputs(predict(client, [1]), predict(client, [-1])) == [[11], [0]]
+    assert sorted(store.calls) == [[-1], [-1], [1], [1], [1, -1]]
+
+
+@under_asyncio
+async def test_a_request_that_may_recover_is_not_split():
+    async with serving(recovering(Store()), max_batch_size=2) as client:
+        assert await outputs(predict(client, [1, 2, -1])) == [[0, 0, 0]]
+
+
+TABLE = np.arange(12).reshape(3, 4)
+RECOVERIES = {
+    "of a shape alone": lambda ids: np.ones_like(af.recover(TABLE[ids], np.zeros((ids.shape[0], 2), int))),
+    "in a loop": lambda ids: af.while_loop(
+        lambda at, x: at < 2, lambda at, x: (at + 1, af.recover(TABLE[x, 0] // 4, 1)), (0, ids)
+    )[1],
+    "for each row and for all": lambda ids: af.recover(
+        TABLE[af.map(lambda id: af.recover(TABLE[id, 1], 0), ids) // 2, 0], -1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RECOVERIES)
+@under_asyncio
+async def test_merging_changes_no_answer_of_a_function_that_recovers(name, monkeypatch):
+    monkeypatch.setattr(batching, "APART_SECONDS", 0)
+    function = af.function(RECOVERIES[name]).trace(IDS)
+    async with serving({"m": function}) as client:
+        for bodies in ([[0], [1, 0]], [[0], [7], [2, 1], [1, 9]]):
+            alone = [function(np.array(ids)).tolist() for ids in bodies]
+            assert await outputs(*(predict(client, ids) for ids in bodies)) == alone
+        assert await metric(client, "asyncflow_reruns_total") == 4

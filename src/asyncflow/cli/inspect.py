@@ -21,7 +21,7 @@ from asyncflow.frontend.module import program_of
 from asyncflow.ir import Fixed, Program, Resource, Trace
 from asyncflow.ir.graph import flat_attributes
 from asyncflow.ir.stored import TensorPool, functions_of, tensor_bytes
-from asyncflow.passes.rows import prove_rows
+from asyncflow.passes.rows import optimistic_form, prove_rows
 from asyncflow.runtime import Executable
 from asyncflow.runtime.kernels import kernel_of, python_ops
 
@@ -86,16 +86,19 @@ def _summary(program: Program) -> Iterator[str]:
             yield f"signature {title}"
             yield from _ends(trace)
             if trace is signature.traces[0]:
-                obstacle = prove_rows(trace).obstacle
-                verdict = (
-                    f"not proved independent: {obstacle}"
-                    if obstacle
-                    else "independent, so calls may be batched"
-                )
-                yield f"  rows    {verdict}"
+                yield f"  rows    {_verdict(trace)}"
             yield ""
     for label, text in _contents(program):
         yield textwrap.fill(text, 110, initial_indent=f"{label:<13}", subsequent_indent=" " * 13)
+
+
+def _verdict(trace: Trace) -> str:
+    obstacle = prove_rows(trace).obstacle
+    if obstacle is None:
+        return "independent, so calls may be batched"
+    if optimistic_form(trace) is not None:
+        return f"independent while nothing fails, so the daemon may batch calls: {obstacle}"
+    return f"not proved independent: {obstacle}"
 
 
 def _ends(trace: Trace) -> Iterator[str]:

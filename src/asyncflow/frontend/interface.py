@@ -15,11 +15,11 @@ from asyncflow.errors import SignatureError
 from asyncflow.frontend import trees
 from asyncflow.frontend.function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
-from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, TensorType, Trace, Tree, Type
+from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, Signature, TensorType, Trace, Tree, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.registry import graph_effects
-from asyncflow.passes.rows import prove_rows
+from asyncflow.passes.rows import optimistic_form, prove_rows
 from asyncflow.runtime.kernels import python_ops
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -107,6 +107,13 @@ class Interface:
     def shared_inputs(self) -> frozenset[str]:
         """The inputs that have no rows. Calls may be merged only if these have equal values."""
         return self._proof[1]
+
+    def optimistic(self) -> "Interface | None":
+        """The same function, failing wherever it would recover; if its rows are then proved independent."""
+        trace = optimistic_form(self._trace)
+        if trace is None:
+            return None
+        return Interface(Function(self.name, Signature((trace,), self.attributes), self._function._options))
 
     def rows_in(self, inputs: Mapping[str, Array]) -> int | None:
         """How many rows a call has, or None if it is not one that the proof covers."""

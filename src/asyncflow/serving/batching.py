@@ -29,6 +29,9 @@ Tensors: TypeAlias = Mapping[str, Array]
 
 # Calls with Python kernels mostly wait, and their kernels have limits of their own.
 WAITING_CALLS = 256
+# After an optimistic call fails, requests run apart for this long. While a store is down, few of them then
+# wait for its timeout twice.
+APART_SECONDS = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -51,19 +54,24 @@ class _Batch:
 
 
 class Batcher:
+    """Requests that share a call go to `merged`: the interface itself, its optimistic form, or None."""
+
     def __init__(
         self,
         model: str,
         interface: Interface,
-        call: Callable[[Tensors], Awaitable[Tensors]],
-        merges: bool,
+        merged: Interface | None,
+        caller: Callable[[Interface], Callable[[Tensors], Awaitable[Tensors]]],
         settings: Settings,
         metrics: Metrics,
         budget: Budget,
     ) -> None:
-        self.interface, self.merges = interface, merges
-        self._model, self._call, self._settings, self._budget = model, call, settings, budget
-        self._concurrency = settings.concurrency or _default_concurrency(interface, merges)
+        self.interface, self.merges = interface, merged is not None
+        self.is_optimistic = merged not in (None, interface)
+        self._call_alone, self._call_merged = caller(interface), caller(merged or interface)
+        self._apart_until = 0.0
+        self._model, self._settings, self._budget = model, settings, budget
+        self._concurrency = settings.concurrency or _default_concurrency(interface, self.merges)
         self._loop = asyncio.get_running_loop()
         # The inner dicts are ordered sets, so that a cancelled ticket leaves at once.
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
@@ -94,7 +102,7 @@ class Batcher:
 
     async def _run(self, inputs: Tensors, deadline: float) -> Tensors:
         rows = self.interface.rows_in(inputs) if self.merges else None
-        if not rows:
+        if not rows or (self.is_optimistic and self._must_run_alone(rows)):
             rows = max([1, *(len(array) for array in inputs.values() if array.ndim)])
             self._admit(rows)
             return await self._submit(inputs, rows, object(), deadline)
@@ -110,6 +118,10 @@ class Batcher:
             for at in range(0, rows, most)
         ]
         return _joined(pieces)
+
+    def _must_run_alone(self, rows: int) -> bool:
+        """A request recovers as a whole, so it can't be split."""
+        return rows > self._settings.max_batch_size or time.monotonic() < self._apart_until
 
     def _admit(self, rows: int) -> None:
         if self._queued_rows and self._queued_rows + rows > self._settings.max_queued_rows:
@@ -208,8 +220,9 @@ class Batcher:
 
     async def _execute(self, tickets: list[_Ticket]) -> None:
         rows, start = sum(ticket.rows for ticket in tickets), time.perf_counter()
+        call = self._call_alone if len(tickets) == 1 else self._call_merged
         try:
-            outputs = await self._call(_joined([t.inputs for t in tickets], self.interface.shared_inputs))
+            outputs = await call(_joined([t.inputs for t in tickets], self.interface.shared_inputs))
             if isinstance(tickets[0].key, frozenset):
                 self._require_rows(outputs, rows)
         except Exception as error:
@@ -239,6 +252,7 @@ class Batcher:
 
     def _rerun_apart(self, tickets: list[_Ticket], error: Exception) -> None:
         """Finds whose fault a failure was. What is merged has no effects, but a lookup may be repeated."""
+        self._apart_until = time.monotonic() + APART_SECONDS
         self._reruns.inc(len(tickets))
         logs.warning(
             "a batch failed, so each of its requests runs again alone",

@@ -57,6 +57,7 @@ def _described(model: Model) -> dict[str, Any]:
                 "inputs": [_port(port) for port in batcher.interface.inputs.values()],
                 "outputs": [_port(port) for port in batcher.interface.outputs.values()],
                 "batched": batcher.merges,
+                "optimistic": batcher.is_optimistic,
                 "obstacle": batcher.interface.why_not_per_row,
             }
             for name, batcher in signatures.items()

@@ -26,6 +26,9 @@ TRIAL_SECONDS = 10.0
 # What to try for the free sizes after the first axis. An image model may refuse a small one.
 TRIAL_SIZES = (8, 64)
 
+# What a lone request calls, and what merged ones do, if they may be merged.
+Forms = tuple[Interface, Interface | None]
+
 
 @dataclass(eq=False)
 class Version:
@@ -78,20 +81,12 @@ class Loader:
     async def load(self, name: str, number: int, origin: Path | Functions, stamp: Stamp) -> Version:
         path, interfaces = await asyncio.to_thread(self._compile, name, origin)
         batchers = {
-            signature: Batcher(
-                name,
-                each,
-                self._caller(each),
-                self._merges(name, signature, each),
-                self.settings,
-                self.metrics,
-                self.budget,
-            )
-            for signature, each in interfaces.items()
+            signature: Batcher(name, each, merged, self._caller, self.settings, self.metrics, self.budget)
+            for signature, (each, merged) in interfaces.items()
         }
         return Version(name, number, path, stamp, batchers, self.settings)
 
-    def _compile(self, name: str, origin: Path | Functions) -> tuple[Path | None, dict[str, Interface]]:
+    def _compile(self, name: str, origin: Path | Functions) -> tuple[Path | None, dict[str, Forms]]:
         path = None
         if isinstance(origin, Path):
             path = model_file(origin)
@@ -99,12 +94,19 @@ class Loader:
         interfaces = {signature: Interface(function) for signature, function in origin.items()}
         if not interfaces:
             raise Error("the model has no signature to serve")
-        for signature, interface in interfaces.items():
-            interface.compile()
-            _ = interface.why_not_per_row  # The proof takes time too, so it is made on this thread.
-            if self.settings.warmup_rounds and not (interface.has_effects or interface.kernels):
-                trio.run(_try_out, name, signature, interface)
-        return path, interfaces
+        return path, {signature: self._forms(name, signature, each) for signature, each in interfaces.items()}
+
+    def _forms(self, name: str, signature: str, interface: Interface) -> Forms:
+        self._warm(name, signature, interface)
+        merged = self._merged(name, signature, interface)
+        if merged is not None and merged is not interface:
+            self._warm(name, signature, merged)
+        return interface, merged
+
+    def _warm(self, name: str, signature: str, interface: Interface) -> None:
+        interface.compile()
+        if self.settings.warmup_rounds and not (interface.has_effects or interface.kernels):
+            trio.run(_try_out, name, signature, interface)
 
     def _caller(self, interface: Interface) -> Callable[[Tensors], Awaitable[Tensors]]:
         """A function without Python kernels needs no scheduler: it runs at once, or on a thread."""
@@ -112,19 +114,22 @@ class Loader:
             return partial(self.guest.run, interface.acall)
         return interface.acall
 
-    def _merges(self, name: str, signature: str, interface: Interface) -> bool:
-        obstacle = interface.why_not_per_row
+    def _merged(self, name: str, signature: str, interface: Interface) -> Interface | None:
+        obstacle, fields = interface.why_not_per_row, {"model": name, "signature": signature}
         if not self.settings.max_batch_size:
-            return False
+            return None
         if obstacle is None:
-            logs.info("batching is on: rows are proved independent", model=name, signature=signature)
-            return True
+            logs.info("batching is on: rows are proved independent", **fields)
+            return interface
         # A failed batch is run again, which an effect must never be.
         if name in self.settings.force_batching and not interface.has_effects:
-            logs.warning("batching is forced on, unproved", model=name, signature=signature, reason=obstacle)
-            return True
-        logs.info("batching is off", model=name, signature=signature, reason=obstacle)
-        return False
+            logs.warning("batching is forced on, unproved", **fields, reason=obstacle)
+            return interface
+        if (optimistic := interface.optimistic()) is not None:
+            logs.info("batching is on: rows are proved independent while nothing fails", **fields)
+            return optimistic
+        logs.info("batching is off", **fields, reason=obstacle)
+        return None
 
 
 async def _try_out(name: str, signature: str, interface: Interface) -> None:

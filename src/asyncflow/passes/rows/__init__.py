@@ -1,17 +1,18 @@
 """The proof that batches may be merged and split along their first axis without changing any row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from asyncflow.errors import Location
 from asyncflow.ir import Dim, Graph, TensorType, Trace, Type, Value
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.types import map_dims
 from asyncflow.passes.inline import inlined
+from asyncflow.passes.recoveries import without_recoveries
 from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Unproved
 from asyncflow.passes.rows.walk import Walk
 
-__all__ = ["Obstacle", "RowProof", "prove_rows"]
+__all__ = ["Obstacle", "RowProof", "optimistic_form", "prove_rows"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ def prove_rows(
         name, location = (failure.op.name, failure.op.location) if failure.op else (None, None)
         return RowProof(chosen, Obstacle(failure.reason, name, location))
     return RowProof(chosen, None)
+
+
+def optimistic_form(trace: Trace) -> Trace | None:
+    """The trace without its recoveries, if it has any and the rows are then independent.
+
+    A recovery gives a whole batch the default for one bad row. This form fails instead, so requests may
+    share a call of it, as long as each then runs alone through the trace itself.
+    """
+    optimistic = replace(trace, graph=without_recoveries(trace.graph))
+    return optimistic if optimistic.graph is not trace.graph and prove_rows(optimistic).independent else None
 
 
 def _first_size(type: Type) -> object:

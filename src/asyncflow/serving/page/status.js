@@ -55,9 +55,10 @@ function portRow(direction, { name, dtype, shape, optional }) {
   return element("tr", "", element("th", "", direction), element("td", "", name), element("td", "", type));
 }
 
-function signatureBlock({ name, inputs, outputs, batched, obstacle }) {
+function signatureBlock({ name, inputs, outputs, batched, optimistic, obstacle }) {
+  const proof = `rows are proved independent${optimistic ? " while nothing fails" : ""}`;
   const batching = batched
-    ? `Batched: ${obstacle ? "forced, without a proof" : "rows are proved independent"}`
+    ? `Batched: ${obstacle && !optimistic ? "forced, without a proof" : proof}`
     : `Not batched: ${obstacle ?? "batching is turned off"}`;
   const rows = [...inputs.map((port) => portRow("in", port)), ...outputs.map((port) => portRow("out", port))];
   return element("div", "", element("h3", "", name), element("table", "", ...rows), element("p", "faint", batching));
