@@ -34,6 +34,22 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
     finally:
         daemon.terminate()
 """
+DECODER = """
+func @main(%file: string[]) {
+  %pixels = decode_image(%file) {
+    channels = 3, every_frame = false, fast_transform = false, fast_upsampling = false
+  }
+  return %pixels
+}
+"""
+# JPEG and PNG each have a codec of their own.
+DECODE_PICTURES = """
+import io, asyncflow as af, PIL.Image
+for format in ("JPEG", "PNG"):
+    PIL.Image.new("RGB", (3, 2), "white").save(file := io.BytesIO(), format)
+    assert af.load("decoder.aft")["main"](file.getvalue()).tolist() == [[[[255] * 3] * 3] * 2]
+"""
+ON_A_GPU = ["-m", "asyncflow", "run", "double.afb", "x=[21]", "--device", "cuda"]
 # What each extra allows, as Python's arguments.
 JOBS = {
     "onnx": ["-m", "asyncflow", "bench", *sorted(CORPUS.rglob("*.onnx"))[:1], "--seconds", "0.1"],
@@ -90,11 +106,30 @@ def test_an_extra_works_alone(extra, wheel, tmp_path):
 
 
 @pytest.mark.installation
+def test_the_images_extra_works_alone(wheel, tmp_path):
+    python = installed(tmp_path, sys.executable, f"{wheel}[images]")
+    (tmp_path / "decoder.aft").write_text(DECODER)
+    run(tmp_path, python, "-c", DECODE_PICTURES)
+
+
+@pytest.mark.installation
+def test_the_cuda_extra_installs_alone_and_says_when_there_is_no_gpu(wheel, tmp_path, monkeypatch):
+    python = installed(tmp_path, sys.executable, f"{wheel}[cuda]")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run(tmp_path, python, "-c", MAKE_MODEL + "assert af.devices() == ['cpu']")
+    (message,) = run(tmp_path, python, *ON_A_GPU, exits=2).stderr.splitlines()
+    assert "CUDA finds no GPU" in message
+
+
+@pytest.mark.installation
 def test_a_missing_extra_gives_the_command_that_adds_it(wheel, tmp_path):
     python = installed(tmp_path, sys.executable, wheel)
     run(tmp_path, python, "-c", MAKE_MODEL)
-    for extra, job in JOBS.items():
-        message = run(tmp_path, python, *job, exits=2).stderr
+    (tmp_path / "decoder.aft").write_text(DECODER)
+    decode = ["-m", "asyncflow", "run", "decoder.aft", "file=picture"]
+    for extra, job in (JOBS | {"cuda": ON_A_GPU, "images": decode}).items():
+        # Bytecode needs its codecs only once it runs.
+        message = run(tmp_path, python, *job, exits=1 if extra == "images" else 2).stderr
         assert f'pip install ".[{extra}]"' in message
         assert "Traceback" not in message
 
