@@ -63,12 +63,9 @@ def command(model: Model, signature: str | None, column: tuple[str, ...], **opti
     columns = _columns(column)
     functions = model.open()
     function = functions[chosen_signature(functions, signature)]
-    file = model.source.rpartition(":")[0]
-    is_python = file.endswith(".py")
-    sources = [*model.ops, file] if is_python else model.ops
-    chosen = Chosen(
-        function, None if is_python else Path(model.source), (model.feeds, model.fetches, model.tags)
-    )
+    sources = [*model.ops, model.python[0]] if model.python else model.ops
+    path = None if model.python else Path(model.source)
+    chosen = Chosen(function, path, (model.feeds, model.fetches, model.tags))
     setup = partial(_import_on_worker, sources, os.getcwd())
     try:
         with _logging_to_stderr():

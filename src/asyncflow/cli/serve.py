@@ -99,7 +99,7 @@ def command(**given: Any) -> None:
         no_jit=chosen["no_jit"],
     )
     Options(model.device or "cpu")  # Refuses a device that the machine lacks, before any model is tried.
-    source, is_one_model = _source(chosen)
+    source, is_one_model = _source(model, chosen)
     names = {field.name for field in dataclasses.fields(settings.Settings)} & chosen.keys()
     server = daemon.Daemon(
         prepare=partial(_prepare, model, source),
@@ -115,7 +115,7 @@ def command(**given: Any) -> None:
         workers.supervise(server, count)
 
 
-def _source(chosen: dict[str, Any]) -> "tuple[Source | None, bool]":
+def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source | None, bool]":
     """Where the models are, or None for a Python function; and whether it is a single model."""
     from asyncflow.serving import sources
 
@@ -124,7 +124,7 @@ def _source(chosen: dict[str, Any]) -> "tuple[Source | None, bool]":
         raise af.Error("give a PATH to serve, or else TF Serving's --model_base_path or --model_config_file")
     if path is None:
         return chosen["source"], False
-    if path.endswith(".py") or path.rpartition(":")[0].endswith(".py"):
+    if model.python:
         return None, True
     return sources.source_of(path), sources.is_one_model(Path(os.path.abspath(path)))
 

@@ -53,13 +53,18 @@ class Model:
     threads: int | None = None
     no_jit: bool = False
 
+    @property
+    def python(self) -> tuple[str, str] | None:
+        """The file and the function's name, if MODEL is `file.py:function`."""
+        if self.source.endswith(".py"):
+            raise af.Error(f"name the function too, as in {self.source}:predict")
+        file, _, name = self.source.rpartition(":")
+        return (file, name) if file.endswith(".py") else None
+
     def open(self) -> Mapping[str, af.Function]:
         """Its functions by name. One from `file.py:function` has that name, and may have no trace yet."""
         import_ops(self.ops)
-        file, _, name = self.source.rpartition(":")
-        if self.source.endswith(".py"):
-            raise af.Error(f"name the function too, as in {self.source}:predict")
-        if not file.endswith(".py"):
+        if self.python is None:
             return af.load(
                 self.source,
                 device=self.device or "cpu",
@@ -71,7 +76,7 @@ class Model:
             )
         if self.feeds or self.fetches or self.tags:
             raise af.Error("--input, --output and --tag don't apply to a Python function")
-        return {name: self._configured(name, each) for name, each in _functions_in(file, name).items()}
+        return {name: self._configured(name, each) for name, each in _functions_in(*self.python).items()}
 
     def program(self) -> Program:
         """What a file of it would hold. Bytecode and text are read as they stand, with nothing run."""
