@@ -28,13 +28,24 @@ def runnable_targets():
     # LLVM splits these vectors into the host's own, so the indexing for wide tiles runs anywhere.
     targets = {
         "host": host,
-        "avx512-tiles": host._replace(vector_bytes=64, tile_rows=8, tile_vectors=2),
         "neon-tiles": host._replace(vector_bytes=16, tile_rows=6, tile_vectors=4),
     }
     if host.is_x86:
         targets["sse2"] = target_for(host.triple, "x86-64", "")
     if host.has("avx512f"):
         targets["avx2"] = target_for(host.triple, "haswell", "+avx2,+fma")
+    else:
+        targets["avx512-tiles"] = host._replace(vector_bytes=64, tile_rows=8, tile_vectors=2)
+    return targets
+
+
+def integer_targets():
+    """Also each other set of instructions for narrow integers that the host can execute."""
+    host, targets = host_target(), runnable_targets()
+    if host.has("avx512vnni"):
+        targets["avx512-without-vnni"] = target_for(host.triple, "skylake-avx512", "+avx2,+avx512f,+avx512bw")
+    if host.has("avx512f") and host.has("avxvnni"):
+        targets["avx2-vnni"] = target_for(host.triple, "alderlake", "+avx2,+fma,+avxvnni")
     return targets
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import psutil
 
 import asyncflow as af
-from asyncflow.jit import memory
+from asyncflow.jit import memory, programs
+from asyncflow.jit.native import compiler
 from asyncflow.jit.native.compiler import counts
 from asyncflow.jit.native.resident import unmap_clean_pages
 from tests.jit.native import Native, protect, random, spec
@@ -93,3 +94,24 @@ def test_only_a_librarys_unchanged_pages_are_unmapped(tmp_path):
     unmap_clean_pages("libexample")
     assert before - resident() > size // 2 or sys.platform != "linux"
     assert (clean.sum(), relocated[0]) == (size, 2)
+
+
+def test_weights_are_packed_only_once_all_the_code_is_made(monkeypatch):
+    events, load, fill = [], compiler.load, memory.Panels.fill
+    monkeypatch.setattr(compiler, "load", lambda *recipe: events.append("code") or load(*recipe))
+    monkeypatch.setattr(memory.Panels, "fill", lambda panels: events.append("weights") or fill(panels))
+    Native(lambda x: np.tanh(x @ WEIGHTS) @ WEIGHTS.T, spec("n", 16)).check(random(3, 16))
+    assert events[-2:] == ["weights", "weights"] and set(events[:-2]) == {"code"}
+
+
+def test_weights_are_packed_for_a_program_that_shares_them_with_one_that_was_declined(monkeypatch):
+    weights = random(16, 9)
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "MAX_DISTINCT_KERNELS", 0)
+        patch.setattr(memory, "_packed", shared := {})
+        native = Native(lambda x: x @ weights, spec("n", 16))
+        assert native(random(3, 16)) is None and len(shared) == 1
+        patch.setattr(programs, "MAX_DISTINCT_KERNELS", 10)
+        native.clusters[0]._programs.clear()
+        native.check(random(3, 16))
+        assert len(shared) == 1

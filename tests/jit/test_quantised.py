@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 import asyncflow as af
-from asyncflow.jit.kernels.integers import QUADS, is_plain_avx2
+from asyncflow.jit.kernels.integers import PAIRS, QUADS, has_vnni, is_plain_avx2
 from asyncflow.jit.kernels.tiles import Tiles
 from asyncflow.jit.native import compiler
-from asyncflow.jit.target import current_target
-from tests.jit.native import Native, random, spec
+from asyncflow.jit.target import current_target, targeting
+from tests.jit.native import Native, integer_targets, random, spec
 from tests.jit.test_convolution import CONVOLUTIONS, convolve
 
 
@@ -20,7 +20,18 @@ def used_integers(monkeypatch):
     """Tells whether any product that the test has compiled so far is multiplied as int16 pairs, or bytes."""
     spy = mock.Mock(wraps=compiler.load)
     monkeypatch.setattr(compiler, "load", spy)
-    return lambda dtype=np.int32: any(call.args[0] == Tiles(np.dtype(dtype)) for call in spy.call_args_list)
+
+    def used(*lanes):
+        return any(call.args[0] in map(Tiles, lanes or (PAIRS, QUADS)) for call in spy.call_args_list)
+
+    return used
+
+
+@pytest.fixture(params=integer_targets())
+def target(request):
+    chosen = integer_targets()[request.param]
+    with targeting(chosen):
+        yield chosen
 
 
 def quantised_layer(weights, dtype="uint8"):
@@ -51,20 +62,22 @@ def test_the_largest_sums_neither_saturate_nor_wrap_around(dtype, low, high, dep
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(4, 15), (20, 17), (4100, 65)])
-def test_small_weights_are_exact_as_bytes(used_integers, depth, columns):
+def test_small_weights_are_exact_as_bytes(target, used_integers, depth, columns):
     native = quantised_layer(random(depth, columns, dtype="int8").clip(-64, 64).astype(np.float64))
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
         x = random(2, rows, depth, dtype="uint8")
         native.check_between_guards(x, np.array(19 * rows, np.uint8), tolerance=0)
-    assert used_integers(QUADS) == is_plain_avx2(current_target())
+    assert used_integers(QUADS) == (is_plain_avx2(target) or has_vnni(target))
 
 
-@pytest.mark.parametrize("weight", [64, -64, 65, -65])
-def test_bytes_are_multiplied_only_where_they_cannot_saturate(used_integers, weight):
+@pytest.mark.parametrize("weight", [64, -64, 65, -65, 127, -128, 128, -129])
+def test_bytes_are_multiplied_only_where_they_cannot_saturate(target, used_integers, weight):
     weights = np.full((8, 3), weight, np.float32)
     native = Native(lambda x: x.astype(np.float32) @ weights, spec(7, 8, dtype="uint8"))
     native.check(np.full((7, 8), 255, np.uint8), tolerance=0)
-    assert used_integers(QUADS) == (abs(weight) == 64 and is_plain_avx2(current_target()))
+    assert used_integers(QUADS) == (
+        -128 <= weight < 128 if has_vnni(target) else abs(weight) == 64 and is_plain_avx2(target)
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,11 +91,26 @@ def test_bytes_are_multiplied_only_where_they_cannot_saturate(used_integers, wei
         lambda x: (x - 3).T,
         lambda x: x.T - 3,
         lambda x: (x - 3)[::-1],
+        lambda x: (x - 3)[2:5],
+        lambda x: x[::-1] - 3,
+        lambda x: np.broadcast_to(x[:1] - 3, (2, 4, 8)),
+        lambda x: np.concatenate([x - 3, x - 4]),
+        lambda x: x - 1000,
     ],
 )
-def test_other_ways_to_centre_bytes_are_exact(centred):
-    weights, x = (random(8, 5, dtype="int8") // 2).astype(np.float32), random(8, 8, dtype="uint8")
-    Native(lambda x: centred(x.astype(np.float32)) @ weights, spec(8, 8, dtype="uint8")).check(x, tolerance=0)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_other_ways_to_centre_bytes_are_exact(centred, dtype):
+    weights, x = (random(8, 5, dtype="int8") // 2).astype(np.float32), random(8, 8, dtype=dtype)
+    Native(lambda x: centred(x.astype(np.float32)) @ weights, spec(8, 8, dtype=dtype)).check(x, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((3, 5, 8), (3, 8, 7)), ((5, 8), (3, 8, 7)), ((2, 1, 5, 8), (3, 8, 7))]
+)
+def test_stacks_of_weights_are_exact(left, right):
+    weights, x = (random(*right, dtype="int8") // 2).astype(np.float32), random(*left, dtype="uint8")
+    native = Native(lambda x: (x.astype(np.float32) - 9) @ weights, spec(*left, dtype="uint8"))
+    native.check_between_guards(x, tolerance=0)
 
 
 @pytest.mark.parametrize("odd_one", [0.5, 40_000, np.inf, np.nan])
@@ -110,6 +138,33 @@ def test_convolution_is_exact(name):
         lambda x: convolve(x.astype(np.float32) - 3, filters, options), spec(*image, dtype="int8")
     )
     native.check_between_guards(random(*image, dtype="int8"), tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 255), ("int8", -128), ("int8", 128), ("uint8", -1)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolution_of_bytes_is_padded_with_their_zero(used_integers, dtype, zero, groups):
+    filters = (random(3, 3, 8 // groups, 80, dtype="int8") // 2).astype(np.float32)
+    options = {"padding": ((1, 2), (2, 0)), "groups": groups}
+
+    def layer(x):
+        return convolve((x.astype(np.float32) - zero).transpose(0, 2, 3, 1), filters, options)
+
+    native = Native(layer, spec("n", 8, 5, 6, dtype=dtype))
+    native.check_between_guards(random(2, 8, 5, 6, dtype=dtype), tolerance=0)
+    has_bytes = has_vnni(current_target()) or is_plain_avx2(current_target())
+    assert used_integers(QUADS) == (has_bytes and np.iinfo(dtype).min <= zero <= np.iinfo(dtype).max)
+
+
+@pytest.mark.parametrize("zero", [0, 255, -1, 256])
+def test_padding_is_right_for_a_zero_that_comes_at_run_time(zero):
+    filters, x = (random(3, 3, 4, 5, dtype="int8") // 2).astype(np.float32), random(1, 4, 4, 4, dtype="uint8")
+
+    def layer(x, high, low):
+        zero = high.astype(np.float32) + low.astype(np.float32)
+        return convolve(x.astype(np.float32) - zero, filters, {"padding": ((1, 1), (1, 1))})
+
+    arguments = x, np.array(np.clip(zero, 0, 255), np.uint8), np.array(zero - np.clip(zero, 0, 255), np.int8)
+    np.testing.assert_array_equal(af.function(layer)(*arguments), af.function(layer, jit=False)(*arguments))
 
 
 def test_an_imported_integer_product_is_exact(tmp_path, used_integers):

@@ -3,19 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from asyncflow.ir import INT64, Dim, Size
+import numpy as np
+
+from asyncflow.ir import INT64, Dim, DType, Size
 from asyncflow.jit.arena import aligned
 from asyncflow.jit.assembler import Address, Amount, Assembler, Declined, ceil_divide, larger, smaller
 from asyncflow.jit.fusion import MIN_COLUMNS, Group
 from asyncflow.jit.kernels.arithmetic import OPERATIONS
 from asyncflow.jit.kernels.body import ROW_SLACK
+from asyncflow.jit.kernels.integers import IN_LANES
 from asyncflow.jit.kernels.products import ProductKernel, packs_in_parts
 from asyncflow.jit.kernels.rows import Pieces, RowKernel
 from asyncflow.jit.kernels.scalar_loops import Carried, ScalarLoopKernel
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
 from asyncflow.jit.kernels.tiles import DEPTH_BLOCK, Tiles, panel_width
 from asyncflow.jit.kernels.transposes import BLOCK, TransposeKernel
-from asyncflow.jit.memory import Packer
+from asyncflow.jit.memory import Arrangement, Packer
 from asyncflow.jit.native import compiler
 from asyncflow.jit.nodes import Literal, Node, Source
 from asyncflow.jit.product_tasks import division, most_block_rows
@@ -231,7 +234,7 @@ class LaunchBuilder:
         sizes = tuple(size for size, _ in segments if isinstance(size, int))
         assert len(sizes) == len(segments)
         left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
-        panels = self._panels(right, width, in_pairs=left.dtype.kind == "i")
+        panels = self._panels(right, width, left.dtype)
         if panels is None:
             matrix = self.access(right.axes([*range(stack), stack]), stack, 1)
             right_access = matrix._replace(step=self.number(right.strides[-1]))
@@ -272,21 +275,16 @@ class LaunchBuilder:
             scratch_bytes=scratch_bytes,
         )
 
-    def _panels(self, right: View, width: int, in_pairs: bool) -> View | None:
+    def _panels(self, right: View, width: int, lane: DType) -> View | None:
         """Where each matrix of a constant stack starts, once it is packed."""
-        stack = right.shape[:-2]
-        distinct = [1 if stride == 0 else size for size, stride in zip(stack, right.strides)]
-        own = right.laid_out((*distinct, *right.shape[-2:]), right.strides)
-        assert own.buffer is not None
-        if own.buffer.constant is None or any(
-            isinstance(size, Dim) for size in (*own.shape, *own.strides, own.offset)
-        ):
+        if not right.is_fixed or any(isinstance(size, Dim) for size in right.shape[-2:]):
             return None
-        panels = self.site.packer.panels(own, width, in_pairs)
-        self.site.owned.append(panels)
-        packed = panels.packed
+        matrices = right.once(len(right.shape) - 2).elements()
+        (*distinct, depth, columns), (count, make) = matrices.shape, IN_LANES.get(lane, (1, np.asarray))
+        arrangement = Arrangement(lane, (*distinct, depth // count, columns), make)
+        packed = self.site.packer.panels(matrices, width, arrangement)
         strides = [0 if size == 1 else stride for size, stride in zip(distinct, strides_of(packed.shape))]
-        return View(Buffer(packed.dtype, packed.size, packed), packed.dtype, stack, tuple(strides))
+        return View(Buffer(lane, packed.size, packed), lane, right.shape[:-2], tuple(strides))
 
     def scalar_loop(self, flag: View, state: Sequence[tuple[View, View]]) -> Launch:
         carried = tuple(

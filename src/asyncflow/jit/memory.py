@@ -4,12 +4,11 @@ import mmap
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncflow.ir import Array, DType
-from asyncflow.jit.views import View
 
 ALIGNMENT = 64
 HUGE_PAGE = 2**21
@@ -53,45 +52,54 @@ def return_arena(arena: Array) -> None:
         _arenas.append(arena)
 
 
-class Panels:
-    """A constant stack of matrices, as `[*stack, panel, row, column]`."""
+class Arrangement(NamedTuple):
+    """How a kernel wants a constant's elements, before they are cut into panels."""
 
-    def __init__(self, source: Array, packed: Array) -> None:
+    dtype: DType
+    shape: tuple[int, ...]
+    make: Callable[[Array], Array] = np.asarray
+
+
+class Panels:
+    """A constant stack of matrices, as `[*stack, panel, row, column]`. It is zeros until `fill`."""
+
+    def __init__(self, source: Array, arrangement: Arrangement, packed: Array) -> None:
         self.source = source  # Kept, since its address is this object's key.
         self.packed = packed
+        self._pending: Arrangement | None = arrangement
+
+    def fill(self) -> None:
+        if self._pending is None:
+            return
+        matrices, width = self._pending.make(self.source), self.packed.shape[-1]
+        *stack, depth, columns = matrices.shape
+        whole, rest = divmod(columns, width)
+        strips = matrices[..., : whole * width].reshape(*stack, depth, whole, width)
+        self.packed[..., :whole, :, :] = strips.swapaxes(-2, -3)
+        if rest:
+            self.packed[..., whole, :, :rest] = matrices[..., whole * width :]
+        self._pending = None
 
 
 class Packer:
+    """Hands out places that are filled once the code is made, so that LLVM can leave memory first."""
+
     def __init__(self, expected_bytes: int) -> None:
         """One block for all the weights leaves only one huge page partly used."""
         self._next_chunk = expected_bytes
         self._free = np.empty(0, np.uint8)
+        self.placed: list[Panels] = []
 
-    def panels(
-        self, view: View, width: int, in_pairs: bool, transform: Callable[[Array], Array] = np.asarray
-    ) -> Panels:
-        """Packs a constant's view, whose sizes are all known. All programs that need it share the result."""
-        assert view.buffer is not None and view.buffer.constant is not None
-        source, layout = view.buffer.constant, np.array([view.shape, view.strides], np.int64)
-        start = int(view.offset) * source.itemsize  # type: ignore[arg-type]
-        key = (source.ctypes.data, source.dtype, start, layout.tobytes(), width, in_pairs, transform)
+    def panels(self, source: Array, width: int, arrangement: Arrangement) -> Array:
+        """The place for a constant, which all programs that need it share."""
+        key = (source.ctypes.data, source.dtype, source.shape, source.strides, width, arrangement)
         found = _packed.get(key)
         if found is None:
-            matrices: Array = np.ndarray(layout[0], source.dtype, source, start, layout[1] * source.itemsize)
-            found = _packed[key] = Panels(
-                source, self._pack(_paired(matrices) if in_pairs else transform(matrices), width)
-            )
-        return found
-
-    def _pack(self, matrices: Array, width: int) -> Array:
-        *stack, depth, columns = matrices.shape
-        whole, rest = divmod(columns, width)
-        packed = self._zeros((*stack, whole + bool(rest), depth, width), matrices.dtype)
-        strips = matrices[..., : whole * width].reshape(*stack, depth, whole, width)
-        packed[..., :whole, :, :] = strips.swapaxes(-2, -3)
-        if rest:
-            packed[..., whole, :, :rest] = matrices[..., whole * width :]
-        return packed
+            *stack, depth, columns = arrangement.shape
+            packed = self._zeros((*stack, -(-columns // width), depth, width), arrangement.dtype)
+            found = _packed[key] = Panels(source, arrangement, packed)
+        self.placed.append(found)
+        return found.packed
 
     def _zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = int(np.prod(shape)) * dtype.itemsize
@@ -104,9 +112,3 @@ class Packer:
             memory = self._free
             self._free = memory[-(-size // ALIGNMENT) * ALIGNMENT :]
         return memory[:size].view(dtype).reshape(shape)
-
-
-def _paired(matrices: Array) -> Array:
-    """Each two rows of small integers as one row of int16 pairs."""
-    halves = [matrices[..., row::2, :].astype(np.int16) for row in range(2)]
-    return np.ascontiguousarray(np.stack(halves, axis=-1)).view(np.int32)[..., 0]

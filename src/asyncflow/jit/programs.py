@@ -25,6 +25,8 @@ from asyncflow.jit.views import Buffer, View
 
 # More would take longer to compile than anyone would wait. Real models have a few dozen.
 MAX_DISTINCT_KERNELS = 500
+# Before this many bytes are packed, it is worth a few milliseconds to make room for them.
+LARGE_WEIGHTS = 4 * 2**20
 
 NO_ARENA = np.empty(0, np.uint8)
 
@@ -130,8 +132,13 @@ class _Compilation:
 
     def finish(self) -> Program:
         words = self.assembler.finish(self.threads, max(self.cores, self.threads))
-        dtypes = [buffer.dtype for buffer in self.lowering.input_addresses]
-        return Program(words, dtypes, self.site.owned, self.lines)
+        dtypes, packer = [buffer.dtype for buffer in self.lowering.input_addresses], self.site.packer
+        program = Program(words, dtypes, [*self.site.owned, *packer.placed], self.lines)
+        if sum(panels.packed.nbytes for panels in packer.placed) >= LARGE_WEIGHTS:
+            compiler.release_memory()
+        for panels in packer.placed:
+            panels.fill()
+        return program
 
 
 def _described(group: fusion.Group) -> str:

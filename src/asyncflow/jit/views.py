@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from asyncflow.ir import Array, DType, Shape, Size, dims
+import numpy as np
+
+from asyncflow.ir import Array, Dim, DType, Shape, Size, dims
 
 # Axes that have been merged as far as their strides allow: (size, stride), outermost first.
 Runs: TypeAlias = tuple[tuple[Size, Size], ...]
@@ -50,6 +52,25 @@ class View(NamedTuple):
         """Whether this is all of its buffer, in order."""
         fits = self.buffer is not None and self.count == self.buffer.count and self.dtype == self.buffer.dtype
         return fits and self.offset == 0 and self.is_contiguous
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether all its elements are known now."""
+        is_constant = self.buffer is not None and self.buffer.constant is not None
+        sizes = [size for size, stride in zip(self.shape, self.strides) if stride != 0]
+        return is_constant and not any(isinstance(size, Dim) for size in (*sizes, *self.strides, self.offset))
+
+    def elements(self) -> Array:
+        """Those of a fixed view. An axis along which it repeats for a run-time size has size 1."""
+        assert self.buffer is not None and self.is_fixed
+        shape = [1 if isinstance(size, Dim) else size for size in self.shape]
+        start, *strides = np.array([self.offset, *self.strides], np.int64) * self.dtype.itemsize
+        return np.ndarray(shape, self.dtype, self.buffer.constant, start, strides)
+
+    def once(self, rank: int) -> View:
+        """Without the repeats along its first `rank` axes."""
+        sizes = (1 if stride == 0 else size for size, stride in zip(self.shape[:rank], self.strides))
+        return self.laid_out((*sizes, *self.shape[rank:]), self.strides)
 
     def laid_out(self, shape: Sequence[Size], strides: Sequence[Size]) -> View:
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset)

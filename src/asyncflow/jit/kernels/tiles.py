@@ -6,7 +6,7 @@ result is summed in the same order, whatever tile it falls in.
 
 from typing import NamedTuple
 
-from asyncflow.ir import DType
+from asyncflow.ir import INT64, DType
 from asyncflow.jit.kernels import integers
 from asyncflow.jit.native.emit import ENTRY, Function, Module
 from asyncflow.jit.native.values import Pointer, Val
@@ -36,17 +36,23 @@ class Tiles(NamedTuple):
     dtype: DType
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 10)
-        count = f.parameters[6]
-        for height in f.cases(f.parameters[0], range(1, f.target.tile_rows + 1)):
-            # A low tile spans several panels.
-            abreast = -(-MIN_SUMS // (height * f.target.tile_vectors)) if height < 3 else 1
-            grouped = count - count % abreast
-            with f.loop(0, grouped, abreast) as panel:
-                _tile(f, self.dtype, height, panel, abreast)
-            if abreast > 1:
-                with f.loop(grouped, count) as panel:
-                    _tile(f, self.dtype, height, panel, 1)
+        # LLVM needs less time and memory for a function of each height than for one of them all.
+        entry = module.function(ENTRY, 10)
+        for height in entry.cases(entry.parameters[0], range(1, entry.target.tile_rows + 1)):
+            _tiles(module.function(f"height{height}", 10), self.dtype, height)
+            entry.give(entry.call(f"height{height}", *entry.parameters, returns=INT64))
+
+
+def _tiles(f: Function, dtype: DType, height: int) -> None:
+    count = f.parameters[6]
+    # A low tile spans several panels.
+    abreast = -(-MIN_SUMS // (height * f.target.tile_vectors)) if height < 3 else 1
+    grouped = count - count % abreast
+    with f.loop(0, grouped, abreast) as panel:
+        _tile(f, dtype, height, panel, abreast)
+    if abreast > 1:
+        with f.loop(grouped, count) as panel:
+            _tile(f, dtype, height, panel, 1)
 
 
 def _tile(f: Function, dtype: DType, height: int, panel: Val, abreast: int) -> None:

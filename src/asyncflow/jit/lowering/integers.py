@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.ir import Array, Size
-from asyncflow.jit.kernels.integers import MAX_QUAD_WEIGHT, QUADS, is_plain_avx2
-from asyncflow.jit.lowering.context import Lowering, constant
+from asyncflow.ir import BOOL, Size
+from asyncflow.jit.kernels.integers import PAIRS, QUADS, quad_weights
+from asyncflow.jit.lowering.context import Lowering, constant, scalar
 from asyncflow.jit.native.values import INT16, INT32, UINT8
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.target import current_target
@@ -18,13 +18,6 @@ from asyncflow.jit.views import View, strides_of
 
 # A constant's first few elements nearly always show that it has fractions.
 _SAMPLE = 64
-
-
-def is_fixed(view: View) -> bool:
-    """Whether all its elements are known now."""
-    is_constant = view.buffer is not None and view.buffer.constant is not None
-    sizes = [size for size, stride in zip(view.shape, view.strides) if stride != 0]
-    return is_constant and all(isinstance(size, int) for size in (*sizes, *view.strides, view.offset))
 
 
 def is_finite(view: View) -> bool:
@@ -52,7 +45,8 @@ def bounded(result: View, *parts: View) -> View:
     if result.dtype.kind not in "if" or result.buffer is None:
         return result
     total = 0
-    for part in sorted(parts, key=is_fixed):  # Constants are looked through only if the others have bounds.
+    # Constants are looked through only if the others have bounds.
+    for part in sorted(parts, key=lambda part: part.is_fixed):
         if (bound := whole_bound(part)) is None:
             return result
         total += bound
@@ -62,10 +56,54 @@ def bounded(result: View, *parts: View) -> View:
     return result
 
 
-def fits_pairs(x: View, weights: View, run: Size) -> bool:
-    """Whether to multiply in pairs. `weights` has columns last, and `x` has runs of that many elements."""
+class Narrow(NamedTuple):
+    """An array as `elements - zero`: int16 with a zero of 0, or unsigned bytes."""
+
+    elements: View
+    zero: View  # An int32.
+
+    def padding(self, lowering: Lowering) -> View:
+        """The element that stands for 0."""
+        fill = lowering.cast(self.zero, self.elements.dtype)
+        if fill.dtype == UINT8:
+            lowering.require(lowering.apply("equal", BOOL, lowering.cast(fill, INT32), self.zero))
+        return fill
+
+    def corrected(self, lowering: Lowering, sums: View, weights: View) -> View:
+        """The product with `weights`, given that of the elements."""
+        sums, stack = lowering.cast(sums, INT32), len(weights.shape) - 2
+        if self.elements.dtype == INT16:
+            return sums
+        totals = constant(weights.once(stack).elements().sum(-2, np.float64).astype(INT32))
+        excess = lowering.apply("multiply", INT32, totals, self.zero)
+        return lowering.apply(
+            "subtract", INT32, sums, excess.inserted(stack, *[1] * (len(sums.shape) - stack - 1))
+        )
+
+
+def narrowed(lowering: Lowering, x: View, weights: View, run: Size, is_padded: bool = False) -> Narrow | None:
+    """The form in which to multiply `x`, which has runs of that many elements. `weights` has columns last."""
+    if run % 2 != 0 or not _fits_pairs(x, weights):
+        return None
+    allowed, known = quad_weights(current_target()), weights.once(len(weights.shape) - 2).elements()
+    if run % 4 == 0 and int(known.min()) in allowed and int(known.max()) in allowed:
+        found = _as_bytes(lowering, x, is_padded)
+        if found is not None:
+            return found
+    return Narrow(lowering.cast(x, INT16), scalar(0, INT32))
+
+
+def in_lanes(lowering: Lowering, elements: View) -> View:
+    """With the neighbours along the last axis that fill 32 bits as one element."""
+    whole = elements if elements.is_whole else lowering.copied(elements)
+    lane = QUADS if elements.dtype == UINT8 else PAIRS
+    shape = (*whole.shape[:-1], whole.shape[-1] // (lane.itemsize // whole.dtype.itemsize))
+    return View(whole.buffer, lane, shape, strides_of(shape))
+
+
+def _fits_pairs(x: View, weights: View) -> bool:
     depth, columns = weights.shape[-2:]
-    if not (is_fixed(weights) and isinstance(depth, int) and isinstance(columns, int) and run % 2 == 0):
+    if not (weights.is_fixed and isinstance(depth, int) and isinstance(columns, int)):
         return False
     if x.dtype != INT32 and not (x.dtype.kind == "f" and current_target().has("avx2")):
         return False
@@ -76,44 +114,28 @@ def fits_pairs(x: View, weights: View, run: Size) -> bool:
     return max(left, right) <= np.iinfo(INT16).max and largest_sum <= np.iinfo(INT32).max
 
 
-def as_pairs(x: View) -> View:
-    """A whole int16 array, with each two neighbours along its last axis as one int32."""
-    shape = (*x.shape[:-1], x.shape[-1] // 2)
-    return View(x.buffer, INT32, shape, strides_of(shape))
-
-
-class Quads(NamedTuple):
-    """A product as `left @ right - excess`, in bytes."""
-
-    left: View
-    right: View
-    excess: View
-
-
-def as_quads(lowering: Lowering, x: View, weights: Array | None) -> Quads | None:
-    """A faster form than pairs, where those fit, `x` is bytes less one number, and the weights are small."""
-    if weights is None or weights.ndim != 2 or len(weights) % 4 or not is_plain_avx2(current_target()):
-        return None
-    node, zero = _maker(lowering, x), constant(np.zeros((), INT32))
+def _as_bytes(lowering: Lowering, x: View, is_padded: bool) -> Narrow | None:
+    """If `x` was made from bytes, less one number."""
+    node, zero = _maker(lowering, x), scalar(0, INT32)
     if node is not None and node.op == "subtract":
         uncentred, zero = node.views
-        node = _maker(lowering, uncentred)
+        node = _maker(lowering, uncentred) if uncentred.is_whole else None
     if node is None or node.op != "cast" or any(stride != 0 for _, stride in zero.runs):
         return None
-    (given,) = node.views
-    if given.dtype != UINT8 or not given.is_whole or np.abs(weights).max() > MAX_QUAD_WEIGHT:
+    (given,), zero = node.views, zero.axes([])
+    if given.dtype.kind not in "iu" or given.dtype.itemsize != 1 or not given.is_whole:
         return None
-    shape, fours = (
-        (*x.shape[:-1], len(weights) // 4),
-        weights.astype(np.int8).reshape(-1, 4, weights.shape[1]),
-    )
-    right = np.ascontiguousarray(fours.swapaxes(1, 2)).view(QUADS)[..., 0]
-    sums = constant(fours.sum((0, 1), INT32))
-    excess = lowering.apply("multiply", INT32, sums, lowering.cast(zero.axes([]), INT32))
-    return Quads(View(given.buffer, QUADS, shape, strides_of(shape)), constant(right), excess)
+    lowest = int(np.iinfo(given.dtype).min)
+    if is_padded and zero.is_fixed and not lowest <= zero.elements() <= lowest + 255:
+        return None
+    zero = lowering.cast(zero, INT32)
+    if lowest:
+        given = lowering.apply("add", UINT8, lowering.cast(given, UINT8), scalar(-lowest, UINT8))
+        zero = lowering.apply("subtract", INT32, zero, scalar(lowest, INT32))
+    return Narrow(x._replace(buffer=given.buffer, dtype=UINT8), zero)
 
 
 def _maker(lowering: Lowering, view: View) -> Node | None:
-    """The node that makes all of a view, in order."""
+    """The node that makes all of a view's buffer, in order."""
     node = next((node for node in reversed(lowering.nodes) if node.written is view.buffer), None)
-    return node if node is not None and view.is_whole and node.target.is_whole else None
+    return node if node is not None and node.target.is_whole else None

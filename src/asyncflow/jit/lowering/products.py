@@ -2,9 +2,8 @@
 
 from asyncflow.ir import Op
 from asyncflow.jit.lowering.context import Lowering, rule
-from asyncflow.jit.lowering.integers import as_pairs, as_quads, fits_pairs
+from asyncflow.jit.lowering.integers import in_lanes, narrowed
 from asyncflow.jit.lowering.reductions import reduced
-from asyncflow.jit.native.values import INT16, INT32
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.views import View, new_view
 
@@ -36,13 +35,10 @@ def _matmul(lowering: Lowering, op: Op) -> View:
         # One row doesn't repay transposing the other matrix into panels.
         sums = reduced(lowering, lowering.apply("multiply", a.dtype, columns, a), "add", [rank - 1])
         return sums.axes([*range(rank - 2), rank - 1, rank - 2])
-    if fits_pairs(a, b, depth):
-        if quads := as_quads(lowering, a, op.operands[1].constant):
-            sums = lowering.cast(product(lowering, quads.left, quads.right, rank - 1), INT32)
-            return lowering.cast(lowering.apply("subtract", INT32, sums, quads.excess), a.dtype)
-        pairs = as_pairs(lowering.copied(lowering.cast(a, INT16)))
-        pairs = lowering.broadcast(pairs, (*stack, *pairs.shape[-2:]))
-        return lowering.cast(product(lowering, pairs, b, 1), a.dtype)
+    if narrow := narrowed(lowering, a, b, depth):
+        lanes = in_lanes(lowering, narrow.elements)
+        sums = product(lowering, lowering.broadcast(lanes, (*stack, *lanes.shape[-2:])), b, 1)
+        return lowering.cast(narrow.corrected(lowering, sums, b), a.dtype)
     if a.dtype.kind != "f":
         shape = (*stack, a.shape[-2], b.shape[-1], depth)
         factors = lowering.in_memory(a).inserted(len(a.shape) - 1, 1), columns.inserted(rank - 2, 1)

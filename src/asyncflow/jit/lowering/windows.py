@@ -16,9 +16,8 @@ from asyncflow.jit.kernels.products import MAX_SEGMENTS
 from asyncflow.jit.kernels.tiles import panel_width
 from asyncflow.jit.lowering import depthwise, winograd
 from asyncflow.jit.lowering.context import Lowering, constant, rule, scalar
-from asyncflow.jit.lowering.integers import as_pairs, fits_pairs, is_finite
+from asyncflow.jit.lowering.integers import Narrow, in_lanes, is_finite, narrowed
 from asyncflow.jit.lowering.products import product
-from asyncflow.jit.native.values import INT16
 from asyncflow.jit.target import current_target
 from asyncflow.jit.views import View, count_of, new_view
 
@@ -65,13 +64,18 @@ def _by_group(lowering: Lowering, windows: View, groups: int) -> View:
     return lowering.reshape(windows, (*windows.shape[:-1], groups, windows.shape[-1] // groups))
 
 
-def _filtered(lowering: Lowering, windows: View, filters: View, groups: int, in_pairs: bool = False) -> View:
+def _filtered(
+    lowering: Lowering, windows: View, filters: View, groups: int, narrow: Narrow | None = None
+) -> View:
     rank, (inputs, outputs) = len(filters.shape), filters.shape[-2:]
-    if not (in_pairs or (filters.dtype.kind == "f" and (inputs != 1 or groups == 1))):
+    if not (narrow or (filters.dtype.kind == "f" and (inputs != 1 or groups == 1))):
         return filtered_by_folding(lowering, windows, filters, groups)
     group = len(windows.shape) - 1
     left = _by_group(lowering, windows, groups).axes([group, *range(group), group + 1])
-    stacked = product(lowering, left, _matrices(lowering, filters, groups), rank - 1)
+    matrices = _matrices(lowering, filters, groups)
+    stacked = product(lowering, left, matrices, rank - 1)
+    if narrow:
+        stacked = narrow.corrected(lowering, stacked, matrices)
     result = lowering.cast(stacked, filters.dtype).axes([*range(1, rank), 0, rank])
     return lowering.reshape(result, (*result.shape[: rank - 1], outputs))
 
@@ -118,11 +122,15 @@ def _conv(lowering: Lowering, op: Op) -> View:
     if known is not None and groups > 1 and known.shape[-2] > 1 and x.dtype.kind == "f":
         known, groups = _merged_groups(known, groups)
         filters = constant(known)
-    in_pairs = fits_pairs(x, _matrices(lowering, filters, groups), filters.shape[-2])
-    image = _padded(lowering, lowering.cast(x, INT16) if in_pairs else x, padding)
-    if in_pairs:
-        image = as_pairs(image if image.is_whole else lowering.copied(image))
-    result = _filtered(lowering, windows_of(op, image, filters.shape[:-2]), filters, groups, in_pairs)
+    is_padded = any(map(any, padding))
+    if narrow := narrowed(lowering, x, _matrices(lowering, filters, groups), filters.shape[-2], is_padded):
+        image = narrow.elements
+        if is_padded:
+            image = lowering.padded(image, narrow.padding(lowering), [(0, 0), *padding, (0, 0)])
+        image = in_lanes(lowering, image)
+    else:
+        image = _padded(lowering, x, padding)
+    result = _filtered(lowering, windows_of(op, image, filters.shape[:-2]), filters, groups, narrow)
     if groups != op.attributes["groups"]:
         # The zeros would carry one group's NaN or infinity into its neighbours.
         lowering.require(lowering.apply("isfinite", BOOL, result))

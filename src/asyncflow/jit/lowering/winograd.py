@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from asyncflow.ir import Op
+from asyncflow.ir import Array, Op
 from asyncflow.jit.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.jit.kernels import winograd
 from asyncflow.jit.kernels.tiles import Tiles, panel_width
 from asyncflow.jit.lowering.context import Lowering, constant
 from asyncflow.jit.lowering.depthwise import image_of
-from asyncflow.jit.lowering.integers import is_finite, is_fixed, whole_bound
+from asyncflow.jit.lowering.integers import is_finite, whole_bound
+from asyncflow.jit.memory import Arrangement
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.target import current_target
 from asyncflow.jit.views import View, new_view
@@ -35,7 +36,7 @@ TASKS_PER_THREAD = 2
 def suits(op: Op, filters: View) -> bool:
     attributes, depths = op.attributes, op.operands[1].shape[2:]
     is_plain = attributes["groups"] == 1 and attributes["strides"] == attributes["dilations"] == (1, 1)
-    if not (is_plain and filters.shape[:2] == (3, 3) and filters.dtype.kind == "f" and is_fixed(filters)):
+    if not (is_plain and filters.shape[:2] == (3, 3) and filters.dtype.kind == "f" and filters.is_fixed):
         return False
     height, width = op.result.shape[1:3]
     patches = (height + 1) // 2 * ((width + 1) // 2)
@@ -50,33 +51,34 @@ def suits(op: Op, filters: View) -> bool:
 def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
     x = lowering.with_adjacent_columns(x)
     target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
-    method = partial(_launch, op, x, filters)
+    method = partial(_launch, op, x, filters.elements())
     lowering.nodes.append(
         Node("product", target.shape, target, arrays=(x,), combine="winograd", method=method)
     )
     return target
 
 
-def _launch(op: Op, x: View, filters: View, builder: LaunchBuilder) -> Launch:
+def _launch(op: Op, x: View, filters: Array, builder: LaunchBuilder) -> Launch:
     site, dtype, counts = builder.site, x.dtype, op.result.shape[1:3]
-    channels, outputs = ints(filters.shape[2:])
-    panels = site.packer.panels(filters, panel_width(site.target, dtype), False, winograd.transformed_filters)
-    site.owned.append(panels)
+    channels, outputs = filters.shape[2:]
+    shape = -(-outputs // winograd.CHUNK), winograd.POINTS, channels, winograd.CHUNK
+    arrangement = Arrangement(dtype, shape, winograd.transformed_filters)
+    panels = site.packer.panels(filters, panel_width(site.target, dtype), arrangement)
 
     high, wide = (ceil_divide(builder.size(count), 2) for count in counts)
     patches = builder.size(x.shape[0]) * high * wide
-    most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.packed.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
+    most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
     blocks = ceil_divide(patches, most)
     groups: Amount = 1
     if site.threads > 1:
         wanted = site.threads * TASKS_PER_THREAD
-        groups = smaller(ceil_divide(wanted, larger(blocks, 1)), len(panels.packed))
+        groups = smaller(ceil_divide(wanted, larger(blocks, 1)), len(panels))
         # Tasks are long, so each thread should get the same number.
         even = ceil_divide(larger(blocks * groups, wanted), site.threads) * site.threads
         blocks = larger(blocks, smaller(ceil_divide(even, groups), patches // (2 * site.target.tile_rows)))
 
     image = image_of(builder, op, x, filters.shape[:2])
-    tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels.packed))
+    tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels))
     tiles = builder.code(Tiles(dtype))
     shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
     return builder.launching(

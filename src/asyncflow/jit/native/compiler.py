@@ -16,13 +16,14 @@ import llvmlite.binding as llvm
 
 from asyncflow.jit.native import cache as disk
 from asyncflow.jit.native.emit import ENTRY, Module
-from asyncflow.jit.native.resident import unmap_clean_pages
+from asyncflow.jit.native.resident import trim_heap, unmap_clean_pages
 from asyncflow.jit.target import Target
 
 # Code outlives its last user for this many more loads, since programs often come back.
 KEPT_UNUSED = 1024
 # Part of every cache key. Change it when `object_code` changes.
 _PIPELINE = "1"
+_LIBRARY = "libllvmlite"
 
 
 class Recipe(Protocol):
@@ -93,7 +94,16 @@ def object_code(source: str, target: Target) -> bytes:
                 llvm.create_pass_builder(machine, tuning) as builder,
             ):
                 passes.run(module, builder)
+        # The optimiser and the code generator each read tens of megabytes of LLVM, and share little.
+        unmap_clean_pages(_LIBRARY)
         return bytes(machine.emit_object(module))
+
+
+def release_memory() -> None:
+    """Gives back what LLVM has read and freed, which running the code doesn't need."""
+    with lock:
+        unmap_clean_pages(_LIBRARY)
+        trim_heap()
 
 
 def cached_object_code(source: str, target: Target) -> bytes:
@@ -135,10 +145,7 @@ def _target_machine(target: Target) -> Any:
 @cache
 def _linker() -> Any:
     _initialise()
-    linker = llvm.create_lljit_compiler(use_jit_link=True)
-    # Starting LLVM reads 50 MB of it, and linking cached code needs little of that again.
-    unmap_clean_pages("libllvmlite")
-    return linker
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @cache
@@ -146,3 +153,4 @@ def _initialise() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    release_memory()  # Much of what loading LLVM reads is never needed again.
