@@ -24,6 +24,17 @@ def test_a_chain_of_row_reductions_is_one_kernel_at_every_length(target):
     native.check_between_guards(random(1001, 37))
 
 
+def test_rows_that_take_their_sweeps_in_turn_keep_their_own_values(target):
+    def mixed(x, scale):
+        wide, above = np.exp(x.astype(np.float64)) * scale, x > x.mean(-1, keepdims=True)
+        any_large = (x > 2).any(-1, keepdims=True)
+        return np.where(above ^ any_large, wide / wide.sum(-1, keepdims=True), scale)
+
+    native = Native(mixed, spec("m", "n"), spec("m", 1, dtype="float64"))
+    for rows, columns in [(1, 33), (7, 33), (8, 64), (9, 31), (17, 257), (5, 1024), (3, 1025)]:
+        native.check_between_guards(random(rows, columns), random(rows, 1, dtype="float64"))
+
+
 @pytest.mark.parametrize("columns", [2, 3, 5, 8, 9, 17, 20, 24, 37, 2100])
 def test_fixed_and_run_time_lengths_give_the_same_bits(target, columns):
     x = random(4, columns)

@@ -10,7 +10,7 @@ from asyncflow.jit.arena import aligned
 from asyncflow.jit.assembler import Address, Amount, Assembler, Declined, ceil_divide, larger, smaller
 from asyncflow.jit.fusion import MIN_COLUMNS, Group
 from asyncflow.jit.kernels.arithmetic import OPERATIONS
-from asyncflow.jit.kernels.body import ROW_SLACK
+from asyncflow.jit.kernels.body import MAX_BUNCH, ROW_SLACK
 from asyncflow.jit.kernels.integers import IN_LANES
 from asyncflow.jit.kernels.products import ProductKernel, packs_in_parts
 from asyncflow.jit.kernels.rows import Pieces, RowKernel
@@ -28,6 +28,8 @@ from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, merged_a
 # The work of one task of a row kernel: a few microseconds.
 TASK_WORK = 32768
 PIECE_COLUMNS = 4096
+# A bunch of rows should stay in the first-level cache from one sweep to the next.
+BUNCH_ELEMENTS = 2048
 # About a fifth of a millisecond of scalar arithmetic.
 SCALAR_LOOP_WORK = 200_000
 
@@ -192,14 +194,25 @@ class LaunchBuilder:
             cut = Pieces(self.argument(pieces), PIECE_COLUMNS)
         row_work = (columns + 8) * larger(self.element_work, 1)
         rows_per_task = larger(TASK_WORK // row_work, 1)
-        row_bytes = sum(self.terms[at].dtype.itemsize for at in schedule(self.terms).kept)
-        shape = self.number(group.columns), self.argument(rows), self.argument(rows_per_task)
+        order = schedule(self.terms)
+        row_bytes = sum(self.terms[at].dtype.itemsize for at in order.kept)
+        bunch: Amount = 1
+        if max(order.sweep) > 0:
+            bunch = smaller(larger(BUNCH_ELEMENTS // larger(columns, 1), 1), MAX_BUNCH)
+            rows_per_task = ceil_divide(rows_per_task, bunch) * bunch
+        shape = (
+            self.number(group.columns),
+            self.argument(0),
+            self.argument(rows),
+            self.argument(rows_per_task),
+        )
+        own_bunch = bunch if isinstance(bunch, int) else self.argument(bunch)
         return Launch(
-            RowKernel(len(self.arguments), self.terms, *shape, cut),
+            RowKernel(len(self.arguments), self.terms, *shape, cut, own_bunch),
             self.arguments,
             tasks=ceil_divide(rows, rows_per_task) * pieces,
             work=rows * row_work,
-            scratch_bytes=aligned((columns + ROW_SLACK) * row_bytes) if row_bytes else 0,
+            scratch_bytes=aligned((columns + ROW_SLACK) * row_bytes * bunch) if row_bytes else 0,
         )
 
     def _transpose(self) -> Launch | None:

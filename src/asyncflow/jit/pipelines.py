@@ -121,8 +121,13 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
         )
         slots = range(len(whole.arguments), len(whole.arguments) + len(arguments))
         whole.arguments += arguments
-        division = recipe.groups if isinstance(recipe, ProductKernel) else recipe.rows_per_task
-        stages.append(Stage(whole.code(recipe), slots, places, builder.group.has_product, division.slot))
+        shares = (
+            [recipe.groups]
+            if isinstance(recipe, ProductKernel)
+            else [recipe.first_row, recipe.rows, recipe.rows_per_task]
+        )
+        division = tuple(share.slot for share in shares)
+        stages.append(Stage(whole.code(recipe), slots, places, division, builder.group.has_product))
     counts = whole.argument(height), whole.argument(blocks)
     work: Amount = sum(launch.work for launch in launches)
     recipe = PipelineKernel(len(whole.arguments), tuple(stages), *counts)

@@ -165,3 +165,16 @@ def identity(operation: str, dtype: DType) -> float:
         return np.iinfo(dtype).min if operation == "maximum" else np.iinfo(dtype).max
     lowest, highest = (0, 1) if dtype == BOOL else (-math.inf, math.inf)
     return lowest if operation == "maximum" else highest
+
+
+def across_lanes(operation: str, vector: Val) -> Val:
+    """A vector's lanes, combined by that operation."""
+    total, combine = vector, OPERATIONS[operation].emit
+    # One look for a NaN takes less time than one at each step.
+    is_extreme = _is_float(vector) and operation in ("maximum", "minimum")
+    if is_extreme:
+        combine = Val.at_least if operation == "maximum" else Val.at_most
+    while total.lanes > 1:
+        half = total.lanes // 2
+        total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+    return vector.differs(vector).any().choose(math.nan, total) if is_extreme else total

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow.ir import BOOL, INT64
-from asyncflow.jit.kernels.arithmetic import OPERATIONS, cast, identity
+from asyncflow.jit.kernels.arithmetic import OPERATIONS, across_lanes, cast, identity
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
 from asyncflow.jit.native.emit import Function, Variable
 from asyncflow.jit.native.values import FLOAT64, INT32, UINT64, Pointer, Val
@@ -19,6 +19,9 @@ SUM_BLOCK = 128
 MAX_UNROLLED_WINDOW = 9
 # A row in scratch space has room for this many more elements, so that its last vector needs no mask.
 ROW_SLACK = 64
+# The most rows that take a sweep in turn.
+MAX_BUNCH = 8
+LINE_BYTES = 64
 
 
 class Span(NamedTuple):
@@ -112,7 +115,7 @@ class Body:
             self.lanes = min(self.lanes, _power_of_two(columns))
         self.values: dict[int, Val] = {}
         self.starts: dict[Access, Pointer] = {}
-        self.row_number = f.literal(0)
+        self.row_number = self.place_in_bunch = f.literal(0)
         self.products: Pointer | None = None
         self.same_for_all_rows = {
             at
@@ -129,26 +132,63 @@ class Body:
 
         `products` is where column 0 of the matrix product's row is, or would be.
         """
-        self.row_number, self.products = row, products
+        self.products = products
+        self._enter(row)
+        for sweep in range(max(self.sweep) + 1):
+            self._phase(sweep, first, last)
+
+    def rows(self, start: Val, stop: Val, bunch: Val) -> None:
+        """Computes whole rows, each sweep for a bunch of them before the next.
+
+        A sweep waits for the last one's total, and so one row's wait overlaps another's work.
+        """
+        f = self.f
+        per_row = [
+            at
+            for at, term in enumerate(self.terms)
+            if not self.varies[at] and at not in self.same_for_all_rows and term.op != "literal"
+        ]
+        saved = {at: f.array(MAX_BUNCH, self.terms[at].dtype) for at in per_row}
+        with f.loop(start, stop, bunch) as top:
+            for sweep in range(max(self.sweep) + 1):
+                with f.loop(0, (stop - top).at_most(bunch)) as self.place_in_bunch:
+                    self._enter(top + self.place_in_bunch)
+                    earlier = [at for at in per_row if at in self.values]
+                    self.values.update({at: saved[at][self.place_in_bunch] for at in earlier})
+                    self._phase(sweep, None, None)
+                    for at in per_row:
+                        if at in self.values and at not in earlier:
+                            saved[at][self.place_in_bunch] = self.values[at]
+
+    def prefetch(self, row: Val, first: Val, last: Val) -> None:
+        """Starts to fetch what `row` will read and write in those columns."""
+        for term in self.terms:
+            if term.op in ("load", "store") and (access := term.accesses[0]).rows and access.step == 1:
+                start = self.arguments.pointer(access, row)
+                with self.f.loop(first, last, LINE_BYTES // access.dtype.itemsize) as column:
+                    (start + column).prefetch(level=1)
+
+    def _enter(self, row: Val) -> None:
+        self.row_number = row
         self.starts = {
             access: self.arguments.pointer(access, row)
             for term in self.terms
             for access in term.accesses
             if term.op != "position"
         }
-        for sweep in range(max(self.sweep) + 1):
-            due = [at for at, own in enumerate(self.sweep) if own == sweep and self.terms[at].op != "reduce"]
-            for at in due:
-                if not self.varies[at] and at not in self.same_for_all_rows:
-                    self.values[at] = self._compute(at, self.values, Span(self.f.literal(0), 1))
-            along = [at for at in due if self.varies[at]]
-            totals = [
-                at
-                for at, term in enumerate(self.terms)
-                if term.op == "reduce" and self.sweep[at] == sweep + 1
-            ]
-            if along or totals:
-                self._sweep(along, totals, first, last)
+
+    def _phase(self, sweep: int, first: Val | None, last: Val | None) -> None:
+        """The terms that have one value a row and can be known by now, and then a sweep along it."""
+        due = [at for at, own in enumerate(self.sweep) if own == sweep and self.terms[at].op != "reduce"]
+        for at in due:
+            if not self.varies[at] and at not in self.same_for_all_rows:
+                self.values[at] = self._compute(at, self.values, Span(self.f.literal(0), 1))
+        along = [at for at in due if self.varies[at]]
+        totals = [
+            at for at, term in enumerate(self.terms) if term.op == "reduce" and self.sweep[at] == sweep + 1
+        ]
+        if along or totals:
+            self._sweep(along, totals, first, last)
 
     def _sweep(self, along: list[int], totals: list[int], first: Val | None, last: Val | None) -> None:
         f, lanes, columns = self.f, self.lanes, self.arguments[self.columns]
@@ -169,13 +209,7 @@ class Body:
                 inside = self.columns % lanes if isinstance(self.columns, int) else end - whole
                 self._pass(last_span(whole, inside, lanes), along, running)
         for at, variable in running.items():
-            total = variable.value
-            while total.lanes > 1:
-                half = total.lanes // 2
-                total = self._combine(
-                    self.terms[at], total.shuffle(range(half)), total.shuffle(range(half, 2 * half))
-                )
-            self.values[at] = total
+            self.values[at] = across_lanes(str(self.terms[at].detail), variable.value)
 
     def _blocks(self, begin: Val, end: Val, sums: list[Variable]) -> Iterator[tuple[Val, Val]]:
         """Yields once: the bounds of the loop over whole vectors, inside a loop over blocks if need be."""
@@ -184,13 +218,16 @@ class Body:
             yield begin, end
             return
         wide = [self.f.variable(self.f.literal(0, FLOAT64, self.lanes)) for _ in sums]
+        is_long = end - begin > length
         with self.f.loop(begin, end, length) as start:
             yield start, (start + length).at_most(end)
+            with self.f.when(is_long):
+                for total, block in zip(wide, sums):
+                    total.value += block.value.to(FLOAT64)
+                    block.value = 0
+        with self.f.when(is_long):
             for total, block in zip(wide, sums):
-                total.value += block.value.to(FLOAT64)
-                block.value = 0
-        for total, block in zip(wide, sums):
-            block.value = total.value.to(block.value.dtype)
+                block.value = total.value.to(block.value.dtype)
 
     def _pass(self, span: Span, along: list[int], running: Mapping[int, Variable]) -> None:
         values = dict(self.values)
@@ -222,7 +259,8 @@ class Body:
             total.value = self._combine(term, total.value, value)
 
     def _scratch(self, at: int, span: Span) -> Pointer:
-        before = sum(self.terms[other].dtype.itemsize for other in self.kept[: self.kept.index(at)])
+        sizes = [self.terms[other].dtype.itemsize for other in self.kept]
+        before = self.place_in_bunch * sum(sizes) + sum(sizes[: self.kept.index(at)])
         length = (self.arguments[self.columns] + ROW_SLACK) & -ROW_SLACK
         return (self.f.parameters[2] + length * before).pointer(self.terms[at].dtype) + span.column
 

@@ -46,29 +46,45 @@ def _layout(x: Val) -> tuple[DType, int, int]:
     return np.dtype(f"u{x.dtype.itemsize}"), int(info.nmant), int(info.maxexp) - 1
 
 
-def _reduce_exponent(x: Val, offset: int) -> tuple[Val, Val]:
-    """`r`, and `n + offset` in the low bits of an integer, where `x = n ln(2) + r`."""
+def _reduce_exponent(x: Val, offset: int) -> tuple[Val, Val, Val]:
+    """`r`, `n`, and `n + offset` in the low bits of an integer, where `x = n ln(2) + r`."""
     bits, fraction, _ = _layout(x)
     high, low = _LN2[x.dtype.itemsize]
     rounder = 1.5 * 2**fraction + offset  # Adding this leaves no bits for a fraction.
     shifted = x.times_plus(1 / math.log(2), rounder)
     n = shifted - rounder
-    return n.times_plus(-low, n.times_plus(-high, x)), shifted.viewed(bits)
+    return n.times_plus(-low, n.times_plus(-high, x)), n, shifted.viewed(bits)
 
 
 def exp(x: Val) -> Val:
     _, fraction, bias = _layout(x)
     x = x.at_least(-2 * bias * math.log(2)).at_most((bias + 2) * math.log(2))
-    r, exponent = _reduce_exponent(x, 2 * bias)
+    r, n, exponent = _reduce_exponent(x, 2 * bias)
+    fractional = polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]])
+    if x.function.target.has("avx512f") and x.lanes * x.dtype.itemsize >= 64:
+        return _times_power_of_two(fractional, n)
     # 2ⁿ in two factors, so that results overflow and become subnormal just where they should.
     half = exponent >> 1
     first, second = ((part << fraction).viewed(x.dtype) for part in (half, exponent - half))
-    return polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]]) * first * second
+    return fractional * first * second
+
+
+def _times_power_of_two(x: Val, n: Val) -> Val:
+    """By AVX-512's instruction, a register at a time."""
+    if x.lanes * x.dtype.itemsize > 64:
+        low, high = (
+            _times_power_of_two(x.shuffle(half), n.shuffle(half))
+            for half in (range(x.lanes // 2), range(x.lanes // 2, x.lanes))
+        )
+        return low.shuffle(range(x.lanes), high)
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype == FLOAT32 else 'pd'}.512"
+    all_lanes, current_rounding = f"i{x.lanes} -1", "i32 4"
+    return x.function.call(name, x, n, x, all_lanes, current_rounding, returns=x.dtype, lanes=x.lanes)
 
 
 def expm1(x: Val) -> Val:
     _, fraction, bias = _layout(x)
-    r, exponent = _reduce_exponent(x.at_least(-50).at_most((bias + 1.4) * math.log(2)), bias - 1)
+    r, _, exponent = _reduce_exponent(x.at_least(-50).at_most((bias + 1.4) * math.log(2)), bias - 1)
     half_scale = (exponent << fraction).viewed(x.dtype)  # 2ⁿ itself may overflow where the result doesn't.
     grown = (r * r).times_plus(polynomial(r, _EXP[x.dtype.itemsize]), r)
     return (x.intrinsic("fabs") < 2.0**-60).choose(x, half_scale.times_plus(grown, half_scale - 0.5) * 2)

@@ -21,9 +21,10 @@ class Stage(NamedTuple):
     code: Argument
     arguments: range
     passed: tuple[Passed, ...]
-    # Among its own arguments: a product's groups of panels, or a row kernel's rows per task.
+    # Slots among its own arguments: a product's groups of panels, or a row kernel's first row, rows and
+    # rows per task.
+    division: tuple[int, ...]
     is_product: bool
-    division_slot: int
 
 
 class PipelineKernel(NamedTuple):
@@ -46,9 +47,11 @@ class PipelineKernel(NamedTuple):
             for slot_passed, offset, row_bytes in stage.passed:
                 own[slot_passed] = scratch + arguments[offset] - top * arguments[row_bytes]
             if stage.is_product:
-                first, last = task * own[stage.division_slot], (task + 1) * own[stage.division_slot]
+                first, last = task * own[stage.division[0]], (task + 1) * own[stage.division[0]]
             else:
-                own[stage.division_slot], first, last = 1, top, bottom
+                first, last = f.literal(0), f.literal(1)
+                for place, value in zip(stage.division, (top, bottom, height)):
+                    own[place] = value
             with f.loop(first, last) as part:
                 failed = f.call(arguments[stage.code], own.address, part, scratch, returns=INT64)
                 with f.when(failed.differs(0)):

@@ -97,6 +97,9 @@ class _Task:
         tiles = self.last_tile - self.first_tile
         pace = (tiles + (self.width * self.dtype.itemsize - 1)) // tiles
         with self.f.loop(self.first_tile, self.last_tile) as tile:
+            top, height = self._extent(tile)
+            with self.f.loop(0, height) as row:
+                self.body.prefetch(top + row, self.first, self.last)
             upcoming = ahead + (tile - self.first_tile) * steps * pace
             self._tile(tile, panels, 0, self.arguments[self.kernel.depth], upcoming, pace)
             self._finish(tile)

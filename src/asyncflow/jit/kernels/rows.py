@@ -20,9 +20,11 @@ class RowKernel(NamedTuple):
     arguments: int
     terms: tuple[Term, ...]
     columns: Number
+    first_row: Argument
     rows: Argument
     rows_per_task: Argument
     pieces: Pieces | None
+    bunch: Number  # Of rows, which take each sweep in turn.
 
     def emit(self, module: Module) -> None:
         f = module.function(ENTRY, 3)
@@ -33,6 +35,10 @@ class RowKernel(NamedTuple):
             first = task % arguments[self.pieces.per_row] * self.pieces.columns
             last = (first + self.pieces.columns).at_most(arguments[self.columns])
             task //= arguments[self.pieces.per_row]
-        start = task * arguments[self.rows_per_task]
-        with f.loop(start, (start + arguments[self.rows_per_task]).at_most(arguments[self.rows])) as row:
-            body.row(row, first, last)
+        start = arguments[self.first_row] + task * arguments[self.rows_per_task]
+        stop = (start + arguments[self.rows_per_task]).at_most(arguments[self.rows])
+        if self.bunch == 1:
+            with f.loop(start, stop) as row:
+                body.row(row, first, last)
+        else:
+            body.rows(start, stop, arguments[self.bunch])

@@ -86,7 +86,7 @@ def _tile(f: Function, dtype: DType, height: int, panel: Val, abreast: int) -> N
             with f.loop(0, whole, unroll) as k:
                 for extra in range(unroll):
                     if unroll > 1 and extra % 2 == 0:
-                        upcoming.value.pointer().prefetch()
+                        upcoming.value.pointer().prefetch(level=2)
                         upcoming.value += pace * 2
                     step(left, right + k * width, k, extra)
             if unroll > 1:

@@ -309,8 +309,8 @@ class Pointer:
             self.dtype
         )
 
-    def prefetch(self) -> None:
-        self.function.call("llvm.prefetch.p0", self, "i32 0", "i32 2", "i32 1")
+    def prefetch(self, level: int) -> None:
+        self.function.call("llvm.prefetch.p0", self, "i32 0", f"i32 {4 - level}", "i32 1")
 
     # The rest are atomic, on an int64, and sequentially consistent unless they say otherwise.
 
