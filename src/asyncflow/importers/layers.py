@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer
+from asyncflow.importers.operands import astype, product
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
 
@@ -37,10 +37,6 @@ def lowest(dtype: DType) -> Any:
 def highest(dtype: DType) -> Any:
     """The scalar that never wins a minimum."""
     return np.array(np.inf if is_float(dtype) else dtype.kind == "b" or np.iinfo(dtype).max, dtype)
-
-
-def element_count(sizes: Sequence[Any]) -> Any:
-    return math.prod(sizes[1:], start=sizes[0]) if len(sizes) else 1
 
 
 def longest(lengths: Any) -> Any:
@@ -95,7 +91,7 @@ def log_sum_exp_from_peak(shifted: Any, axes: tuple[int, ...]) -> Any:
 def mean(x: Any, axes: Sequence[int], keepdims: bool = True) -> Any:
     """The mean of floats, in their own dtype."""
     total = ops.reduce_sum(widened(x), axes=tuple(axes), keepdims=keepdims)
-    count = element_count([astype(ops.dim(x, axis=axis), np.int64) for axis in axes])
+    count = product([astype(ops.dim(x, axis=axis), np.int64) for axis in axes])
     return astype(total / astype(count, total.dtype), x.dtype)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.importers.layers import widened
+from asyncflow.importers.operands import astype
 from asyncflow.ir import DType
 
 # float32 holds every integer up to this, so sums that stay below it are exact in any order.

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer
+from asyncflow.importers.operands import astype
 
 Rounding = Literal["floor", "ceil", "half_down", "half_up"]
 

@@ -12,7 +12,8 @@ from asyncflow import ops
 from asyncflow.errors import FormatError, TraceError, UnsupportedError
 from asyncflow.frontend import control
 from asyncflow.frontend.tracer import type_of
-from asyncflow.importers.onnx.values import integers, is_static, is_unranked, runnable, vector_of
+from asyncflow.importers.onnx.values import integers, runnable
+from asyncflow.importers.operands import is_constant, is_unranked, vector
 from asyncflow.ir import Type
 from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS
@@ -92,13 +93,13 @@ def at_any_rank(
 def with_axes(axes: Any, rank: int, convert: Callable[[tuple[int, ...]], Any]) -> Any:
     """`convert(axes)`, with the axes static, counted from the front, and in ascending order."""
     given = integers(axes, "the axes")
-    if is_static(*given):
+    if is_constant(*given):
         return convert(tuple(sorted(axes_of(dict.fromkeys(given), rank))))
     require(len(given) <= rank, f"{len(given)} axes are too many for rank {rank}")
     if math.comb(rank, len(given)) > MAX_CASES:
         raise UnsupportedError(f"{len(given)} of {rank} axes can't be chosen at run time; make them constant")
     options = list(itertools.combinations(range(rank), len(given)))
-    wanted = vector_of(given)
+    wanted = vector(given)
     wanted = ops.sort(np.where(wanted < 0, wanted + rank, wanted), axis=0)
     matches = ops.reduce_all(wanted == np.array(options), axes=(1,), keepdims=False)
     index = ops.argmax(ops.concatenate(matches, np.array([True]), axis=0), axis=0, keepdims=False)

@@ -14,7 +14,6 @@ import onnx
 from onnx import AttributeProto
 
 from asyncflow.errors import Error, FormatError, Location, UnsupportedError
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import located
 from asyncflow.importers import layers
@@ -30,6 +29,7 @@ from asyncflow.importers.onnx.functions import (
 from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
+from asyncflow.importers.operands import astype
 from asyncflow.importers.ordering import dependency_order
 from asyncflow.ir import TensorType
 from asyncflow.ir.dtypes import as_array

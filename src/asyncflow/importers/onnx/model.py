@@ -18,7 +18,8 @@ from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it regis
 from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
 from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
-from asyncflow.importers.onnx.values import Entries, is_unranked, runnable
+from asyncflow.importers.onnx.values import Entries, runnable
+from asyncflow.importers.operands import is_unranked
 from asyncflow.ir import (
     Dim,
     Graph,

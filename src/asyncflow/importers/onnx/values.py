@@ -9,14 +9,20 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.ir import STRING, Array, DType, Resource, Size, TensorType, Type, dims
+from asyncflow.importers.operands import (
+    astype,
+    integer,
+    is_constant,
+    is_unranked,
+    same,
+)
+from asyncflow.ir import STRING, Array, DType, Resource, TensorType, Type
 from asyncflow.ir.dtypes import frozen, is_float
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops import sequences
 from asyncflow.ops.registry import RECORDER
-from asyncflow.ops.rules import contents, require
+from asyncflow.ops.rules import require
 
 # Each element of a vector of sizes or axes that is known only at run time becomes an op.
 MAX_ELEMENTS = 4096
@@ -46,14 +52,6 @@ def runnable(value: Any) -> Any:
     return sequences.sequence(*value.items, item=loosened(reduce(join, types)), optional=False)
 
 
-def is_static(*values: Any) -> bool:
-    return not any(isinstance(value, Tracer) for value in values)
-
-
-def is_unranked(value: Any) -> bool:
-    return isinstance(value, Tracer) and isinstance(value.type, TensorType) and not value.value.ranked
-
-
 def static(value: Any, what: str) -> Any:
     """A value that has to be known when the model is loaded."""
     if isinstance(value, Tracer):
@@ -63,31 +61,16 @@ def static(value: Any, what: str) -> Any:
 
 def at_load(compute: Callable[..., Any], *inputs: Any) -> Any:
     """`compute(*inputs)`, done now if they are constants. Ordinary folding stops at results that grow."""
-    token = RECORDER.set(None if is_static(*inputs) else RECORDER.get())
+    token = RECORDER.set(None if is_constant(*inputs) else RECORDER.get())
     try:
         return compute(*inputs)
     finally:
         RECORDER.reset(token)
 
 
-def scalar(value: Any) -> Any:
-    """Exporters often write a scalar as a vector of one."""
-    return value if getattr(type_of(value), "shape", None) == () else ops.reshape(value)
-
-
-def integer(value: Any) -> Any:
-    """An int, or a traced int64 scalar."""
-    value = scalar(astype(value, np.int64))
-    return value if isinstance(value, Tracer) else int(value)
-
-
-def has_static_length(vector: Any) -> bool:
-    return not is_unranked(vector) and is_static(*np.shape(vector))
-
-
 def is_empty(vector: Any) -> bool:
     """Exporters often give an empty vector for an input that they leave out."""
-    return not is_unranked(vector) and any(is_size(size, 0) for size in np.shape(vector))
+    return not is_unranked(vector) and any(same(size, 0) for size in np.shape(vector))
 
 
 def integers(vector: Any, what: str) -> list[Any]:
@@ -103,33 +86,6 @@ def elements(vector: Any, what: str) -> list[Any]:
     if length > MAX_ELEMENTS:
         raise UnsupportedError(f"{what} has {length} elements; the limit is {MAX_ELEMENTS}")
     return [ops.take(vector, index, axis=0) for index in range(length)]
-
-
-def vector_of(numbers: Sequence[Any]) -> Any:
-    """The inverse of `integers`."""
-    if is_static(*numbers):
-        return np.array(numbers, np.int64)
-    return ops.concatenate(*(ops.expand_dims(astype(n, np.int64), axes=(0,)) for n in numbers), axis=0)
-
-
-def known_sizes(value: Any) -> list[Size | None]:
-    """What shape arithmetic knows of each element of an integer value."""
-    if not isinstance(value, Tracer):
-        return [int(item) for item in np.ravel(value)]
-    known = contents(value.value)
-    return [None] if known is None else list(known.flat)
-
-
-def is_nonnegative(value: Any) -> bool:
-    """Whether no element can be negative."""
-    if value.dtype.kind == "u" or not isinstance(value, Tracer):
-        return bool(value.dtype.kind == "u" or np.all(value >= 0))
-    return all(size is not None and dims.is_nonnegative(size) for size in known_sizes(value))
-
-
-def is_size(number: Any, size: int) -> bool:
-    """Whether a number that may be traced is known to be `size`."""
-    return not isinstance(number, Tracer) and bool(number == size)
 
 
 def along(vector: Any, axis: int, rank: int) -> Any:

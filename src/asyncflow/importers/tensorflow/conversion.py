@@ -11,6 +11,7 @@ from asyncflow import ops
 from asyncflow.errors import FormatError, TraceError, UnsupportedError
 from asyncflow.frontend.tracer import Tracer, as_operand
 from asyncflow.frontend.tracing import Tracing, current_tracing, located
+from asyncflow.importers.operands import is_unranked
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
 from asyncflow.importers.tensorflow.embedding_bags import with_embedding_bags
@@ -19,7 +20,7 @@ from asyncflow.importers.tensorflow.operands import UNKNOWN_RANK
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import in_order, needed, roots
-from asyncflow.ir import Location, Op, TensorType, Value
+from asyncflow.ir import Location, Op, Value
 from asyncflow.ops.registry import CHECKS, NO_EFFECTS, effects_of
 
 if TYPE_CHECKING:
@@ -155,7 +156,7 @@ class Conversion:
                 )
             except _NODE_ERRORS as error:
                 # Then the node may well be sound.
-                if any(map(_is_unranked, inputs)):
+                if any(map(is_unranked, inputs)):
                     raise Unsupported(f"{UNKNOWN_RANK} ({error.__cause__ or error})") from error
                 raise
 
@@ -214,7 +215,7 @@ class _Frame:
         finally:
             self.conversion.waits = outer
         self.spans[node.name] = slice(start, len(self.tracing.builder.ops))
-        if any(map(_is_unranked, outputs.flat)):
+        if any(map(is_unranked, outputs.flat)):
             self._restore_ranks(node, outputs)
 
     def result(self, edge: Edge) -> Tensor:
@@ -243,7 +244,7 @@ class _Frame:
         ranked = {
             id(item): ops.ensure_shape(item, *[-1] * len(shape))
             for item, shape in zip(outputs.flat, shapes)
-            if _is_unranked(item) and shape is not None
+            if is_unranked(item) and shape is not None
         }
         for items in (outputs.flat, *outputs.groups.values()):
             items[:] = [ranked.get(id(item), item) for item in items]
@@ -256,7 +257,3 @@ def _changes_or_checks(op: Op) -> bool:
 
 def _can_wait(value: Tensor) -> bool:
     return isinstance(value, Tracer) and value.value.sizes is None
-
-
-def _is_unranked(value: Tensor) -> bool:
-    return isinstance(value, Tracer) and isinstance(value.type, TensorType) and value.type.shape is None

@@ -9,17 +9,9 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.tracer import Tracer
+from asyncflow.importers.operands import length_is_known, same, symbolic_shape, zero
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    is_ranked,
-    length_is_known,
-    nonnegative,
-    same,
-    size_along,
-    symbolic_shape,
-    with_shape,
-    zero,
-)
+from asyncflow.importers.tensorflow.operands import is_ranked, nonnegative, size_along, with_shape
 from asyncflow.ir import DType
 from asyncflow.ops import slots
 from asyncflow.ops.sequences import sequence, sequence_length

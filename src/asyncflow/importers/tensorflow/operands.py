@@ -1,16 +1,25 @@
 """What converters ask of their inputs: ranks, sizes and constants."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import Tracer, as_operand, type_of
+from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import (
+    integer,
+    is_constant,
+    is_nonnegative,
+    length_is_known,
+    product,
+    same,
+    symbolic_shape,
+)
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
-from asyncflow.ir import INT64, STRING, Array, DType, Op, Shape, Value, dims
+from asyncflow.ir import Array, DType, Op
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.guards import ensure
 from asyncflow.ops.indexing import END
@@ -19,10 +28,6 @@ from asyncflow.ops.rules import axis_of
 INT32: DType = np.dtype(np.int32)
 FLOAT32: DType = np.dtype(np.float32)
 UNKNOWN_RANK = "an input's rank is unknown; export the model with a shape for each of its inputs"
-
-
-def symbolic_shape(x: Tensor) -> Shape | None:
-    return Value(type_of(x)).tensor.shape
 
 
 def is_ranked(x: Tensor) -> bool:
@@ -54,20 +59,9 @@ def with_shape(x: Tensor, sizes: Sequence[Any] | None) -> Tensor:
     return x if all(same(want, -1) for want in wanted) else ops.ensure_shape(x, *wanted)
 
 
-def same(a: Any, b: Any) -> bool:
-    """Whether two sizes are known to be equal."""
-    if isinstance(a, Tracer) and isinstance(b, Tracer):
-        return a.value is b.value
-    return not (isinstance(a, Tracer) or isinstance(b, Tracer)) and bool(a == b)
-
-
 def is_array(value: Tensor) -> bool:
     """Whether it is a value of the program, traced or not, and not a handle or a list."""
     return isinstance(value, Tracer | np.ndarray)
-
-
-def is_constant(*values: Tensor) -> bool:
-    return not any(isinstance(value, Tracer) for value in values)
 
 
 def constant(x: Tensor, what: str) -> Array:
@@ -90,13 +84,6 @@ def constant_axis(axis: Tensor, x: Tensor) -> int:
     return axis_of(given, x.ndim) if is_ranked(x) else given
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    x = as_operand(x)
-    if x.dtype != dtype:
-        return ops.cast(x, dtype=dtype)
-    return Tracer(x.tracing, x.value) if isinstance(x, Tracer) else x
-
-
 def like(number: Any, x: Tensor) -> Array:
     """A number in the dtype of `x`. NumPy would widen a narrow float that meets a Python number."""
     return np.array(number, x.dtype)
@@ -104,26 +91,6 @@ def like(number: Any, x: Tensor) -> Array:
 
 def conjugate(x: Tensor) -> Tensor:
     return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
-def zero(dtype: DType) -> Array:
-    return np.array(b"", object) if dtype == STRING else np.zeros((), dtype)
-
-
-def scalar(x: Tensor) -> Tensor:
-    """The one element of `x`."""
-    return x if symbolic_shape(x) == () else ops.reshape(x)
-
-
-def integer(x: Tensor) -> Any:
-    """The one element of `x`, as an int if it is known, and otherwise as an int64 scalar."""
-    x = cast(scalar(x), INT64)
-    return x if isinstance(x, Tracer) else int(x)
-
-
-def length_is_known(vector: Tensor) -> bool:
-    shape = symbolic_shape(vector)
-    return shape is not None and all(isinstance(size, int) for size in shape)
 
 
 def integers(vector: Tensor, count: int | None = None) -> list[Any]:
@@ -140,21 +107,8 @@ def integers(vector: Tensor, count: int | None = None) -> list[Any]:
     ]
 
 
-def vector(items: Iterable[Any], dtype: DType = INT64) -> Tensor:
-    """The inverse of `integers`."""
-    parts = [ops.reshape(cast(item, dtype), 1) for item in items]
-    return ops.concatenate(*parts, axis=0) if parts else np.zeros(0, dtype)
-
-
 def size_along(x: Tensor, axis: int) -> Any:
     return x.shape[axis] if is_ranked(x) else ops.dim(x, axis=axis)
-
-
-def product(sizes: Iterable[Any]) -> Any:
-    total: Any = 1
-    for size in sizes:
-        total = size if same(total, 1) else total * size
-    return total
 
 
 def sliced(x: Tensor, axis: int, start: Any = 0, stop: Any = END) -> Tensor:
@@ -174,15 +128,6 @@ def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
     if is_constant(condition) and np.all(condition):
         return x
     return ensure(x, condition, message=message)
-
-
-def is_nonnegative(x: Any) -> bool:
-    """Whether every element is known to be at least zero."""
-    if is_constant(x):
-        return bool(np.all(np.asarray(x) >= 0))
-    sizes = x.value.sizes
-    known = sizes is not None and all(size is not None and dims.is_nonnegative(size) for size in sizes.flat)
-    return known or x.dtype.kind == "u"
 
 
 def nonnegative(indices: Tensor, what: str = "an index") -> Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import current_tracing
+from asyncflow.importers.operands import zero
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import zero
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
 from asyncflow.ir.dtypes import frozen

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.onnx.values import is_nonnegative, is_static, scalar
+from asyncflow.importers.operands import astype, is_constant, is_nonnegative, scalar
 from asyncflow.ir.dtypes import is_float
 
 _UNARY = {
@@ -65,7 +64,7 @@ def modulo(a: Any, b: Any, *, fmod: int = 0) -> Any:
 
 @converts("Pow", widens=True)
 def power(base: Any, exponent: Any) -> Any:
-    if is_static(exponent) and exponent.shape == () and exponent in (2, 3):
+    if is_constant(exponent) and exponent.shape == () and exponent in (2, 3):
         return base * base if exponent == 2 else base * base * base
     if is_float(base.dtype):
         return np.power(base, astype(exponent, base.dtype))

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
+from asyncflow.importers.operands import astype
 from asyncflow.ir import BOOL, STRING, DType
 from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float
 from asyncflow.ops.number_text import format_number, parse_number

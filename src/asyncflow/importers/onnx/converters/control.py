@@ -9,7 +9,6 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import FormatError
 from asyncflow.frontend import control
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import Tracing, current_tracing
 from asyncflow.importers import layers
@@ -17,7 +16,8 @@ from asyncflow.importers.onnx.cases import MISFITS, choose
 from asyncflow.importers.onnx.converters.sequences import held, is_optional, optional
 from asyncflow.importers.onnx.graphs import Subgraph
 from asyncflow.importers.onnx.registry import converts
-from asyncflow.importers.onnx.values import Items, integer, is_static, moved, part, runnable, scalar
+from asyncflow.importers.onnx.values import Items, moved, part, runnable
+from asyncflow.importers.operands import astype, integer, is_constant, scalar
 from asyncflow.ir import SequenceType
 from asyncflow.ops import sequences
 from asyncflow.ops.rules import require
@@ -27,7 +27,7 @@ Ints = tuple[int, ...]
 
 @converts("If")
 def branch(condition: Any, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
-    if is_static(condition):
+    if is_constant(condition):
         return then_branch() if scalar(condition) else else_branch()
     return list(choose(astype(scalar(condition), np.int64), [else_branch, then_branch]))
 

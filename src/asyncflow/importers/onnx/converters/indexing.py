@@ -6,21 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
-from asyncflow.importers.onnx.values import (
-    along,
-    filled,
-    integer,
-    is_nonnegative,
-    is_size,
-    is_static,
-    part,
-    positions,
-    static,
-)
+from asyncflow.importers.onnx.values import along, filled, part, positions, static
+from asyncflow.importers.operands import astype, integer, is_constant, is_nonnegative, product, same
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import MAX_RANK
@@ -39,7 +29,7 @@ def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
     require(x.ndim == indices.ndim, f"the indices have rank {indices.ndim}, and the data {x.ndim}")
     # Along the other axes, the indices may cover only the start of `x`.
     for other in range(x.ndim):
-        if other != axis_of(axis, x.ndim) and not is_size(x.shape[other] == indices.shape[other], 1):
+        if other != axis_of(axis, x.ndim) and not same(x.shape[other] == indices.shape[other], 1):
             x = part(x, 0, indices.shape[other], other)
     return ops.ensure_shape(ops.take_along_axis(x, indices, axis=axis), *indices.shape)
 
@@ -132,7 +122,7 @@ def top_k(x: Any, given: Any = None, *, axis: int = -1, k: int = 0, largest: int
         (count >= 0) & (count <= ops.dim(x, axis=axis)),
         "k must be from 0 to the size of the axis",
     )
-    if is_static(fits):
+    if is_constant(fits):
         require(fits, message)
     elif not is_nonnegative(astype(count, INT64)):
         # A count that is too large fails below, but a negative one would slice from the end.
@@ -152,7 +142,7 @@ def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
     if axis is None:
         x, axis = ops.reshape(x, -1), 0
     others = [at for at in range(x.ndim) if at != axis_of(axis, x.ndim)]
-    count, width = x.shape[axis], layers.element_count([x.shape[at] for at in others])
+    count, width = x.shape[axis], product([x.shape[at] for at in others])
     rows = ops.reshape(ops.transpose(layers.widened(x), axes=(axis % x.ndim, *others)), count, width)
 
     # Stable sorts, from the last column to the first, put the rows in dictionary order.
@@ -160,7 +150,7 @@ def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
         keys = ops.take(ops.take(rows, column, axis=1), order, axis=0)
         return column > 0, (column - 1, ops.take(order, ops.argsort(keys, axis=0), axis=0)), ()
 
-    if is_size(width, 1):
+    if same(width, 1):
         order = ops.argsort(ops.reshape(rows, count), axis=0)
     else:
         _, order = control.loop(width > 0, sort_by, (width - 1, ops.iota(count)), 1)[0]

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import moved, part
+from asyncflow.importers.operands import astype, product
 from asyncflow.ops.rules import axis_of
 
 
@@ -73,7 +73,7 @@ def group_norm(
 
 
 def channels_last_group_norm(x: Any, scale: Any, bias: Any, groups: int, epsilon: float) -> Any:
-    grouped = ops.reshape(x, x.shape[0], layers.element_count(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    grouped = ops.reshape(x, x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups)
     return ops.reshape(layers.layer_norm(grouped, (1, 3), epsilon), *x.shape) * scale + bias
 
 

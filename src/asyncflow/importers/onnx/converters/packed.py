@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import part
+from asyncflow.importers.operands import astype
 from asyncflow.ir.dtypes import DTYPES
 from asyncflow.ops.rules import require
 

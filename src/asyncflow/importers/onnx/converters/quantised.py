@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, quantisation
 from asyncflow.importers.onnx.converters.casting import converted
 from asyncflow.importers.onnx.converters.products import matmul
 from asyncflow.importers.onnx.converters.windows import channels_last_conv
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import along, is_size, moved, scalar
+from asyncflow.importers.onnx.values import along, moved
+from asyncflow.importers.operands import astype, same, scalar
 from asyncflow.ir.dtypes import is_float
 
 
@@ -25,7 +25,7 @@ def spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
         return ops.take(parameter, ops.iota(x.shape[axis]) // block_size, axis=axis)
     if parameter.ndim > 1:
         return parameter
-    return scalar(parameter) if is_size(parameter.shape[0], 1) else along(parameter, axis, x.ndim)
+    return scalar(parameter) if same(parameter.shape[0], 1) else along(parameter, axis, x.ndim)
 
 
 @converts("QuantizeLinear")

@@ -6,11 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import random
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.registry import Node, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import filled, is_static, scalar
+from asyncflow.importers.onnx.values import filled
+from asyncflow.importers.operands import astype, is_constant, scalar
 from asyncflow.ir import BOOL, INT64, Resource, TensorType
 from asyncflow.ir.dtypes import frozen
 
@@ -79,7 +79,7 @@ def dropout(
 ) -> Any:
     # The mask was of the data's own dtype until opset 10.
     mask_dtype = BOOL if node.opset >= 10 else x.dtype
-    if is_static(training) and not np.any(training):
+    if is_constant(training) and not np.any(training):
         return (x, filled(1, mask_dtype, x.shape)) if node.wants(1) else x
     rate = np.where(scalar(training), astype(scalar(ratio if rate is None else rate), x.dtype), 0)
     kept = random.uniform(_next_seed(node, seed), x.shape, dtype=x.dtype) >= rate

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.converters.arithmetic import divide
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import converts
-from asyncflow.importers.onnx.values import filled, integers, is_size, is_static, part
+from asyncflow.importers.onnx.values import filled, integers, part
+from asyncflow.importers.operands import astype, is_constant, product, same
 from asyncflow.ir import BOOL
 from asyncflow.ir.dtypes import is_float
 
@@ -25,7 +25,7 @@ def _sum(x: Any, axes: Axes, keepdims: bool) -> Any:
 
 
 def _count(x: Any, axes: Axes) -> Any:
-    return layers.element_count([ops.dim(x, axis=axis) for axis in axes])
+    return product([ops.dim(x, axis=axis) for axis in axes])
 
 
 def _mean(x: Any, axes: Axes, keepdims: bool) -> Any:
@@ -45,7 +45,7 @@ def _extreme(op: ops.OpDef, logical: ops.OpDef, neutral: Callable[[Any], Any]) -
         for axis in axes:
             # A width that is zero unless the axis is empty.
             width = np.maximum(1 - ops.dim(x, axis=axis), 0)
-            if not is_size(width, 0):
+            if not same(width, 0):
                 afters = [width if at == axis % x.ndim else 0 for at in range(x.ndim)]
                 x = padded(x, [0] * x.ndim, afters, neutral(x.dtype))
         return op(x, axes=axes, keepdims=keepdims)
@@ -92,7 +92,7 @@ def _reducing(reduction: Reduction) -> Callable[..., Any]:
         named = integers(axes, "the axes")
         if not named:
             return reduction(x, () if noop_with_empty_axes else tuple(range(x.ndim)), bool(keepdims))
-        if is_static(*named) and len(named) == 1:
+        if is_constant(*named) and len(named) == 1:
             return reduction(x, tuple(named), bool(keepdims))
         return with_axes(axes, x.ndim, lambda axes: reduction(x, axes, bool(keepdims)))
 

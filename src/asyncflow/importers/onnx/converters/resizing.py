@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, resampling
 from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.onnx.values import along, elements, integer, integers, is_empty, is_size, is_static
+from asyncflow.importers.onnx.values import along, elements, integers, is_empty
+from asyncflow.importers.operands import astype, integer, is_constant, same
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.rules import axes_of, require
 
@@ -69,7 +69,7 @@ def _is_given(vector: Any) -> bool:
 
 
 def _scaled(size: Any, scale: Any) -> Any:
-    if is_static(scale):
+    if is_constant(scale):
         require(scale > 0, f"a scale must be positive, not {scale}")
         numerator, denominator = float(scale).as_integer_ratio()
         if denominator <= _MAX_DENOMINATOR:
@@ -84,7 +84,7 @@ def _targets(old: list[Any], scales: Any, sizes: Any, policy: str) -> tuple[list
         factors = elements(ops.ensure_shape(_real(scales), len(old)), "the scales")
         return [_scaled(size, factor) for size, factor in zip(old, factors)], factors
     new = integers(ops.ensure_shape(sizes, len(old)), "the sizes")
-    factors = [_real(1) if is_size(a == b, 1) else _real(b) / _real(a) for a, b in zip(old, new)]
+    factors = [_real(1) if same(a == b, 1) else _real(b) / _real(a) for a, b in zip(old, new)]
     pick = chosen(_ASPECT_POLICIES, policy, "keep_aspect_ratio_policy")
     if pick is None:
         return new, factors
@@ -130,7 +130,7 @@ def resize(
             else astype(x, np.float32 if dtype.itemsize < 4 else np.float64)
         )
     for axis, before, after, scale, start, end in zip(axes, old, new, factors, region, region[len(axes) :]):
-        if is_size(scale, 1) and is_size(start, 0) and is_size(end, 1):
+        if same(scale, 1) and same(start, 0) and same(end, 1):
             continue
         change = Axis(_real(before), _real(after), _real(before) * scale, scale, start, end)
         coordinates = locate(_real(ops.iota(after)), change)
@@ -161,7 +161,7 @@ def upsample(x: Any, given: Any = None, *, scales: Any = None, mode: str = "near
         )
     old = list(x.shape)
     for axis, (after, scale) in enumerate(zip(*_targets(old, factors, None, "stretch"))):
-        if not is_size(scale, 1):
+        if not same(scale, 1):
             # These versions round up when they shrink.
             coordinates = _real(ops.iota(after)) / scale
             x = resampling.nearest(x, axis, np.where(scale < 1, np.ceil(coordinates), coordinates), "floor")

@@ -9,12 +9,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, resampling
 from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
-from asyncflow.importers.onnx.values import along, elements, integers, moved, part, scalar
+from asyncflow.importers.onnx.values import along, elements, integers, moved, part
+from asyncflow.importers.operands import astype, product, scalar
 from asyncflow.ir import INT64
 from asyncflow.ops import boxes as suppression
 
@@ -131,7 +131,7 @@ def deformable_conv(
     if mask is not None:
         patches = patches * ops.reshape(mask, *patches.shape[:-1], 1)
     depth, outputs = channels // group * math.prod(window), weights.shape[0]
-    columns = ops.reshape(moved(patches, -1, 2), batch, group, depth, layers.element_count(counts))
+    columns = ops.reshape(moved(patches, -1, 2), batch, group, depth, product(counts))
     result = ops.matmul(ops.reshape(weights, group, outputs // group, depth), columns)
     result = ops.reshape(result, batch, outputs, *counts)
     return result if bias is None else result + along(bias, 1, x.ndim)

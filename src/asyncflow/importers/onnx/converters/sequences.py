@@ -6,19 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.importers.onnx.registry import converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import (
-    Items,
-    has_static_length,
-    integer,
-    integers,
-    is_static,
-    part,
-    runnable,
-)
+from asyncflow.importers.onnx.values import Items, integers, part, runnable
+from asyncflow.importers.operands import astype, integer, is_constant, length_is_known
 from asyncflow.ir import SequenceType, Type, tensor
 from asyncflow.ir.types import loosened
 from asyncflow.ops import sequences
@@ -46,7 +38,7 @@ def length(items: Any) -> Any:
 def _is_at_hand(items: Any, position: Any, spare: int = 0) -> bool:
     return (
         isinstance(items, Items)
-        and is_static(position)
+        and is_constant(position)
         and -length(items) <= position < length(items) + spare
     )
 
@@ -86,7 +78,7 @@ def split(x: Any, lengths: Any = None, *, axis: int = 0, keepdims: int = 1) -> A
     total = integer(ops.dim(x, axis=axis))
     if lengths is not None and lengths.ndim:
         ends = ops.cumsum(astype(lengths, np.int64), axis=0)
-        if has_static_length(lengths):
+        if length_is_known(lengths):
             ends = integers(lengths, "the split")
             for at in range(1, len(ends)):
                 ends[at] = ends[at - 1] + ends[at]
@@ -103,7 +95,7 @@ def split(x: Any, lengths: Any = None, *, axis: int = 0, keepdims: int = 1) -> A
         return part(x, ops.take(starts, at, axis=0), ops.take(ends, at, axis=0), axis)
 
     count = starts.shape[0]
-    if is_static(count) and count <= MAX_STATIC_PARTS:
+    if is_constant(count) and count <= MAX_STATIC_PARTS:
         return Items(tuple(map(piece, range(count))), x.dtype)
 
     def add(at: Any, items: Any) -> tuple[Any, Any, Any]:

@@ -5,26 +5,23 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import (
-    filled,
-    has_static_length,
-    integers,
-    is_empty,
+from asyncflow.importers.onnx.values import integers, is_empty, moved, part, positions
+from asyncflow.importers.operands import (
+    astype,
+    is_constant,
     is_nonnegative,
-    is_size,
-    is_static,
     is_unranked,
-    moved,
-    part,
-    positions,
+    length_is_known,
+    product,
+    same,
     scalar,
-    vector_of,
+    vector,
+    zero,
 )
 from asyncflow.ir import INT64, STRING, Value
 from asyncflow.ir.dtypes import as_array, is_float
@@ -52,7 +49,7 @@ def identity(x: Any) -> Any:
 @converts("ConstantOfShape")
 def constant_of_shape(sizes: Any, *, value: Any = None) -> Any:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    if has_static_length(sizes):
+    if length_is_known(sizes):
         return ops.broadcast_to(fill, *integers(sizes, "the shape"))
     count = ops.reduce_prod(sizes, axes=None, keepdims=False)
     return ops.reshape_to(ops.broadcast_to(fill, count), sizes)
@@ -67,8 +64,8 @@ def arange(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
     else:
         count = -((astype(start, INT64) - astype(limit, INT64)) // astype(delta, INT64))
     steps = astype(ops.iota(astype(count, INT64)), start.dtype)
-    steps = steps if is_size(delta, 1) else steps * delta
-    return astype(steps if is_size(start, 0) else steps + start, dtype)
+    steps = steps if same(delta, 1) else steps * delta
+    return astype(steps if same(start, 0) else steps + start, dtype)
 
 
 @converts("EyeLike")
@@ -78,7 +75,7 @@ def eye_like(x: Any, *, dtype: int | None = None, k: int = 0) -> Any:
 
 @converts("Shape")
 def shape(x: Any, *, start: int = 0, end: int = END) -> Any:
-    return part(ops.shape(x), start, end) if is_unranked(x) else vector_of(x.shape[start:end])
+    return part(ops.shape(x), start, end) if is_unranked(x) else vector(x.shape[start:end])
 
 
 @converts("Size")
@@ -88,13 +85,13 @@ def size(x: Any) -> Any:
 
 @converts("Reshape")
 def reshape(x: Any, sizes: Any, *, allowzero: int = 0) -> Any:
-    if not has_static_length(sizes):
+    if not length_is_known(sizes):
         count = ops.dim(sizes, axis=0)
         own = ops.pad(ops.shape(x), 0, 0, count, mode="constant")
         return ops.reshape_to(x, sizes if allowzero else np.where(sizes == 0, part(own, 0, count), sizes))
     wanted = integers(sizes, "the shape")
     for axis, size in enumerate([] if allowzero else wanted):
-        if is_size(size, 0):
+        if same(size, 0):
             wanted[axis] = ops.dim(x, axis=axis)
         # A size that is computed from shapes is meant as it is, even when an empty array makes it zero.
         elif isinstance(size, Tracer) and not is_nonnegative(size) and axis < x.ndim:
@@ -102,24 +99,24 @@ def reshape(x: Any, sizes: Any, *, allowzero: int = 0) -> Any:
     result = ops.reshape(x, *wanted)
     # With its size spelt out, -1 also works on an empty batch.
     found = Value(type_of(result)).shape
-    spelt = [own if is_size(size, -1) and isinstance(own, int) else size for size, own in zip(wanted, found)]
+    spelt = [own if same(size, -1) and isinstance(own, int) else size for size, own in zip(wanted, found)]
     return result if all(a is b for a, b in zip(spelt, wanted)) else ops.reshape(x, *spelt)
 
 
 @converts("Flatten")
 def flatten(x: Any, *, axis: int = 1) -> Any:
     require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of range for rank {x.ndim}")
-    return ops.reshape(x, layers.element_count(x.shape[:axis]), layers.element_count(x.shape[axis:]))
+    return ops.reshape(x, product(x.shape[:axis]), product(x.shape[axis:]))
 
 
 @converts("Squeeze")
 def squeeze(x: Any, given: Any = None, *, axes: Any = None) -> Any:
     axes = axes if given is None else given
-    if axes is not None and is_static(axes) and np.size(axes):
+    if axes is not None and is_constant(axes) and np.size(axes):
         return ops.squeeze(x, axes=tuple(dict.fromkeys(integers(axes, "the axes"))))
     if axes is not None and not is_empty(axes):
         return with_axes(axes, x.ndim, lambda axes: ops.squeeze(x, axes=axes))
-    if not is_unranked(x) and is_static(*x.shape):
+    if not is_unranked(x) and is_constant(*x.shape):
         return ops.reshape(x, *(size for size in x.shape if size != 1))
     sizes = ops.shape(x)
     return ops.reshape_to(x, ops.take(sizes, ops.reshape(ops.argwhere(sizes != 1), -1), axis=0))
@@ -128,7 +125,7 @@ def squeeze(x: Any, given: Any = None, *, axes: Any = None) -> Any:
 @converts("Unsqueeze")
 def unsqueeze(x: Any, given: Any = None, *, axes: Any = None) -> Any:
     new = integers(axes if given is None else given, "the axes")
-    if is_static(*new):
+    if is_constant(*new):
         return ops.expand_dims(x, axes=tuple(new))
     return with_axes(given, x.ndim + len(new), lambda axes: ops.expand_dims(x, axes=axes))
 
@@ -140,7 +137,7 @@ def transpose(x: Any, *, perm: tuple[int, ...] | None = None) -> Any:
 
 @converts("Expand")
 def expand(x: Any, sizes: Any) -> Any:
-    if not has_static_length(sizes):
+    if not length_is_known(sizes):
         return ops.where(constant_of_shape(sizes, value=np.array(True)), x, x)
     wanted = integers(sizes, "the shape")
     rank = max(x.ndim, len(wanted))
@@ -149,9 +146,9 @@ def expand(x: Any, sizes: Any) -> Any:
 
 
 def _broadcast(own: Any, wanted: Any) -> Any:
-    if is_static(wanted):
+    if is_constant(wanted):
         return own if wanted == 1 else wanted
-    if is_static(own):
+    if is_constant(own):
         return wanted if own == 1 else own
     return np.where(wanted == 1, own, wanted)
 
@@ -160,7 +157,7 @@ def _broadcast(own: Any, wanted: Any) -> Any:
 def tile(x: Any, repeats: Any) -> Any:
     counts = integers(ops.ensure_shape(repeats, x.ndim), "the repeats")
     for axis, count in enumerate(counts):
-        if not is_size(count, 1):
+        if not same(count, 1):
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
             copies = ops.broadcast_to(ops.expand_dims(x, axes=(axis,)), *before, count, size, *after)
             x = ops.reshape(copies, *before, count * size, *after)
@@ -185,4 +182,4 @@ def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 def triangle(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
     offset = positions(x, -1) - positions(x, -2)
     kept = offset >= scalar(k) if upper else offset <= scalar(k)
-    return ops.where(kept, x, filled(b"" if x.dtype == STRING else 0, x.dtype, ()))
+    return ops.where(kept, x, zero(x.dtype))

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import Node, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import along, integer, is_size, moved, part, scalar
+from asyncflow.importers.onnx.values import along, moved, part
+from asyncflow.importers.operands import astype, integer, same, scalar
 from asyncflow.ops import signals
 from asyncflow.ops.complexes import from_parts
 
@@ -18,7 +18,7 @@ from asyncflow.ops.complexes import from_parts
 def _numbers(x: Any) -> Any:
     """Reals if the last axis is known to have size 1, and complex numbers otherwise."""
     real = ops.take(x, 0, axis=-1)
-    if is_size(x.shape[-1], 1):
+    if same(x.shape[-1], 1):
         return real
     return from_parts(real, ops.reduce_sum(part(x, 1, 2), axes=(-1,), keepdims=False))
 

@@ -5,22 +5,20 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
-from asyncflow.importers.onnx.values import (
+from asyncflow.importers.onnx.values import integers, is_empty, part
+from asyncflow.importers.operands import (
+    astype,
     integer,
-    integers,
-    is_empty,
+    is_constant,
     is_nonnegative,
-    is_size,
-    is_static,
     is_unranked,
-    part,
+    same,
     scalar,
-    vector_of,
+    vector,
+    zero,
 )
-from asyncflow.ir import STRING
 from asyncflow.ops.indexing import END
 from asyncflow.ops.rules import axis_of, require
 
@@ -30,8 +28,8 @@ _PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap", "sy
 def _for_every_axis(values: list[Any], axes: list[Any], rank: int, default: int) -> list[Any]:
     """One value per axis of an array, from those for the `axes`, which may be traced."""
     require(len(values) == len(axes), f"{len(values)} values don't fit {len(axes)} axes")
-    if not is_static(*axes):
-        spread = ops.scatter(np.full(rank, default), vector_of(values), vector_of(axes), combine="set")
+    if not is_constant(*axes):
+        spread = ops.scatter(np.full(rank, default), vector(values), vector(axes), combine="set")
         return integers(spread, "the axes")
     given = {axis_of(axis, rank): value for axis, value in zip(axes, values)}
     return [given.get(axis, default) for axis in range(rank)]
@@ -50,18 +48,16 @@ def slice_axes(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = No
     require(
         len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length"
     )
-    if not is_static(*axes):
+    if not is_constant(*axes):
         starts, ends = _for_every_axis(starts, axes, x.ndim, 0), _for_every_axis(ends, axes, x.ndim, END)
         steps, axes = _for_every_axis(steps, axes, x.ndim, 1), list(range(x.ndim))
     for start, end, axis, step in zip(starts, ends, axes, steps):
-        if not is_static(step):
+        if not is_constant(step):
             x = ops.take(x, _stepped(ops.dim(x, axis=axis), start, end, step), axis=axis)
-        elif step < 0 and not (
-            is_size(start, -1) or is_nonnegative(np.asarray(start) if is_static(start) else start)
-        ):
+        elif step < 0 and not (same(start, -1) or is_nonnegative(start)):
             # Going backwards from before the first element starts at it, where Python gives nothing.
             x = ops.slice_axis(x, np.maximum(start, -ops.dim(x, axis=axis)), end, axis=axis, step=step)
-        elif not (is_size(start, 0) and is_size(end, END) and step == 1):
+        elif not (same(start, 0) and same(end, END) and step == 1):
             x = ops.slice_axis(x, start, end, axis=axis, step=step)
     return x
 
@@ -79,7 +75,7 @@ def _stepped(size: Any, start: Any, end: Any, step: Any) -> Any:
 @converts("Concat")
 def concatenate(*parts: Any, axis: int) -> Any:
     # Exporters join a cache that is still an empty vector onto arrays of any rank.
-    kept = [x for x in parts if is_unranked(x) or x.ndim != 1 or not is_size(x.shape[0], 0)] or parts[:1]
+    kept = [x for x in parts if is_unranked(x) or x.ndim != 1 or not same(x.shape[0], 0)] or parts[:1]
     return kept[0] if len(kept) == 1 else ops.concatenate(*kept, axis=axis)
 
 
@@ -92,10 +88,10 @@ def split(
     if lengths is None or is_empty(lengths):
         length = (total + count - 1) // count
         return [part(x, at * length, (at + 1) * length, axis) for at in range(bounded(count, "num_outputs"))]
-    lengths = integers(lengths if is_static(lengths) else ops.ensure_shape(lengths, count), "the split")
-    if is_static(total, *lengths):
+    lengths = integers(lengths if is_constant(lengths) else ops.ensure_shape(lengths, count), "the split")
+    if is_constant(total, *lengths):
         require(sum(lengths) == total, f"the parts {lengths} don't add up to the size {total}")
-    elif not is_size(total == sum(lengths), 1):
+    elif not same(total == sum(lengths), 1):
         x = ops.after(x, ops.check(total == sum(lengths), message="the parts don't add up to the size"))
     parts, start = [], 0
     for length in lengths:
@@ -112,11 +108,11 @@ def pad_by_attributes(x: Any, *, pads: Any, mode: str = "constant", value: float
 @converts("Pad", since=11)
 def pad(x: Any, pads: Any, fill: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
     axes = list(range(x.ndim)) if axes is None else integers(axes, "the axes")
-    widths = integers(pads if is_static(pads) else ops.ensure_shape(pads, 2 * len(axes)), "the pads")
+    widths = integers(pads if is_constant(pads) else ops.ensure_shape(pads, 2 * len(axes)), "the pads")
     befores = _for_every_axis(widths[: len(axes)], axes, x.ndim, 0)
     afters = _for_every_axis(widths[len(axes) :], axes, x.ndim, 0)
     if fill is None or is_empty(fill):
-        fill = b"" if x.dtype == STRING else 0
+        fill = zero(x.dtype)
     return padded(x, befores, afters, scalar(astype(fill, x.dtype)), chosen(_PAD_MODES, mode, "mode"))
 
 
@@ -125,12 +121,12 @@ def padded(x: Any, befores: list[Any], afters: list[Any], fill: Any, mode: str =
     widths = [integer(np.maximum(width, 0)) for pair in zip(befores, afters) for width in pair]
 
     def grown(x: Any) -> Any:
-        return x if all(is_size(width, 0) for width in widths) else ops.pad(x, fill, *widths, mode=mode)
+        return x if all(same(width, 0) for width in widths) else ops.pad(x, fill, *widths, mode=mode)
 
     # A crop may reach into the other side's constant padding; but only what is left gets mirrored.
     x = grown(x) if mode == "constant" else x
     for axis, (before, after) in enumerate(zip(befores, afters)):
         start, cut = integer(np.maximum(-before, 0)), integer(np.maximum(-after, 0))
-        if not (is_size(start, 0) and is_size(cut, 0)):
+        if not (same(start, 0) and same(cut, 0)):
             x = part(x, start, np.maximum(x.shape[axis] - cut, 0), axis)
     return x if mode == "constant" else grown(x)

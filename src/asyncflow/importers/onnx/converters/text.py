@@ -6,11 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.converters.ml.scores import strings_or_ints
 from asyncflow.importers.onnx.registry import MICROSOFT, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, looked_up, part
+from asyncflow.importers.operands import astype
 from asyncflow.ir import INT64, STRING, Array
 from asyncflow.ir.dtypes import as_array
 from asyncflow.ops import text

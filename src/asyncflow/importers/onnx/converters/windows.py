@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, integers, moved, positions, static
+from asyncflow.importers.operands import astype, product
 from asyncflow.ops.rules import require
 
 Ints = tuple[int, ...]
@@ -48,8 +48,8 @@ def geometry(
     require(fits, f"the kernel shape, strides, dilations and pads don't fit {rank} spatial axes")
     extra_first = chosen(_AUTO_PADS, auto_pad, "auto_pad")
     if extra_first is not None:
-        same = layers.same_padding(spatial, kernel_shape, strides, dilations, extra_first)
-        return Geometry(kernel_shape, strides, dilations, same, same)
+        pairs = layers.same_padding(spatial, kernel_shape, strides, dilations, extra_first)
+        return Geometry(kernel_shape, strides, dilations, pairs, pairs)
     padding = reach = list(zip(pads[:rank], pads[rank:]))
     if ceil_mode:
         # Rounding up may add a window, but never one that starts in the padding.
@@ -187,7 +187,7 @@ def max_unpool(x: Any, places: Any, output_shape: Any = None, **attributes: Any)
     sizes = [*x.shape[:2], *((size - 1) * stride + taps - sum(pads) for size, taps, stride, pads in spans)]
     if output_shape is not None:
         sizes = integers(ops.ensure_shape(output_shape, x.ndim), "the output shape")
-    zeros = filled(0, x.dtype, [layers.element_count(sizes)])
+    zeros = filled(0, x.dtype, [product(sizes)])
     return ops.reshape(ops.scatter(zeros, x, places, combine="set"), *sizes)
 
 
@@ -210,7 +210,7 @@ def columns_to_image(
         counts.append((size - (taps - 1) * gap - 1) // stride + 1)
         starts = along(ops.iota(counts[-1]) * stride, rank + axis, 2 * rank)
         picks.append(along(ops.iota(taps) * gap, axis, 2 * rank) + starts)
-    batch, channels = columns.shape[0], columns.shape[1] // layers.element_count(block)
+    batch, channels = columns.shape[0], columns.shape[1] // product(block)
     patches = ops.reshape(columns, batch, channels, *block, *counts)
     patches = ops.transpose(patches, axes=(*range(2, 2 + 2 * rank), 0, 1))
     total = ops.scatter(filled(0, columns.dtype, [*whole, batch, channels]), patches, *picks, combine="add")

@@ -4,8 +4,9 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, product
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import cast, like, product, rank_of, with_rank, with_shape
+from asyncflow.importers.tensorflow.operands import like, rank_of, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772

@@ -10,17 +10,9 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.layers import widened
+from asyncflow.importers.operands import cast, is_nonnegative, symbolic_shape
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import (
-    cast,
-    checked,
-    is_nonnegative,
-    is_ranked,
-    like,
-    rank_of,
-    symbolic_shape,
-    with_shape,
-)
+from asyncflow.importers.tensorflow.operands import checked, is_ranked, like, rank_of, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import zero
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     checked,
@@ -14,7 +15,6 @@ from asyncflow.importers.tensorflow.operands import (
     rank_of,
     sliced,
     with_rank,
-    zero,
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 

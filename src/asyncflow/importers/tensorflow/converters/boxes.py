@@ -7,17 +7,9 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, integer, scalar
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import (
-    FLOAT32,
-    INT32,
-    cast,
-    checked,
-    integer,
-    nonnegative,
-    scalar,
-    with_rank,
-)
+from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, checked, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ops.selection import select_boxes, select_unlike
 

@@ -11,19 +11,12 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import Tracing, current_tracing
+from asyncflow.importers.operands import cast, integer, is_constant, zero
 from asyncflow.importers.tensorflow.conversion import BadNode, Conversion
 from asyncflow.importers.tensorflow.converters.shapes import size
 from asyncflow.importers.tensorflow.lists import UNKNOWN_SHAPE, Slots, TensorList, covering
 from asyncflow.importers.tensorflow.model import Function, Node, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    cast,
-    integer,
-    is_array,
-    is_constant,
-    is_ranked,
-    rank_of,
-    zero,
-)
+from asyncflow.importers.tensorflow.operands import is_array, is_ranked, rank_of
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import passed_parameter

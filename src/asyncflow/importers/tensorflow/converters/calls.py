@@ -12,6 +12,7 @@ from asyncflow.frontend.gradients import stop_gradient, with_gradient
 from asyncflow.frontend.gradients.custom import without_gradient
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import Tracing, current_tracing
+from asyncflow.importers.operands import is_constant, zero
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.shapes import fill
 from asyncflow.importers.tensorflow.lists import Stacked, TensorList
@@ -24,7 +25,7 @@ from asyncflow.importers.tensorflow.model import (
     StaticShape,
     Tensor,
 )
-from asyncflow.importers.tensorflow.operands import checked, filled, is_array, is_constant, zero
+from asyncflow.importers.tensorflow.operands import checked, filled, is_array
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import FORWARD

@@ -8,9 +8,10 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers import layers
+from asyncflow.importers.operands import integer
 from asyncflow.importers.tensorflow.converters.boxes import filled_up
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import integer, sliced, with_rank, with_shape
+from asyncflow.importers.tensorflow.operands import sliced, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 
 _LSTM_OUTPUTS = ("i", "cs", "f", "o", "ci", "co", "h")

@@ -4,8 +4,9 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, scalar
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import cast, checked, scalar, size_along
+from asyncflow.importers.tensorflow.operands import checked, size_along
 from asyncflow.importers.tensorflow.registry import converts
 
 

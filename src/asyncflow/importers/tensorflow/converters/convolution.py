@@ -7,17 +7,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, product
 from asyncflow.importers.tensorflow.converters.resizing import resize_bilinear
 from asyncflow.importers.tensorflow.converters.shapes import mirror_pad
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import (
-    cast,
-    constant_ints,
-    product,
-    rank_of,
-    with_rank,
-    with_shape,
-)
+from asyncflow.importers.tensorflow.operands import constant_ints, rank_of, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 
 Ints = Sequence[int]

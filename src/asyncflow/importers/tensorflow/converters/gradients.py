@@ -6,22 +6,13 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, vector, zero
 from asyncflow.importers.tensorflow.converters.activations import SELU_ALPHA, SELU_SCALE, per_channel
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.converters.indexing import positions_of, strided_update
 from asyncflow.importers.tensorflow.converters.reductions import total
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    cast,
-    conjugate,
-    filled,
-    integers,
-    like,
-    rank_of,
-    vector,
-    with_rank,
-    zero,
-)
+from asyncflow.importers.tensorflow.operands import conjugate, filled, integers, like, rank_of, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 
 

@@ -7,20 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.operands import cast, integer, product
 from asyncflow.importers.tensorflow.converters.ragged import lengths_of, splits_of
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.converters.strings import as_string
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
-    cast,
     constant,
     constant_int,
     constant_ints,
     filled,
-    integer,
     nonnegative,
-    product,
     rank_of,
     sliced,
     with_rank,

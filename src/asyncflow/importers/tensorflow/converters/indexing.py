@@ -7,26 +7,28 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import (
+    cast,
+    is_constant,
+    is_nonnegative,
+    product,
+    same,
+    symbolic_shape,
+    zero,
+)
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    cast,
     checked,
     constant_axis,
     filled,
     integers,
-    is_constant,
-    is_nonnegative,
     is_ranked,
     nonnegative,
-    product,
     rank_of,
-    same,
     size_along,
     sliced,
-    symbolic_shape,
     with_rank,
     with_shape,
-    zero,
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64

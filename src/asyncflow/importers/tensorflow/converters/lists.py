@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from asyncflow.frontend.tracer import Tracer
+from asyncflow.importers.operands import cast, integer, same, scalar
 from asyncflow.importers.tensorflow.converters.indexing import count_of
 from asyncflow.importers.tensorflow.lists import (
     UNKNOWN_SHAPE,
@@ -17,13 +18,9 @@ from asyncflow.importers.tensorflow.lists import (
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
-    cast,
     checked,
-    integer,
     nonnegative,
     producer,
-    same,
-    scalar,
     size_along,
     with_shape,
 )

@@ -7,6 +7,7 @@ from typing import Any
 from asyncflow.frontend import control
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import current_tracing
+from asyncflow.importers.operands import is_constant, same, symbolic_shape
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.branches import truth
 from asyncflow.importers.tensorflow.lists import (
@@ -19,7 +20,7 @@ from asyncflow.importers.tensorflow.lists import (
     from_rows,
 )
 from asyncflow.importers.tensorflow.model import Function, Tensor
-from asyncflow.importers.tensorflow.operands import is_array, is_constant, producer, same, symbolic_shape
+from asyncflow.importers.tensorflow.operands import is_array, producer
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import passed_parameter

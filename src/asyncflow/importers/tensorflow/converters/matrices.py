@@ -6,21 +6,17 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import cast, integer, product, same, zero
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     FLOAT32,
-    cast,
     conjugate,
     constant_ints,
-    integer,
     last_two_merged,
     like,
-    product,
     rank_of,
-    same,
     with_rank,
     with_shape,
-    zero,
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import DType

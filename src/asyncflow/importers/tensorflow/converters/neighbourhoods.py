@@ -5,16 +5,10 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import cast, is_constant, product, zero
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import (
-    cast,
-    is_constant,
-    last_two_merged,
-    product,
-    with_rank,
-    zero,
-)
+from asyncflow.importers.tensorflow.operands import last_two_merged, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, DType
 

@@ -8,22 +8,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, integer, product, zero
 from asyncflow.importers.tensorflow.converters.ragged import splits_of, to_dense, to_sparse
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.converters.strings import as_bytes
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    cast,
-    checked,
-    constant,
-    integer,
-    is_ranked,
-    product,
-    rank_of,
-    sliced,
-    with_rank,
-    zero,
-)
+from asyncflow.importers.tensorflow.operands import checked, constant, is_ranked, rank_of, sliced, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import STRING, DType
 from asyncflow.ops.encodings import split_csv, text_to_bytes

@@ -3,8 +3,9 @@
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.operands import cast, integer, scalar
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import cast, checked, integer, scalar, sliced
+from asyncflow.importers.tensorflow.operands import checked, sliced
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import DType
 from asyncflow.ops import pictures

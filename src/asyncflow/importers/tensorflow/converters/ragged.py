@@ -7,22 +7,16 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.layers import longest
+from asyncflow.importers.operands import cast, integer, is_nonnegative, product, same, symbolic_shape, vector
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
-    cast,
     checked,
     filled,
-    integer,
     integers,
-    is_nonnegative,
     nonnegative,
-    product,
     rank_of,
-    same,
     sliced,
-    symbolic_shape,
-    vector,
     with_rank,
     with_shape,
 )

@@ -7,23 +7,20 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, integer, is_constant, product
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
-    cast,
     checked,
     constant_axis,
     constant_ints,
     filled,
-    integer,
-    is_constant,
     is_ranked,
     like,
     nonnegative,
     producer,
-    product,
     rank_of,
     size_along,
     sliced,

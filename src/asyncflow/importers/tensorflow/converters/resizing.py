@@ -7,9 +7,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import resampling
+from asyncflow.importers.operands import cast
 from asyncflow.importers.resampling import Kernel
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import FLOAT32, cast, checked, integers, nonnegative, with_rank
+from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64
 

@@ -8,24 +8,21 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, integer, same, symbolic_shape
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import count_of, merged_rows, positions_of
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
-    cast,
     checked,
     constant_ints,
     filled,
-    integer,
     integers,
     like,
     nonnegative,
     rank_of,
-    same,
     size_along,
     sliced,
-    symbolic_shape,
     with_rank,
     with_shape,
 )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.operands import cast, product, vector
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.converters.sparse import (
     flat_positions,
@@ -14,17 +15,7 @@ from asyncflow.importers.tensorflow.converters.sparse import (
     sparse_parts,
 )
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    FLOAT32,
-    INT32,
-    cast,
-    checked,
-    product,
-    rank_of,
-    sliced,
-    vector,
-    with_rank,
-)
+from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, checked, rank_of, sliced, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ops.labels import combine_sets, edit_distances
 

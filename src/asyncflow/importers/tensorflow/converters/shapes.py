@@ -9,34 +9,36 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import (
+    cast,
+    integer,
+    is_constant,
+    is_nonnegative,
+    length_is_known,
+    product,
+    same,
+    scalar,
+    vector,
+    zero,
+)
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import (
     INT32,
-    cast,
     checked,
     conjugate,
     constant_axis,
     constant_int,
     constant_ints,
     filled,
-    integer,
     integers,
-    is_constant,
-    is_nonnegative,
     is_ranked,
-    length_is_known,
     like,
     nonnegative,
-    product,
     rank_of,
-    same,
-    scalar,
     size_along,
     sliced,
-    vector,
     with_rank,
     with_shape,
-    zero,
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, Array, DType

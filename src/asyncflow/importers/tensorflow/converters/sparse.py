@@ -9,28 +9,23 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import cast, integer, is_nonnegative, product, scalar, vector
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.converters.segments import counted, reduced
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    cast,
     checked,
     conjugate,
     constant_int,
     constant_ints,
     filled,
-    integer,
     integers,
-    is_nonnegative,
     is_ranked,
     like,
     nonnegative,
-    product,
-    scalar,
     size_along,
     sliced,
-    vector,
     with_rank,
     with_shape,
 )

@@ -8,21 +8,12 @@ from typing import Any, get_args
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.operands import cast, integer, is_constant, product
 from asyncflow.importers.tensorflow.converters.indexing import merged_rows
 from asyncflow.importers.tensorflow.converters.ragged import splits_of
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    FLOAT32,
-    INT32,
-    cast,
-    constant_ints,
-    integer,
-    is_constant,
-    product,
-    rank_of,
-    with_rank,
-)
+from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, constant_ints, rank_of, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, DType
 from asyncflow.ir.dtypes import as_array

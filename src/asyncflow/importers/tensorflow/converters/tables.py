@@ -9,9 +9,10 @@ from asyncflow import ops
 from asyncflow.errors import FormatError
 from asyncflow.frontend.tracing import current_tracing
 from asyncflow.importers.files import read_file
+from asyncflow.importers.operands import is_constant
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
-from asyncflow.importers.tensorflow.operands import constant, is_constant, size_along
+from asyncflow.importers.tensorflow.operands import constant, size_along
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Table, dereferenced, identity_of, untraced
 from asyncflow.ir import STRING, Array, DType, tensor

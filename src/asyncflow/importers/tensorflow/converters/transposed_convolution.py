@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.operands import is_constant, zero
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import integers, is_constant, sliced, with_rank, with_shape, zero
+from asyncflow.importers.tensorflow.operands import integers, sliced, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.tracing import current_tracing
+from asyncflow.importers.operands import product
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.converters import indexing, shapes
 from asyncflow.importers.tensorflow.initialisation import Lazy
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
-from asyncflow.importers.tensorflow.operands import INT32, nonnegative, product
+from asyncflow.importers.tensorflow.operands import INT32, nonnegative
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Variable, dereferenced, identity_of
 from asyncflow.ir import DType, tensor

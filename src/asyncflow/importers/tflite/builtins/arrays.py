@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import cast, integers, is_ranked, length_is_known, scalar, zero
+from asyncflow.importers.operands import cast, length_is_known, scalar, zero
+from asyncflow.importers.tensorflow.operands import integers, is_ranked
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import dequantise, quantise
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow

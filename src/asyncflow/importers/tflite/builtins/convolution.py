@@ -6,7 +6,8 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
-from asyncflow.importers.tensorflow.operands import constant, is_constant, with_rank
+from asyncflow.importers.operands import is_constant
+from asyncflow.importers.tensorflow.operands import constant, with_rank
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.builtins.products import Product, factors, integer_sums, real_sums, with_bias

@@ -7,13 +7,14 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
+from asyncflow.importers.operands import integer
 from asyncflow.importers.tensorflow.converters.boxes import (
     best_of_all_classes,
     count_of,
     filled_up,
     selected_boxes,
 )
-from asyncflow.importers.tensorflow.operands import integer, sliced, with_shape
+from asyncflow.importers.tensorflow.operands import sliced, with_shape
 from asyncflow.importers.tflite.registry import Node, builtin
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.limits import bounded
-from asyncflow.importers.tensorflow.operands import cast
+from asyncflow.importers.operands import cast
 from asyncflow.importers.tflite.quantisation import centred, quantise, rescale, round_away, saturate
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
 

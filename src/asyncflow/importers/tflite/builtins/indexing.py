@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import cast, integers, is_constant, nonnegative, scalar, vector
+from asyncflow.importers.operands import cast, is_constant, scalar, vector
+from asyncflow.importers.tensorflow.operands import integers, nonnegative
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow
 
 same_as_tensorflow(

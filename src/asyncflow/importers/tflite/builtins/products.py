@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import cast, rank_of, with_rank
+from asyncflow.importers.operands import cast
+from asyncflow.importers.tensorflow.operands import rank_of, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate

@@ -6,13 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.operands import cast, integer, is_constant, product
 from asyncflow.importers.tensorflow.operands import (
-    cast,
     checked,
     constant_int,
     constant_ints,
-    integer,
-    is_constant,
     is_ranked,
     size_along,
     with_shape,
@@ -51,7 +49,7 @@ def quantised_sum(node: Node, x: Any, axes: Any) -> Any:
     multiplier, shift = fixed_point(float(source.scale) / float(node.output.scale))
     if node.operator.name == "MEAN":
         # The division moves into the multiplier, which gains as many bits as it is about to lose.
-        count = np.maximum(layers.element_count([size_along(x, axis) for axis in axes]), np.int64(1))
+        count = np.maximum(product([size_along(x, axis) for axis in axes]), np.int64(1))
         bits = np.minimum(np.sum(count >= 2 ** np.arange(1, 33)), 31 + shift)
         multiplier, shift = (multiplier << bits) // count, shift - bits
     return saturate(multiply(total, multiplier, shift), node.output)

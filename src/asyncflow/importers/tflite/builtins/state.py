@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.operands import constant, zero
+from asyncflow.importers.operands import zero
+from asyncflow.importers.tensorflow.operands import constant
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.registry import Node, builtin

@@ -7,11 +7,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.converters.microsoft.quantised import scaled_matmul
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
-from asyncflow.importers.onnx.values import along, is_size, moved, part
+from asyncflow.importers.onnx.values import along, moved, part
+from asyncflow.importers.operands import astype, product, same
 from asyncflow.ir import INT64
 
 _MASKED = -10000.0
@@ -43,7 +43,7 @@ def _padding(mask: Any, batch: Any, total: Any) -> Any:
     if mask.ndim > 1:
         return ops.expand_dims(mask > 0, axes=(1, 2) if mask.ndim == 2 else (1,))
     keys, ends = ops.iota(total), along(part(mask, 0, batch), 0, 4)
-    if is_size(mask.shape[0] == batch, 1):
+    if same(mask.shape[0] == batch, 1):
         return keys < ends
     starts = part(ops.pad(mask, np.zeros((), mask.dtype), 0, batch, mode="constant"), batch, 2 * batch)
     return (keys < ends) & ((keys >= along(starts, 0, 4)) | (mask.shape[0] != 2 * batch))
@@ -98,7 +98,7 @@ def _self_attention(
             ops.concatenate(ops.take(past, at, axis=0), new, axis=2) for at, new in enumerate((key, value))
         )
     result, _ = _attend(query, key, value, mask, bias, 0 if past is None else past.shape[3], **settings)
-    return result, np.stack([key, value]) if is_size(sizes[1] == sizes[2], 1) else None
+    return result, np.stack([key, value]) if same(sizes[1] == sizes[2], 1) else None
 
 
 @converts("Attention", domain=MICROSOFT, widens=True)
@@ -184,7 +184,7 @@ def _rotated(heads: Any, positions: Any, cosines: Any, sines: Any, interleaved: 
         a, b = part(heads, 0, half), part(heads, half, 2 * half)
     turned = np.stack([a * cos - b * sin, b * cos + a * sin], axis=4 if interleaved else 3)
     turned = ops.reshape(turned, *heads.shape[:3], 2 * half)
-    if is_size(heads.shape[3] == 2 * half, 1):
+    if same(heads.shape[3] == 2 * half, 1):
         return turned
     return ops.concatenate(turned, part(heads, 2 * half, heads.shape[3]), axis=3)
 
@@ -205,7 +205,7 @@ def rotary_embedding(
     _refuse(is_packed_batching=is_packed_batching, scale=int(scale != 1))
     heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cosines.shape[1]))
     # A single position is the first token's.
-    steps = ops.iota(heads.shape[2]) * astype(layers.element_count(positions.shape) == 1, INT64)
+    steps = ops.iota(heads.shape[2]) * astype(product(positions.shape) == 1, INT64)
     positions = (ops.reshape(positions, 1, -1) if positions.ndim < 2 else positions) + steps
     result = _rotated(heads, positions, cosines, sines, interleaved, rotary_embedding_dim)
     return result if x.ndim == 4 else _merged(result)

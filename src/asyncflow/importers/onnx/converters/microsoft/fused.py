@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.converters import (
     activations,
@@ -19,6 +18,7 @@ from asyncflow.importers.onnx.converters import (
 from asyncflow.importers.onnx.converters.ml.linear import squared_distances
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
+from asyncflow.importers.operands import astype
 
 # By name: the function, and the keywords that its parameters go to.
 _ACTIVATIONS: dict[str, tuple[Any, tuple[str, ...]]] = {

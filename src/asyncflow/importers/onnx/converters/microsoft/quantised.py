@@ -7,13 +7,13 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers, quantisation
 from asyncflow.importers.onnx.converters import activations, products, quantised, recurrent, windows
 from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
-from asyncflow.importers.onnx.values import at_load, moved, part, scalar
+from asyncflow.importers.onnx.values import at_load, moved, part
+from asyncflow.importers.operands import astype, scalar
 from asyncflow.ir.dtypes import is_float
 
 # What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and the normal quantiles of NF4.

@@ -7,11 +7,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.importers import layers
 from asyncflow.importers.onnx.converters.ml import scores
 from asyncflow.importers.onnx.registry import ML, chosen, converts
 from asyncflow.importers.onnx.values import filled
+from asyncflow.importers.operands import astype
 from asyncflow.ir import Array
 from asyncflow.ops.rules import require
 
