@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from asyncflow import bytecode
-from asyncflow.errors import Error, FormatError, Location, needs_extra
+from asyncflow.errors import Error, FormatError, needs_extra
 from asyncflow.frontend.function import Function
-from asyncflow.frontend.locations import located
 from asyncflow.frontend.module import Module, program_of
+from asyncflow.importers.files import SAVED_MODEL_FILES
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Options
@@ -66,7 +66,7 @@ def load(
 def _read(path: Path, options: dict[str, Any]) -> Program:
     if not path.exists():
         raise MissingFile(f"{path}: there is no such file or folder")
-    if path.name in ("saved_model.pb", "saved_model.pbtxt"):
+    if path.name in SAVED_MODEL_FILES:
         path = path.parent
     suffix = path.suffix.lower()
     importer = _SAVED_MODEL if path.is_dir() else _IMPORTERS.get(suffix)
@@ -79,9 +79,7 @@ def _read(path: Path, options: dict[str, Any]) -> Program:
         return bytecode.read(path)
     with needs_extra(importer[1], f"Loading {path}"):
         module = importlib.import_module(f"asyncflow.importers.{importer[0]}")
-    # An op that belongs to no node would otherwise record the path of the caller's own source.
-    with located(Location(path.name)):
-        program: Program = module.read(path, **options)
+    program: Program = module.read(path, **options)
     return program
 
 

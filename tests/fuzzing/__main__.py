@@ -1,9 +1,12 @@
 """Fuzzes readers with atheris, under a memory cap: `python -m tests.fuzzing SECONDS [READER...]`.
 
-Inputs that crash, hang or raise anything but `af.Error` are kept in build/fuzz/READER/found.
+Inputs that crash, hang, run out of memory in loading, or raise anything but `af.Error` are kept in
+build/fuzz/READER/found.
 """
 
+import copy
 import os
+import random
 import resource
 import subprocess
 import sys
@@ -12,10 +15,24 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+from onnx import numpy_helper
+
 MEMORY_MB = 2500
 HANG_SECONDS = 60
+INFLATED_SHARE = 0.3
 HOME = Path("build/fuzz")
 REQUESTS = "requests"
+
+
+def with_constant_inputs(case):
+    """Then the importer computes with them."""
+    model = copy.deepcopy(case.model)
+    for value, array in zip(case.model.graph.input, case.data_sets[0][0]):
+        if isinstance(array, np.ndarray | np.generic):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
+            model.graph.input.remove(value)
+    return model
 
 
 def single_op_models(suffix):
@@ -24,7 +41,16 @@ def single_op_models(suffix):
         from tests.importers.onnx.standard_cases import node_cases
 
         cases = {tuple(n.op_type for n in case.model.graph.node): case for case in node_cases().values()}
-        return [case.model.SerializeToString() for ops, case in cases.items() if len(ops) == 1]
+        singles = [case for ops, case in cases.items() if len(ops) == 1]
+        models = [model for case in singles for model in (case.model, with_constant_inputs(case))]
+        return [model.SerializeToString() for model in models]
+    if suffix == ".pb":
+        from tests.importers.tensorflow.ops.recording import recorded
+
+        graphs = {name.rpartition("-")[0]: graph for name, graph in recorded().items()}.values()
+        return [
+            graph.in_form(form, graph.calls[0].inputs) for graph in graphs for form in ("exact", "constant")
+        ]
     from tests.importers.tflite.cases import all_cases
 
     cases = {case.subgraphs[0].operators[0].name: case for case in all_cases()}
@@ -32,8 +58,8 @@ def single_op_models(suffix):
 
 
 def more_seeds(name, folder):
-    if name in ("onnx", "tflite"):
-        yield from single_op_models(f".{name}")
+    if name in ("onnx", "tflite", "graph-def"):
+        yield from single_op_models(".pb" if name == "graph-def" else f".{name}")
     elif name in ("bytecode", "text"):
         import asyncflow as af
 
@@ -85,10 +111,18 @@ def fuzz(name, seconds, folder):
             (found / label).write_bytes(data)
             (found / f"{label}.txt").write_text(traceback.format_exc())
 
+    def mutate(data, most, seed):
+        from tests.fuzzing.readers import READERS
+
+        chance = random.Random(seed)
+        if name in READERS and chance.random() < INFLATED_SHARE:
+            return READERS[name].inflated(data, chance)[:most]
+        return atheris.Mutate(data, most)
+
     flags = [f"-max_total_time={seconds}", f"-timeout={HANG_SECONDS}", f"-rss_limit_mb={MEMORY_MB}"]
     flags += [f"-artifact_prefix={found}/", "-print_final_stats=1", "-report_slow_units=3600"]
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_MB << 20, MEMORY_MB << 20))
-    atheris.Setup([sys.argv[0], str(HOME / name / "inputs"), *flags], exercise)
+    atheris.Setup([sys.argv[0], str(HOME / name / "inputs"), *flags], exercise, custom_mutator=mutate)
     atheris.Fuzz()
 
 

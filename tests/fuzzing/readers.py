@@ -1,6 +1,11 @@
-"""Each reader as a function of bytes, with valid files to start from. Any input may only raise `af.Error`."""
+"""Each reader as a function of bytes, with valid files to start from.
+
+Any input may only raise `af.Error`, and not for want of memory.
+"""
 
 import json
+import math
+import random
 import shutil
 import struct
 import zlib
@@ -11,11 +16,17 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import trio
 
 import asyncflow as af
 from asyncflow.bytecode import container
+from asyncflow.frontend.function import signature_of
 from asyncflow.frontend.interface import Interface
+from asyncflow.importers.tensorflow.messages import messages
+from asyncflow.ir import Program
+from asyncflow.ir.graph import reachable
+from tests.fuzzing import inflation
 
 ROOT = Path(__file__).parents[2]
 IMPORTERS = ROOT / "tests" / "importers"
@@ -23,6 +34,7 @@ TENSORFLOW = IMPORTERS / "tensorflow" / "corpus"
 # A valid program may loop for ever, so its call is cancelled.
 CALL_SECONDS = 0.2
 MAX_INPUT_ITEMS = 10_000
+MAX_ITEMS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -31,17 +43,40 @@ class Reader:
 
     load: Callable[[bytes, Path], af.Module]
     seeds: Callable[[], list[bytes]]
+    inflated: Callable[[bytes, random.Random], bytes] = inflation.in_words
 
     def exercise(self, data, folder):
         """Loads, and calls each signature so that generated code sees the model too. Says if it loaded."""
         try:
             module = self.load(data, folder)
-        except af.Error:
+        except af.Error as error:
+            if ran_out_of_memory(error):
+                raise
             return False
+        if asks_for_much(module):
+            return True
         for function in module.values():
             with suppress(af.Error):
                 trio.run(call_briefly, Interface(function))
         return True
+
+
+def ran_out_of_memory(error):
+    while error is not None and not isinstance(error, MemoryError):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def asks_for_much(module):
+    """Whether a call would make a huge array, or slide a huge window. A valid program may."""
+    for graph in reachable(Program({name: signature_of(each) for name, each in module.items()}).graphs()):
+        for op in graph.ops:
+            shapes = [getattr(result.type, "shape", None) or () for result in op.results]
+            if op.name in ("conv", "pool"):
+                shapes += [op.attributes.get("window", ()), *op.attributes["padding"]]
+            if any(math.prod(n for n in shape if isinstance(n, int) and n) > MAX_ITEMS for shape in shapes):
+                return True
+    return False
 
 
 async def call_briefly(interface):
@@ -78,7 +113,7 @@ SAVED_MODELS = ["tf1_saved_model", "cond_and_switch_case", "asset_vocabulary", "
 SAVED_MODELS += ["stateful_accumulator", "keras3_mlp", "wide_and_deep"]
 
 
-def in_saved_model(part):
+def in_saved_model(part, inflated=inflation.in_words):
     """The first byte chooses a model, and the rest replaces one of its files."""
 
     def load(data, folder):
@@ -95,7 +130,7 @@ def in_saved_model(part):
         files = [TENSORFLOW / case / "model" / part for case in SAVED_MODELS]
         return [bytes([at]) + file.read_bytes() for at, file in enumerate(files)]
 
-    return Reader(load, seeds)
+    return Reader(load, seeds, inflated)
 
 
 def files(folder, pattern):
@@ -115,11 +150,13 @@ def text_programs():
 
 READERS = {
     "bytecode": Reader(as_file("model.afb", with_right_checksums), files(ROOT / "bytecode" / "v1", "*.afb")),
-    "text": Reader(as_file("model.aft"), text_programs),
-    "mlir": Reader(as_file("model.mlir"), files(IMPORTERS, "*.mlir")),
-    "onnx": Reader(as_file("model.onnx"), files(IMPORTERS, "*.onnx")),
+    "text": Reader(as_file("model.aft"), text_programs, inflation.in_text),
+    "mlir": Reader(as_file("model.mlir"), files(IMPORTERS, "*.mlir"), inflation.in_text),
+    "onnx": Reader(as_file("model.onnx"), files(IMPORTERS, "*.onnx"), inflation.in_message(onnx.ModelProto)),
     "tflite": Reader(as_file("model.tflite"), files(IMPORTERS, "*.tflite")),
-    "graph-def": Reader(as_file("model.pb"), files(TENSORFLOW, "model.pb")),
-    "saved-model": in_saved_model("saved_model.pb"),
+    "graph-def": Reader(
+        as_file("model.pb"), files(TENSORFLOW, "model.pb"), inflation.in_message(messages.GraphDef)
+    ),
+    "saved-model": in_saved_model("saved_model.pb", inflation.in_message(messages.SavedModel, start=1)),
     "checkpoint": in_saved_model("variables/variables.index"),
 }

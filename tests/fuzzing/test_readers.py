@@ -3,8 +3,10 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import asyncflow as af
 from tests.fuzzing.readers import READERS
 
 FOUND = sorted((Path(__file__).parent / "found").glob("*/*"))
@@ -28,6 +30,14 @@ def test_a_damaged_model_gives_an_error_or_a_result(name, tmp_path):
     assert reader.exercise(seed, tmp_path)
     loaded = [reader.exercise(mutated(seed, chance), tmp_path) for _ in range(40)]
     assert not all(loaded)
+    for _ in range(10):
+        reader.exercise(reader.inflated(seed, chance), tmp_path)
+
+
+def test_an_error_for_want_of_memory_is_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncflow.importers.mlir.entries_of", lambda library: np.empty(2**60, np.uint8))
+    with pytest.raises(af.UnsupportedError, match="enough memory"):
+        READERS["mlir"].exercise(b"", tmp_path)
 
 
 @pytest.mark.parametrize("file", FOUND, ids=lambda file: f"{file.parent.name}/{file.name}")

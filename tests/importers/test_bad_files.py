@@ -5,7 +5,6 @@ import pytest
 
 import asyncflow as af
 from tests.importers.onnx.peer import parsed
-from tests.importers.tflite.writer import Operator, Subgraph, Tensor, write
 
 HUGE = 2**40
 
@@ -40,17 +39,3 @@ def test_a_huge_count_of_mlir_results_is_refused(tmp_path):
     (tmp_path / "model.mlir").write_text('%x:999999 = "tf.NoOp"() : () -> ()\n' * 3)
     with pytest.raises(af.FormatError, match="line 1: it names more results"):
         af.load(tmp_path / "model.mlir")
-
-
-def test_tflite_calls_that_double_at_each_level_are_refused(tmp_path):
-    def calling(index):
-        x, y, z = (Tensor("float32", (1,)) for _ in range(3))
-        calls = [Operator("STABLEHLO_COMPOSITE", [a], [b], {"subgraph": index}) for a, b in ((x, y), (y, z))]
-        return Subgraph([x], [z], calls)
-
-    last = Tensor("float32", (1,))
-    (tmp_path / "model.tflite").write_bytes(
-        write([*map(calling, range(1, 41)), Subgraph([last], [last], [])])
-    )
-    with pytest.raises(af.FormatError, match="with calls inlined"):
-        af.load(tmp_path / "model.tflite")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +23,8 @@ from asyncflow.scopes import setting
 __all__ = ["DEVICE", "Tracing", "current_location", "current_tracing", "located", "trace_error"]
 
 DEVICE: ContextVar[str | None] = ContextVar("device", default=None)
+# Importers set this, to bound what a file can have them compute: (record, *its arguments) -> the results.
+INTERCEPTOR: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
 
 # A longer array of one repeated number, such as a buffer of zeros, is stored as that number.
 MAX_REPEATED_ELEMENTS = 1024
@@ -80,6 +82,11 @@ class Tracing:
 
     def record(self, definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Any:
         """Adds an op, or computes it now if its operands are known. Results are tracers or arrays."""
+        if (intercept := INTERCEPTOR.get()) is not None:
+            return intercept(self._record, definition, operands, attributes)
+        return self._record(definition, operands, attributes)
+
+    def _record(self, definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Any:
         try:
             if definition.is_pure and operands and not any(isinstance(x, Tracer) for x in operands):
                 folded = _folded(definition, operands, attributes)

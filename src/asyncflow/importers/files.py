@@ -4,11 +4,15 @@ import codecs
 from pathlib import Path
 
 from asyncflow.errors import FormatError
+from asyncflow.importers.limits import count_file
 
+# What holds a SavedModel's graph, in order of preference.
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_file(path: Path) -> bytes:
+    count_file(path)
     try:
         data = path.read_bytes()
     except OSError as error:

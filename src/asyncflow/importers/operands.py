@@ -8,7 +8,9 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy import dispatch
 from asyncflow.frontend.tracer import Tracer, as_operand, type_of
+from asyncflow.importers.folding import Constant, metered
 from asyncflow.ir import INT64, STRING, Array, DType, Shape, TensorType, Value, dims
+from asyncflow.ir.dtypes import as_dtype
 
 
 def is_constant(*values: Any) -> bool:
@@ -46,7 +48,7 @@ def is_nonnegative(x: Any) -> bool:
 
 def astype(x: Any, dtype: Any) -> Any:
     """As in NumPy, it is an error if a Python int doesn't fit."""
-    return dispatch.astype(x, dtype)
+    return x.astype(as_dtype(dtype)) if isinstance(x, Constant) else metered(dispatch.astype(x, dtype))
 
 
 def cast(x: Any, dtype: DType) -> Any:

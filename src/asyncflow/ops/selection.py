@@ -20,20 +20,23 @@ def _selection_types(rows: Value, scores: Value, limit: Value, *settings: Value)
     return tensor([count], INT64), tensor([count], scores.dtype)
 
 
-def _select(
+def select(
     likeness: Callable[[int, Array], Array],
     scores: Array,
     limit: Array,
     most: Array,
     floor: Array,
-    sigma: Array,
+    sigma: Array | float = 0,
 ) -> tuple[Array, Array]:
     scores, waiting = np.array(scores), np.flatnonzero(scores > floor)
+    if not sigma > 0:
+        # The scores never change, so one sort finds every pick.
+        waiting = waiting[np.argsort(-scores[waiting], stable=True)]
     picked: list[int] = []
     while len(waiting) and len(picked) < limit:
-        at = np.argmax(scores[waiting])
+        at = np.argmax(scores[waiting]) if sigma > 0 else 0
         picked.append(int(waiting[at]))
-        waiting = np.delete(waiting, at)
+        waiting = np.delete(waiting, at) if at else waiting[1:]
         alike = likeness(picked[-1], waiting)
         if sigma > 0:
             scores[waiting] *= np.exp(-0.5 / sigma * alike * alike)
@@ -41,19 +44,27 @@ def _select(
     return np.array(picked, np.int64), scores[picked]
 
 
-def _select_boxes(
-    boxes: Array, scores: Array, limit: Array, overlap: Array, floor: Array, sigma: Array
-) -> tuple[Array, Array]:
-    require(boxes.shape == (len(scores), 4), f"boxes {boxes.shape} don't fit scores {scores.shape}")
-    low, high = np.sort(boxes.reshape(-1, 2, 2), axis=1).swapaxes(0, 1)
+def overlaps_among(boxes: Array) -> Callable[[int, Array], Array]:
+    """Gives one box's intersection over union with each of some others: NaN if neither has any area."""
+    low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
     areas = (high - low).prod(axis=1)
 
     def overlaps(best: int, others: Array) -> Array:
         sides = np.minimum(high[best], high[others]) - np.maximum(low[best], low[others])
         shared = np.maximum(sides, 0).prod(axis=1)
-        return np.where(shared > 0, shared / (areas[best] + areas[others] - shared), 0)
+        return np.asarray(shared / (areas[best] + areas[others] - shared))
 
-    return _select(overlaps, scores, limit, overlap, floor, sigma)
+    return overlaps
+
+
+def _select_boxes(
+    boxes: Array, scores: Array, limit: Array, overlap: Array, floor: Array, sigma: Array
+) -> tuple[Array, Array]:
+    require(boxes.shape == (len(scores), 4), f"boxes {boxes.shape} don't fit scores {scores.shape}")
+    overlaps = overlaps_among(boxes)
+    return select(
+        lambda best, others: np.fmax(overlaps(best, others), 0), scores, limit, overlap, floor, sigma
+    )
 
 
 # Soft non-max suppression of `[n, 4]` boxes, each two opposite corners. Takes up to `limit` boxes that score
@@ -76,7 +87,7 @@ def _select_unlike(
     require(
         likeness.shape == scores.shape * 2, f"a matrix {likeness.shape} doesn't fit scores {scores.shape}"
     )
-    return _select(lambda best, others: likeness[others, best], scores, limit, most, floor, np.zeros(()))
+    return select(lambda best, others: likeness[others, best], scores, limit, most, floor)
 
 
 # The same without `sigma`, given the `[n, n]` overlaps of each candidate with each pick.

@@ -1,7 +1,7 @@
 """TensorFlow's tensors, signatures and examples: the messages that both the importer and the server use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -130,17 +130,18 @@ def shape_of(shape: Message) -> tuple[int | None, ...] | None:
     return None if shape.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
 
 
-def array_of(tensor: Message) -> Array:
+def array_of(tensor: Message, spend: Callable[[int], None] = lambda count: None) -> Array:
     """A `TensorProto`'s elements. Raises ValueError.
 
     A short list repeats its last element, so a small message can stand for a huge array. One that lists at
-    most one element becomes a broadcast view, which takes no memory.
+    most one element becomes a broadcast view, which takes no memory. `spend` is told the bytes of any other.
     """
     dtype, shape = dtype_of(tensor.dtype), [dim.size for dim in tensor.tensor_shape.dim]
     if min(shape, default=0) < 0 or tensor.tensor_shape.unknown_rank:
         raise ValueError(f"a tensor's shape must be fully known, not {shape_of(tensor.tensor_shape)}")
     count, content = math.prod(shape), tensor.tensor_content
     if content:
+        spend(len(content))
         if dtype == STRING:
             return np.array(split_strings(content, count), object).reshape(shape)
         if len(content) != count * dtype.itemsize:
@@ -149,10 +150,14 @@ def array_of(tensor: Message) -> Array:
     listed = _listed(tensor, dtype)
     if len(listed) > count > 0:
         raise ValueError(f"{len(listed)} elements are too many for shape {shape}")
+    if len(listed) > 1:
+        spend(count * dtype.itemsize)
     if len(listed) == count or count == 0:
         return listed[:count].reshape(shape)
     if len(listed) > 1:
-        return np.pad(listed, (0, count - len(listed)), "edge").reshape(shape)
+        padded = np.pad(listed, (0, count - len(listed)), "edge")
+        padded.flags.writeable = False
+        return padded.reshape(shape)
     only = listed if len(listed) else np.full(1, b"" if dtype == STRING else 0, dtype)
     return np.broadcast_to(only.reshape(()), shape)
 

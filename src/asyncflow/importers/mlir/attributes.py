@@ -12,6 +12,7 @@ import numpy as np
 from asyncflow.importers.mlir.scanner import STRING, WORD, Malformed, Scanner, unquoted
 from asyncflow.ir import Array, DType
 from asyncflow.ir.dtypes import DTYPES
+from asyncflow.ir.types import MAX_RANK
 
 _ELEMENT_NAMES = {
     "i1": "bool", "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64",
@@ -25,6 +26,8 @@ _NUMBER = re.compile(r"-?(?:0x[0-9A-Fa-f]+|\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)")
 _ELEMENT = re.compile(rf"{_NUMBER.pattern}|true|false")
 _SYMBOL = re.compile(r"[\w$.\-]+")
 _DIALECT_NAME = re.compile(r"[!#][\w$.]+")
+# Any such number fits in 64 bits.
+_MAX_DIGITS = 18
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def parse_type(scanner: Scanner) -> Type:
         if scanner.take(","):
             parse_attribute(scanner)
         scanner.expect(">")
-        return Type(element.element, _sizes(sizes), element.subtypes)
+        return Type(element.element, _sizes(scanner, sizes), element.subtypes)
     name = scanner.match(_DIALECT_NAME) or scanner.require(WORD, "a type")
     dialect, _, kind = name.partition(".")
     if dialect in ("!tf_type", "!tf"):
@@ -79,8 +82,10 @@ def parse_type(scanner: Scanner) -> Type:
     return Type(_ELEMENT_NAMES.get(name, name))
 
 
-def _sizes(sizes: list[str]) -> tuple[int | None, ...] | None:
-    return None if "*" in sizes else tuple(int(size) if size.isdigit() else None for size in sizes)
+def _sizes(scanner: Scanner, sizes: list[str]) -> tuple[int | None, ...] | None:
+    if len(sizes) > MAX_RANK or any(len(size) > _MAX_DIGITS for size in sizes):
+        raise Malformed(scanner.line, f"a shape may have {MAX_RANK} sizes, of {_MAX_DIGITS} digits each")
+    return None if "*" in sizes else tuple(int(size) if size.isdecimal() else None for size in sizes)
 
 
 def parse_symbol(scanner: Scanner) -> Symbol:
@@ -134,7 +139,9 @@ def _opaque(scanner: Scanner, name: str) -> Opaque:
 def _dialect_attribute(scanner: Scanner) -> Any:
     name = scanner.require(_DIALECT_NAME, "an attribute")
     if name in ("#tf_type.shape", "#tf.shape"):
-        return Shape(_sizes([size.strip() for size in scanner.balanced().split("x") if size.strip()]))
+        return Shape(
+            _sizes(scanner, [size.strip() for size in scanner.balanced().split("x") if size.strip()])
+        )
     if name in ("#tf_type.func", "#tf.func"):
         return parse_symbol(Scanner(scanner.balanced()))
     return _opaque(scanner, name)

@@ -8,10 +8,11 @@ from typing import Any
 import onnx
 
 from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.importers.limits import spend_steps
 from asyncflow.importers.onnx import tensors
 from asyncflow.importers.onnx.registry import NEWEST_OPSETS, converter_for
 from asyncflow.ir import Type
-from asyncflow.ir.stored import MAX_INLINED_SIZE, MAX_NESTING
+from asyncflow.ir.stored import MAX_NESTING
 
 Key = tuple[str, str, str]
 
@@ -115,8 +116,7 @@ class Functions:
             if _BLOCKED_LAYOUT in listed:
                 remedy = "ONNX Runtime wrote them for one processor. Optimise at ORT_ENABLE_EXTENDED instead"
             raise UnsupportedError(f"these ops are not supported: {listed}. {remedy}")
-        if size > MAX_INLINED_SIZE:
-            raise UnsupportedError(f"its functions expand to {size} nodes; the limit is {MAX_INLINED_SIZE}")
+        spend_steps(size)  # Functions that expand too far are refused before any is traced.
 
     def _survey(
         self, nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int], path: tuple[Any, ...]

@@ -17,6 +17,8 @@ from asyncflow.errors import Error, FormatError, Location, UnsupportedError
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import located
 from asyncflow.importers import layers
+from asyncflow.importers.folding import Constant, metered
+from asyncflow.importers.limits import spend_bytes, spend_steps
 from asyncflow.importers.onnx import tensors
 from asyncflow.importers.onnx.cases import MISFITS, at_any_rank
 from asyncflow.importers.onnx.functions import (
@@ -61,6 +63,7 @@ class Subgraph:
     scope: Scope
 
     def __call__(self, *arguments: Any) -> list[Any]:
+        spend_steps(1, len(self.graph.input) + len(self.graph.output))
         constants = initialisers_of(self.graph, self.scope.path)
         names = [value.name for value in self.graph.input]
         if len(names) != len(arguments):
@@ -76,7 +79,8 @@ class NodeError(FormatError):
 
 def initialisers_of(graph: onnx.GraphProto, path: Path | None) -> dict[str, Any]:
     dense = {proto.name: tensors.array_of(proto, path) for proto in graph.initializer}
-    return dense | {p.values.name: tensors.dense_array_of(p, path) for p in graph.sparse_initializer}
+    sparse = {p.values.name: tensors.dense_array_of(p, path) for p in graph.sparse_initializer}
+    return {name: metered(array) for name, array in (dense | sparse).items()}
 
 
 def trace_graph(graph: onnx.GraphProto, outer: Scope, given: dict[str, Any]) -> list[Any]:
@@ -96,7 +100,7 @@ def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope:
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.output)}")
         except NodeError:
             raise
-        except (Error, *MISFITS, AttributeError, MemoryError) as error:
+        except (Error, *MISFITS, AttributeError) as error:
             kind = UnsupportedError if isinstance(error, UnsupportedError) else NodeError
             reason = str(error)
             raise kind(reason if reason.startswith(scope.file) else f"{location}: {reason}") from error
@@ -111,6 +115,7 @@ def _value(name: str, scope: Scope) -> Any:
 
 
 def _names_used(node: onnx.NodeProto) -> Iterator[str]:
+    spend_steps(1, len(node.input) + len(node.output) + len(node.attribute))
     yield from node.input
     for graph in subgraphs_of(node):
         own = {value.name for values in (graph.input, graph.initializer) for value in values}
@@ -164,6 +169,7 @@ def _trace_function(
     function: onnx.FunctionProto, inputs: list[Any], given: dict[str, Any], outer: Scope, caller: str | None
 ) -> list[Any]:
     """The body can see the caller's values, as it may hold a copy of one of the caller's subgraphs."""
+    spend_steps(1, len(function.input) + len(function.output))
     values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
     attributes = dict(_attributes(function.attribute_proto, outer)) | given
     opsets = {**outer.opsets, **opsets_of(function)}
@@ -211,7 +217,11 @@ def _settled(result: Any) -> Any:
     """An output with a dtype of its own, which a Python number and a traced size don't have."""
     if isinstance(result, Tracer):
         return astype(result, result.dtype) if result.weak and isinstance(result.type, TensorType) else result
-    return result if result is None or isinstance(result, Items | Entries) else as_array(result)
+    return (
+        result
+        if result is None or isinstance(result, Items | Entries | Constant)
+        else metered(as_array(result))
+    )
 
 
 def _attributes(protos: Iterable[AttributeProto], scope: Scope) -> Iterator[tuple[str, Any]]:
@@ -225,11 +235,11 @@ def _attributes(protos: Iterable[AttributeProto], scope: Scope) -> Iterator[tupl
 
 def _decoded(value: Any, scope: Scope) -> Any:
     if isinstance(value, list):
-        if value and isinstance(value[0], bytes):
-            return tuple(item.decode("utf-8", "surrogateescape") for item in value)
+        spend_steps(0, len(value))
         is_numeric = not value or isinstance(value[0], int | float)
         return tuple(value if is_numeric else (_decoded(item, scope) for item in value))
     if isinstance(value, bytes):
+        spend_bytes(len(value), "an attribute")
         return value.decode("utf-8", "surrogateescape")
     if isinstance(value, onnx.TensorProto):
         return tensors.array_of(value, scope.path)

@@ -9,11 +9,13 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from asyncflow import ops
-from asyncflow.errors import FormatError, Location, UnsupportedError
+from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.frontend.tracer import type_of
-from asyncflow.frontend.tracing import Tracing, located
+from asyncflow.frontend.tracing import Tracing
 from asyncflow.importers.files import read_file
+from asyncflow.importers.folding import importing
 from asyncflow.importers.layout import with_fewer_transposes
+from asyncflow.importers.limits import count_file
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
@@ -67,6 +69,13 @@ def parse(source: Any) -> onnx.ModelProto:
 
 def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:
     """`path` is the file that the model came from, beside which its external data lies."""
+    with importing(path or Path("model"), 0 if path else model.ByteSize()):
+        if path:
+            count_file(path)
+        return _program(model, path)
+
+
+def _program(model: onnx.ModelProto, path: Path | None) -> Program:
     file = path.name if path else "model"
     try:
         if not model.HasField("graph") or not model.opset_import:
@@ -74,8 +83,7 @@ def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:
         functions = Functions(model)
         scope = Scope(file, path, functions, opsets_of(model), ChainMap())
         functions.require_supported(model.graph, scope.opsets)
-        with located(Location(file)):
-            return Program({"main": Signature(_traces(model, scope))})
+        return Program({"main": Signature(_traces(model, scope))})
     except (FormatError, UnsupportedError) as error:
         kind = FormatError if isinstance(error, FormatError) else UnsupportedError
         raise kind(str(error) if str(error).startswith(file) else f"{file}: {error}") from error.__cause__

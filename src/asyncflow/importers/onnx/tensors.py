@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -11,9 +11,11 @@ import onnx
 from onnx import numpy_helper
 
 from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.importers.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.ir import BOOL, STRING, Array, DType, SequenceType, Size, Type, tensor
 from asyncflow.ir.dtypes import DTYPES, frozen, is_float
 from asyncflow.ir.stored import string_tensor
+from asyncflow.ir.types import MAX_RANK
 
 # In the order of `TensorProto.DataType`, from 1.
 _ELEMENT_NAMES = """
@@ -23,8 +25,6 @@ _ELEMENT_NAMES = """
 """
 _ELEMENTS = {code: DTYPES[name] for code, name in enumerate(_ELEMENT_NAMES.split(), 1)}
 _CODES = {dtype: code for code, dtype in _ELEMENTS.items()}
-# A sparse tensor is made dense, so a few bytes of file could otherwise ask for any amount of memory.
-MAX_SPARSE_ELEMENTS = 2**31
 
 
 def dtype_of(code: int) -> DType:
@@ -66,25 +66,45 @@ def array_of(proto: onnx.TensorProto, model_path: Path | None) -> Array:
     """`model_path` is where external data is looked for."""
     dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
     try:
-        if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {shape}")
-        if dtype == STRING:
-            return string_tensor(list(proto.string_data), shape)
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            raw = _external_bytes(proto, model_path)
-            if _bits(dtype) >= 8:
-                return frozen(np.frombuffer(raw, dtype).reshape(shape))
-            proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw)
-        return frozen(numpy_helper.to_array(proto).view(dtype))
-    except (ValueError, TypeError, OverflowError, MemoryError) as error:
+        _require_possible(shape)
+        array = _elements(proto, dtype, shape, model_path)
+    except (ValueError, TypeError, OverflowError) as error:
         raise FormatError(f"the tensor '{proto.name}' is damaged: {error}") from error
+    # The file holds it, but a subgraph is read again at each use, and tensors may share their data.
+    text = sum(map(len, array.flat)) if dtype == STRING else 0
+    spend_bytes(array.nbytes + text, f"the tensor '{proto.name}'")
+    spend_steps()
+    return array
+
+
+def _require_possible(shape: Sequence[int]) -> None:
+    bounded(len(shape), "its rank", MAX_RANK)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {tuple(shape)}")
+
+
+def _elements(
+    proto: onnx.TensorProto, dtype: DType, shape: tuple[int, ...], model_path: Path | None
+) -> Array:
+    if dtype == STRING:
+        return string_tensor(list(proto.string_data), shape)
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        raw = _external_bytes(proto, model_path)
+        if _bits(dtype) >= 8:
+            return frozen(np.frombuffer(raw, dtype).reshape(shape))
+        proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw)
+    if _bits(dtype) < 8:
+        # `onnx` may make room for the whole shape before it looks at the data.
+        held = 8 * len(proto.raw_data) + 32 * len(proto.int32_data)
+        bounded(math.prod(shape), "the number of its elements", held // _bits(dtype))
+    return frozen(numpy_helper.to_array(proto).view(dtype))
 
 
 def dense_array_of(proto: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     values, indices = array_of(proto.values, model_path), array_of(proto.indices, model_path)
-    if math.prod(proto.dims) > MAX_SPARSE_ELEMENTS:
-        raise UnsupportedError(f"the sparse tensor '{proto.values.name}' is too large to make dense")
     try:
+        _require_possible(proto.dims)
+        spend_bytes(math.prod(proto.dims) * values.itemsize, f"the sparse tensor '{proto.values.name}'")
         dense = np.full(tuple(proto.dims), b"" if values.dtype == STRING else 0, values.dtype)
         if indices.ndim == 1:
             dense.flat[indices] = values
@@ -92,7 +112,8 @@ def dense_array_of(proto: onnx.SparseTensorProto, model_path: Path | None) -> Ar
             dense[tuple(indices.T)] = values
     except (ValueError, IndexError) as error:
         raise FormatError(f"the sparse tensor '{proto.values.name}' is damaged: {error}") from error
-    return frozen(dense)
+    dense.flags.writeable = False
+    return dense
 
 
 def _bits(dtype: DType) -> int:
@@ -106,7 +127,9 @@ def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
     try:
-        with _external_file(location, model_path).open("rb") as stream:
+        file = _external_file(location, model_path)
+        count_file(file)
+        with file.open("rb") as stream:
             offset, available = int(entries.get("offset", 0)), stream.seek(0, os.SEEK_END)
             expected = -(-math.prod(proto.dims) * _bits(dtype_of(proto.data_type)) // 8)
             length = int(entries.get("length", 0)) or expected

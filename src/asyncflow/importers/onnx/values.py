@@ -1,6 +1,6 @@
 """What converters ask of their inputs, which are tracers, plain arrays or `Items`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -10,22 +10,19 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.frontend.tracer import Tracer, type_of
+from asyncflow.importers.folding import stored, untraced
+from asyncflow.importers.limits import MAX_ELEMENTS, bounded, spend_steps
 from asyncflow.importers.operands import (
     astype,
     integer,
-    is_constant,
     is_unranked,
     same,
 )
 from asyncflow.ir import STRING, Array, DType, Resource, TensorType, Type
-from asyncflow.ir.dtypes import frozen, is_float
+from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops import sequences
-from asyncflow.ops.registry import RECORDER
 from asyncflow.ops.rules import require
-
-# Each element of a vector of sizes or axes that is known only at run time becomes an op.
-MAX_ELEMENTS = 4096
 
 
 @dataclass(frozen=True)
@@ -59,15 +56,6 @@ def static(value: Any, what: str) -> Any:
     return value
 
 
-def at_load(compute: Callable[..., Any], *inputs: Any) -> Any:
-    """`compute(*inputs)`, done now if they are constants. Ordinary folding stops at results that grow."""
-    token = RECORDER.set(None if is_constant(*inputs) else RECORDER.get())
-    try:
-        return compute(*inputs)
-    finally:
-        RECORDER.reset(token)
-
-
 def is_empty(vector: Any) -> bool:
     """Exporters often give an empty vector for an input that they leave out."""
     return not is_unranked(vector) and any(same(size, 0) for size in np.shape(vector))
@@ -76,7 +64,8 @@ def is_empty(vector: Any) -> bool:
 def integers(vector: Any, what: str) -> list[Any]:
     """The elements of a short vector or an attribute, each an int or a traced int64 scalar."""
     if not isinstance(vector, Tracer):
-        return [int(item) for item in np.ravel(vector)]
+        spend_steps(0, bounded(np.size(vector), f"the length of {what}"))
+        return [int(item) for item in np.ravel(vector).tolist()]
     return [integer(item) for item in elements(astype(vector, np.int64), what)]
 
 
@@ -121,9 +110,11 @@ def looked_up(x: Any, keys: Array, values: Array, default: Any) -> Any:
         "its keys and its input must both be strings or numbers",
     )
     if is_float(keys.dtype) or is_float(x.dtype):
-        x, keys = _float_key(x), _float_key(keys)
+        with untraced():
+            keys = _float_key(keys)
+        x = _float_key(x)
     rows = list({key: row for row, key in enumerate(keys.tolist())}.values())
-    state = frozen(keys[rows]), frozen(values[rows])
+    state = stored(keys[rows]), stored(values[rows])
     table = Resource("table", tuple(TensorType(array.shape, array.dtype) for array in state), state)
     return ops.table_lookup(x, astype(default, values.dtype), resource=table)
 

@@ -9,9 +9,11 @@ from google.protobuf.message import DecodeError
 
 from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.importers.files import read_file
+from asyncflow.importers.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.ir import STRING, Array
+from asyncflow.ir.types import MAX_RANK
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import cut_strings, dtype_of, read_varints
 
@@ -47,6 +49,7 @@ class Checkpoint:
         for shard, path in self._shards.items():
             if not path.is_file():
                 raise FormatError(f"{path}: it is missing; {_REMEDY}")
+            count_file(path)
             if (size := path.stat().st_size) < ends[shard]:
                 raise FormatError(f"{path}: it is cut short, at {size} of {ends[shard]} bytes; {_REMEDY}")
 
@@ -65,15 +68,19 @@ class Checkpoint:
     def _entry(self, key: bytes) -> Message:
         if key not in self._entries:
             raise FormatError(f"{self._index}: it lacks {key!r}, so it belongs to another model; {_REMEDY}")
+        bounded(len(self._entries[key].shape.dim), "its rank", MAX_RANK)
         return self._entries[key]
 
     def _assembled(
         self, name: bytes, entry: Message, shape: list[int], wanted: list[tuple[int, int]]
     ) -> Array:
         """Copies in the overlap of each stored slice."""
-        result = np.empty([stop - start for start, stop in wanted], dtype_of(entry.dtype))
+        sizes, dtype = [stop - start for start, stop in wanted], dtype_of(entry.dtype)
+        spend_bytes(math.prod(sizes) * dtype.itemsize, f"the saved tensor {name!r}")
+        result = np.empty(sizes, dtype)
         copied = 0
         for piece in entry.slices:
+            spend_steps()
             extents = [(e.start, e.length if e.HasField("length") else -1) for e in piece.extent]
             held = _bounds(extents, shape)
             shared = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(wanted, held)]
@@ -89,7 +96,9 @@ class Checkpoint:
     def _stored(self, name: bytes, entry: Message) -> Array:
         path, dtype = self._shards[entry.shard_id], dtype_of(entry.dtype)
         shape = [dim.size for dim in entry.shape.dim]
+        spend_bytes(entry.size, f"the saved tensor {name!r}")
         try:
+            bounded(entry.size, "its size", 2**63)
             with path.open("rb") as file:
                 file.seek(entry.offset)
                 data = summed = file.read(entry.size)
@@ -142,6 +151,9 @@ def _table_records(table: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _block_records(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
     """A block holds records, then restart points and their count. A flag and a checksum follow it."""
     block, checksum = table[offset : offset + size + 1], table[offset + size + 1 : offset + size + 5]
+    # Blocks may overlap, and each key may repeat most of the one before it.
+    spend_bytes(len(block), "the checkpoint's index")
+    spend_steps()
     if len(checksum) < 4 or masked_crc32c(block) != int.from_bytes(checksum, "little"):
         raise ValueError("a checksum is wrong")
     if block[-1]:
@@ -151,5 +163,7 @@ def _block_records(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes
     while at < end:
         (shared, own, length), at = read_varints(block, at, 3)
         key = key[:shared] + block[at : at + own]
+        spend_bytes(len(key), "the checkpoint's index")
+        spend_steps()
         yield key, block[at + own : at + own + length]
         at += own + length

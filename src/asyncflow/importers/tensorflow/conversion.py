@@ -11,6 +11,8 @@ from asyncflow import ops
 from asyncflow.errors import FormatError, TraceError, UnsupportedError
 from asyncflow.frontend.tracer import Tracer, as_operand
 from asyncflow.frontend.tracing import Tracing, current_tracing, located
+from asyncflow.importers.folding import metered
+from asyncflow.importers.limits import spend_steps
 from asyncflow.importers.operands import is_unranked
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 
 # Calls are inlined, by recursion.
 MAX_CALL_DEPTH = 40
-MAX_CONVERTED_NODES = 2_000_000
 
 # What converters, type rules and kernels raise about a node that makes no sense.
 _NODE_ERRORS = (
@@ -39,7 +40,6 @@ _NODE_ERRORS = (
     ArithmeticError,
     AttributeError,
     AssertionError,
-    MemoryError,
 )
 
 
@@ -76,7 +76,7 @@ class Outputs:
 def _normalised(item: Any) -> Tensor:
     if isinstance(item, Tracer):
         return Tracer(item.tracing, item.value) if item.weak else item
-    return as_operand(item) if isinstance(item, np.generic | int | float | bytes | str) else item
+    return metered(as_operand(item) if isinstance(item, np.generic | int | float | bytes | str) else item)
 
 
 class Conversion:
@@ -95,7 +95,7 @@ class Conversion:
         # What the nodes being converted wait for, through their control edges.
         self.waits: list[Tracer] = []
         self._schedules: dict[Function, list[Node]] = {}
-        self._depth = self._converted = 0
+        self._depth = 0
 
     def call(self, function: Function, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Inlines a function in the trace in progress, or runs it if there is none."""
@@ -115,6 +115,7 @@ class Conversion:
             raise UnsupportedError(
                 f"{self.file}: the function '{function.name}' recurs, or is {MAX_CALL_DEPTH} calls deep"
             )
+        spend_steps(1, len(function.parameters) + len(function.results))
         self._depth += 1
         try:
             yield
@@ -138,13 +139,9 @@ class Conversion:
         converter = all_converters().get(node.op)
         if converter is None:
             raise MissingOp(self.file, node.op)
-        self._converted += 1
-        if self._converted > MAX_CONVERTED_NODES:
-            raise UnsupportedError(
-                f"{self.file}: with calls inlined, it has over {MAX_CONVERTED_NODES} nodes"
-            )
         location = node.location or Location(self.name, 0, node.name)
         with self.blaming(f"{node.op} '{node.name}'"), located(location), np.errstate(all="ignore"):
+            spend_steps(1, len(inputs) + len(node.after))
             keywords = {name: node.attributes[name] for name in converter.keywords if name in node.attributes}
             special = {"node": node, "conversion": self}
             keywords.update({name: special[name] for name in converter.keywords if name in special})

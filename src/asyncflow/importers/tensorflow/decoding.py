@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from asyncflow.importers.limits import bounded, spend_bytes, spend_steps
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.importers.tensorflow.model import CAPTURES, GRADIENT, HAS_GRADIENT, Edge, Function, Node
 from asyncflow.importers.tensorflow.registry import Unsupported
-from asyncflow.ir import Attributes
+from asyncflow.ir import Array, Attributes
+from asyncflow.ir.types import MAX_RANK
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import array_of, data_type_name, dtype_of, shape_of
 
@@ -22,6 +24,12 @@ def edge_of(name: str) -> Edge:
     """A tensor's name in a graph: "node" or "node:1"."""
     node, _, position = name.rpartition(":")
     return Edge(node, int(position)) if node and position.isdecimal() else Edge(name)
+
+
+def constant_of(tensor: Message) -> Array:
+    """A `TensorProto`'s elements. A single one that stands for them all is only broadcast."""
+    bounded(len(tensor.tensor_shape.dim), "a constant's rank", MAX_RANK)
+    return array_of(tensor, lambda count: spend_bytes(count, "a constant"))
 
 
 def node_from_bytes(node_def: bytes) -> Node:
@@ -53,6 +61,7 @@ class Library:
         nodes: dict[str, Node] = {}
         for definition in definitions:
             name, op, inputs = definition.name, definition.op, list(definition.input)
+            spend_steps(1, len(inputs))
             if name in nodes:
                 raise ValueError(f"two nodes are called '{name}'")
             attributes = _Attributes(definition.attr, self, bindings or {})
@@ -151,6 +160,7 @@ class _Attributes(Mapping[str, Any]):
     def _value(self, value: Message) -> Any:
         kind = value.WhichOneof("value")
         if kind is None or kind == "list":
+            spend_steps(0, sum(len(items) for _, items in value.list.ListFields()))
             return tuple(
                 self._item(field.name, item) for field, items in value.list.ListFields() for item in items
             )
@@ -174,4 +184,4 @@ class _Attributes(Mapping[str, Any]):
             if kind == "tensor":
                 raise Unsupported(f"a constant of type '{data_type_name(number)}' is not supported") from None
             return data_type_name(number)
-        return dtype if kind == "type" else array_of(item)
+        return dtype if kind == "type" else constant_of(item)

@@ -138,8 +138,8 @@ class _Pattern:
     def require_same(self, first: Edge, second: Edge) -> None:
         _require(self.origin(first) == self.origin(second))
 
-    def require_constant(self, edge: Edge, value: object) -> None:
-        _require(self.source(edge, "Const").attributes["value"].tolist() == value)
+    def require_constant(self, edge: Edge, value: int | list[int]) -> None:
+        _require(np.array_equal(self.source(edge, "Const").attributes["value"], value))
 
 
 def _require(condition: bool) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from asyncflow.errors import Error, FormatError
 from asyncflow.frontend.tracer import Tracer, type_of
 from asyncflow.frontend.tracing import Tracing
+from asyncflow.importers.folding import importing
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.dataflow_loops import ENTERS, EXITS, MERGES, SWITCHES
 from asyncflow.importers.tensorflow.decoding import Library, edge_of
@@ -38,6 +39,11 @@ _SCALAR_PLACEHOLDERS_SINCE = 22
 
 def read(path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None) -> Program:
     """By default, it fetches the nodes that nothing uses, and feeds the placeholders that they need."""
+    with importing(path):
+        return _program(path, inputs, outputs)
+
+
+def _program(path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Program:
     graph = read_message(path, "GraphDef")
     conversion = Conversion(path.name, path)
     with conversion.blaming("the graph"):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from asyncflow.importers.folding import metered
+from asyncflow.importers.limits import spend_steps
 from asyncflow.importers.tensorflow.conversion import Conversion, Outputs
 from asyncflow.importers.tensorflow.model import Edge, Function, Node, Tensor
 from asyncflow.importers.tensorflow.registry import all_converters
@@ -27,7 +29,7 @@ class Lazy:
 def forced(value: Tensor) -> Tensor:
     while isinstance(value, Lazy):
         value = value.compute()
-    return value
+    return metered(value)
 
 
 def defer(conversion: Conversion, function: Function, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -43,6 +45,7 @@ def defer(conversion: Conversion, function: Function, arguments: Sequence[Tensor
 
     with conversion.nested(function), conversion.blaming(f"the initialiser '{function.name}'"):
         for node in conversion.schedule(function):
+            spend_steps(1, len(node.inputs))
             outputs[node.name] = _deferred(conversion, node, [value(edge) for edge in node.inputs])
         return [value(edge) for edge in function.results]
 

@@ -9,10 +9,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.tracer import Tracer
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.operands import length_is_known, same, symbolic_shape, zero
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import is_ranked, nonnegative, size_along, with_shape
 from asyncflow.ir import DType
+from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops import slots
 from asyncflow.ops.sequences import sequence, sequence_length
 
@@ -169,6 +171,7 @@ def covering(*shapes: StaticShape) -> tuple[StaticShape, ...]:
 def _static(hint: Tensor) -> StaticShape:
     if not length_is_known(hint) or hint.ndim == 0:
         return None
+    bounded(hint.shape[0], "the rank of an item", MAX_RANK)
     sizes = hint.tolist() if not isinstance(hint, Tracer) else hint.value.sizes
     sizes = [None] * hint.shape[0] if sizes is None else sizes
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.importers.limits import bounded
+from asyncflow.importers.limits import MAX_ELEMENTS, bounded, spend_steps
 from asyncflow.importers.operands import (
     integer,
     is_constant,
@@ -67,6 +67,7 @@ def is_array(value: Tensor) -> bool:
 def constant(x: Tensor, what: str) -> Array:
     if not is_constant(x):
         raise Unsupported(f"{what} must be a constant")
+    spend_steps(0, np.size(x))
     return np.asarray(x)
 
 
@@ -75,7 +76,9 @@ def constant_int(x: Tensor, what: str) -> int:
 
 
 def constant_ints(x: Tensor, what: str) -> tuple[int, ...]:
-    return tuple(constant(x, what).ravel().tolist())
+    numbers = constant(x, what).ravel()
+    bounded(len(numbers), f"the length of {what}")
+    return tuple(numbers.tolist())
 
 
 def constant_axis(axis: Tensor, x: Tensor) -> int:
@@ -96,15 +99,14 @@ def conjugate(x: Tensor) -> Tensor:
 def integers(vector: Tensor, count: int | None = None) -> list[Any]:
     """The elements of a short tensor, such as a shape, each as `integer` gives it."""
     if is_constant(vector):
-        return list(np.ravel(vector).tolist())
+        return list(constant_ints(vector, "a shape"))
     if not length_is_known(vector):
         if count is None:
             raise Unsupported("the length of a shape is unknown; export the model with shapes for its inputs")
         vector = ops.reshape(vector, count)
     flat = vector if vector.ndim == 1 else ops.reshape(vector, -1)
-    return [
-        integer(ops.take(flat, at, axis=0)) for at in range(bounded(flat.shape[0], "the length of a shape"))
-    ]
+    length = bounded(flat.shape[0], "the length of a shape", MAX_ELEMENTS)
+    return [integer(ops.take(flat, at, axis=0)) for at in range(length)]
 
 
 def size_along(x: Tensor, axis: int) -> Any:

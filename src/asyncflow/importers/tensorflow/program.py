@@ -7,13 +7,13 @@ import numpy as np
 from asyncflow.errors import Error, UnsupportedError
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import Tracing
+from asyncflow.importers.folding import stored
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Entry, Function
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import needed, roots
 from asyncflow.ir import Array, Leaf, Node, Parameter, Program, Signature, Trace
-from asyncflow.ir.dtypes import frozen
 
 # Attributes that hold functions which run when their node does.
 _CALLEES = ("f", "then_branch", "else_branch", "branches", "cond", "body")
@@ -62,7 +62,7 @@ def _traced(conversion: Conversion, name: str, entry: Entry) -> Trace:
 
 
 def _default(value: Array | None) -> tuple[Array] | None:
-    return None if value is None else (frozen(value),)
+    return None if value is None else (stored(value),)
 
 
 def _explained(conversion: Conversion, entries: Iterable[Entry], failures: list[Error]) -> Error:
@@ -92,9 +92,11 @@ def reached_ops(functions: Iterable[Function]) -> set[str]:
     waiting, seen, used = list(functions), set(), set()
     while waiting:
         function = waiting.pop()
-        if function in seen:
+        # A function with placeholders is made anew at each call, even one from itself.
+        key = function.name, tuple(function.nodes), function.results
+        if key in seen:
             continue
-        seen.add(function)
+        seen.add(key)
         try:
             for node in needed(function.nodes, roots(function), frozenset(function.parameters)).values():
                 used.add(node.op)

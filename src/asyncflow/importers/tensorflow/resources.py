@@ -1,8 +1,7 @@
 """Variables and tables. Their handles are resolved at import, so none is left in the program."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -10,27 +9,17 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.tracer import type_of
 from asyncflow.frontend.tracing import current_tracing
+from asyncflow.importers.folding import stored, untraced
 from asyncflow.importers.operands import zero
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.types import conflicts
-from asyncflow.ops.registry import RECORDER
 from asyncflow.ops.state import Update
 
 # The shared name of a resource that shares nothing.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Ops inside run at once."""
-    token = RECORDER.set(None)
-    try:
-        yield
-    finally:
-        RECORDER.reset(token)
 
 
 def identity_of(node: Node, shares_by_name: bool) -> tuple[Hashable, str]:
@@ -114,7 +103,7 @@ def _restore(resource: Resource, value: Array) -> None:
     declared, given = resource.types[0], TensorType(value.shape, value.dtype)
     if conflicts(declared, given):
         raise ValueError(f"the variable '{resource.name}' is {declared}, but its saved value is {given}")
-    resource.state = (frozen(value),)
+    resource.state = (stored(value),)
 
 
 class Table(Handle):

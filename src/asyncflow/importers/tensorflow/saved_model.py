@@ -9,9 +9,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import Error, FormatError, UnsupportedError
+from asyncflow.importers.files import SAVED_MODEL_FILES
+from asyncflow.importers.folding import importing
 from asyncflow.importers.tensorflow.checkpoint import Checkpoint
 from asyncflow.importers.tensorflow.conversion import Conversion
-from asyncflow.importers.tensorflow.decoding import Library, edge_of
+from asyncflow.importers.tensorflow.decoding import Library, constant_of, edge_of
 from asyncflow.importers.tensorflow.graph_def import placeholder_default
 from asyncflow.importers.tensorflow.initialisation import defer
 from asyncflow.importers.tensorflow.messages import messages, read_message
@@ -20,7 +22,7 @@ from asyncflow.importers.tensorflow.program import build_program
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import INT64, Program, TensorType, tensor
 from asyncflow.protos import Message
-from asyncflow.protos.tensorflow import array_of, data_type_name, data_type_of, dtype_of, shape_of
+from asyncflow.protos.tensorflow import data_type_name, data_type_of, dtype_of, shape_of
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -29,6 +31,11 @@ _SPARSE_PARTS = ("indices", "values", "dense_shape")
 
 def read(folder: Path, tags: Sequence[str] | None = None) -> Program:
     path = _model_file(folder)
+    with importing(folder):
+        return _program(folder, path, tags)
+
+
+def _program(folder: Path, path: Path, tags: Sequence[str] | None) -> Program:
     meta_graph = _tagged(path, read_message(path, "SavedModel").meta_graphs, tags)
     conversion = Conversion(folder.resolve().name, path)
     conversion.aliases = dict(meta_graph.meta_info_def.function_aliases)
@@ -53,14 +60,14 @@ def read(folder: Path, tags: Sequence[str] | None = None) -> Program:
 
 
 def _model_file(folder: Path) -> Path:
-    for name in ("saved_model.pb", "saved_model.pbtxt"):
+    for name in SAVED_MODEL_FILES:
         if (folder / name).is_file():
             return folder / name
     if (folder / "saved_model.cpb").is_file():
         raise UnsupportedError(f"{folder / 'saved_model.cpb'}: save it without `experimental_image_format`")
-    inner = sorted(folder.glob("*/saved_model.pb"))
+    inner = sorted(folder.glob(f"*/{SAVED_MODEL_FILES[0]}"))
     hint = f"did you mean {inner[-1].parent}?" if inner else "it is not a SavedModel, or it is half copied"
-    raise FormatError(f"{folder / 'saved_model.pb'}: it is missing; {hint}")
+    raise FormatError(f"{folder / SAVED_MODEL_FILES[0]}: it is missing; {hint}")
 
 
 def _tagged(path: Path, meta_graphs: Sequence[Message], tags: Sequence[str] | None) -> Message:
@@ -143,7 +150,7 @@ def _entry(name: str, signature: Message, nodes: Mapping[str, Node]) -> Entry:
     inputs, outputs = dict(_flattened(signature.inputs)), dict(_flattened(signature.outputs))
     feeds = tuple(edge_of(info.name) for info in inputs.values())
     function = Function(name, nodes, feeds, tuple(edge_of(info.name) for info in outputs.values()))
-    defaults = {key: array_of(value) for key, value in signature.defaults.items()}
+    defaults = {key: constant_of(value) for key, value in signature.defaults.items()}
     for key, feed in zip(inputs, feeds):
         if (value := placeholder_default(nodes, feed)) is not None:
             defaults.setdefault(key, value)

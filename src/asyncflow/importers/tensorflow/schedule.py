@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from asyncflow.importers.limits import spend_steps
 from asyncflow.importers.ordering import dependency_order
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
 
@@ -50,6 +51,7 @@ def in_order(nodes: Mapping[str, Node], fed: frozenset[Edge]) -> list[Node]:
 def passed_parameter(function: Function, edge: Edge, depth: int = MAX_PASSING_DEPTH) -> int | None:
     """The position of the parameter that `edge` is, if it is one handed on unchanged."""
     for _ in range(len(function.nodes) + 1):
+        spend_steps()
         if edge in function.parameters:
             return function.parameters.index(edge)
         node = function.nodes.get(edge.node)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from asyncflow.errors import FormatError
 from asyncflow.importers.files import read_file
+from asyncflow.importers.folding import importing
 from asyncflow.importers.tflite import builtins, model
 from asyncflow.importers.tflite.conversion import Conversion
 from asyncflow.importers.tflite.flatbuffer import Damage
@@ -14,6 +15,7 @@ __all__ = ["builtins", "read"]
 
 def read(path: Path) -> Program:
     try:
-        return Conversion(path, model.parse(read_file(path))).program()
-    except (Damage, RecursionError) as error:
+        with importing(path):
+            return Conversion(path, model.parse(read_file(path))).program()
+    except Damage as error:
         raise FormatError(f"{path}: not a sound TFLite model: {error}. Copy or convert it again") from error

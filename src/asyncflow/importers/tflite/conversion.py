@@ -13,6 +13,8 @@ from asyncflow import ops
 from asyncflow.errors import Location, TraceError, UnsupportedError
 from asyncflow.frontend.tracer import Tracer, as_operand
 from asyncflow.frontend.tracing import Tracing, located
+from asyncflow.importers.folding import Constant, metered, untraced
+from asyncflow.importers.limits import spend_steps
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.flatbuffer import Damage
@@ -20,13 +22,12 @@ from asyncflow.importers.tflite.flex import flex_builtin
 from asyncflow.importers.tflite.model import Entry, Model, Subgraph
 from asyncflow.importers.tflite.registry import BUILTINS, INTEGER_FORMS, Builtin, Node
 from asyncflow.importers.tflite.tensors import Tensor
-from asyncflow.ir import Graph, Leaf, Parameter, Program, Resource, Signature, TensorType, Trace
+from asyncflow.ir import Leaf, Parameter, Program, Resource, Signature, TensorType, Trace
 from asyncflow.ir import Node as Container
 
 # What a converter raises when an operator's operands or options make no sense.
 _MISFITS = (
-    TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, MemoryError,
-    struct.error,
+    TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error,
 )  # fmt: skip
 
 
@@ -35,20 +36,20 @@ class _Located(Damage):
 
 
 class Conversion:
-    """One model's import. Resources and initialisers are shared by its signatures."""
+    """One model's import. Resources are shared by its signatures."""
 
     def __init__(self, path: Path, model: Model) -> None:
         self.path = path
         self.model = model
         self.resources: dict[object, Resource] = {}
-        self._initialisers: dict[int, Graph] = {}
+        self._initialised: set[int] = set()
 
     def program(self) -> Program:
         self._require_support()
         signatures = {
             name: Signature((self._trace(name, entry),)) for name, entry in self.model.entries.items()
         }
-        return Program(signatures, tuple(self._initialisers.values()))
+        return Program(signatures)
 
     def call(self, index: int, operands: Sequence[Any]) -> list[Any]:
         """Traces a subgraph in place."""
@@ -59,10 +60,10 @@ class Conversion:
         return self._run(subgraph, values, subgraph.outputs)
 
     def call_at_load(self, index: int) -> None:
-        if index not in self._initialisers:
-            with Tracing(f"initialiser_{index}").active() as tracing:
+        if index not in self._initialised:
+            self._initialised.add(index)
+            with untraced():
                 self.call(index, [])
-                self._initialisers[index] = tracing.finish([])
 
     def _require_support(self) -> None:
         missing: set[str] = set()
@@ -91,11 +92,13 @@ class Conversion:
         return Trace(graph, tuple(map(Parameter, entry.inputs)), outputs)
 
     def _run(self, subgraph: Subgraph, values: dict[Tensor, Any], outputs: Sequence[Tensor]) -> list[Any]:
+        spend_steps(1, len(values) + len(outputs))
         for index, operator in enumerate(subgraph.operators):
             label = operator.outputs[0].name if operator.outputs else ""
             place = f"{operator.name} '{label[-100:]}'" if label else f"{operator.name} #{index}"
             try:
                 with located(Location(self.path.name, 0, place)):
+                    spend_steps(1, len(operator.inputs) + len(operator.outputs))
                     operands = [tensor and _value(tensor, values) for tensor in operator.inputs]
                     values.update(zip(operator.outputs, _apply(Node(operator, self, values), operands)))
             except Unsupported as error:
@@ -104,7 +107,10 @@ class Conversion:
                 raise
             except _MISFITS as error:
                 raise _Located(f"{place} doesn't fit its operands ({error})") from error
-        return [_value(tensor, values) for tensor in outputs]
+        try:
+            return [_value(tensor, values) for tensor in outputs]
+        except (ValueError, OverflowError) as error:
+            raise Damage(f"an output of subgraph '{subgraph.name}' is impossible ({error})") from error
 
 
 def _builtin(name: str) -> Builtin | None:
@@ -138,12 +144,12 @@ def _value(tensor: Tensor, values: dict[Tensor, Any]) -> Any:
     if tensor in values:
         return values[tensor]
     if tensor.constant is not None:
-        return tensor.constant
+        return metered(tensor.constant)
     # Recurrent state starts afresh in every call. An empty constant has no buffer.
     if tensor.is_state or 0 in (tensor.shape or ()):
         fill = b"" if tensor.type_name == "string" else tensor.zero_point
         sizes = [1 if size is None else size for size in tensor.shape or ()]
-        return np.broadcast_to(np.array(fill, tensor.dtype), sizes)
+        return metered(np.broadcast_to(np.array(fill, tensor.dtype), sizes))
     raise Damage(f"tensor '{tensor.name}' is read, but has no value")
 
 
@@ -151,7 +157,7 @@ def _as_declared(result: Any, tensor: Tensor) -> Any:
     """Checks a value's dtype. If its rank is unknown, it takes the shape that the file declares."""
     if tensor.type_name in ("resource", "variant"):
         return result
-    result = as_operand(result)
+    result = result if isinstance(result, Constant) else metered(as_operand(result))
     if result.dtype != tensor.dtype:
         raise Damage(f"tensor '{tensor.name}' is declared as {tensor.type_name}, but would be {result.dtype}")
     if not isinstance(result, Tracer) or tensor.shape is None or not tensor.shape_is_exact:

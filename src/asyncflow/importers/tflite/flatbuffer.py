@@ -1,4 +1,7 @@
-"""Reads FlatBuffers tables in place. Every offset is checked, as the file may be damaged."""
+"""Reads FlatBuffers tables in place. Every offset is checked, as the file may be damaged.
+
+Any number of offsets may lead to one table or vector, so each reading is paid for.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.importers.limits import spend_bytes, spend_steps
 from asyncflow.ir import Array
 
 _SCALARS = {
@@ -56,10 +60,16 @@ class Table:
         """A read-only view of the file."""
         dtype = np.dtype(kind).newbyteorder("<")
         start, count = self._span(slot, dtype.itemsize)
+        spend_bytes(count * dtype.itemsize, "a vector")
         return np.frombuffer(self.data, dtype, count, start)
 
     def ints(self, slot: int) -> tuple[int, ...]:
-        return tuple(self.vector(slot, "int32").tolist())
+        return self.numbers(slot, "int32")
+
+    def numbers(self, slot: int, kind: str) -> tuple[Any, ...]:
+        vector = self.vector(slot, kind)
+        spend_steps(0, len(vector))
+        return tuple(vector.tolist())
 
     def text(self, slot: int) -> str:
         return self.vector(slot, "uint8").tobytes().decode("utf-8", "replace")
@@ -70,6 +80,7 @@ class Table:
 
     def tables(self, slot: int) -> list[Table]:
         start, count = self._span(slot, 4)
+        spend_steps(count)
         return [Table(self.data, _follow(self.data, start + 4 * at)) for at in range(count)]
 
     def _field(self, slot: int) -> int | None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from asyncflow.importers.limits import spend_bytes, spend_steps
 from asyncflow.importers.tflite import flatbuffer, schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.importers.tflite.tensors import Tensor, read_tensor
 from asyncflow.ir import Array
-from asyncflow.ir.stored import MAX_INLINED_SIZE
 
 T = TypeVar("T")
 
@@ -76,11 +76,11 @@ class Model:
                 for callee in callees:
                     visit(callee, (*callers, id(subgraph)))
                 sizes[id(subgraph)] = len(subgraph.operators) + sum(sizes[id(callee)] for callee in callees)
-                if sizes[id(subgraph)] > MAX_INLINED_SIZE:
-                    raise Damage(f"with calls inlined, it has over {MAX_INLINED_SIZE} operators")
 
         for entry in self.entries.values():
             visit(entry.subgraph, ())
+            # Calls that expand too far are refused before any is traced.
+            spend_steps(sizes[id(entry.subgraph)])
         return list(found.values())
 
 
@@ -124,6 +124,7 @@ def _stored_bytes(table: Table, inline: int, offset: int) -> Array | memoryview:
         return table.vector(inline, "uint8")
     if start + size > len(table.data):
         raise Damage(f"a buffer ends at byte {start + size}, but it has only {len(table.data)}")
+    spend_bytes(size, "a buffer")
     return memoryview(table.data)[start : start + size]
 
 
@@ -162,7 +163,7 @@ def _option(table: Table | None, slot: int, field: schema.Field) -> Any:
     if field.kind == "text":
         return table.text(slot) if table else ""
     if field.kind.endswith("[]"):
-        return tuple(table.vector(slot, field.kind[:-2]).tolist()) if table else ()
+        return table.numbers(slot, field.kind[:-2]) if table else ()
     if field.kind in schema.ENUMS:
         return _item(schema.ENUMS[field.kind], table.scalar(slot, "int8") if table else 0, field.kind)
     return table.scalar(slot, field.kind, field.default) if table else field.default

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from asyncflow.errors import needs_extra
+from asyncflow.importers.limits import ITEMS_PER_STEP, spend_steps
 from asyncflow.importers.tensorflow import model
 from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tflite.flatbuffer import Damage
@@ -42,11 +43,15 @@ class Node:
             raise Damage(f"operand {index} is missing")
         return tensor
 
-    def custom_options(self) -> Any:
+    def custom_options(self) -> dict[str, Any]:
         """A custom op's options, which are a FlexBuffer."""
         with needs_extra("tensorflow", "A custom TFLite op"):
             from flatbuffers import flexbuffers
-        return flexbuffers.Loads(self.operator.custom_options)
+        # Only the numbers at the top: the rest may lead to the same bytes any number of times.
+        options = flexbuffers.GetRoot(self.operator.custom_options).AsMap
+        spend_steps(len(options), len(options) * len(self.operator.custom_options) // ITEMS_PER_STEP)
+        pairs = ((options.Keys[at].AsKey, options.Values[at]) for at in range(len(options)))
+        return {key: value.Value for key, value in pairs if value.IsNumeric or value.IsBool}
 
 
 class Builtin(NamedTuple):

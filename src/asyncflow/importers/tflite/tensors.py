@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.importers.limits import spend_bytes, spend_steps
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.ir import STRING, Array, DType, TensorType, tensor
@@ -19,8 +20,6 @@ from asyncflow.ir.types import MAX_RANK
 _PACKED = {"int4": (4, "int8"), "int2": (2, "int8"), "uint4": (4, "uint8")}
 # By `SparseIndexVector`.
 _SPARSE_INDEX_TYPES = {1: "int32", 2: "uint16", 3: "uint8"}
-# LiteRT counts a tensor's elements in 32 bits. A sparse or state tensor that claims more is damaged.
-MAX_ELEMENTS = 2**31
 
 
 @dataclass(frozen=True)
@@ -89,8 +88,8 @@ def read_tensor(table: Table, stored: Any, marks_ranks: bool) -> Tensor:
         unsupported = "block-wise or custom quantisation"
 
     has_rank, is_state = bool(table.scalar(8, "bool")), bool(table.scalar(5, "bool"))
-    if is_state and not 0 <= math.prod(sizes) < MAX_ELEMENTS:
-        raise Damage(f"tensor '{name}' has the impossible shape {sizes}")
+    if max(len(sizes), len(table.ints(7))) > MAX_RANK:
+        raise Damage(f"tensor '{name}' has over {MAX_RANK} axes")
     constant = None
     if known and len(stored) and type_name not in ("resource", "variant"):
         constant = _constant(name, type_name, sizes, np.frombuffer(stored, np.uint8), table.table(6))
@@ -118,9 +117,11 @@ def _quantisation(name: str, table: Table, shape: tuple[int, ...]) -> Quantisati
 
 def _constant(name: str, type_name: str, shape: tuple[int, ...], raw: Array, sparsity: Table | None) -> Array:
     # NumPy refuses even an empty array whose other sizes multiply to more than it can address.
-    if min(shape, default=0) < 0 or len(shape) > MAX_RANK or math.prod(filter(None, shape)) >> 58:
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 58:
         raise Damage(f"constant '{name}' has the impossible shape {shape}")
     count = math.prod(shape)
+    # Any number of tensors may share a buffer.
+    spend_bytes(raw.size, f"the constant '{name}'")
     if type_name == "string":
         elements = _strings(name, raw)
     elif type_name in _PACKED:
@@ -144,8 +145,15 @@ def _strings(name: str, raw: Array) -> Array:
     header = raw[: raw.size - raw.size % 4].view("<i4")
     count = int(header[0]) if header.size else -1
     offsets = header[1 : count + 2].tolist()
-    if count < 0 or len(offsets) != count + 1 or offsets != sorted(offsets) or offsets[-1] > raw.size:
+    if (
+        count < 0
+        or len(offsets) != count + 1
+        or offsets != sorted(offsets)
+        or offsets[0] < 0
+        or offsets[-1] > raw.size
+    ):
         raise Damage(f"the strings of constant '{name}' are out of place")
+    spend_steps(0, count)
     data = raw.tobytes()
     return np.array([data[start:end] for start, end in pairwise(offsets)], STRING)
 
@@ -159,8 +167,9 @@ def _unpacked(raw: Array, bits: int, dtype: str) -> Array:
 def _densified(name: str, values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
     """Each level of the traversal is dense or compressed. Levels past the rank run within a block."""
     order, blocked, levels = sparsity.ints(0), sparsity.ints(1), sparsity.tables(2)
+    spend_bytes(math.prod(shape) * values.itemsize, f"the sparse constant '{name}'")
     try:
-        if sorted(order) != list(range(len(shape) + len(blocked))) or math.prod(shape) >= MAX_ELEMENTS:
+        if sorted(order) != list(range(len(shape) + len(blocked))) or len(order) > 2 * MAX_RANK:
             raise ValueError("its traversal order doesn't fit its shape")
         count = 1
         coordinates: dict[int, Array] = {}
@@ -168,12 +177,14 @@ def _densified(name: str, values: Array, shape: tuple[int, ...], sparsity: Table
             if level.scalar(0, "int8"):
                 repeats, indices = np.diff(_sparse_indices(level, 2)), _sparse_indices(level, 4)
             else:
-                repeats = np.full(count, level.scalar(1, "int32"))
-                if repeats.sum() > math.prod(shape):
+                size = level.scalar(1, "int32")
+                if not 0 <= count * size <= math.prod(shape):
                     raise ValueError("a level is larger than the whole")
-                indices = np.tile(np.arange(level.scalar(1, "int32")), count)
+                spend_bytes(8 * count * size, f"the sparse constant '{name}'")
+                repeats, indices = np.full(count, size), np.arange(count * size) % max(size, 1)
             if repeats.sum() != len(indices):
                 raise ValueError("its segments don't fit its indices")
+            spend_bytes(8 * len(coordinates) * len(indices), f"the sparse constant '{name}'")
             coordinates = {outer: column.repeat(repeats) for outer, column in coordinates.items()}
             coordinates[axis], count = indices, len(indices)
         for inner, axis in enumerate(blocked, len(shape)):
@@ -183,6 +194,7 @@ def _densified(name: str, values: Array, shape: tuple[int, ...], sparsity: Table
         dense[tuple(coordinates[axis] for axis in range(len(shape)))] = values[:count]
     except (ValueError, LookupError) as error:
         raise Damage(f"sparse constant '{name}' is inconsistent: {error}") from error
+    dense.flags.writeable = False
     return dense
 
 

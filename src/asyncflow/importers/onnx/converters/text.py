@@ -7,6 +7,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.importers import layers
+from asyncflow.importers.folding import untraced
+from asyncflow.importers.limits import spend_bytes, spend_steps
 from asyncflow.importers.onnx.converters.ml.scores import strings_or_ints
 from asyncflow.importers.onnx.registry import MICROSOFT, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, looked_up, part
@@ -99,9 +101,9 @@ def normalise(
     upper = chosen({"NONE": None, "LOWER": False, "UPPER": True}, case_change_action, "case_change_action")
     if stopwords:
         words, listed = ops.reshape(x, x.shape[-1]), as_array(np.array(stopwords, STRING))
-        seen, listed = (
-            (words, listed) if is_case_sensitive else (_in_case(words, False), _in_case(listed, False))
-        )
+        seen = words if is_case_sensitive else _in_case(words, False)
+        with untraced():
+            listed = listed if is_case_sensitive else _in_case(listed, False)
         kept = ops.reshape(ops.argwhere(looked_up(seen, listed, np.zeros(len(listed), bool), True)), -1)
         # With every word gone, one empty string stands in.
         words = ops.pad(
@@ -121,6 +123,7 @@ class _Trie:
         self.edges: dict[int, int] = {}
         ends, listed = {}, iter(columns)
         for length, (start, stop) in enumerate(zip(starts, [*starts[1:], len(pool)]), 1):
+            spend_steps(0, len(numbered[start:stop]))
             for ngram in numbered[start:stop].reshape(-1, length).tolist():
                 state = 0
                 for word in ngram:
@@ -175,6 +178,7 @@ def count_ngrams(
     if is_weighted and weights:
         # The weights are in the pool's order, not the columns'.
         require(len(weights) == len(ngram_indexes), "it needs a weight for each n-gram")
+        spend_bytes(4 * width, "the weights of its columns")
         by_column = np.zeros(width, np.float32)
         by_column[list(ngram_indexes)] = weights
         counts = counts * by_column

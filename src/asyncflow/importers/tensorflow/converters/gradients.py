@@ -1,11 +1,13 @@
 """The ops that a gradient with respect to an input leaves in a graph, as in saliency maps."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers import layers
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.operands import cast, vector, zero
 from asyncflow.importers.tensorflow.converters.activations import SELU_ALPHA, SELU_SCALE, per_channel
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
@@ -110,6 +112,7 @@ def _unpooled(
     layout = Layout.of(data_format)
     x, g = layout.to_channels_last(x), layout.to_channels_last(g)
     window, steps = layout.spatial(ksize), layout.spatial(strides)
+    bounded(math.prod(map(abs, window)), "the size of the window")
     if np.prod(ksize) != np.prod(window):
         raise Unsupported("it pools over the batch or the channels")
     geometry: Any = window, steps, (1,) * len(window)

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.layers import longest
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.operands import cast, integer, is_nonnegative, product, same, symbolic_shape, vector
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.model import Tensor
@@ -22,6 +23,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
+from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.ragged import ragged_indices, ragged_pack, ragged_unpack
 
 
@@ -157,5 +159,7 @@ def to_variant(*operands: Tensor, batched_input: bool) -> Tensor:
 def from_variant(
     packed: Tensor, *, output_ragged_rank: int, Tvalues: DType, Tsplits: DType = INT64
 ) -> dict[str, Tensor]:
-    values, *levels = ragged_unpack(packed, dtype=Tvalues, levels=output_ragged_rank)
+    values, *levels = ragged_unpack(
+        packed, dtype=Tvalues, levels=bounded(output_ragged_rank, "its ragged rank", MAX_RANK)
+    )
     return {"output_nested_splits": [cast(level, Tsplits) for level in levels], "output_dense_values": values}

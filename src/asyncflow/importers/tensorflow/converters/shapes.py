@@ -42,14 +42,13 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, Array, DType
-from asyncflow.ir.dtypes import frozen
 from asyncflow.ops.rules import axis_of
 
 
 @converts("Const")
 def const(*, value: Array) -> Tensor:
     is_repeated = value.size > 1 and not any(value.strides)
-    return filled(value.reshape(-1)[:1].reshape(()), value.shape) if is_repeated else frozen(value)
+    return filled(value.reshape(-1)[:1].reshape(()), value.shape) if is_repeated else value
 
 
 @converts("Placeholder", "PlaceholderV2")

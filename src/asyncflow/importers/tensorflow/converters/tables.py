@@ -9,12 +9,14 @@ from asyncflow import ops
 from asyncflow.errors import FormatError
 from asyncflow.frontend.tracing import current_tracing
 from asyncflow.importers.files import read_file
+from asyncflow.importers.folding import untraced
+from asyncflow.importers.limits import spend_bytes
 from asyncflow.importers.operands import is_constant
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import constant, size_along
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
-from asyncflow.importers.tensorflow.resources import Table, dereferenced, identity_of, untraced
+from asyncflow.importers.tensorflow.resources import Table, dereferenced, identity_of
 from asyncflow.ir import STRING, Array, DType, tensor
 from asyncflow.ops.number_text import parse_number
 from asyncflow.ops.updates import table_entries, table_insert, table_remove
@@ -129,7 +131,13 @@ def _asset(conversion: Conversion, name: Tensor, op: str) -> Path:
 
 @converts("ReadFile")
 def read_asset(name: Tensor, *, conversion: Conversion) -> Tensor:
-    return read_file(_asset(conversion, name, "ReadFile"))
+    return _contents(_asset(conversion, name, "ReadFile"))
+
+
+def _contents(path: Path) -> bytes:
+    data = read_file(path)
+    spend_bytes(len(data), f"the asset '{path.name}'")
+    return data
 
 
 @converts("InitializeTableFromTextFile", "InitializeTableFromTextFileV2", access="write")
@@ -149,7 +157,7 @@ def fill_from_text(
     with untraced():
         path = _asset(conversion, name, "InitializeTableFromTextFileV2")
         try:
-            lines = _lines(read_file(path), vocab_size)
+            lines = _lines(_contents(path), vocab_size)
             separator = delimiter.encode("utf-8", "surrogateescape")
             indices = zip((key_index, value_index), table.resource.types)
             _initialise(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.folding import stored
 from asyncflow.importers.operands import zero
 from asyncflow.importers.tensorflow.operands import constant
 from asyncflow.importers.tensorflow.registry import Unsupported
@@ -74,7 +75,7 @@ def fill_table(node: Node, table: Resource, keys: Any, values: Any) -> list[Any]
         raise ValueError("the keys and the values don't fit the table")
     if not table.state[0].size:
         first = np.sort(np.unique(keys, return_index=True)[1])
-        table.state = frozen(keys[first]), frozen(values[first])
+        table.state = stored(keys[first]), stored(values[first])
     return []
 
 

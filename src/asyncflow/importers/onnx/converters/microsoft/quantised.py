@@ -8,11 +8,12 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.importers import layers, quantisation
+from asyncflow.importers.folding import at_load
 from asyncflow.importers.onnx.converters import activations, products, quantised, recurrent, windows
 from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
-from asyncflow.importers.onnx.values import at_load, moved, part
+from asyncflow.importers.onnx.values import moved, part
 from asyncflow.importers.operands import astype, scalar
 from asyncflow.ir.dtypes import is_float
 
@@ -186,7 +187,7 @@ def packed_matmul(
 
     def expanded(packed: Any, scales: Any, zeros: Any, groups: Any) -> Any:
         codes = ops.ensure_shape(part(_unpacked(ops.reshape(packed, N, -1), bits), 0, K), N, K)
-        groups = np.arange(K) // block_size if groups is None else part(groups, 0, K)
+        groups = ops.iota(K) // block_size if groups is None else part(groups, 0, K)
         if zeros is None:
             zeros = np.array(2 ** (bits - 1))
         else:

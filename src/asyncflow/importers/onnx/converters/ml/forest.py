@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncflow.importers.limits import spend_bytes
 from asyncflow.ir import Array, DType
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ops.rules import require
@@ -92,7 +93,11 @@ class Forest:
         # A boosted tree serves one target, so its leaves need one column and not all of them.
         first = self._over_each_tree(levels, np.minimum, width)
         narrow = bool(np.all(first >= self._over_each_tree(levels, np.maximum, 0)))
-        leaves = np.full((self.leaf_count, 1 if narrow else width), NEUTRAL[combine])
+        columns = 1 if narrow else width
+        spend_bytes(
+            8 * self.leaf_count * columns, f"a table of {self.leaf_count} leaves by {columns} targets"
+        )
+        leaves = np.full((self.leaf_count, columns), NEUTRAL[combine])
         getattr(np, combine).at(leaves, (self.weights.leaves, 0 if narrow else targets), self.weights.values)
         tables = {
             "roots": numbers[self.roots].astype(np.int32),

@@ -1,5 +1,6 @@
 """Linear models and support vector machines."""
 
+import math
 from itertools import combinations
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers import layers
+from asyncflow.importers.limits import spend_bytes, spend_steps
 from asyncflow.importers.onnx.converters.ml import scores
 from asyncflow.importers.onnx.registry import ML, chosen, converts
 from asyncflow.importers.onnx.values import filled
@@ -129,6 +131,11 @@ def svm_classifier(
         )
 
     require(len(vectors_per_class) == len(labels) > 1, "vectors_per_class needs an entry for each class")
+    contests = math.comb(len(labels), 2)
+    spend_steps(0, contests)
+    spend_bytes(
+        8 * contests * (len(labels) + sum(map(abs, vectors_per_class))), "a table of its pairs of classes"
+    )
     similarities = _kernel(x, support_vectors, sum(vectors_per_class), kernel_type, kernel_params)
     dtype, pairs = similarities.dtype, list(combinations(range(len(labels)), 2))
     owners = np.repeat(np.arange(len(labels)), vectors_per_class)
