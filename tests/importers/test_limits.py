@@ -120,6 +120,15 @@ def test_what_is_too_large_to_fold_still_gives_the_right_answer(load):
     assert load("onnx", model.SerializeToString())()["y"] == 3 * 2**21
 
 
+def test_weights_that_many_layers_share_are_not_copied_past_the_budget(load, monkeypatch):
+    monkeypatch.setattr(limits, "BYTES_PER_BYTE", 1)
+    nodes = " ".join(f"y{at} = RNN<hidden_size = 1>(x, w, r)" for at in range(12))
+    weights = {"w": np.full((1, 1, 2**17), 2**-17, np.float32), "r": np.zeros((1, 1, 1), np.float32)}
+    model = onnx_model(f"{nodes} y = Add(y0, y11)", f"float[1, 1, {2**17}] x", **weights)
+    y = load("onnx", model.SerializeToString())(np.ones((1, 1, 2**17), np.float32))["y"]
+    np.testing.assert_allclose(y.item(), 2 * np.tanh(1), 1e-6)
+
+
 def test_a_huge_sparse_onnx_tensor_is_refused(load):
     model = onnx_model("y = Identity(table)")
     values, indices = numpy_helper.from_array(np.ones(1), "table"), numpy_helper.from_array(np.array([0]))
@@ -202,6 +211,25 @@ def test_a_huge_table_of_one_number_loads(load):
 def test_a_short_list_for_a_huge_tensorflow_constant_is_refused(load):
     with pytest.raises(af.UnsupportedError, match=f"at table, a constant takes {4 * HUGE} bytes"):
         load("pbtxt", const("table", "FLOAT", [HUGE], 1, 2) + node("y", "Neg", "table"))
+
+
+def test_a_long_string_that_fills_a_tensorflow_constant_is_refused(load):
+    graph = const("words", "STRING", [WIDE], '"a"', f'"{"b" * 1000}"')
+    with pytest.raises(af.UnsupportedError, match="at words, a constant takes"):
+        load("pbtxt", graph + node("y", "StringLower", "words"))
+
+
+def test_an_input_of_too_high_a_rank_is_refused(load):
+    with pytest.raises(af.UnsupportedError, match="input 'x': rank 33 is over the limit of 32"):
+        load("onnx", onnx_model("y = Identity(x)", f"float[{','.join('1' * 33)}] x").SerializeToString())
+    x = node("x", "Placeholder", dtype="type: DT_FLOAT", shape=f"shape {{ {'dim { size: 1 }' * 33} }}")
+    with pytest.raises(af.FormatError, match="the rank of 'x:0' is 33"):
+        load("pbtxt", x + node("y", "Identity", "x"))
+
+
+def test_an_mlir_string_that_never_closes_is_read_only_once(load):
+    with pytest.raises(af.FormatError, match=r"line 1: a string .* never closes"):
+        load("mlir", "#place = loc(" + '"\\' * 1000)
 
 
 def test_a_huge_default_for_a_placeholder_is_refused(load):

@@ -85,6 +85,10 @@ class Constant(np.ndarray):
             return function(*_deferred(args), **kwargs)
         return super().__array_function__(function, types, args, kwargs)
 
+    @property
+    def T(self) -> Any:
+        return ops.transpose(self, axes=tuple(reversed(range(self.ndim))))
+
     def astype(self, dtype: Any) -> Any:  # type: ignore[override]
         return self if self.dtype == dtype else ops.cast(self, dtype=np.dtype(dtype))
 

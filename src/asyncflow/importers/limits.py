@@ -38,6 +38,7 @@ class _OverBudget(Exception):
 class _Budget:
     file_bytes: int = 0
     steps: int = 0
+    items: int = 0
     needed_bytes: int = 0
     # Folding has an allowance of its own, so that it never takes what something else needs.
     folded_bytes: int = 0
@@ -86,11 +87,12 @@ def count_file(path: Path) -> None:
 
 def spend_steps(steps: int = 1, items: int = 0) -> None:
     if (budget := _BUDGET.get()) is not None:
-        budget.steps += steps + items // ITEMS_PER_STEP
-        limit = min(FREE_STEPS + STEPS_PER_BYTE * budget.file_bytes, MAX_INLINED_OPS)
-        if budget.steps > limit:
+        budget.steps += steps
+        budget.items += items
+        limit = FREE_STEPS + STEPS_PER_BYTE * budget.file_bytes
+        if budget.steps + budget.items // ITEMS_PER_STEP > limit or budget.steps > MAX_INLINED_OPS:
             raise _refusal(
-                f"with calls inlined, it takes over {limit} steps to convert",
+                f"with calls inlined, it takes over {min(limit, MAX_INLINED_OPS)} steps to convert",
                 budget,
                 "Export it with loops in place of repeated calls, and with a shape for each input",
             )

@@ -1,6 +1,7 @@
 """TensorFlow's tensors, signatures and examples: the messages that both the importer and the server use."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -151,7 +152,9 @@ def array_of(tensor: Message, spend: Callable[[int], None] = lambda count: None)
     if len(listed) > count > 0:
         raise ValueError(f"{len(listed)} elements are too many for shape {shape}")
     if len(listed) > 1:
-        spend(count * dtype.itemsize)
+        # A repeated string is shared here, but not by the ops that use it.
+        repeated = sys.getsizeof(listed[-1]) if dtype == STRING else 0
+        spend(count * dtype.itemsize + (count - len(listed)) * repeated)
     if len(listed) == count or count == 0:
         return listed[:count].reshape(shape)
     if len(listed) > 1:

@@ -10,7 +10,7 @@ _BLANK = re.compile(r"(?:\s+|//[^\n]*)*")
 WORD = re.compile(r"[A-Za-z_][\w$.]*")
 STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
-_BRACKET_OR_STRING = re.compile(rf"{STRING.pattern}|->|[(\[{{<>}}\])]")
+_BRACKET_OR_STRING = re.compile(rf'{STRING.pattern}|->|["(\[{{<>}}\])]')
 
 
 class Malformed(ValueError):
@@ -98,6 +98,8 @@ class Scanner:
         self._skip_blanks()
         start, depth = self.position, 0
         for found in _BRACKET_OR_STRING.finditer(self.text, start):
+            if found[0] == '"':
+                raise Malformed(self.line, "a string in the bracket that opens here never closes")
             if len(found[0]) == 1:
                 depth += 1 if found[0] in "([{<" else -1
                 if depth == 0:

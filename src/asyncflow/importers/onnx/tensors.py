@@ -45,6 +45,8 @@ def declared_type(proto: onnx.TypeProto, named: Callable[[str], Size | None] = l
     dtype = dtype_of(proto.tensor_type.elem_type)
     if not proto.tensor_type.HasField("shape"):
         return tensor(None, dtype)
+    if len(proto.tensor_type.shape.dim) > MAX_RANK:
+        raise UnsupportedError(f"rank {len(proto.tensor_type.shape.dim)} is over the limit of {MAX_RANK}")
     # Some exporters write an unknown size as -1.
     sizes = (
         size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else named(size.dim_param)

@@ -8,12 +8,14 @@ from asyncflow.errors import Error, UnsupportedError
 from asyncflow.frontend.tracer import Tracer
 from asyncflow.frontend.tracing import Tracing
 from asyncflow.importers.folding import stored
+from asyncflow.importers.limits import bounded
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Entry, Function
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import needed, roots
 from asyncflow.ir import Array, Leaf, Node, Parameter, Program, Signature, Trace
+from asyncflow.ir.types import MAX_RANK
 
 # Attributes that hold functions which run when their node does.
 _CALLEES = ("f", "then_branch", "else_branch", "branches", "cond", "body")
@@ -51,6 +53,8 @@ def _written(conversion: Conversion) -> int:
 def _traced(conversion: Conversion, name: str, entry: Entry) -> Trace:
     tracing = Tracing(name)
     with tracing.active(), conversion.blaming(f"the signature '{name}'"):
+        for key, type in entry.inputs.items():
+            bounded(len(type.shape or ()), f"the rank of '{key}'", MAX_RANK)
         arguments = [tracing.parameter(type) for type in entry.inputs.values()]
         results = [dereferenced(result) for result in conversion.call(entry.function, arguments)]
         for output, result in zip(entry.outputs, results):
