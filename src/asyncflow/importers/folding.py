@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from asyncflow.ir.dtypes import frozen
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
 from asyncflow.ops.registry import RECORDER, OpDef, constant_value, plain
 from asyncflow.passes.simplify import MAX_FOLDED_ELEMENTS, is_worth_folding
-
-T = TypeVar("T")
+from asyncflow.scopes import setting
 
 # Shapes and axes, which converters need as constants, fold whatever has been spent.
 _ALWAYS_FOLDED_BYTES = 512
@@ -38,31 +37,22 @@ _MAY_GROW: ContextVar[bool] = ContextVar("may_grow", default=False)
 
 
 @contextmanager
-def _with(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def importing(path: Path, size: int = 0) -> Iterator[None]:
     """Goes round the whole of an import. `size` is that of a model which is in no file."""
-    with budgeted(path, size), _with(INTERCEPTOR, _record), untraced():
+    with budgeted(path, size), setting(INTERCEPTOR, _record), untraced():
         yield
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """Ops inside run at once."""
-    with _with(RECORDER, _Initialiser()):
+    with setting(RECORDER, _Initialiser()):
         yield
 
 
 def at_load(compute: Callable[..., Any], *inputs: Any) -> Any:
     """`compute(*inputs)`, done now if they are constants. Ordinary folding stops at results that grow."""
-    with _with(_MAY_GROW, True):
+    with setting(_MAY_GROW, True):
         return compute(*inputs)
 
 

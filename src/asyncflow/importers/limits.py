@@ -13,6 +13,7 @@ from pathlib import Path
 from asyncflow.errors import Location, UnsupportedError
 from asyncflow.frontend.locations import current_location, located
 from asyncflow.passes.inline import MAX_INLINED_OPS
+from asyncflow.scopes import setting
 
 # Of one node's results, or the taps of a window.
 MAX_COUNT = 2**16
@@ -56,10 +57,9 @@ _BUDGET: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 @contextmanager
 def budgeted(path: Path, size: int = 0) -> Iterator[None]:
     """One import. `size` is that of a model which is in no file."""
-    token = _BUDGET.set(_Budget(size))
     try:
         # An op that belongs to no node would otherwise record the path of the caller's own source.
-        with located(Location(path.name)):
+        with setting(_BUDGET, _Budget(size)), located(Location(path.name)):
             yield
     except _OverBudget as error:
         raise UnsupportedError(f"{path}: {error}") from None
@@ -71,8 +71,6 @@ def budgeted(path: Path, size: int = 0) -> Iterator[None]:
         raise UnsupportedError(
             f"{path}: its nodes are nested too deeply; export it with its constants folded"
         ) from None
-    finally:
-        _BUDGET.reset(token)
 
 
 def count_file(path: Path) -> None:
