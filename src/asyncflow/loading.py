@@ -11,11 +11,12 @@ from asyncflow import bytecode
 from asyncflow.errors import Error, FormatError, needs_extra
 from asyncflow.frontend.function import Function
 from asyncflow.frontend.module import Module, program_of
-from asyncflow.importers.files import SAVED_MODEL_FILES
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Options
+from asyncflow.scopes import setting
 
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # By suffix: the importer, the extra that it needs, and the options of `load` that it takes.
 _SAVED_MODEL = ("tensorflow.saved_model", "tensorflow", {"tags"})
 _GRAPH_DEF = ("tensorflow.graph_def", "tensorflow", {"inputs", "outputs"})
@@ -56,11 +57,8 @@ def load(
     }
     # A model that is loaded while a function is being traced is no part of that trace.
     program = contextvars.Context().run(_read, Path(path), chosen)
-    token = RECORDER.set(None)
-    try:
+    with setting(RECORDER, None):
         return Module(program, options)
-    finally:
-        RECORDER.reset(token)
 
 
 def _read(path: Path, options: dict[str, Any]) -> Program:

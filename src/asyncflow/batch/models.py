@@ -14,7 +14,7 @@ from asyncflow.errors import Error
 from asyncflow.frontend.function import Function
 from asyncflow.frontend.interface import default_signature
 from asyncflow.frontend.module import program_of
-from asyncflow.loading import load
+from asyncflow.loading import SAVED_MODEL_FILES, load
 
 # How ONNX's protobuf spells the name of a file of weights: the key, then the name's length as a varint.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
@@ -55,7 +55,7 @@ def choose(model: object, signature: str | None) -> Chosen:
 
 def _files_of(path: Path) -> list[Path] | None:
     """All that loading it reads, or None if that can't be told."""
-    if path.name in ("saved_model.pb", "saved_model.pbtxt"):
+    if path.name in SAVED_MODEL_FILES:
         path = path.parent
     if path.is_dir():
         parts = [*path.glob("saved_model.pb*"), *path.glob("variables/**/*"), *path.glob("assets/**/*")]

@@ -7,7 +7,6 @@ from asyncflow.errors import FormatError
 from asyncflow.importers.limits import count_file
 
 # What holds a SavedModel's graph, in order of preference.
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from asyncflow.errors import Error
 from asyncflow.frontend.function import Function
+from asyncflow.loading import SAVED_MODEL_FILES
 
 Functions: TypeAlias = Mapping[str, Function]
 # Changes whenever one of a version's files does.
@@ -18,8 +19,7 @@ Stamp: TypeAlias = frozenset[tuple[str, int, int, int]]
 
 _SUFFIXES = (".afb", ".aft", ".onnx", ".tflite", ".mlir")
 _MODEL_NAMES = (*(f"model{suffix}" for suffix in _SUFFIXES), "model.savedmodel")
-_SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
-_SAVED_MODEL_PARTS = (*_SAVED_MODEL_NAMES, "variables", "assets", "assets.extra")
+_SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _existing(path: str | os.PathLike[str]) -> Path:
     if not os.path.exists(path):
         raise Error(f"{path}: there is no such file or folder")
     found = Path(os.path.abspath(path))
-    return found.parent if found.name in _SAVED_MODEL_NAMES else found
+    return found.parent if found.name in SAVED_MODEL_FILES else found
 
 
 def is_one_model(path: Path) -> bool:
@@ -112,7 +112,7 @@ def model_file(version: Path) -> Path:
 
 
 def _model_in(folder: Path) -> Path | None:
-    if any((folder / name).is_file() for name in _SAVED_MODEL_NAMES):
+    if any((folder / name).is_file() for name in SAVED_MODEL_FILES):
         return folder
     return next((folder / name for name in _MODEL_NAMES if (folder / name).exists()), None)
 

@@ -9,7 +9,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import Error, FormatError, UnsupportedError
-from asyncflow.importers.files import SAVED_MODEL_FILES
 from asyncflow.importers.folding import importing
 from asyncflow.importers.tensorflow.checkpoint import Checkpoint
 from asyncflow.importers.tensorflow.conversion import Conversion
@@ -24,6 +23,7 @@ from asyncflow.ir import INT64, Program, TensorType, tensor
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import data_type_name, data_type_of, dtype_of, shape_of
 
+_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _SPARSE_PARTS = ("indices", "values", "dense_shape")
@@ -60,14 +60,14 @@ def _program(folder: Path, path: Path, tags: Sequence[str] | None) -> Program:
 
 
 def _model_file(folder: Path) -> Path:
-    for name in SAVED_MODEL_FILES:
+    for name in _MODEL_FILES:
         if (folder / name).is_file():
             return folder / name
     if (folder / "saved_model.cpb").is_file():
         raise UnsupportedError(f"{folder / 'saved_model.cpb'}: save it without `experimental_image_format`")
-    inner = sorted(folder.glob(f"*/{SAVED_MODEL_FILES[0]}"))
+    inner = sorted(folder.glob(f"*/{_MODEL_FILES[0]}"))
     hint = f"did you mean {inner[-1].parent}?" if inner else "it is not a SavedModel, or it is half copied"
-    raise FormatError(f"{folder / SAVED_MODEL_FILES[0]}: it is missing; {hint}")
+    raise FormatError(f"{folder / _MODEL_FILES[0]}: it is missing; {hint}")
 
 
 def _tagged(path: Path, meta_graphs: Sequence[Message], tags: Sequence[str] | None) -> Message:
