@@ -24,12 +24,13 @@ def _suppression_type(boxes: Value, scores: Value, limit: Value, overlap: Value,
 def _suppress(boxes: Array, scores: Array, limit: Array, overlap: Array, floor: Array) -> Array:
     fits = boxes.shape == (scores.shape[0], scores.shape[2], 4)
     require(fits, f"boxes {boxes.shape} don't fit scores {scores.shape}")
-    rows = [
-        (image, label, box)
-        for image, label in np.ndindex(*scores.shape[:2])
-        for box in select(overlaps_among(boxes[image]), scores[image, label], limit, overlap, floor)[0]
-    ]
-    return np.array(rows, np.int64).reshape(len(rows), 3)
+    rows = [np.zeros((0, 3), np.int64)]
+    for image, overlaps in enumerate(map(overlaps_among, boxes)):
+        for label in np.flatnonzero((scores[image] > floor).any(axis=1)):
+            picked, _ = select(overlaps, scores[image, label], limit, overlap, floor)
+            rows.append(np.full((len(picked), 3), (image, label, 0), np.int64))
+            rows[-1][:, 2] = picked
+    return np.concatenate(rows)
 
 
 # Boxes are `[images, boxes, 4]`, each two opposite corners; scores are `[images, classes, boxes]`. For each

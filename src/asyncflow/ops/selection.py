@@ -1,6 +1,7 @@
 """Greedy selection, in which each pick lowers the scores of the candidates that resemble it."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -8,6 +9,11 @@ from asyncflow.ir import INT64, Array, TensorType, Value, dims, tensor
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import require, same_dtype, same_size, scalar_of
+
+# How alike picks and candidates are, given arrays of their indices that broadcast together.
+Likeness: TypeAlias = Callable[[Array, Array], Array]
+# Candidates are compared this many at a time, which keeps both Python's steps and the wasted pairs few.
+_BLOCK = 96
 
 
 def _selection_types(rows: Value, scores: Value, limit: Value, *settings: Value) -> tuple[TensorType, ...]:
@@ -21,38 +27,56 @@ def _selection_types(rows: Value, scores: Value, limit: Value, *settings: Value)
 
 
 def select(
-    likeness: Callable[[int, Array], Array],
-    scores: Array,
-    limit: Array,
-    most: Array,
-    floor: Array,
-    sigma: Array | float = 0,
+    likeness: Likeness, scores: Array, limit: Array, most: Array, floor: Array, sigma: Array | float = 0
 ) -> tuple[Array, Array]:
-    scores, waiting = np.array(scores), np.flatnonzero(scores > floor)
+    waiting = np.flatnonzero(scores > floor)
     if not sigma > 0:
         # The scores never change, so one sort finds every pick.
-        waiting = waiting[np.argsort(-scores[waiting], stable=True)]
-    picked: list[int] = []
+        chosen = _in_order(likeness, waiting[np.argsort(-scores[waiting], stable=True)], int(limit), most)
+        return chosen, scores[chosen]
+    scores, picked = np.array(scores), list[int]()
     while len(waiting) and len(picked) < limit:
-        at = np.argmax(scores[waiting]) if sigma > 0 else 0
+        at = np.argmax(scores[waiting])
         picked.append(int(waiting[at]))
-        waiting = np.delete(waiting, at) if at else waiting[1:]
-        alike = likeness(picked[-1], waiting)
-        if sigma > 0:
-            scores[waiting] *= np.exp(-0.5 / sigma * alike * alike)
+        waiting = np.delete(waiting, at)
+        alike = likeness(np.array(picked[-1:]), waiting)
+        scores[waiting] *= np.exp(-0.5 / sigma * alike * alike)
         waiting = waiting[~(alike > most) & (scores[waiting] > floor)]
     return np.array(picked, np.int64), scores[picked]
 
 
-def overlaps_among(boxes: Array) -> Callable[[int, Array], Array]:
-    """Gives one box's intersection over union with each of some others: NaN if neither has any area."""
-    low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
-    areas = (high - low).prod(axis=1)
+def _in_order(likeness: Likeness, candidates: Array, limit: int, most: Array) -> Array:
+    """Takes each candidate that is unlike all those taken before it."""
+    picked = np.zeros(0, np.int64)
+    for start in range(0, len(candidates), _BLOCK):
+        if len(picked) >= limit:
+            break
+        block = candidates[start : start + _BLOCK]
+        if len(picked):
+            block = block[~(likeness(picked[:, None], block) > most).any(axis=0)]
+        clashes = np.packbits(likeness(block[:, None], block) > most, axis=1, bitorder="little")
+        dropped, taken = 0, []
+        for at, row in enumerate(clashes):
+            if not dropped >> at & 1:
+                taken.append(at)
+                dropped |= int.from_bytes(row, "little")
+        picked = np.concatenate([picked, block[taken]])
+    return picked[: max(limit, 0)]
 
-    def overlaps(best: int, others: Array) -> Array:
-        sides = np.minimum(high[best], high[others]) - np.maximum(low[best], low[others])
-        shared = np.maximum(sides, 0).prod(axis=1)
-        return np.asarray(shared / (areas[best] + areas[others] - shared))
+
+def overlaps_among(boxes: Array) -> Likeness:
+    """Gives boxes' intersection over union with others: NaN if neither has any area."""
+    corners = np.ascontiguousarray(boxes.T)
+    (top, left), (bottom, right) = np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])
+    areas = (bottom - top) * (right - left)
+
+    def overlaps(picks: Array, others: Array) -> Array:
+        height, width = (
+            np.maximum(np.minimum(high[picks], high[others]) - np.maximum(low[picks], low[others]), 0)
+            for low, high in ((top, bottom), (left, right))
+        )
+        shared = height * width
+        return np.asarray(shared / (areas[picks] + areas[others] - shared))
 
     return overlaps
 
@@ -63,7 +87,7 @@ def _select_boxes(
     require(boxes.shape == (len(scores), 4), f"boxes {boxes.shape} don't fit scores {scores.shape}")
     overlaps = overlaps_among(boxes)
     return select(
-        lambda best, others: np.fmax(overlaps(best, others), 0), scores, limit, overlap, floor, sigma
+        lambda picks, others: np.fmax(overlaps(picks, others), 0), scores, limit, overlap, floor, sigma
     )
 
 
@@ -87,7 +111,7 @@ def _select_unlike(
     require(
         likeness.shape == scores.shape * 2, f"a matrix {likeness.shape} doesn't fit scores {scores.shape}"
     )
-    return select(lambda best, others: likeness[others, best], scores, limit, most, floor)
+    return select(lambda picks, others: likeness[others, picks], scores, limit, most, floor)
 
 
 # The same without `sigma`, given the `[n, n]` overlaps of each candidate with each pick.
