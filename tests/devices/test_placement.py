@@ -96,7 +96,8 @@ def test_a_function_is_split_across_devices_and_saved_so(device, second_device, 
         pickle.loads(pickle.dumps(af.load(tmp_path / "f.afb")))["main"],
     ):
         np.testing.assert_allclose(copy(X), wanted, rtol=1e-5)
-        assert {f"{device}, 2 ops fused: matmul, tanh", "fallback cumsum"} <= set(plan_of(copy))
+        assert f"{device}, 2 ops fused: matmul, tanh" in plan_of(copy)
+        assert any(line.startswith("kernel") and "cumsum" in line for line in plan_of(copy))
         assert f"{second_device}, 2 ops fused: matmul, add" in plan_of(copy)
 
 

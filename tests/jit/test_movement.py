@@ -1,10 +1,14 @@
 """Views, joins and gathers, and the checks that guard them."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import asyncflow as af
 from asyncflow import ops
+from asyncflow.jit.kernels.transposes import WeaveKernel
+from asyncflow.jit.native import compiler
 from asyncflow.ops.guards import ensure
 from tests.jit.native import Native, check, random, spec, spec_of
 
@@ -134,3 +138,17 @@ def test_transposing_copies_at_awkward_sizes(target, dtype):
 def test_a_broadcast_size_of_one_may_leave_an_array_empty():
     f = af.function(lambda a, b: (np.tanh(a)[1:] * 2).sum() + (a + b)).trace(spec("m"), spec("n"))
     np.testing.assert_array_equal(f(random(1), random(5)), random(1) + random(5))
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(2, "float64"), (3, "float32"), (3, "uint8"), (7, "bool")])
+def test_planes_are_woven_into_pixels_and_back(target, monkeypatch, channels, dtype):
+    def moved(planes, pixels):
+        return [np.pad(x.transpose(0, 2, 1), ((0, 0), (1, 2), (0, 0))) for x in (planes, pixels)]
+
+    monkeypatch.setattr(compiler, "load", spy := mock.Mock(wraps=compiler.load))
+    native = Native(moved, spec("b", channels, "n", dtype=dtype), spec("b", "n", channels, dtype=dtype))
+    for length in (1, 3, 7, 8, 9, 15, 16, 17, 4095, 4097):
+        planes, pixels = random(2, channels, length, dtype=dtype), random(2, length, channels, dtype=dtype)
+        native.check_between_guards(planes, pixels, tolerance=0)
+    recipes = [call.args[0] for call in spy.call_args_list]
+    assert {recipe.to_pixels for recipe in recipes if isinstance(recipe, WeaveKernel)} == {False, True}

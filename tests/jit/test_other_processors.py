@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import asyncflow as af
+from asyncflow import ops
 from asyncflow.jit.native import compiler
 from asyncflow.jit.native.machine import Machine
 from asyncflow.jit.target import target_for, targeting
+from asyncflow.ops.searching import top_indices
 from tests.jit.native import Native, random, spec
 from tests.jit.test_convolution import convolve
 from tests.jit.test_elementwise import applicable
@@ -36,6 +38,10 @@ def everything(x, image, indices, small):
         np.tanh(x).T,
         np.tanh(x[1:] @ x.T) @ x,
         predict(x),
+        np.cumsum(x, 0),
+        ops.scatter(x, x[0], indices, combine="add"),
+        top_indices(x, 3, axis=1, largest=True),
+        np.pad(x.reshape(-1, 3).T, ((1, 1), (0, 0))),
         [ufunc(*[x] * ufunc.nin) for ufunc in UFUNCS],
         af.while_loop(lambda n: n % 7 != 0, lambda n: (n // 3,), (indices[0],)),
     )
@@ -69,6 +75,10 @@ def test_every_kind_of_kernel_compiles(name):
         "ScalarLoopKernel",
         "WinogradKernel",
         "TreeKernel",
+        "ScanKernel",
+        "ScatterKernel",
+        "TopKernel",
+        "WeaveKernel",
         "DepthwiseKernel",
     }
     assert {type(recipe).__name__ for recipe in recipes} == kinds

@@ -22,7 +22,10 @@ def used_integers(monkeypatch):
     monkeypatch.setattr(compiler, "load", spy)
 
     def used(*lanes):
-        return any(call.args[0] in map(Tiles, lanes or (PAIRS, QUADS)) for call in spy.call_args_list)
+        return any(
+            isinstance(recipe := call.args[0], Tiles) and recipe.dtype in (lanes or (PAIRS, QUADS))
+            for call in spy.call_args_list
+        )
 
     return used
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asyncflow import ops
 from asyncflow.ir import Dim, TensorType, Value, dims
-from asyncflow.ops import reductions, sequences
+from asyncflow.ops import reductions, searching, sequences
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
 from asyncflow.ops.indexing import BEFORE_START, END
 from asyncflow.ops.rules import is_tracked
@@ -116,6 +116,10 @@ CASES = {
     **dict.fromkeys([ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_any], reduction),
     **dict.fromkeys([ops.dim, ops.cumsum, ops.cumprod, ops.sort, ops.argsort], along_axis),
     ops.argmax: lambda o: ([o.array()], {"axis": o.axis(), "keepdims": o.pick(False, True)}),
+    searching.top_indices: lambda o: (
+        [o.array(), o.pick(-1, 0, 1, 2, 9)],
+        {"axis": o.axis(), "largest": o.pick(False, True)},
+    ),
     ops.where: lambda o: ([o.array(o.near(), "bool", 0, 1), o.array(o.near()), o.array(o.near())], {}),
     ops.cast: lambda o: ([o.array()], {"dtype": o.array((), o.pick(*DTYPES)).dtype}),
     ops.bitcast: lambda o: ([o.array()], {"dtype": o.array((), o.pick(*DTYPES)).dtype}),

@@ -8,6 +8,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import Array, Op, TensorType
+from asyncflow.ops.searching import top_indices
 
 # What Python takes for a string, beside its text.
 _STRING_BYTES = 64
@@ -21,7 +22,7 @@ PREDICTABLE = {
     ops.broadcast_to, ops.cast, ops.concatenate, ops.cumprod, ops.cumsum, ops.dim, ops.erf, ops.erfc,
     ops.gather, ops.imag, ops.iota, ops.matmul, ops.pad, ops.real, ops.reduce_all, ops.reduce_any,
     ops.reduce_max, ops.reduce_min, ops.reduce_prod, ops.reduce_sum, ops.scatter, ops.shape, ops.slice_axis,
-    ops.sort, ops.take, ops.take_along_axis, ops.transpose, ops.update_slice, ops.where,
+    ops.sort, ops.take, ops.take_along_axis, ops.transpose, ops.update_slice, ops.where, top_indices,
 }  # fmt: skip
 
 

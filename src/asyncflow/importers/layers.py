@@ -14,6 +14,7 @@ from asyncflow.frontend.tracer import Tracer
 from asyncflow.importers.operands import astype, product
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
+from asyncflow.ops.searching import top_indices
 
 Pairs = Sequence[tuple[Any, Any]]
 # How a depth axis holds a block of pixels: (row, column, channel) or (channel, row, column).
@@ -132,12 +133,7 @@ def flipped(x: Any, axis: int) -> Any:
 
 def top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
     """The values in order, and their int64 indices. Of equal values, the earlier comes first."""
-    if largest:
-        backwards = flipped(ops.argsort(flipped(widened(x), axis), axis=axis), axis)
-        order = ops.dim(x, axis=axis) - 1 - backwards
-    else:
-        order = ops.argsort(widened(x), axis=axis)
-    indices = ops.slice_axis(order, 0, k, axis=axis, step=1)
+    indices = top_indices(widened(x), k, axis=axis, largest=largest)
     return ops.take_along_axis(x, indices, axis=axis), indices
 
 

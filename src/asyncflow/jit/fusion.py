@@ -84,6 +84,8 @@ def _alone(node: Node, producers: Sequence[Group]) -> Group:
     if node.op in ("reduce", "product"):
         per_row = {node} if node.op == "reduce" else set()
         return Group([node], count, node.shape[-1], count_of(node.shape[:-1]), node.op == "product", per_row)
+    if node.op == "routine":
+        return Group([node], count, count, stored={node.written})
     for producer in producers:
         if producer.per_row and producer.rows == count and len(producer.nodes) < MAX_NODES:
             own = {member.written for member in producer.per_row}
@@ -106,7 +108,7 @@ def _reads_in_step(
     node: Node, group: Group, producer: Group, writers: dict[Buffer | None, list[Node]]
 ) -> bool:
     """Whether the node reads only what the producer has just computed for the same row and column."""
-    if producer.count != group.count:
+    if producer.count != group.count or producer.nodes[0].op == "routine":
         return False
     sources = [source for source in node.sources if isinstance(source, View)]
     is_per_row = node in group.per_row and node.op != "reduce"

@@ -3,27 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from asyncflow.ir import INT64, Dim, DType, Size
+from asyncflow.ir import INT64, Dim, Size
 from asyncflow.jit.arena import aligned
 from asyncflow.jit.assembler import Address, Amount, Assembler, Declined, ceil_divide, larger, smaller
-from asyncflow.jit.fusion import MIN_COLUMNS, Group
+from asyncflow.jit.fusion import Group
 from asyncflow.jit.kernels.arithmetic import OPERATIONS
 from asyncflow.jit.kernels.body import MAX_BUNCH, ROW_SLACK
-from asyncflow.jit.kernels.integers import IN_LANES
-from asyncflow.jit.kernels.products import ProductKernel, packs_in_parts
 from asyncflow.jit.kernels.rows import Pieces, RowKernel
 from asyncflow.jit.kernels.scalar_loops import Carried, ScalarLoopKernel
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term, schedule
-from asyncflow.jit.kernels.tiles import DEPTH_BLOCK, Tiles, panel_width
-from asyncflow.jit.kernels.transposes import BLOCK, TransposeKernel
-from asyncflow.jit.memory import Arrangement, Packer
+from asyncflow.jit.memory import Packer
 from asyncflow.jit.native import compiler
 from asyncflow.jit.nodes import Literal, Node, Source
-from asyncflow.jit.product_tasks import division, most_block_rows
+from asyncflow.jit.product_tasks import product_launch
 from asyncflow.jit.target import Target
-from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, merged_axes, runs_of, strides_of
+from asyncflow.jit.transpose_tasks import transpose_launch
+from asyncflow.jit.views import Buffer, View, count_of, exact_quotient, runs_of
 
 # The work of one task of a row kernel: a few microseconds.
 TASK_WORK = 32768
@@ -63,7 +58,8 @@ class LaunchBuilder:
         self._computed: dict[Buffer | None, int] = {}
         self.element_work: Amount = 0
         for node in group.nodes:
-            self._add(node)
+            if node.op != "routine":
+                self._add(node)
         self.terms = tuple(self._terms)
 
     def argument(self, value: Address | Amount) -> Argument:
@@ -165,10 +161,15 @@ class LaunchBuilder:
 
     def launch(self, blocks: Amount | None = None) -> Launch:
         """A pipeline chooses its products' blocks of rows."""
+        for node in self.group.nodes:
+            if node.method is not None:
+                return node.method(self)
         product = next((node for node in self.group.nodes if node.op == "product"), None)
-        if product is not None and product.method is not None:
-            return product.method(self)
-        return (self._transpose() or self._rows()) if product is None else self._product(product, blocks)
+        return (
+            (transpose_launch(self) or self._rows())
+            if product is None
+            else product_launch(self, product, blocks)
+        )
 
     def code(self, recipe: compiler.Recipe) -> Argument:
         """The address of a routine that the kernel calls."""
@@ -214,90 +215,6 @@ class LaunchBuilder:
             work=rows * row_work,
             scratch_bytes=aligned((columns + ROW_SLACK) * row_bytes * bunch) if row_bytes else 0,
         )
-
-    def _transpose(self) -> Launch | None:
-        """The launch for a lone copy whose source and target are adjacent along different axes."""
-        node, *others = self.group.nodes
-        if others or node.op != "copy" or node.target.dtype.itemsize < 4 or node.views[0].buffer is None:
-            return None
-        source, target = merged_axes(node.views[0], node.target)
-        if source.strides.count(1) != 1 or target.strides.count(1) != 1:
-            return None
-        down, across = source.strides.index(1), target.strides.index(1)
-        sides = target.shape[down], target.shape[across]
-        if down == across or any(isinstance(side, int) and side < MIN_COLUMNS for side in sides):
-            return None
-        stack = [axis for axis in range(len(target.shape)) if axis not in (down, across)]
-        accesses = [
-            self.access(view.axes(stack), len(stack), 1)._replace(step=self.number(view.strides[axis]))
-            for view, axis in ((source, across), (target, down))
-        ]
-        parts = accesses[0], accesses[1], self.number(sides[0]), self.number(sides[1])
-        blocks = ceil_divide(self.size(sides[0]), BLOCK) * ceil_divide(self.size(sides[1]), BLOCK)
-        tasks = blocks * self.size(count_of(target.axes(stack).shape))
-        return self.launching(
-            TransposeKernel(len(self.arguments), *parts), tasks, self.size(target.count) * 4, 0
-        )
-
-    def _product(self, node: Node, blocks: Amount | None) -> Launch:
-        site, (left, right) = self.site, node.arrays
-        stack, rank, width = len(right.shape) - 2, len(node.shape) - 1, panel_width(site.target, left.dtype)
-        segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
-        run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
-        sizes = tuple(size for size, _ in segments if isinstance(size, int))
-        assert len(sizes) == len(segments)
-        left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
-        panels = self._panels(right, width, left.dtype)
-        if panels is None:
-            matrix = self.access(right.axes([*range(stack), stack]), stack, 1)
-            right_access = matrix._replace(step=self.number(right.strides[-1]))
-        else:
-            right_access = self.access(panels, stack, 1)
-
-        matrices, height = self.size(count_of(node.shape[:stack])), self.size(count_of(node.shape[stack:-1]))
-        columns, depth = self.size(node.shape[-1]), self.size(run * count_of(sizes))
-        in_parts, line = packs_in_parts(right_access, sizes, self.number(run)), width * left.dtype.itemsize
-        panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
-        per_group, own_blocks, groups = division(
-            site.target, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
-        )
-        blocks = own_blocks if blocks is None else blocks
-        scratch_bytes = panel_bytes * per_group if panels is None else 0
-        if in_parts:
-            most_rows = most_block_rows(site.target, height, blocks)
-            scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
-
-        recipe = ProductKernel(
-            arguments=0,  # Counted once the fields below have added theirs.
-            terms=self.terms,
-            columns=self.number(node.shape[-1]),
-            tiles=self.code(Tiles(left.dtype)),
-            left=self.access(left, rank, 1),
-            segments=sizes,
-            depth=self.number(run),
-            right=right_access,
-            height=self.argument(height),
-            blocks=self.argument(blocks),
-            groups=self.argument(groups),
-        )
-        return self.launching(
-            recipe._replace(arguments=len(self.arguments)),
-            tasks=matrices * blocks * groups,
-            # With few rows, the time goes into reading the weights.
-            work=matrices * (height + 3) * columns * (depth // 2 + self.element_work),
-            scratch_bytes=scratch_bytes,
-        )
-
-    def _panels(self, right: View, width: int, lane: DType) -> View | None:
-        """Where each matrix of a constant stack starts, once it is packed."""
-        if not right.is_fixed or any(isinstance(size, Dim) for size in right.shape[-2:]):
-            return None
-        matrices = right.once(len(right.shape) - 2).elements()
-        (*distinct, depth, columns), (count, make) = matrices.shape, IN_LANES.get(lane, (1, np.asarray))
-        arrangement = Arrangement(lane, (*distinct, depth // count, columns), make)
-        packed = self.site.packer.panels(matrices, width, arrangement)
-        strides = [0 if size == 1 else stride for size, stride in zip(distinct, strides_of(packed.shape))]
-        return View(Buffer(lane, packed.size, packed), lane, right.shape[:-2], tuple(strides))
 
     def scalar_loop(self, flag: View, state: Sequence[tuple[View, View]]) -> Launch:
         carried = tuple(

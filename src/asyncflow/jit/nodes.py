@@ -32,6 +32,7 @@ class Node:
     - `pick` indexes the further axes of its one array by its sources.
     - `product` multiplies `arrays` of shapes `[*stack, *rows, *depth]` and `[*stack, depth, columns]`.
     - `require` fails where its source is false.
+    - `routine` is a kernel of its own, which nothing fuses with. `combine` is its name.
     """
 
     op: str
@@ -42,12 +43,12 @@ class Node:
     # Read at other indices too, and so they must be in memory.
     arrays: tuple[View, ...] = ()
     combine: str = ""
-    # For a `product` whose rows come from a kernel of its own, which gives `arrays` their meaning.
+    # For a `routine`, or a `product` whose rows come from a kernel of its own. It says what `arrays` mean.
     method: "Callable[[LaunchBuilder], Launch] | None" = None
 
     @property
     def can_fail(self) -> bool:
-        return self.op in ("pick", "require")
+        return self.op in ("pick", "require") or self.combine == "scatter"
 
     @property
     def views(self) -> list[View]:

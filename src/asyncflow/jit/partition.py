@@ -9,7 +9,7 @@ from asyncflow.ir import Op, Value
 from asyncflow.jit.clusters import Cluster, LoopCluster
 from asyncflow.jit.lowering import RULES, is_supported
 from asyncflow.jit.lowering.context import arrays, is_plain
-from asyncflow.jit.lowering.halves import is_supported_with_halves
+from asyncflow.jit.lowering.halves import has_halves, is_supported_with_halves
 
 _HOST_IS_SUPPORTED = (
     os.name == "posix"
@@ -17,7 +17,7 @@ _HOST_IS_SUPPORTED = (
     and sys.maxsize > 2**32
     and platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64")
 )
-# NumPy gives the very same bits for these, and is about as fast when there is only one.
+# NumPy gives the very same bits for these, and is about as fast when there is only one, but for float16.
 _AS_GOOD_ALONE = frozenset([
     "absolute", "add", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "check", "concatenate", "divide",
     "ensure", "equal", "floor_divide", "greater", "greater_equal", "invert", "less", "less_equal",
@@ -64,7 +64,7 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
 def _worth_compiling(ops: list[Op]) -> tuple[list[Op], list[Op]]:
     """Leaves out the views and sizes that no native op needs, since NumPy makes those without a copy."""
     working = [op for op in ops if not _is_free(op)]
-    if len(working) < 2 and all(op.name in _AS_GOOD_ALONE for op in working):
+    if len(working) < 2 and all(op.name in _AS_GOOD_ALONE and not has_halves(op) for op in working):
         return [], ops
     inside, computed = set(working), {result for op in working for result in op.results}
     for op in ops:

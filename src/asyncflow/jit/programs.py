@@ -193,7 +193,8 @@ def compile_loop(loop: Op, threads: int | None, ones: Set[tuple[int, int]]) -> P
     is_scalar = all(node.target.is_whole and node.shape.count(1) == len(node.shape) for node in nodes)
     computed = {node.written for node in nodes}
     in_registers = all(
-        node.op != "product" and computed.isdisjoint(v.buffer for v in node.arrays) for node in nodes
+        node.op not in ("product", "routine") and computed.isdisjoint(v.buffer for v in node.arrays)
+        for node in nodes
     )
     if is_scalar and in_registers and len(results) == carried and len(nodes) <= 4 * fusion.MAX_NODES:
         group = fusion.Group(nodes, 1, 1, stored=compilation.output_buffers)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
+
+from asyncflow.scopes import setting
 
 
 class Target(NamedTuple):
@@ -55,11 +56,6 @@ def current_target() -> Target:
     return _override.get() or host_target()
 
 
-@contextmanager
-def targeting(target: Target) -> Iterator[None]:
+def targeting(target: Target) -> AbstractContextManager[None]:
     """Clusters that first run inside this block are compiled for `target`, which the host must support."""
-    token = _override.set(target)
-    try:
-        yield
-    finally:
-        _override.reset(token)
+    return setting(_override, target)

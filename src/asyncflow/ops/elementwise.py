@@ -210,7 +210,8 @@ def define_real_function(
         return x.tensor
 
     def kernel(x: Array) -> Array:
-        results = np.fromiter(map(function, x.astype(np.float64).ravel().tolist()), np.float64, x.size)
+        numbers = x.astype(np.float64, casting="same_kind").ravel().tolist()
+        results = np.fromiter(map(function, numbers), np.float64, x.size)
         return results.astype(x.dtype).reshape(x.shape)
 
     return define(name, infer, kernel, rows=broadcast_rows, gradient=gradient)

@@ -82,6 +82,24 @@ def mask_of(span: Span) -> Val:
     return span.column.function.literal(True, BOOL, span.lanes) if span.mask is None else span.mask
 
 
+def checked_index(given: Val, size: Val) -> tuple[Val, Val]:
+    """The index, counted from the start, and whether it is out of range."""
+    index = given.to(INT64)
+    if given.dtype.kind == "i":
+        index = (index < 0).choose(index + size, index)
+    return index, index.to(UINT64) >= size.to(UINT64)
+
+
+def spans(f: Function, first: Val, last: Val, lanes: int) -> Iterator[Span]:
+    """The body of a `for` over this is emitted for whole vectors, and for the columns that are left."""
+    whole = last - (last - first) % lanes
+    with f.loop(first, whole, lanes) as column:
+        yield Span(column, lanes)
+    if lanes > 1:
+        with f.when(whole < last):
+            yield last_span(whole, last - whole, lanes)
+
+
 def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
@@ -310,10 +328,8 @@ class Body:
         return OPERATIONS[term.op].emit(*operands)
 
     def _index(self, given: Val, size: Val, stride: Val, span: Span) -> Val:
-        index = given.to(INT64)
-        if given.dtype.kind == "i":
-            index = (index < 0).choose(index + size, index)
-        self._fail_if(index.to(UINT64) >= size.to(UINT64), span)
+        index, is_outside = checked_index(given, size)
+        self._fail_if(is_outside, span)
         return index * stride
 
     def _fail_if(self, wrong: Val, span: Span) -> None:

@@ -70,7 +70,7 @@ class _Task:
         self.kernel, self.f = kernel, f
         self.arguments = arguments = Arguments(f, kernel.arguments)
         self.dtype = kernel.left.dtype
-        self.width = width = panel_width(f.target, self.dtype)
+        self.width = width = panel_width(f.target, self.dtype, kernel.columns)
         self.body = Body(arguments, kernel.terms, kernel.columns, cut_every=width)
         self.height, columns = arguments[kernel.height], arguments[kernel.columns]
         task, blocks, groups = f.parameters[1], arguments[kernel.blocks], arguments[kernel.groups]
@@ -211,6 +211,8 @@ class _Task:
                     with f.loop(0, square, lanes) as k:
                         corner = source + ((column + side) * arguments[step] + k)
                         lines = [(corner + arguments[step] * lane).load(lanes) for lane in range(lanes)]
+                        for lane in range(lanes, 2 * lanes):
+                            (corner + arguments[step] * lane).prefetch(level=1)
                         for at, line in enumerate(transposed(lines)):
                             (panels + ((column - first) * depth + (k + at) * width + side)).store(line)
                 with f.loop(square, depth) as k:

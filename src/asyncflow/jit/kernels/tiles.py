@@ -21,8 +21,10 @@ UNROLL = 4
 MIN_SUMS = 8
 
 
-def panel_width(target: Target, dtype: DType) -> int:
-    return target.tile_vectors * target.vector_bytes // dtype.itemsize
+def panel_width(target: Target, dtype: DType, columns: object = None) -> int:
+    """A tile's width, or one vector if that is known to hold all the columns."""
+    lanes = target.vector_bytes // dtype.itemsize
+    return lanes if isinstance(columns, int) and columns <= lanes else target.tile_vectors * lanes
 
 
 class Tiles(NamedTuple):
@@ -34,30 +36,33 @@ class Tiles(NamedTuple):
     """
 
     dtype: DType
+    width: int
 
     def emit(self, module: Module) -> None:
         # LLVM needs less time and memory for a function of each height than for one of them all.
         entry = module.function(ENTRY, 10)
         for height in entry.cases(entry.parameters[0], range(1, entry.target.tile_rows + 1)):
-            _tiles(module.function(f"height{height}", 10), self.dtype, height)
+            _tiles(module.function(f"height{height}", 10), self, height)
             entry.give(entry.call(f"height{height}", *entry.parameters, returns=INT64))
 
 
-def _tiles(f: Function, dtype: DType, height: int) -> None:
+def _tiles(f: Function, tiles: Tiles, height: int) -> None:
     count = f.parameters[6]
     # A low tile spans several panels.
-    abreast = -(-MIN_SUMS // (height * f.target.tile_vectors)) if height < 3 else 1
+    may_have_several = tiles.width == panel_width(f.target, tiles.dtype)
+    abreast = -(-MIN_SUMS // (height * f.target.tile_vectors)) if height < 3 and may_have_several else 1
     grouped = count - count % abreast
     with f.loop(0, grouped, abreast) as panel:
-        _tile(f, dtype, height, panel, abreast)
+        _tile(f, tiles, height, panel, abreast)
     if abreast > 1:
         with f.loop(grouped, count) as panel:
-            _tile(f, dtype, height, panel, 1)
+            _tile(f, tiles, height, panel, 1)
 
 
-def _tile(f: Function, dtype: DType, height: int, panel: Val, abreast: int) -> None:
+def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> None:
     _, rows, offsets, segments, depth, panels, _, result, ahead, pace = f.parameters
-    lanes, width = f.target.vector_bytes // dtype.itemsize, panel_width(f.target, dtype)
+    dtype, width = tiles
+    lanes = f.target.vector_bytes // dtype.itemsize
     steps = segments * depth
     vectors = [(side, at) for side in range(abreast) for at in range(0, width, lanes)]
     upcoming = f.variable(ahead + panel * steps * pace)

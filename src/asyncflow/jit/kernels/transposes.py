@@ -1,15 +1,17 @@
-"""The kernel for a copy that swaps two axes. It moves squares, so that it reads and writes whole vectors."""
+"""The kernels for a copy that swaps two axes. They read and write whole vectors."""
 
 from typing import NamedTuple
 
 from asyncflow.jit.kernels.body import Arguments
 from asyncflow.jit.kernels.terms import Access, Number
 from asyncflow.jit.native.emit import ENTRY, Module
-from asyncflow.jit.native.values import Val
+from asyncflow.jit.native.values import Pointer, Val
 
 # A task is a block with this many elements on a side, of one matrix of a stack.
 BLOCK = 64
 SQUARE_BYTES = 32
+# The pixels in a task of weaving.
+STRETCH = 4096
 
 
 class TransposeKernel(NamedTuple):
@@ -42,6 +44,48 @@ class TransposeKernel(NamedTuple):
             f.loop((row < whole_bottom).choose(whole_right, left), right) as column,
         ):
             target[row * target_step + column] = source[column * source_step + row]
+
+
+class WeaveKernel(NamedTuple):
+    """Copies a few planes into pixels of that many channels, or back. The accesses' rows are the images."""
+
+    arguments: int
+    planes: Access  # Its step is from one plane to the next.
+    pixels: Access
+    to_pixels: bool
+    channels: int
+    length: Number
+
+    def emit(self, module: Module) -> None:
+        f = module.function(ENTRY, 3)
+        arguments, task, channels = Arguments(f, self.arguments), f.parameters[1], self.channels
+        length = arguments[self.length]
+        image, first = task // length.ceil_divide(STRETCH), task % length.ceil_divide(STRETCH) * STRETCH
+        pixels, last = arguments.pointer(self.pixels, image), (first + STRETCH).at_most(length)
+        start = arguments.pointer(self.planes, image)
+        planes = [start + arguments[self.planes.step] * channel for channel in range(channels)]
+        side = min(SQUARE_BYTES, f.target.vector_bytes) // max(self.planes.dtype.itemsize, 2)
+        for lanes, begin, end in (side, first, last & -side), (1, last & -side, last):
+            with f.loop(begin, end, lanes) as at:
+                self._move([plane + at for plane in planes], pixels + at * channels, lanes)
+
+    def _move(self, planes: list[Pointer], pixels: Pointer, lanes: int) -> None:
+        count = lanes * self.channels
+        if not self.to_pixels:
+            woven = pixels.load(count)
+            for channel, plane in enumerate(planes):
+                plane.store(woven.shuffle(range(channel, count, self.channels)))
+        elif lanes == 1:
+            for channel, plane in enumerate(planes):
+                pixels[channel] = plane.load()
+        else:
+            parts = [plane.load(lanes) for plane in planes]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], [*parts[1::2], None])
+                parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+            pixels.store(
+                parts[0].shuffle([at % self.channels * lanes + at // self.channels for at in range(count)])
+            )
 
 
 def transposed(lines: list[Val]) -> list[Val]:

@@ -140,7 +140,7 @@ class _Task:
 
     def multiply(self, chunk: Val, point: Val, columns: Val) -> None:
         f, kernel = self.f, self.kernel
-        width, size = panel_width(f.target, self.dtype), self.channels * CHUNK
+        width, size = panel_width(f.target, self.dtype, kernel.outputs), self.channels * CHUNK
         matrix = self.arguments[kernel.filters].pointer(self.dtype) + (chunk * POINTS + point) * size
         panels = columns.ceil_divide(width)
         tiles = self.count.ceil_divide(f.target.tile_rows)

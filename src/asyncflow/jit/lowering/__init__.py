@@ -7,6 +7,7 @@ from asyncflow.jit.lowering import (
     movement,
     products,
     reductions,
+    routines,
     trees,
     windows,
 )
@@ -14,5 +15,5 @@ from asyncflow.jit.lowering.context import RULES, Lowering, is_supported
 
 __all__ = [
     "RULES", "Lowering", "control", "elementwise", "indexing", "is_supported", "movement", "products",
-    "reductions", "trees", "windows",
+    "reductions", "routines", "trees", "windows",
 ]  # fmt: skip

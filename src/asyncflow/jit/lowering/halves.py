@@ -12,6 +12,8 @@ from asyncflow.jit.native.values import FLOAT32, FLOAT64, INT16
 from asyncflow.jit.views import View
 
 FLOAT16 = np.dtype(np.float16)
+# These look at the bits, or round at every step.
+_NEED_REAL_HALVES = frozenset(["bitcast", "cumprod", "cumsum", "scatter"])
 
 
 def is_half(value: Value) -> bool:
@@ -23,7 +25,7 @@ def _as_float32(value: Value) -> Value:
     return replace(value, type=replace(value.tensor, dtype=FLOAT32)) if is_half(value) else value
 
 
-def _has_halves(op: Op) -> bool:
+def has_halves(op: Op) -> bool:
     return any(map(is_half, op.operands + op.results))
 
 
@@ -34,10 +36,10 @@ def _widened(op: Op, widen: Callable[[Value], Value]) -> Op:
 
 
 def is_supported_with_halves(op: Op) -> bool:
-    if not _has_halves(op):
+    if not has_halves(op):
         return is_supported(op)
     rounds_twice = op.name == "cast" and op.operands[0].dtype == FLOAT64
-    if rounds_twice or op.graphs or op.name == "bitcast":
+    if rounds_twice or op.graphs or op.name in _NEED_REAL_HALVES:
         return False
     return is_supported(_widened(op, _as_float32))
 
@@ -59,7 +61,7 @@ def lower_with_halves(lowering: Lowering, ops: Sequence[Op], values: dict[Value,
         return wide
 
     for op in ops:
-        wide = _widened(op, stand_in) if _has_halves(op) else op
+        wide = _widened(op, stand_in) if has_halves(op) else op
         lowering.run([wide], values)
         for result, own in zip(op.results, wide.results):
             if is_half(result):

@@ -63,7 +63,8 @@ def _launch(op: Op, x: View, filters: Array, builder: LaunchBuilder) -> Launch:
     channels, outputs = filters.shape[2:]
     shape = -(-outputs // winograd.CHUNK), winograd.POINTS, channels, winograd.CHUNK
     arrangement = Arrangement(dtype, shape, winograd.transformed_filters)
-    panels = site.packer.panels(filters, panel_width(site.target, dtype), arrangement)
+    width = panel_width(site.target, dtype, outputs)
+    panels = site.packer.panels(filters, width, arrangement)
 
     high, wide = (ceil_divide(builder.size(count), 2) for count in counts)
     patches = builder.size(x.shape[0]) * high * wide
@@ -79,7 +80,7 @@ def _launch(op: Op, x: View, filters: Array, builder: LaunchBuilder) -> Launch:
 
     image = image_of(builder, op, x, filters.shape[:2])
     tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels))
-    tiles = builder.code(Tiles(dtype))
+    tiles = builder.code(Tiles(dtype, width))
     shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
     return builder.launching(
         winograd.WinogradKernel(
