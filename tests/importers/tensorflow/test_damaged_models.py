@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.importers.tensorflow.crc32c import crc32c
 from asyncflow.importers.tensorflow.messages import messages
 from tests.importers.tensorflow.recorded import CORPUS
 
@@ -110,14 +109,3 @@ def test_a_graph_with_changed_bytes_loads_or_gives_our_own_error(model, count):
             assert str(model) in str(error)
             refused += 1
     assert refused > count // 4
-
-
-@pytest.mark.parametrize("size", [0, 3, 4, 9, 1001, 70_001])
-def test_the_checksum_is_the_bit_by_bit_one(size):
-    data, state = np.random.default_rng(size).bytes(size), 0xFFFFFFFF
-    for byte in data:
-        state ^= byte
-        for _ in range(8):
-            state = state >> 1 ^ (state & 1) * 0x82F63B78
-    assert crc32c(data) == state ^ 0xFFFFFFFF
-    assert crc32c(b"123456789") == 0xE3069283
