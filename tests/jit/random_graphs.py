@@ -18,6 +18,7 @@ from asyncflow.frontend.function import Function, signature_of
 from asyncflow.jit.clusters import Cluster
 from asyncflow.jit.lowering.context import arrays
 from asyncflow.jit.target import targeting
+from asyncflow.ops.searching import top_indices
 from asyncflow.runtime import Options
 from tests.jit.native import check_fenced, runnable_targets
 
@@ -71,6 +72,8 @@ def statement(rng, values, indices):
         lambda: x.max(axis, keepdims=keep),
         lambda: x + y.sum() / 99,
         lambda: np.cumsum(x, axis) / 4,
+        # Of an argument, since results that differ in their last bits might be ranked differently.
+        lambda: y + top_indices(values[0], 3, axis=axis, largest=keep).astype(y.dtype).sum(axis) / 99,
         lambda: x.transpose(rng.sample(range(x.ndim), x.ndim)),
         lambda: x[(*before, cut)],
         lambda: x[(*before, rng.choice([0, -1, 2]))],
@@ -137,6 +140,22 @@ def _outcome(function, arguments):
         return str(error)
 
 
+def _assert_agree(results, wanted, tolerance):
+    for result, expected in zip(results, wanted, strict=True):
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(result, expected, tolerance, tolerance * scale, strict=True)
+
+
+def _is_ill_conditioned(on_numpy, arguments, wanted, tolerance):
+    """Whether NumPy's own answer is that far from float64's, as the slope of a saturated tanh may be."""
+    exact = on_numpy(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in arguments))
+    try:
+        _assert_agree([x.astype(np.float64) for x in wanted], exact, tolerance)
+    except AssertionError:
+        return True
+    return False
+
+
 def check_program(seed):
     """Returns how many calls gave values to compare."""
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
@@ -164,10 +183,9 @@ def check_program(seed):
 
     shapes = [[name if name in free else sizes.get(name, 1) for name in own] for own in ["ab", *layouts, "c"]]
     specs = [af.Spec(shape, array.dtype) for shape, array in zip(shapes, [*inputs, indices])]
+    on_numpy = af.function(af.grad(loss, (0, 1, 2)) if with_gradient else forward, jit=False)
     try:
-        reference = af.function(af.grad(loss, (0, 1, 2)) if with_gradient else forward, jit=False).trace(
-            *specs
-        )
+        reference = on_numpy.trace(*specs)
     except _MISFITS:
         return 0  # A statement needs a size that is now free.
     native = Function("random", signature_of(reference), Options(threads=rng.choice([1, 2, 3])))
@@ -182,9 +200,12 @@ def check_program(seed):
             if isinstance(wanted, str):
                 assert got == wanted
                 continue
-            for result, expected in zip(got, wanted, strict=True):
-                scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-                np.testing.assert_allclose(result, expected, tolerance, tolerance * scale, strict=True)
+            try:
+                _assert_agree(got, wanted, tolerance)
+            except AssertionError:
+                if not _is_ill_conditioned(on_numpy, given, wanted, tolerance):
+                    raise
+                continue
             compared += 1
     return compared
 
