@@ -1,9 +1,9 @@
 """64-bit hashes of strings. Models store what they return, so each must stay exact to the bit."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from asyncflow.ops.text import array_like, items_of, text_type
 
 Method = Literal["farmhash", "murmur", "siphash"]
 Pair = tuple[int, int]
+# An int, or an array of uint64.
+Word = Any
 
 UINT64 = np.dtype(np.uint64)
 _MASK = 2**64 - 1
@@ -28,8 +30,8 @@ def _words(data: bytes, start: int, count: int) -> tuple[int, ...]:
     return struct.unpack_from(f"<{count}Q", data, start)
 
 
-def _rotated(word: int, right: int) -> int:
-    word &= _MASK
+def _rotated(word: Word, right: int) -> Word:
+    word = word & _MASK
     return (word >> right | word << 64 - right) & _MASK
 
 
@@ -145,7 +147,7 @@ def murmur(seed: int, data: bytes) -> int:
     return _shift_mixed(_shift_mixed(state) * MURMUR_MULTIPLIER)
 
 
-def _sip_rounds(count: int, a: int, b: int, c: int, d: int) -> tuple[int, int, int, int]:
+def _sip_rounds(count: int, a: Word, b: Word, c: Word, d: Word) -> tuple[Word, Word, Word, Word]:
     for _ in range(count):
         a, c = (a + b) & _MASK, (c + d) & _MASK
         b, d = _rotated(b, 64 - 13) ^ a, _rotated(d, 64 - 16) ^ c
@@ -155,16 +157,38 @@ def _sip_rounds(count: int, a: int, b: int, c: int, d: int) -> tuple[int, int, i
     return a, b, c, d
 
 
-def siphash(first: int, second: int, data: bytes) -> int:
-    """SipHash-2-4, with a key of two words."""
+def _sip_padded(data: bytes) -> bytes:
+    return data + bytes(7 - len(data) % 8) + bytes([len(data) & 0xFF])
+
+
+def _sip_words(first: Word, second: Word, words: Iterable[Word]) -> Word:
     constants = struct.unpack(">4Q", b"somepseudorandomlygeneratedbytes")
     a, b, c, d = (constant ^ key for constant, key in zip(constants, (first, second) * 2))
-    padded = data + bytes(7 - len(data) % 8) + bytes([len(data) & 0xFF])
-    for word in _words(padded, 0, len(padded) // 8):
+    for word in words:
         a, b, c, d = _sip_rounds(2, a, b, c, d ^ word)
         a ^= word
     a, b, c, d = _sip_rounds(4, a, b, c ^ 0xFF, d)
     return a ^ b ^ c ^ d
+
+
+def siphash(first: int, second: int, data: bytes) -> int:
+    """SipHash-2-4, with a key of two words."""
+    return int(_sip_words(first, second, _words(_sip_padded(data), 0, len(data) // 8 + 1)))
+
+
+def _siphash_many(first: int, second: int, texts: list[bytes]) -> Array:
+    """The same for many strings. NumPy takes those with an equal number of words together."""
+    counts = np.fromiter(map(len, texts), np.int64, len(texts)) // 8 + 1
+    hashes = np.empty(len(texts), UINT64)
+    for count in np.unique(counts).tolist():
+        chosen = (counts == count).nonzero()[0]
+        own = [texts[at] for at in chosen.tolist()]
+        if len(own) < _MANY:
+            hashes[chosen] = [siphash(first, second, text) for text in own]
+        else:
+            words = np.frombuffer(b"".join(map(_sip_padded, own)), "<u8").reshape(-1, count)
+            hashes[chosen] = _sip_words(np.full(1, first, UINT64), np.full(1, second, UINT64), words.T)
+    return hashes
 
 
 # Each function, and the number of words in its key.
@@ -173,6 +197,7 @@ _METHODS: dict[Method, tuple[Callable[..., int], int]] = {
     "murmur": (murmur, 1),
     "siphash": (siphash, 2),
 }
+_IN_BULK: dict[Method, Callable[..., Array]] = {"farmhash": _farmhash_many, "siphash": _siphash_many}
 
 
 def _hash_type(x: Value, *, method: Method, key: tuple[int, ...]) -> TensorType:
@@ -181,11 +206,11 @@ def _hash_type(x: Value, *, method: Method, key: tuple[int, ...]) -> TensorType:
 
 
 def _hash(x: Array, *, method: Method, key: tuple[int, ...]) -> Array:
-    if method == "farmhash" and not isinstance(x, bytes) and x.size >= 2 * _MANY:
-        return _farmhash_many(items_of(x)).reshape(x.shape)
+    words = [word & _MASK for word in key]
+    if method in _IN_BULK and not isinstance(x, bytes) and x.size >= 2 * _MANY:
+        return _IN_BULK[method](*words, items_of(x)).reshape(x.shape)
     function = _METHODS[method][0]
-    function = partial(function, *(word & _MASK for word in key)) if key else function
-    return array_like(x, map(function, items_of(x)), UINT64)
+    return array_like(x, map(partial(function, *words) if key else function, items_of(x)), UINT64)
 
 
 text_hash = define("text_hash", _hash_type, _hash, rows=broadcast_rows)
