@@ -20,6 +20,7 @@ BOUNDS = {
     ("sin", "float32"): 2,
     ("cos", "float32"): 2,
     **{(name, "float32"): 0.51 for name in ["exp2", "log2", "log10", "sinh", "cosh"]},
+    **{(name, "float32"): 0.51 for name in ["arcsin", "arccos", "arctan"]},
     ("expm1", "float64"): 3,
     ("log1p", "float64"): 2,
     ("exp", "float64"): 1.5,
@@ -70,6 +71,23 @@ def test_float32_powers_are_rounded_from_float64(target):
     (result,) = Native(lambda x, y: x**y, spec("n"), spec("n"))(x, y)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(result, np.float_power(x, y).astype(np.float32), rtol=2**-23, atol=1e-45)
+
+
+@pytest.mark.parametrize("function", [np.arctan2, np.hypot])
+def test_float32_angles_and_lengths_are_rounded_from_float64(target, function):
+    generator = np.random.default_rng(0)
+    special = np.array([0, 1e-45, 1, 3e38, np.inf, np.nan], np.float32)
+    pairs = np.reshape(np.meshgrid(*[np.concatenate([special, -special])] * 2), (2, -1))
+    any_bits = np.frombuffer(generator.bytes(400_000), np.float32).reshape(2, -1)
+    y, x = np.hstack([pairs, any_bits, generator.standard_normal((2, 50_000), np.float32)])
+    (result,) = Native(lambda y, x: function(y, x), spec("n"), spec("n"))(y, x)
+    with np.errstate(all="ignore"):
+        exact = function(y.astype(np.float64), x.astype(np.float64))
+        rounded = exact.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(result[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(result[finite]), np.signbit(exact[finite]))
+    assert (np.abs(result[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= 0.51
 
 
 def test_exact_logarithms_and_powers_are_exact():

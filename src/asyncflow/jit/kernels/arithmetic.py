@@ -91,11 +91,13 @@ def cast(x: Val, dtype: DType) -> Val:
 
 
 _C_NAMES = {
-    "arccos": "acos", "arccosh": "acosh", "arcsin": "asin", "arcsinh": "asinh", "arctan": "atan",
-    "arctan2": "atan2", "arctanh": "atanh",
-    **{name: name for name in ["cbrt", "erfc", "fmod", "hypot", "tan"]},
+    "arccosh": "acosh", "arcsinh": "asinh", "arctanh": "atanh",
+    **{name: name for name in ["cbrt", "erfc", "fmod", "tan"]},
 }  # fmt: skip
-_DERIVED = ["cos", "cosh", "exp2", "log10", "log1p", "log2", "logaddexp", "power", "sin", "sinh"]
+_DERIVED = [
+    "arccos", "arcsin", "arctan", "arctan2", "cos", "cosh", "exp2", "hypot", "log10", "log1p", "log2",
+    "logaddexp", "power", "sin", "sinh",
+]  # fmt: skip
 
 OPERATIONS: dict[str, Operation] = {
     "add": Operation("biuf", _add),

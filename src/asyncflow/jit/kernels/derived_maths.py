@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from asyncflow.ir import BOOL
+from asyncflow.ir import BOOL, INT64
 from asyncflow.jit.kernels.maths import exp, expm1, from_c_library, log, polynomial
 from asyncflow.jit.native.values import FLOAT32, FLOAT64, INT32, Val
 
@@ -13,6 +13,8 @@ _HALF_PI = 1.5707963267341256, 6.077100506506192e-11
 _MAX_ANGLE = 2.0**20
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
+# Enough terms for float32 and ten more bits, up to tan(π/8).
+_ARCTANGENT = [(-1) ** n / (2 * n + 1) for n in range(12)]
 
 
 def log1p(x: Val) -> Val:
@@ -73,6 +75,34 @@ def _cosh(x: Val) -> Val:
     return (grown + 1 / grown) * 0.5
 
 
+def _angle(y: Val, x: Val) -> Val:
+    rise, run = y.intrinsic("fabs"), x.intrinsic("fabs")
+    is_steep = rise > run
+    small, large = is_steep.choose(run, rise), is_steep.choose(rise, run)
+    # Past π/8, the angle is measured from π/4. Two zeros or two infinities have no ratio.
+    is_wide = (small > large * math.tan(math.pi / 8)) | small.equals(math.inf)
+    ratio = is_wide.choose(small - large, small) / is_wide.choose(small + large, large)
+    ratio = small.equals(large).choose(0, ratio)
+    angle = ratio.times_plus(polynomial(ratio * ratio, _ARCTANGENT), is_wide.choose(x.like(math.pi / 4), 0))
+    angle = is_steep.choose(math.pi / 2 - angle, angle)
+    return (x.viewed(INT64) < 0).choose(math.pi - angle, angle).intrinsic("copysign", y)
+
+
+def _other_side(x: Val) -> Val:
+    """Of a right triangle whose longest side is 1."""
+    return ((1 - x) * (1 + x)).intrinsic("sqrt")
+
+
+def _hypot(x: Val, y: Val) -> Val:
+    across, up = x * x, y * y
+    return (across.equals(math.inf) | up.equals(math.inf)).choose(math.inf, (across + up).intrinsic("sqrt"))
+
+
+arctan2 = partial(_through_float64, "atan2", _angle)
+arctan = partial(_through_float64, "atan", lambda x: _angle(x, x.like(1)))
+arcsin = partial(_through_float64, "asin", lambda x: _angle(x, _other_side(x)))
+arccos = partial(_through_float64, "acos", lambda x: _angle(_other_side(x), x))
+hypot = partial(_through_float64, "hypot", _hypot)
 power = partial(_through_float64, "pow", _power)
 exp2 = partial(_through_float64, "exp2", lambda x: exp(x * math.log(2)))
 log2 = partial(_through_float64, "log2", lambda x: log(x) * (1 / math.log(2)))
