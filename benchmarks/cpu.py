@@ -25,6 +25,7 @@ class Row(NamedTuple):
     model: Callable[[Path], None] | str
     feeds: Callable[[], models.Feeds] = dict
     tolerance: float = 1e-4
+    model_peers: tuple[str, ...] = ("onnxruntime", "openvino")
 
 
 def _image() -> models.Feeds:
@@ -46,6 +47,10 @@ ROWS = {
     ),
     # A last-bit difference can move an activation to the next of its 256 levels, and layers compound that.
     "minilm-int8": Row("int8 MiniLM 1×128", 1.1, models.minilm_int8, partial(models.sentences, 1, 128), 0.15),
+    # OpenVINO can't load its operators.
+    "mobilenet-int8": Row(
+        "int8 MobileNetV2, one image", 1.1, models.mobilenet_v2_int8, _image, 0.15, ("onnxruntime",)
+    ),
 }
 
 
@@ -62,7 +67,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Timing]:
     else:
         inputs = options.models / f"{name}.npz"
         np.savez(inputs, **row.feeds())
-        kind, peers = "model", ["onnxruntime", "openvino"]
+        kind, peers = "model", list(row.model_peers)
         arguments = [str(models.built(row.model, options.models)), str(inputs)]
     pythons = {peer: options.peers_python for peer in peers if _is_installed(options.peers_python, peer)}
     if not pythons:

@@ -109,6 +109,27 @@ def mlp(path: Path) -> None:
     net.save(path, {"x": (FLOAT, ["batch", 32])}, [net.dense(hidden, 64, 8)])
 
 
+def mobilenet_v2_int8(path: Path) -> None:
+    """Quantised ahead of time by ONNX Runtime's tool, into integer operators."""
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self.left = iter([{"x": floats(1, 3, 224, 224)}])
+
+        def get_next(self) -> Feeds | None:
+            return next(self.left, None)
+
+    quantization.quantize_static(
+        built(mobilenet_v2, path.parent),
+        path,
+        Samples(),
+        quantization.QuantFormat.QOperator,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+
+
 def lstm(path: Path) -> None:
     net = Network()
     states = net.LSTM(

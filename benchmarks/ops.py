@@ -1,4 +1,4 @@
-"""Single ops that come before and after a model, against ONNX Runtime: `python -m benchmarks.ops`."""
+"""Single ops, against ONNX Runtime: `python -m benchmarks.ops`."""
 
 import tempfile
 from pathlib import Path
@@ -51,6 +51,15 @@ def cases() -> dict[str, Case]:
             [floats(1, 256, 50, 50), boxes(200, 50), np.zeros(200, np.int64)],
             attributes=(("output_height", 7), ("output_width", 7)),
         ),
+        **{
+            f"LSTM 128→256, {steps} steps of {batch}": Case(
+                "LSTM",
+                [floats(steps, batch, 128)],
+                (floats(1, 1024, 128) / 16, floats(1, 1024, 256) / 16),
+                (("hidden_size", 256),),
+            )
+            for steps, batch in [(5, 1), (100, 4), (100, 32)]
+        },
         "`arctan` of 512×512": Case("Atan", [floats(512, 512)]),
     }
 
