@@ -146,3 +146,10 @@ async def test_costly_compute_runs_on_a_thread_beside_a_lookup():
         assert await f.acall(np.float32(1), np.ones((300, 300), np.float32)) == pytest.approx(300**3)
     lanes = {event.name: event.lane for event in profile._events}
     assert lanes["matmul"] != f"thread {threading.get_native_id()}" == lanes["add"]
+
+
+async def test_sizes_that_the_cost_estimate_cannot_reconcile_leave_the_call_to_decide():
+    f = af.function(lambda x, y: x[x > 0] * y).trace(af.Spec(["n"], "int64"), af.Spec(["m"], "int64"))
+    assert (await f.acall([1, -1, 2], [3, 4])).tolist() == [3, 8]
+    with pytest.raises(af.OpError, match="multiply failed"):
+        await f.acall([1, 1, 2], [3, 4])

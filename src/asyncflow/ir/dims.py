@@ -195,7 +195,10 @@ def symbols_of(size: Size) -> set[Dim]:
 
 
 def substitute(size: Size, bindings: Mapping[Dim, Size]) -> Size | None:
-    """`size` with its symbols replaced, or None if `bindings` lacks one. Ints in give an int out."""
+    """`size` with its symbols replaced, or None if `bindings` lacks one. Ints in give an int out.
+
+    Raises ValueError if sizes then don't broadcast.
+    """
     if not isinstance(size, Dim):
         return size
     if size in bindings:

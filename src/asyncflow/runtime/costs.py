@@ -59,7 +59,10 @@ class Cost:
                 sizes.update(
                     (size, n) for size, n in zip(value.type.shape or (), shape) if isinstance(size, Dim)
                 )
-        estimates = ((dims.substitute(term, sizes), count) for term, count in self._terms.items())
+        try:
+            estimates = [(dims.substitute(term, sizes), count) for term, count in self._terms.items()]
+        except ValueError:  # Sizes don't broadcast: a guess is wrong, or the op will say so itself.
+            return THREAD_THRESHOLD
         return sum(steps * count for steps, count in estimates if isinstance(steps, int))
 
 

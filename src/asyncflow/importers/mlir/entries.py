@@ -80,6 +80,10 @@ def _graph_entry(body: Body) -> Entry:
     nodes = body.nodes
     used = {name for node in nodes.values() for name in sources(node, frozenset())}
     feeds = [Edge(name) for name, node in nodes.items() if node.op == "Placeholder"]
+    for name in (edge.node for edge in feeds if edge not in body.types):
+        raise Unsupported(
+            f"the placeholder '{name}' has no result type; print the module again from TensorFlow"
+        )
 
     def is_result(edge: Edge) -> bool:
         node = nodes[edge.node]

@@ -11,7 +11,7 @@ _C_LIBRARY = ctypes.CDLL(None)
 
 
 def unmap_clean_pages(library: str) -> None:
-    """A page that is needed again comes back from the file."""
+    """A page that is needed again comes back from the file. The library must never be unloaded."""
     for start, end in _clean_ranges(library):
         _C_LIBRARY.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
