@@ -142,19 +142,19 @@ class Native:
                 values.update(zip(step.outputs, results))
         return values
 
-    def check(self, *arrays, tolerance=1e-5):
+    def check(self, *arrays, tolerance=1e-5, least_scale=0):
         """Compares with NumPy. Returns the results."""
         expected = self.reference(*arrays)
         expected = list(expected) if isinstance(expected, tuple | list) else [expected]
         results = self(*arrays)
         assert results is not None, self.kernels
         for result, wanted in zip(results, expected, strict=True):
-            assert_close(result, wanted, tolerance)
+            assert_close(result, wanted, tolerance, least_scale)
         return results
 
-    def check_between_guards(self, *arrays, tolerance=1e-5):
+    def check_between_guards(self, *arrays, **closeness):
         """Also runs with every input, output and arena against a guard page, and demands the same bits."""
-        results = self.check(*arrays, tolerance=tolerance)
+        results = self.check(*arrays, **closeness)
         values = self._values(arrays, lambda: None)
         if self._fenced_steps is None:
             self._fenced_steps = [step for step in self._fused() if not isinstance(step, Op | LoopCluster)]
@@ -166,13 +166,13 @@ class Native:
         return results
 
 
-def assert_close(result, wanted, tolerance):
+def assert_close(result, wanted, tolerance, least_scale=0):
     wanted = np.asarray(wanted)
     assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
     if wanted.dtype.kind != "f" or tolerance == 0:
         np.testing.assert_array_equal(result, wanted)
     else:
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=least_scale)
         np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance * scale)
 
 

@@ -71,7 +71,8 @@ def run_program(seed):
     inputs = random(2, m, n), random(m, n), random(n)
     sizes = ("m", "n") if seed % 2 else (m, n)
     native = Native(random_program(seed, inputs), spec(2, *sizes), spec(*sizes), spec(sizes[1]))
-    native.check_between_guards(*inputs, tolerance=1e-4)
+    # A result may be only the rounding left when numbers near 1 cancel.
+    native.check_between_guards(*inputs, tolerance=1e-4, least_scale=0.01)
 
 
 @pytest.mark.parametrize("seed", range(60))
