@@ -6,7 +6,6 @@ from pathlib import Path
 from asyncflow.errors import FormatError
 from asyncflow.importers.limits import count_file
 
-# What holds a SavedModel's graph, in order of preference.
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
 

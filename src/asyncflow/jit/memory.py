@@ -57,7 +57,7 @@ class Arrangement(NamedTuple):
 
     dtype: DType
     shape: tuple[int, ...]
-    make: Callable[[Array], Array] = np.asarray
+    make: Callable[[Array], Array]
 
 
 class Panels:

@@ -23,6 +23,7 @@ from asyncflow.ir import INT64, Program, TensorType, tensor
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import data_type_name, data_type_of, dtype_of, shape_of
 
+# What holds a SavedModel's graph, in order of preference.
 _MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from asyncflow.ir import BOOL, INT64
-from asyncflow.jit.kernels.body import ROW_SLACK, Arguments, Body, Span, last_span
+from asyncflow.jit.kernels.body import ROW_SLACK, Arguments, Body, Span, last_span, spans
 from asyncflow.jit.kernels.terms import Access, Argument, Number, Term
 from asyncflow.jit.kernels.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL, panel_width
 from asyncflow.jit.kernels.transposes import transposed
@@ -161,7 +161,7 @@ class _Task:
 
     def _lone_row(self, source: Pointer, start: Val, length: Val) -> None:
         """One row by the matrix where it lies. The sums are in the same order as a tile's."""
-        f, width, whole = self.f, self.width, self.last & -self.width
+        f, width = self.f, self.width
         left = self.arguments.pointer(self.kernel.left, self.matrix) + start
         down = self.arguments[self.kernel.right.window[0]]
 
@@ -177,10 +177,8 @@ class _Task:
             (self.result + panel * width).store(f.literal(0, self.dtype, width))
         for begin, end, steps in ((0, length & -UNROLL, UNROLL), (length & -UNROLL, length, 1)):
             with f.loop(begin, end, steps) as k:
-                with f.loop(self.first, whole, width) as column:
-                    add(Span(column, width), k, steps)
-                with f.when(whole < self.last):
-                    add(last_span(whole, self.last - whole, width), k, steps)
+                for span in spans(f, self.first, self.last, width):
+                    add(span, k, steps)
 
     def _segment_offsets(self) -> tuple[Pointer, int]:
         f, kernel, count = self.f, self.kernel, math.prod(self.kernel.segments)

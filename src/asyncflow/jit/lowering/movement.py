@@ -11,7 +11,7 @@ from asyncflow.ops.indexing import slice_bound
 from asyncflow.ops.rules import axes_of, contents, scalar_of
 
 
-def _sizes_known(first: int) -> Callable[[Op], bool]:
+def sizes_known(first: int) -> Callable[[Op], bool]:
     """Whether the operands from `first` on follow from shapes, and not from data."""
     return lambda op: all(scalar_of(operand) is not None for operand in op.operands[first:])
 
@@ -22,7 +22,7 @@ def _known(size: Size | None) -> Size:
     return size
 
 
-def _size(operand: Value) -> Size:
+def known_size(operand: Value) -> Size:
     return _known(scalar_of(operand))
 
 
@@ -36,16 +36,16 @@ def _after(lowering: Lowering, op: Op) -> View:
     return lowering.view(op.operands[0])
 
 
-@rule("iota", accepts=_sizes_known(0), is_free=True)
+@rule("iota", accepts=sizes_known(0), is_free=True)
 def _iota(lowering: Lowering, op: Op) -> View:
-    return View(None, INT64, (dims.relu(_size(op.operands[0])),), (1,))
+    return View(None, INT64, (dims.relu(known_size(op.operands[0])),), (1,))
 
 
-@rule("ensure_shape", accepts=_sizes_known(1), is_free=True, always=True)
+@rule("ensure_shape", accepts=sizes_known(1), is_free=True, always=True)
 def _ensure_shape(lowering: Lowering, op: Op) -> View:
     x = lowering.view(op.operands[0])
     for have, operand, size in zip(x.shape, op.operands[1:], op.result.shape):
-        want = _size(operand)
+        want = known_size(operand)
         if not isinstance(want, int) or want >= 0:
             lowering.assembler.require_equal(have, want)
         lowering.assembler.require_equal(have, size)
@@ -91,10 +91,10 @@ def _transpose(lowering: Lowering, op: Op) -> View:
     return lowering.view(op.operands[0]).axes(op.attributes["axes"])
 
 
-@rule("broadcast_to", accepts=_sizes_known(1), is_free=True)
+@rule("broadcast_to", accepts=sizes_known(1), is_free=True)
 def _broadcast_to(lowering: Lowering, op: Op) -> View:
     for operand in op.operands[1:]:
-        lowering.assembler.require_at_most(0, _size(operand))
+        lowering.assembler.require_at_most(0, known_size(operand))
     return lowering.broadcast(lowering.view(op.operands[0]), op.result.shape)
 
 
@@ -103,11 +103,11 @@ def _zeros_like(lowering: Lowering, op: Op) -> View:
     return lowering.broadcast(scalar(0, op.result.dtype), op.result.shape)
 
 
-@rule("slice", accepts=_sizes_known(1), is_free=True)
+@rule("slice", accepts=sizes_known(1), is_free=True)
 def _slice(lowering: Lowering, op: Op) -> View:
     x, step = lowering.view(op.operands[0]), op.attributes["step"]
     axis = op.attributes["axis"] % len(x.shape)
-    start = _known(slice_bound(_size(op.operands[1]), x.shape[axis], step))
+    start = _known(slice_bound(known_size(op.operands[1]), x.shape[axis], step))
     count = op.result.shape[axis]
     if isinstance(count, Dim) and dims.is_nonnegative(1 - count):
         # As in `x[-1:]`. The axis is all but sure to have an element, which is often broadcast next.
@@ -150,7 +150,7 @@ def _is_window(op: Op) -> bool:
 def _update_slice(lowering: Lowering, op: Op) -> View:
     x, updates = lowering.view(op.operands[0]), lowering.view(op.operands[1])
     axis = op.attributes["axis"] % len(x.shape)
-    start, stop = (_known(slice_bound(_size(operand), x.shape[axis], 1)) for operand in op.operands[2:])
+    start, stop = (_known(slice_bound(known_size(operand), x.shape[axis], 1)) for operand in op.operands[2:])
     lowering.assembler.require_at_most(start, stop)
     middle = lowering.broadcast(updates, x.sliced(axis, start, stop - start).shape)
     parts = [x.sliced(axis, 0, start), middle, x.sliced(axis, stop, x.shape[axis] - stop)]
@@ -158,14 +158,14 @@ def _update_slice(lowering: Lowering, op: Op) -> View:
 
 
 def _has_known_margins(op: Op) -> bool:
-    return _sizes_known(2)(op) if op.attributes["mode"] == "constant" else margins.are_simple(op)
+    return sizes_known(2)(op) if op.attributes["mode"] == "constant" else margins.are_simple(op)
 
 
 @rule("pad", accepts=_has_known_margins)
 def _pad(lowering: Lowering, op: Op) -> View:
     if op.attributes["mode"] != "constant":
         return margins.padded(lowering, op)
-    widths = [_size(operand) for operand in op.operands[2:]]
+    widths = [known_size(operand) for operand in op.operands[2:]]
     for width in widths:
         lowering.assembler.require_at_most(0, width)
     x, fill = map(lowering.view, op.operands[:2])

@@ -7,12 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from asyncflow.ir import INT64, Op, Size
-from asyncflow.jit.assembler import Amount, Declined, ceil_divide, larger
+from asyncflow.jit.assembler import Amount, ceil_divide, larger
 from asyncflow.jit.kernels.routines import STRIP, ScanKernel, ScatterKernel, TopKernel
 from asyncflow.jit.lowering.context import Lowering, rule
+from asyncflow.jit.lowering.movement import known_size, sizes_known
 from asyncflow.jit.nodes import Node
 from asyncflow.jit.views import View, count_of, new_view
-from asyncflow.ops.rules import scalar_of
 
 if TYPE_CHECKING:
     from asyncflow.jit.launches import Launch, LaunchBuilder
@@ -99,15 +99,10 @@ def _launch_scatter(
     return builder.launching(ScatterKernel(len(builder.arguments), combine, *parts), 1, work, 0)
 
 
-@rule(
-    "top_indices",
-    accepts=lambda op: op.operands[0].dtype.kind != "b" and scalar_of(op.operands[1]) is not None,
-)
+@rule("top_indices", accepts=lambda op: op.operands[0].dtype.kind != "b" and sizes_known(1)(op))
 def _top_indices(lowering: Lowering, op: Op) -> View:
-    x, wanted = lowering.view(op.operands[0]), scalar_of(op.operands[1])
-    if wanted is None:
-        raise Declined("a size depends on data")
-    lowering.assembler.require_at_most(0, wanted)
+    x = lowering.view(op.operands[0])
+    lowering.assembler.require_at_most(0, known_size(op.operands[1]))
     axis = op.attributes["axis"] % len(x.shape)
     order = [*(at for at in range(len(x.shape)) if at != axis), axis]
     x, count = lowering.with_adjacent_columns(x.axes(order)), op.result.shape[axis]
