@@ -112,6 +112,12 @@ def test_the_best_of_a_row_come_in_order_and_ties_go_to_the_earlier(dtype, large
         assert found.tolist() == [best(row, count, largest) for row in x]
 
 
+def test_the_best_of_a_row_at_every_length(target):
+    native = Native(lambda x: top_indices(x, 2, axis=1, largest=True), spec("m", "n"))
+    for columns in range(1, 36):
+        native.check_between_guards(awkward(4, columns, "float32"))
+
+
 def test_the_best_along_any_axis(target):
     check(lambda x: [top_indices(x, 3, axis=axis, largest=True) for axis in (0, 1, -1)], random(5, 70, 41))
 
