@@ -201,6 +201,13 @@ def test_one_hot_had_no_negative_indices_until_opset_11():
     assert run("OneHot", ints(-1, 1), np.int64(2), ints(0, 1), opset=9).tolist() == [[0, 0], [0, 1]]
 
 
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(("k", "given"), [(5, 1), (5, 2), (-1, 2)])
+def test_top_k_says_when_k_does_not_fit_the_axis(k, given, jit):
+    with pytest.raises(af.Error, match="k must be from 0 to the size of the axis"):
+        onnx_backend.run_model(*one_node("TopK", CUBE, ints(k), outputs=2, given=given), jit=jit)
+
+
 def test_the_broadcasting_from_before_opset_7_is_refused():
     with pytest.raises(
         af.UnsupportedError, match=r"attribute '(axis|broadcast)' is not supported at opset 6"

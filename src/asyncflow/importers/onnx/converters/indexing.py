@@ -10,10 +10,11 @@ from asyncflow.importers import layers
 from asyncflow.importers.limits import bounded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, part, positions, static
-from asyncflow.importers.operands import astype, integer, is_constant, is_nonnegative, product, same
+from asyncflow.importers.operands import astype, integer, is_constant, product, same
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import MAX_RANK
+from asyncflow.ops.guards import ensure
 from asyncflow.ops.rules import axis_of, require
 
 _COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -124,9 +125,8 @@ def top_k(x: Any, given: Any = None, *, axis: int = -1, k: int = 0, largest: int
     )
     if is_constant(fits):
         require(fits, message)
-    elif not is_nonnegative(astype(count, INT64)):
-        # A count that is too large fails below, but a negative one would slice from the end.
-        x = control.after(x, control.check(fits, message))
+    else:
+        x = ensure(x, fits, message=message)
     sizes = [count if at == axis_of(axis, x.ndim) else -1 for at in range(x.ndim)]
     return [ops.ensure_shape(result, *sizes) for result in layers.top_k(x, count, axis, bool(largest))]
 
