@@ -55,7 +55,7 @@ def op_table() -> str:
     for name, definition in sorted(all_definitions().items()):
         rule = getattr(definition.infer, "func", definition.infer)
         row = f"| `{name}` | {operands(definition)} | {attributes(definition)} | {notes(definition)} |\n"
-        families[rule.__module__.removeprefix("asyncflow.ops.")].append(row)
+        families[rule.__module__.removeprefix("asyncflow.ops.").replace(".", ": ")].append(row)
     head = "| Op | Operands | Attributes | Notes |\n|---|---|---|---|\n"
     return INTRODUCTION + "".join(
         f"\n## {name}\n\n{head}{''.join(families[name])}" for name in sorted(families)

@@ -5,10 +5,11 @@ from asyncflow.backends.interface import Device, Stream
 from asyncflow.backends.names import devices
 from asyncflow.errors import Error, FormatError, OpError, SignatureError, TraceError, UnsupportedError
 from asyncflow.frontend import random
+from asyncflow.frontend.calling.compiled_function import Function
+from asyncflow.frontend.calling.python_function import function
 from asyncflow.frontend.composites import composite, replace_composite
 from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
-from asyncflow.frontend.function import Function
 from asyncflow.frontend.gradients import custom_gradient, grad, stop_gradient, value_and_grad
 from asyncflow.frontend.kernels import op
 from asyncflow.frontend.module import Module
@@ -16,7 +17,6 @@ from asyncflow.frontend.placing import device
 from asyncflow.frontend.replicas import all_gather, all_reduce, replicate
 from asyncflow.frontend.spec import Spec
 from asyncflow.frontend.state import Table, Variable
-from asyncflow.frontend.traced_function import function
 from asyncflow.loading import load, save
 from asyncflow.runtime.profiling import profile
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncflow import bytecode
 from asyncflow.errors import Error, FormatError, needs_extra
-from asyncflow.frontend.function import Function
+from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.module import Module, program_of
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncflow.errors import Error, SignatureError, needs_extra
 from asyncflow.frontend.module import Module
-from asyncflow.frontend.tracer import type_of
+from asyncflow.frontend.trace.tracer import type_of
 from asyncflow.runtime import Options
 
 with needs_extra("onnx", "asyncflow.onnx_backend"):

@@ -10,7 +10,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow import batch
-from asyncflow.batch import progress
+from asyncflow.batch.job import progress
 from tests.batch.models import double, weigh
 
 

@@ -86,7 +86,7 @@ def test_each_format_is_read_from_any_row(score, format, monkeypatch):
     monkeypatch.setattr(text, "MARK_BYTES", 200)
     WRITE[format](people(100), f"in.{format}")
     checked = traced(lambda user: (af.check((user != 77).all(), "bad"), user)[1], user="int64")
-    monkeypatch.setattr("asyncflow.batch.pace.MAX_CHUNK_ROWS", 8)
+    monkeypatch.setattr("asyncflow.batch.job.pace.MAX_CHUNK_ROWS", 8)
     with pytest.raises(batch.JobError, match="bad"):
         batch.run(checked, f"in.{format}", "out.npy")
     assert batch.run(checked, f"in.{format}", "out.npy", rejects="rejects.csv").resumed == 72

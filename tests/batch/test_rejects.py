@@ -13,7 +13,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow import batch
-from asyncflow.batch import scoring
+from asyncflow.batch.job import scoring
 from tests.batch.models import double, people, traced, with_lookup
 
 TABLE = np.arange(10_000) * 2

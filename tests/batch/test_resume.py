@@ -17,8 +17,8 @@ from onnx import helper, numpy_helper
 
 import asyncflow as af
 from asyncflow import batch
-from asyncflow.batch import locks, pipeline
-from asyncflow.batch.checkpoint import Checkpoint
+from asyncflow.batch.job import locks, pipeline
+from asyncflow.batch.job.checkpoint import Checkpoint
 from asyncflow.batch.storage import Place
 from tests.batch.models import double, people, with_lookup
 

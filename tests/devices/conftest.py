@@ -10,7 +10,7 @@ from asyncflow.backends import names
 from asyncflow.backends.cuda import cublas, nvrtc
 from asyncflow.backends.host import HostDevice
 from asyncflow.jit.assembler import Declined
-from asyncflow.runtime.offload import Collect
+from asyncflow.runtime.segments.offload import Collect
 from tests.devices import cupy_double, kernel_checks
 from tests.devices.present import DEVICES
 

@@ -8,9 +8,9 @@ import numpy as np
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.frontend.function import signature_of
-from asyncflow.ops import guards
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ops.builder import RULE_ERRORS
+from asyncflow.ops.flow import guards
 from asyncflow.runtime import Options
 from tests.frontend.numpy.comparing import assert_same
 from tests.ops import test_type_rules as drawn

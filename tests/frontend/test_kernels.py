@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import asyncflow as af
-from asyncflow.runtime.kernels import KERNELS
+from asyncflow.runtime.waiting.kernels import KERNELS
 
 PAIR = af.Spec([2], "float32")
 

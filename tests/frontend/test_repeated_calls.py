@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.frontend import signatures
+from asyncflow.frontend.calling import fitting
 
 A, B = np.arange(3.0), np.arange(3.0) * 10 + 1
 
@@ -22,7 +22,7 @@ def test_nested_arguments_numbers_and_defaults_reach_the_right_parameters_unchec
         lambda g, a, b, n: g(x=a, mode="other", weights={"b": (b,), "a": a}, extra=None),
     ]:
         call(f, A, A, 1.0), call(f, A, A, 1.0)
-        with mock.patch.object(signatures, "fit", side_effect=AssertionError("checked again")):
+        with mock.patch.object(fitting, "fit", side_effect=AssertionError("checked again")):
             np.testing.assert_allclose(call(f, A / 9, B / 99, 3.0), call(plain, A / 9, B / 99, 3.0))
 
 

@@ -21,7 +21,7 @@ import trio
 
 import asyncflow as af
 from asyncflow.bytecode import container
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.frontend.interface import Interface
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.ir import Program

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import asyncflow as af
-from asyncflow.importers import limits
+from asyncflow.importers.common import limits
 from asyncflow.importers.tensorflow.checkpoint import Checkpoint
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.importers.tensorflow.messages import messages

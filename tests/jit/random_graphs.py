@@ -14,11 +14,11 @@ from unittest import mock
 import numpy as np
 
 import asyncflow as af
-from asyncflow.frontend.function import Function, signature_of
+from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.jit.clusters import Cluster
 from asyncflow.jit.lowering.context import arrays
 from asyncflow.jit.target import targeting
-from asyncflow.ops.searching import top_indices
+from asyncflow.ops.arrays.searching import top_indices
 from asyncflow.runtime import Options
 from tests.jit.native import check_fenced, runnable_targets
 

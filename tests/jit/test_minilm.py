@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 
 import asyncflow as af
 from asyncflow.jit.native.compiler import counts
-from asyncflow.runtime.instructions import Native
+from asyncflow.runtime.segments.instructions import Native
 
 SHAPES = [(1, 1), (1, 16), (3, 37), (16, 128)]
 

@@ -9,7 +9,7 @@ import asyncflow as af
 from asyncflow import ops
 from asyncflow.jit.kernels.transposes import WeaveKernel
 from asyncflow.jit.native import compiler
-from asyncflow.ops.guards import ensure
+from asyncflow.ops.flow.guards import ensure
 from tests.jit.native import Native, check, random, spec, spec_of
 
 VIEWS = {

@@ -10,7 +10,7 @@ from asyncflow import ops
 from asyncflow.jit.native import compiler
 from asyncflow.jit.native.machine import Machine
 from asyncflow.jit.target import target_for, targeting
-from asyncflow.ops.searching import top_indices
+from asyncflow.ops.arrays.searching import top_indices
 from tests.jit.native import Native, random, spec
 from tests.jit.test_convolution import convolve
 from tests.jit.test_elementwise import applicable

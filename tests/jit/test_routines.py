@@ -5,7 +5,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.ops.searching import top_indices
+from asyncflow.ops.arrays.searching import top_indices
 from tests.jit.native import Native, check, random, spec, spec_of
 
 

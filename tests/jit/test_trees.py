@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.ops.trees import tree_ensemble
+from asyncflow.ops.models.decision_trees import tree_ensemble
 from tests.jit.native import Native, random, spec
 
 FEATURES = 6

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from asyncflow.ir import INT64, STRING
-from asyncflow.ops.examples import parse_examples
-from asyncflow.ops.hashing import farmhash, siphash, text_hash
+from asyncflow.ops.models.example_records import parse_examples
+from asyncflow.ops.strings.hashing import farmhash, siphash, text_hash
 
 
 @pytest.mark.parametrize("sizes", [range(20), range(4, 8), range(8, 17), [0], [5] * 20 + [12, 70]])

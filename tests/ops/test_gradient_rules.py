@@ -8,8 +8,10 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from asyncflow.ir import TensorType, tensor
-from asyncflow.ops import complexes, devices, guards, linalg, reductions, sequences, special
-from asyncflow.ops.indexing import BEFORE_START, END
+from asyncflow.ops.arrays import complexes, reductions
+from asyncflow.ops.arrays.indexing import BEFORE_START, END
+from asyncflow.ops.flow import devices, guards, sequences
+from asyncflow.ops.maths import linalg, special
 from asyncflow.ops.registry import all_definitions
 from tests.frontend.gradients.differences import check_gradient, differences, floats
 

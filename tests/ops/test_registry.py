@@ -9,7 +9,8 @@ import pytest
 from asyncflow import ops
 from asyncflow.ops.registry import Form, all_definitions
 
-CORE = "shapes elementwise indexing reductions products windows sequences control state"
+CORE = """arrays.shapes arrays.elementwise arrays.indexing arrays.reductions arrays.products arrays.windows
+    flow.sequences flow.control flow.state"""
 # They have no float operand, or no float result; or they call functions, which are looked into.
 NEED_NO_GRADIENT = """argmax argmin argsort argwhere call check constant dim fail iota join loop reduce_all
     reduce_any sequence_length shape switch variable_read"""

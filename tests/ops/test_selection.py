@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from asyncflow.ops.boxes import non_max_suppression
-from asyncflow.ops.selection import overlaps_among, select_unlike
+from asyncflow.ops.models.boxes import non_max_suppression
+from asyncflow.ops.models.selection import overlaps_among, select_unlike
 
 
 def greedy(likeness, scores, limit, most, floor):

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from asyncflow import ops
 from asyncflow.ir import Dim, TensorType, Value, dims
-from asyncflow.ops import reductions, searching, sequences
+from asyncflow.ops.arrays import reductions, searching
+from asyncflow.ops.arrays.indexing import BEFORE_START, END
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
-from asyncflow.ops.indexing import BEFORE_START, END
+from asyncflow.ops.flow import sequences
 from asyncflow.ops.rules import is_tracked
 
 DTYPES = ["int64", "int64", "int32", "uint8", "bool", "float16", "float32", "complex64", "string"]

@@ -3,7 +3,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ir import TensorType
 from asyncflow.ops.builder import Builder
 from asyncflow.passes.lower import lower

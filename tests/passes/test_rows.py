@@ -9,9 +9,9 @@ import pytest
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ir import tensor
-from asyncflow.ops import sequences
+from asyncflow.ops.flow import sequences
 from asyncflow.passes.rows import prove_rows
 
 ROWS = af.Spec([None, 4], "float64")

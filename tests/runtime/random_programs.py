@@ -17,10 +17,11 @@ import trio
 import trio.testing
 
 import asyncflow as af
-from asyncflow.frontend.function import Function, signature_of
-from asyncflow.runtime import Options, costs, executor
+from asyncflow.frontend.calling.compiled_function import Function, signature_of
+from asyncflow.runtime import Options, executor
 from asyncflow.runtime.failures import display_name
 from asyncflow.runtime.reference import Evaluator
+from asyncflow.runtime.segments import costs
 
 VECTOR = af.Spec(["n"], "int64")
 # Most indices are in range, so that `take` fails only now and then.

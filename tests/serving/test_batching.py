@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.serving import batching
+from asyncflow.serving.models import batching
 from tests.serving.apps import metric, outputs, predict, serving, under_asyncio, until
 from tests.serving.daemons import adder
 from tests.serving.stores import IDS, Store

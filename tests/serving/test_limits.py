@@ -12,8 +12,9 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from asyncflow.serving import App, budget
-from asyncflow.serving.json_tensors import MAX_JSON_VALUES
+from asyncflow.serving import App
+from asyncflow.serving.transport import budget
+from asyncflow.serving.transport.json_tensors import MAX_JSON_VALUES
 from tests.serving import kernels
 from tests.serving.apps import client_of, metric, outputs, predict, serving, under_asyncio, until
 from tests.serving.daemons import adder, connect, daemon, eventually, put, raw_post, read_to_end

@@ -10,8 +10,9 @@ from starlette.routing import Mount
 
 import asyncflow as af
 from asyncflow.jit.clusters import Cluster
-from asyncflow.serving import App, models
-from asyncflow.serving.sources import source_of
+from asyncflow.serving import App
+from asyncflow.serving.models import model as models
+from asyncflow.serving.models.sources import source_of
 from tests.serving.apps import client_of, outputs, predict, serving, under_asyncio, until
 from tests.serving.daemons import adder, put
 from tests.serving.stores import IDS, Store

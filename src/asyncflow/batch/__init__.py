@@ -3,7 +3,7 @@
 from asyncflow.errors import needs_extra
 
 with needs_extra("batch", "Scoring a data set"):
+    from asyncflow.batch.job.runner import run
     from asyncflow.batch.outcomes import JobError, Summary
-    from asyncflow.batch.runner import run
 
 __all__ = ["JobError", "Summary", "run"]

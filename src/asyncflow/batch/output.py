@@ -7,8 +7,8 @@ from typing import IO, Any, cast
 
 import pyarrow as pa
 
-from asyncflow.batch.checkpoint import writing
-from asyncflow.batch.job import Job
+from asyncflow.batch.job.checkpoint import writing
+from asyncflow.batch.job.plan import Job
 from asyncflow.batch.outcomes import JobError, Scored, require_schema
 from asyncflow.batch.readers.source import printable
 from asyncflow.batch.storage import Place

@@ -58,7 +58,7 @@ def command(model: Model, signature: str | None, column: tuple[str, ...], **opti
     resumes.
     """
     from asyncflow import batch
-    from asyncflow.batch.models import Chosen
+    from asyncflow.batch.job.models import Chosen
 
     columns = _columns(column)
     functions = model.open()

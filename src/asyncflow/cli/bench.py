@@ -12,8 +12,8 @@ import asyncflow as af
 from asyncflow.cli.shared.arguments import bound, pairs, parameter_types, read_arguments
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, signature_option
 from asyncflow.cli.shared.units import duration
-from asyncflow.frontend import trees
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend import nests
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ir import STRING, Array, Dim, DType, SequenceType, TensorType, Trace, Type
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import conflicts, loosened
@@ -52,7 +52,7 @@ def command(
     times = np.array(list(_repeated(call, seconds)))
     for name, value in inputs.items():
         shown = (
-            TensorType(value.shape, value.dtype) if isinstance(value, np.ndarray) else trees.describe(value)
+            TensorType(value.shape, value.dtype) if isinstance(value, np.ndarray) else nests.describe(value)
         )
         click.echo(f"input       {name}: {shown}")
     click.echo(f"load        {duration(load)}\nfirst call  {duration(first)}")
@@ -102,7 +102,7 @@ def _inputs(function: af.Function, given: dict[str, Any], shapes: dict[str, Shap
         if isinstance(size, Dim)
     }
     made = {
-        each.name: trees.unflatten(
+        each.name: nests.unflatten(
             each.tree, (_made_up(each.name, type, shapes.get(each.name), sizes) for type in types[each.name])
         )
         for each in trace.parameters

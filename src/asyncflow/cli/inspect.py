@@ -15,7 +15,7 @@ from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.drawing import Panel, draw
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument
 from asyncflow.cli.shared.units import counted, size, type_name
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.frontend.interface import input_names, leaf_names
 from asyncflow.frontend.module import program_of
 from asyncflow.ir import Fixed, Program, Resource, Trace
@@ -23,7 +23,7 @@ from asyncflow.ir.graph import flat_attributes
 from asyncflow.ir.stored import TensorPool, functions_of, tensor_bytes
 from asyncflow.passes.rows import optimistic_form, prove_rows
 from asyncflow.runtime import Executable
-from asyncflow.runtime.kernels import kernel_of, python_ops
+from asyncflow.runtime.waiting.kernels import kernel_of, python_ops
 
 
 @click.command("inspect")

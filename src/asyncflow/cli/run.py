@@ -13,7 +13,7 @@ import asyncflow as af
 from asyncflow.bytecode.files import replace_file
 from asyncflow.cli.shared.arguments import bound, read_arguments
 from asyncflow.cli.shared.model import Model, chosen_signature, model_argument, signature_option
-from asyncflow.frontend import trees
+from asyncflow.frontend import nests
 from asyncflow.frontend.interface import leaf_names
 from asyncflow.ir import STRING, Array, TensorType
 from asyncflow.ir.dtypes import as_array, portable
@@ -38,7 +38,7 @@ def command(
     functions = model.open()
     function = functions[chosen_signature(functions, signature)]
     call = bound(function, read_arguments(function, arguments))
-    leaves, tree = trees.split(call() if profile is None else _profiled(call, profile))
+    leaves, tree = nests.split(call() if profile is None else _profiled(call, profile))
     results = list(zip(leaf_names(tree), map(as_array, leaves)))
     if out is not None:
         replace_file(out, [_archive(results)])

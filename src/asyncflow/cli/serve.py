@@ -20,8 +20,8 @@ from asyncflow.jit.threads import usable_cores
 from asyncflow.runtime import Options
 
 if TYPE_CHECKING:
-    from asyncflow.serving.listening import Ports
-    from asyncflow.serving.sources import Functions, Source
+    from asyncflow.serving.models.sources import Functions, Source
+    from asyncflow.serving.transport.listening import Ports
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0, 10**6, min_open=True)
@@ -117,7 +117,7 @@ def command(**given: Any) -> None:
 
 def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source | None, bool]":
     """Where the models are, or None for a Python function; and whether it is a single model."""
-    from asyncflow.serving import sources
+    from asyncflow.serving.models import sources
 
     path = chosen.get("path")
     if (path is None) == ("source" not in chosen):
@@ -130,7 +130,7 @@ def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source | None, bool]
 
 
 def _prepare(model: Model, source: "Source | None") -> "Source":
-    from asyncflow.serving import sources
+    from asyncflow.serving.models import sources
 
     import_ops(model.ops)
     return source or sources.source_of({model.source.rpartition(":")[2]: model.open()})
@@ -143,7 +143,7 @@ def _open(model: Model, path: Path) -> "Functions":
 
 
 def _ports(chosen: dict[str, Any]) -> "Ports":
-    from asyncflow.serving import listening
+    from asyncflow.serving.transport import listening
 
     http, rpc = chosen.get("http_port", 8501), chosen.get("grpc_port", 8500)
     if http == rpc != 0:

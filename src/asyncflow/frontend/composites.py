@@ -8,10 +8,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import TraceError
-from asyncflow.frontend import trees
+from asyncflow.frontend import nests
 from asyncflow.frontend.rebinding import rebound
-from asyncflow.frontend.tracer import is_weak
-from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.tracer import is_weak
 from asyncflow.ir import Graph, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.passes import composites
@@ -46,17 +46,17 @@ def call_composite(name: str, settings: Mapping[str, Any], body: Callable[..., A
     """Records `body(*args)` as a call of a function that implements the op `name`."""
     outer = current_tracing()
     assert outer is not None
-    leaves, tree = trees.split(args)
+    leaves, tree = nests.split(args)
     tracing = Tracing(name, outer)
     with tracing.active():
         operands = [tracing.parameter(outer.value_of(leaf).type, is_weak(leaf)) for leaf in leaves]
-        results, result_tree = trees.split(body(*trees.unflatten(tree, iter(operands))))
+        results, result_tree = nests.split(body(*nests.unflatten(tree, iter(operands))))
         graph = tracing.finish(results, {IMPLEMENTS: name, SETTINGS: tuple(sorted(settings.items()))})
     if tracing.captures:
         raise trace_error(
             f"the composite '{name}' uses a traced value that isn't an argument. Pass it as one"
         )
-    return trees.unflatten(result_tree, iter(ops.call(*leaves, function=graph)))
+    return nests.unflatten(result_tree, iter(ops.call(*leaves, function=graph)))
 
 
 def replace_composite(name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
@@ -71,7 +71,7 @@ def replace_composite(name: str, replacement: Callable[..., Any]) -> Callable[[]
         tracing = Tracing(name, Tracing(name))
         with tracing.active():
             results = rebound(replacement)(*map(tracing.parameter, types), **settings)
-            graph = None if results is NotImplemented else tracing.finish(trees.split(results)[0])
+            graph = None if results is NotImplemented else tracing.finish(nests.split(results)[0])
         if graph and any(callee.attributes.get(IMPLEMENTS) == name for callee in reachable([graph])):
             raise TraceError(f"the replacement for '{name}' calls that op. Return NotImplemented to keep it")
         return graph
@@ -85,7 +85,7 @@ def _setting(name: str, key: str, value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if value is not None and not isinstance(value, bool | int | float | str | bytes):
         raise trace_error(
-            f"'{key}' is a setting of the composite '{name}', so it can't be {trees.describe(value)}. "
+            f"'{key}' is a setting of the composite '{name}', so it can't be {nests.describe(value)}. "
             "Pass arrays by position"
         )
     return value

@@ -7,16 +7,16 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import OpError
-from asyncflow.frontend import trees
+from asyncflow.frontend import nests
 from asyncflow.frontend.numpy.dispatch import astype, result_type
-from asyncflow.frontend.tracer import Tracer, as_operand, is_weak, type_of, weakened
-from asyncflow.frontend.tracing import Tracing, current_location, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, current_location, current_tracing, trace_error
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, is_weak, type_of, weakened
 from asyncflow.ir import Dim, DType, Graph, Size, TensorType, Tree, Type, Value, tensor
 from asyncflow.ir.dims import symbols_of
 from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
-from asyncflow.ops.control import chosen_branch, steady_part
+from asyncflow.ops.flow.control import chosen_branch, steady_part
 
 
 def constant(array: Any) -> Any:
@@ -38,18 +38,18 @@ def check(condition: Any, message: str) -> Any:
 
 def after(value: Any, *others: Any) -> Any:
     """`value`, once the others are ready. If one of them is an error, so is the result."""
-    waited = [leaf for leaf in trees.split(others)[0] if isinstance(leaf, Tracer)]
+    waited = [leaf for leaf in nests.split(others)[0] if isinstance(leaf, Tracer)]
     if not waited:
         return value
-    leaves, tree = trees.split(value)
-    return trees.unflatten(tree, (_like(ops.after(leaf, *waited), leaf) for leaf in leaves))
+    leaves, tree = nests.split(value)
+    return nests.unflatten(tree, (_like(ops.after(leaf, *waited), leaf) for leaf in leaves))
 
 
 def recover(value: Any, default: Any) -> Any:
     """`value`, or `default` where `value` is an error. Cancellation is not an error."""
-    leaves, tree = trees.split(value)
+    leaves, tree = nests.split(value)
     defaults = _matching(tree, default, "af.recover's default")
-    return trees.unflatten(tree, (_recover_leaf(leaf, other) for leaf, other in zip(leaves, defaults)))
+    return nests.unflatten(tree, (_recover_leaf(leaf, other) for leaf, other in zip(leaves, defaults)))
 
 
 def _recover_leaf(value: Any, default: Any) -> Any:
@@ -96,7 +96,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
     for tracing, branch in zip(tracings, branches):
         with tracing.active():
             returned.append(branch(*args))
-    tree = trees.split(returned[0])[1]
+    tree = nests.split(returned[0])[1]
     outcomes = [_matching(tree, outcome, "a branch's result") for outcome in returned]
     dtypes = [_common_dtype(column, "the branches return") for column in zip(*outcomes)]
     graphs = []
@@ -107,7 +107,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
     captured = list(dict.fromkeys(value for tracing in tracings for value in tracing.captures))
     shared = tuple(_taking(graph, tracing, captured) for graph, tracing in zip(graphs, tracings))
     results = ops.switch(index, *(Tracer(outer, value) for value in captured), branches=shared)
-    return trees.unflatten(tree, (_like(result, *column) for result, *column in zip(results, *outcomes)))
+    return nests.unflatten(tree, (_like(result, *column) for result, *column in zip(results, *outcomes)))
 
 
 def _taking(graph: Graph, tracing: Tracing, captured: list[Value]) -> Graph:
@@ -127,7 +127,7 @@ def while_loop(
         state = body(*state)
         if len(init) == 1 and not (isinstance(state, tuple | list) and len(state) == 1):
             state = (state,)
-        _matching(trees.split(init)[1], state, "the loop body's result")
+        _matching(nests.split(init)[1], state, "the loop body's result")
         return cond(*state), state, ()
 
     return loop(cond(*init), step, tuple(init), parallel_iterations)[0]
@@ -135,7 +135,7 @@ def while_loop(
 
 def map_rows(f: Callable[..., Any], xs: Any, parallel_iterations: int = 10) -> Any:
     """`f` of each row of `xs`, concurrently, stacked in order. `xs` may be a nest of arrays."""
-    leaves, tree = trees.split(xs)
+    leaves, tree = nests.split(xs)
     arrays = [as_operand(leaf) for leaf in leaves]
     if not arrays or not all(array.ndim for array in arrays):
         raise trace_error("af.map takes arrays with a leading axis")
@@ -143,7 +143,7 @@ def map_rows(f: Callable[..., Any], xs: Any, parallel_iterations: int = 10) -> A
     arrays[1:] = [ops.ensure_shape(array, count, *[-1] * (array.ndim - 1)) for array in arrays[1:]]
 
     def step(row: Any) -> tuple[Any, Any, Any]:
-        rows = trees.unflatten(tree, (ops.take(array, row, axis=0) for array in arrays))
+        rows = nests.unflatten(tree, (ops.take(array, row, axis=0) for array in arrays))
         return row + 1 < count, (row + 1,), f(rows)
 
     return loop(count > 0, step, (0,), parallel_iterations, trips=count)[1]
@@ -159,7 +159,7 @@ def loop(
     outer = current_tracing()
     if outer is None:
         return _loop_now(go, body, init)
-    leaves, tree = trees.split(init)
+    leaves, tree = nests.split(init)
     slots = [(type_of(leaf), is_weak(leaf)) for leaf in leaves]
     free: set[Dim] = set()
     # The state's types widen until the body keeps them: a number may become an array, a size may vary.
@@ -168,12 +168,12 @@ def loop(
         with tracing.active():
             state = [tracing.parameter(*slot) for slot in slots]
             before = [parameter.type for parameter in state]
-            again, returned, outputs = body(*trees.unflatten(tree, iter(state)))
+            again, returned, outputs = body(*nests.unflatten(tree, iter(state)))
             after = _matching(tree, returned, "the loop body's result")
             widened = [_widened(tracing, *each, free) for each in zip(slots, before, after)]
             if widened == slots:
                 dtypes = [_dtype_of(type) for type, _ in slots]
-                stacked, output_tree = trees.split(outputs)
+                stacked, output_tree = nests.split(outputs)
                 graph = tracing.finish([_scalar(again, bool), *map(_converted, after, dtypes), *stacked])
                 break
         slots, tracing.finished = widened, True
@@ -183,16 +183,16 @@ def loop(
     final = (weakened(result) if weak else result for result, (_, weak) in zip(results, slots))
     rows = zip(results[len(slots) :], graph.results[1 + len(slots) :])
     exact = (_with_outer_sizes(result, row, tracing, trips) for result, row in rows)
-    return trees.unflatten(tree, final), trees.unflatten(output_tree, exact)
+    return nests.unflatten(tree, final), nests.unflatten(output_tree, exact)
 
 
 def _loop_now(go: Any, body: Callable[..., tuple[Any, Any, Any]], state: Any) -> tuple[Any, Any]:
     rows = []
     while go:
         go, state, outputs = body(*state)
-        rows.append(trees.split(outputs))
+        rows.append(nests.split(outputs))
     stacked = (np.stack(column) for column in zip(*(leaves for leaves, _ in rows)))
-    return tuple(state), trees.unflatten(rows[0][1], stacked) if rows else np.empty(0)
+    return tuple(state), nests.unflatten(rows[0][1], stacked) if rows else np.empty(0)
 
 
 def _widened(
@@ -249,12 +249,12 @@ def _scalar(value: Any, dtype: Any) -> Any:
 
 def _matching(tree: Tree, value: Any, what: str) -> list[Any]:
     try:
-        found = trees.leaves_like(tree, value, what)
+        found = nests.leaves_like(tree, value, what)
     except ValueError as error:
         raise trace_error(str(error)) from None
     for path, _, leaf in found:
         if leaf is None or isinstance(leaf, tuple | list | dict):
-            raise trace_error(f"{path} should be an array, not {trees.describe(leaf)}")
+            raise trace_error(f"{path} should be an array, not {nests.describe(leaf)}")
     return [leaf for _, _, leaf in found]
 
 

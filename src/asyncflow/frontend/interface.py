@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from asyncflow.errors import SignatureError
-from asyncflow.frontend import trees
-from asyncflow.frontend.function import Function, signature_of
+from asyncflow.frontend import nests
+from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
 from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, Signature, TensorType, Trace, Tree, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.registry import graph_effects
 from asyncflow.passes.rows import optimistic_form, prove_rows
-from asyncflow.runtime.kernels import python_ops
+from asyncflow.runtime.waiting.kernels import python_ops
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -180,7 +180,7 @@ class Interface:
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         for parameter in self._trace.parameters:
-            value = trees.unflatten(parameter.tree, leaves)
+            value = nests.unflatten(parameter.tree, leaves)
             if parameter.kind in ("positional", "*args"):
                 args += value if parameter.kind == "*args" else [value]
             else:

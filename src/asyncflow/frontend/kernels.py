@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from asyncflow import ops
 from asyncflow.errors import Error
-from asyncflow.frontend import trees
+from asyncflow.frontend import nests
 from asyncflow.frontend.spec import Spec, spec_of_type, type_of_spec
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import CHAIN, Dim, Leaf, TensorType, Tree, Type, dims
 from asyncflow.ir.types import map_dims
-from asyncflow.runtime.kernels import Kernel, KernelName, register
-from asyncflow.runtime.limits import Limit
+from asyncflow.runtime.waiting.kernels import Kernel, KernelName, register
+from asyncflow.runtime.waiting.limits import Limit
 
 
 def op(
@@ -118,7 +118,7 @@ def _by_position(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _record(tracing: Tracing, name: KernelName, returns: Any, arguments: Sequence[Any]) -> Any:
     for at, argument in enumerate(arguments):
         nested = isinstance(argument, tuple | list) and any(
-            isinstance(x, Tracer) for x in trees.split(argument)[0]
+            isinstance(x, Tracer) for x in nests.split(argument)[0]
         )
         if nested or isinstance(argument, dict):
             raise trace_error(f"{name}: argument {at} must be one array; pass its parts separately")
@@ -138,7 +138,7 @@ def _record(tracing: Tracing, name: KernelName, returns: Any, arguments: Sequenc
         effects=name.kernel.effects,
         per_row=name.kernel.per_row,
     )
-    return trees.unflatten(tree, iter(results)) if specs else results[0]
+    return nests.unflatten(tree, iter(results)) if specs else results[0]
 
 
 def _with_named_sizes(types: Sequence[Type]) -> tuple[Type, ...]:
@@ -156,7 +156,7 @@ def _declared(returns: Any, parameters: Sequence[Type]) -> tuple[list[Any], Tree
         returns = returns(
             *(spec_of_type(type) if isinstance(type, TensorType) else None for type in parameters)
         )
-    return trees.split(returns)
+    return nests.split(returns)
 
 
 def _splitter(returns: Any, parameters: Sequence[Type]) -> Callable[[Any], Sequence[Any]]:
@@ -165,4 +165,4 @@ def _splitter(returns: Any, parameters: Sequence[Type]) -> Callable[[Any], Seque
         return lambda returned: (None,)
     if isinstance(tree, Leaf):
         return lambda returned: (returned,)
-    return lambda returned: [leaf for _, _, leaf in trees.leaves_like(tree, returned, "its result")]
+    return lambda returned: [leaf for _, _, leaf in nests.leaves_like(tree, returned, "its result")]

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 from asyncflow import bytecode
 from asyncflow.errors import Error, SignatureError
-from asyncflow.frontend.function import Function, signature_of
+from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.ir import Program
 from asyncflow.runtime import Executable, Options
-from asyncflow.runtime.kernels import python_ops, require_distinct_names
+from asyncflow.runtime.waiting.kernels import python_ops, require_distinct_names
 
 
 class NoSuchSignature(SignatureError, KeyError):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from asyncflow.backends.names import full_name
-from asyncflow.frontend.tracing import DEVICE, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import DEVICE, current_tracing, trace_error
 from asyncflow.scopes import setting
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.dispatch import as_strong, as_tuple, astype, check, product
-from asyncflow.frontend.tracer import snapshot
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import snapshot
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import as_dtype, is_float
 

@@ -17,15 +17,15 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.backends.names import full_name
 from asyncflow.errors import Error, TraceError
-from asyncflow.frontend import control, trees
-from asyncflow.frontend.function import Function
+from asyncflow.frontend import control, nests
+from asyncflow.frontend.calling.compiled_function import Function
+from asyncflow.frontend.calling.python_function import function
 from asyncflow.frontend.placing import placed_on
-from asyncflow.frontend.traced_function import function
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import Tracing, current_tracing, located, trace_error
+from asyncflow.frontend.trace.recording import Tracing, current_tracing, located, trace_error
+from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Graph, Op
-from asyncflow.ops import devices as marks
-from asyncflow.ops.guards import ensure
+from asyncflow.ops.flow import devices as marks
+from asyncflow.ops.flow.guards import ensure
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.scopes import setting
 
@@ -80,25 +80,25 @@ def all_gather(x: Any) -> Any:
 def _collective(name: str, record: Callable[[Any], Any], x: Any) -> Any:
     if not _REPLICATING.get() or current_tracing() is None:
         raise trace_error(f"af.{name} works only in a function that is given to af.replicate")
-    leaves, tree = trees.split(x)
-    return trees.unflatten(tree, (record(control.constant(leaf)) for leaf in leaves))
+    leaves, tree = nests.split(x)
+    return nests.unflatten(tree, (record(control.constant(leaf)) for leaf in leaves))
 
 
 def _replicated(replica: Function, names: Sequence[str], arguments: Any) -> Any:
     outer = current_tracing()
     assert outer is not None
-    leaves, tree = trees.split(arguments)
+    leaves, tree = nests.split(arguments)
     graphs, captured = [], []
     for index in range(len(names)):
-        args, kwargs = trees.unflatten(tree, (_share(leaf, index, len(names)) for leaf in leaves))
+        args, kwargs = nests.unflatten(tree, (_share(leaf, index, len(names)) for leaf in leaves))
         tracing = Tracing(f"{outer.builder.name}_replica", outer)
         with setting(_REPLICATING, True), tracing.active(), placed_on(None):
-            results, result_tree = trees.split(replica(*args, **kwargs))
+            results, result_tree = nests.split(replica(*args, **kwargs))
             graphs.append(tracing.finish(results))
         captured.append([Tracer(outer, value) for value in tracing.captures])
     columns = zip(*_side_by_side(graphs, captured, names))
     joined = ((np.concatenate if np.ndim(column[0]) else np.stack)(column) for column in columns)
-    return trees.unflatten(result_tree, joined)
+    return nests.unflatten(result_tree, joined)
 
 
 def _share(leaf: Any, index: int, count: int) -> Any:

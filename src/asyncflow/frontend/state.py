@@ -8,8 +8,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import Error, SignatureError
 from asyncflow.frontend.numpy.dispatch import astype
-from asyncflow.frontend.tracer import Tracer, snapshot
-from asyncflow.frontend.tracing import current_tracing, trace_error
+from asyncflow.frontend.trace.recording import current_tracing, trace_error
+from asyncflow.frontend.trace.tracer import Tracer, snapshot
 from asyncflow.ir import STRING, Array, DType, Resource, TensorType
 from asyncflow.ir.dtypes import as_array, conformed, dtype_name, frozen, is_float
 from asyncflow.ops.builder import RULE_ERRORS

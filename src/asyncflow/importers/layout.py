@@ -7,7 +7,7 @@ that follow can work in either layout, so that it usually cancels against the ne
 from typing import Any
 
 from asyncflow import ops
-from asyncflow.frontend.tracing import Tracing, located
+from asyncflow.frontend.trace.recording import Tracing, located
 from asyncflow.ir import Graph, Op, TensorType, Value
 from asyncflow.ops.registry import definition_of
 

@@ -1,8 +1,9 @@
 """The op registry, and the core primitives. Rarer families are imported from their own modules."""
 
-from asyncflow.ops.control import after, call, check, fail, join, loop, python, recover, switch
-from asyncflow.ops.elementwise import UFUNCS, bitcast, cast, erf, erfc, imag, real, where
-from asyncflow.ops.indexing import (
+from asyncflow.ops.arrays.elementwise import UFUNCS, bitcast, cast, erf, erfc, imag, real, where
+from asyncflow.ops.arrays.indexing import (
+    BEFORE_START,
+    END,
     argwhere,
     concatenate,
     gather,
@@ -13,8 +14,8 @@ from asyncflow.ops.indexing import (
     take_along_axis,
     update_slice,
 )
-from asyncflow.ops.products import matmul
-from asyncflow.ops.reductions import (
+from asyncflow.ops.arrays.products import matmul
+from asyncflow.ops.arrays.reductions import (
     argmax,
     argmin,
     argsort,
@@ -28,8 +29,7 @@ from asyncflow.ops.reductions import (
     reduce_sum,
     sort,
 )
-from asyncflow.ops.registry import Effects, Form, OpDef, define, definition_of, effects_of
-from asyncflow.ops.shapes import (
+from asyncflow.ops.arrays.shapes import (
     broadcast_to,
     constant,
     dim,
@@ -42,11 +42,14 @@ from asyncflow.ops.shapes import (
     squeeze,
     transpose,
 )
-from asyncflow.ops.state import table_lookup, variable_assign, variable_read
-from asyncflow.ops.windows import conv, conv_transpose, pool
+from asyncflow.ops.arrays.windows import conv, conv_transpose, pool
+from asyncflow.ops.flow.control import after, call, check, fail, join, loop, python, recover, switch
+from asyncflow.ops.flow.state import table_lookup, variable_assign, variable_read
+from asyncflow.ops.registry import Effects, Form, OpDef, define, definition_of, effects_of
 
 __all__ = [
-    "UFUNCS", "Effects", "Form", "OpDef", "after", "argmax", "argmin", "argsort", "argwhere", "bitcast",
+    "BEFORE_START", "END", "UFUNCS",
+    "Effects", "Form", "OpDef", "after", "argmax", "argmin", "argsort", "argwhere", "bitcast",
     "broadcast_to", "call", "cast", "check", "concatenate", "constant", "conv", "conv_transpose", "cumprod",
     "cumsum", "define", "definition_of", "dim", "effects_of", "ensure_shape", "erf", "erfc", "expand_dims",
     "fail", "gather", "imag", "iota", "join", "loop", "matmul", "pad", "pool", "python", "real", "recover",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from asyncflow.ir import Array, Attributes, Dim, Graph, Location, Op, TensorType, Type, Value
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.types import MAX_RANK, map_dims
-from asyncflow.ops import shapes
+from asyncflow.ops.arrays import shapes
 from asyncflow.ops.registry import OpDef
 from asyncflow.ops.rules import is_tracked, require
 

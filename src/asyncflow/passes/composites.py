@@ -7,7 +7,7 @@ from asyncflow.errors import Error
 from asyncflow.ir import Graph, Type, Value
 from asyncflow.ir.types import conflicts
 from asyncflow.ops.builder import RULE_ERRORS
-from asyncflow.ops.control import call
+from asyncflow.ops.flow.control import call
 
 # The attributes of a composite's graph: the op's name, and its settings as (name, value) pairs.
 IMPLEMENTS = "implements"

@@ -15,7 +15,7 @@ from asyncflow.ir import Array, Attributes, Graph, Op, Type, Value
 from asyncflow.ir.graph import once_per_graph
 from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS, Builder
-from asyncflow.ops.control import chosen_branch, steady_part
+from asyncflow.ops.flow.control import chosen_branch, steady_part
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
 from asyncflow.passes.composites import implementation
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code

@@ -16,7 +16,7 @@ from typing import Protocol
 from asyncflow import ops
 from asyncflow.ir import DType, Graph, Location, Op, TensorType, Value
 from asyncflow.ir.graph import once_per_graph, symbols_in
-from asyncflow.ops.devices import transfer
+from asyncflow.ops.flow.devices import transfer
 from asyncflow.ops.registry import Form, definition_of
 
 HOST = "cpu"

@@ -10,13 +10,13 @@ import trio
 
 from asyncflow.errors import Error
 from asyncflow.ir import Type
-from asyncflow.runtime import event_loops
-from asyncflow.runtime.awaiting import compute_on_thread, raise_ungrouped
 from asyncflow.runtime.executor import execute
 from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import new_timeline
-from asyncflow.runtime.segments import Segment
+from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.values import AsyncValue
+from asyncflow.runtime.waiting import event_loops
+from asyncflow.runtime.waiting.awaiting import compute_on_thread, raise_ungrouped
 
 
 def run_blocking(plan: Plan, arguments: Sequence[Any]) -> list[Any]:

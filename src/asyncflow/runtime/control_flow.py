@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asyncflow.errors import Error
-from asyncflow.ops.control import chosen_branch
+from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.runtime.plan import ControlStep
 from asyncflow.runtime.stacking import stacked
 

@@ -14,14 +14,14 @@ from asyncflow.ir import Graph
 from asyncflow.ir.graph import reachable
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
-from asyncflow.runtime.kernels import python_ops, require_kernels
 from asyncflow.runtime.options import Options
-from asyncflow.runtime.partition import calls_python
 from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.results import exported_all
-from asyncflow.runtime.segments import NativeCall, Segment
+from asyncflow.runtime.segments.partition import calls_python
+from asyncflow.runtime.segments.segment import NativeCall, Segment
 from asyncflow.runtime.values import AsyncValue, PendingArgument
+from asyncflow.runtime.waiting.kernels import python_ops, require_kernels
 
 
 class Executable:

@@ -15,14 +15,14 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from asyncflow.ops.registry import Form
-from asyncflow.runtime import awaiting
 from asyncflow.runtime.control_flow import Control, LoopRun, RecoverRun, Sink, SwitchRun
-from asyncflow.runtime.event_loops import wait_for
 from asyncflow.runtime.failures import first_failure, op_failure
-from asyncflow.runtime.kernels import kernel_use
 from asyncflow.runtime.plan import ControlStep, KernelStep, Plan, ResultStep, SegmentStep, Step, Targets
 from asyncflow.runtime.profiling import PROFILE, TASK_LANE, Timeline
 from asyncflow.runtime.values import PendingArgument
+from asyncflow.runtime.waiting import awaiting
+from asyncflow.runtime.waiting.event_loops import wait_for
+from asyncflow.runtime.waiting.kernels import kernel_use
 
 # How long inline work may hold the event loop before other tasks, and cancellation, get a turn.
 TIME_SLICE = 0.0005

@@ -10,11 +10,11 @@ from typing import Any
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.runtime.failures import display_name
-from asyncflow.runtime.instructions import indented
-from asyncflow.runtime.kernels import KernelUse
 from asyncflow.runtime.options import Options
-from asyncflow.runtime.partition import partition
-from asyncflow.runtime.segments import Segment
+from asyncflow.runtime.segments.instructions import indented
+from asyncflow.runtime.segments.partition import partition
+from asyncflow.runtime.segments.segment import Segment
+from asyncflow.runtime.waiting.kernels import KernelUse
 
 # A step that takes a value, and which of its inputs that is.
 Targets = Sequence[tuple["Step", int]]

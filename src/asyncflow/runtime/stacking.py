@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncflow.ir import Op
-from asyncflow.ops.sequences import stack_items
+from asyncflow.ops.flow.sequences import stack_items
 from asyncflow.runtime.failures import first_failure, op_failure
 
 

@@ -35,7 +35,7 @@ class AsyncValue:
         return f"<async {self.type}, {state}>"
 
     async def _get(self) -> Any:
-        from asyncflow.runtime.event_loops import wait_for  # trio is slow to import.
+        from asyncflow.runtime.waiting.event_loops import wait_for  # trio is slow to import.
 
         value = await wait_for(self.future)
         self.observed = True

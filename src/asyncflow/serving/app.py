@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import asyncflow as af
 from asyncflow.serving import metrics, status_page
-from asyncflow.serving.alarms import Alarms
-from asyncflow.serving.http import Event, Receive, Request, Response, Send, refusal_response
+from asyncflow.serving.models.alarms import Alarms
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.sources import source_of
+from asyncflow.serving.models.versions import Loader
 from asyncflow.serving.open_inference import rest as open_inference
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
-from asyncflow.serving.repository import Repository
 from asyncflow.serving.settings import Settings
-from asyncflow.serving.sources import source_of
 from asyncflow.serving.tf_serving import rest as tf_serving
-from asyncflow.serving.versions import Loader
+from asyncflow.serving.transport.http import Event, Receive, Request, Response, Send, refusal_response
 
 # These tell nothing about the models, so they need no token.
 _OPEN_PATHS = frozenset({"/v2/health/live", "/v2/health/ready", *status_page.FILES})

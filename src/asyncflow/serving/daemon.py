@@ -19,18 +19,19 @@ import uvicorn
 import uvloop
 
 from asyncflow.errors import Error
-from asyncflow.serving import logs, services
+from asyncflow.serving import logs
 from asyncflow.serving.app import App
-from asyncflow.serving.connections import Connection
-from asyncflow.serving.guest import Guest
-from asyncflow.serving.listening import Ports, address_of
 from asyncflow.serving.metrics import Metrics
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.sources import Functions, Source
+from asyncflow.serving.models.versions import Loader
 from asyncflow.serving.open_inference import rpc as open_inference
-from asyncflow.serving.repository import Repository
 from asyncflow.serving.settings import Settings
-from asyncflow.serving.sources import Functions, Source
 from asyncflow.serving.tf_serving import rpc as tf_serving
-from asyncflow.serving.versions import Loader
+from asyncflow.serving.transport import services
+from asyncflow.serving.transport.connections import Connection
+from asyncflow.serving.transport.guest import Guest
+from asyncflow.serving.transport.listening import Ports, address_of
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 MAX_CONCURRENT_RPCS = 4096

@@ -6,9 +6,9 @@ from typing import Any
 
 from asyncflow.frontend.interface import Port
 from asyncflow.ir.dtypes import dtype_name
-from asyncflow.serving.http import Response, json_response
-from asyncflow.serving.models import Model
-from asyncflow.serving.repository import Repository
+from asyncflow.serving.models.model import Model
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.transport.http import Response, json_response
 
 FILES = {
     "/": ("index.html", b"text/html; charset=utf-8"),

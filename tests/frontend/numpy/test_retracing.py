@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.frontend.traced_function import MAX_AUTOMATIC_TRACES
+from asyncflow.frontend.calling.python_function import MAX_AUTOMATIC_TRACES
 from tests.frontend.numpy.comparing import assert_same, reloaded, traces_of
 
 

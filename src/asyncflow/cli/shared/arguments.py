@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import asyncflow as af
-from asyncflow.frontend import trees
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend import nests
+from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.frontend.interface import input_names, leaf_names
 from asyncflow.ir import STRING, Fixed, Leaf, Node, TensorType, Trace, Tree, Type
 from asyncflow.ir.dtypes import as_array, is_float, portable
@@ -63,7 +63,7 @@ def read_arguments(function: af.Function, items: Iterable[str]) -> dict[str, Any
             for path in paths:
                 if path not in arguments:
                     raise af.SignatureError(f"argument '{path}' is missing")
-            arguments[name] = trees.unflatten(tree, map(arguments.pop, paths))
+            arguments[name] = nests.unflatten(tree, map(arguments.pop, paths))
     return arguments
 
 

@@ -11,10 +11,10 @@ import click
 import asyncflow as af
 from asyncflow import bytecode
 from asyncflow.cli.shared.imports import import_ops, import_source, ops_option
-from asyncflow.frontend.function import signature_of
+from asyncflow.frontend.calling.compiled_function import signature_of
+from asyncflow.frontend.calling.python_function import TracedFunction
 from asyncflow.frontend.interface import default_signature
 from asyncflow.frontend.module import program_of
-from asyncflow.frontend.traced_function import TracedFunction
 from asyncflow.ir import Program
 from asyncflow.runtime import Options
 

@@ -104,7 +104,7 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _models(flags: dict[str, Any], path: str | None) -> dict[str, Any]:
-    from asyncflow.serving.sources import source_of
+    from asyncflow.serving.models.sources import source_of
     from asyncflow.serving.tf_serving import config
 
     chosen: dict[str, Any] = {}

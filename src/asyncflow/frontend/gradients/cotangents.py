@@ -6,9 +6,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.control import constant
-from asyncflow.frontend.tracer import type_of
+from asyncflow.frontend.trace.tracer import type_of
 from asyncflow.ir import SequenceType, TensorType
-from asyncflow.ops import reductions, sequences
+from asyncflow.ops.arrays import reductions
+from asyncflow.ops.flow import sequences
 
 
 def zeros(value: Any) -> Any:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncflow import ops
-from asyncflow.frontend import trees
+from asyncflow.frontend import nests
 from asyncflow.frontend.gradients import cotangents
 from asyncflow.frontend.gradients.dependence import GRADIENT, NO_GRADIENT, is_differentiable
 from asyncflow.frontend.rebinding import rebound
-from asyncflow.frontend.tracer import Tracer, snapshot, type_of
-from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.tracer import Tracer, snapshot, type_of
 from asyncflow.ir import Attributes, Op, TensorType, Value
 from asyncflow.ir.types import conflicts
 
@@ -28,7 +28,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         tracing = current_tracing()
         start = len(tracing.builder.ops) if tracing else 0
         # As they are now: the function may update them in place.
-        inputs = list(map(snapshot, trees.split(args)[0]))
+        inputs = list(map(snapshot, nests.split(args)[0]))
         traced = [at for at, leaf in enumerate(inputs) if isinstance(leaf, Tracer)]
         declared = [inputs[at] for at in traced]
         returned = rebound(function)(*args, **kwargs)
@@ -37,28 +37,28 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         result, backward = returned
         if tracing is None:
             return result
-        leaves, result_tree = trees.split(result)
+        leaves, result_tree = nests.split(result)
         outputs = list(map(snapshot, leaves))
 
         def rule(*given: Any) -> list[Any]:
-            found = rebound(backward)(trees.unflatten(result_tree, iter(given)))
+            found = rebound(backward)(nests.unflatten(result_tree, iter(given)))
             leaves = _argument_cotangents(name, args, found)
             return [leaves[at] for at in traced]
 
         hidden = _hidden_inputs(tracing, tracing.builder.ops[start:], outputs, declared)
         reason = f"'{name}' has a custom gradient, but uses a value that is not a positional argument"
         marked = with_gradient(outputs, declared, rule)
-        return trees.unflatten(result_tree, (without_gradient(leaf, hidden, reason) for leaf in marked))
+        return nests.unflatten(result_tree, (without_gradient(leaf, hidden, reason) for leaf in marked))
 
     return call
 
 
 def stop_gradient(value: Any) -> Any:
     """`value`, as a constant to `af.grad`."""
-    leaves, tree = trees.split(value)
+    leaves, tree = nests.split(value)
     traced = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
     stopped = iter(with_gradient(traced, [], lambda *given: []) if traced else [])
-    return trees.unflatten(tree, (next(stopped) if isinstance(leaf, Tracer) else leaf for leaf in leaves))
+    return nests.unflatten(tree, (next(stopped) if isinstance(leaf, Tracer) else leaf for leaf in leaves))
 
 
 def with_gradient(outputs: Sequence[Any], inputs: Sequence[Any], rule: Callable[..., Any]) -> list[Any]:
@@ -122,9 +122,9 @@ def _argument_cotangents(name: str, args: tuple[Any, ...], found: Any) -> list[A
         )
     leaves: list[Any] = []
     for at, (argument, cotangent) in enumerate(zip(args, found)):
-        own, tree = trees.split(argument)
+        own, tree = nests.split(argument)
         try:
-            matched = [] if cotangent is None else trees.leaves_like(tree, cotangent, f"cotangent {at}")
+            matched = [] if cotangent is None else nests.leaves_like(tree, cotangent, f"cotangent {at}")
         except ValueError as error:
             raise trace_error(f"the gradient of '{name}': {error}") from None
         leaves += [leaf for _, _, leaf in matched] or [None] * len(own)

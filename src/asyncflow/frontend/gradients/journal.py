@@ -14,11 +14,11 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.gradients.custom import without_gradient
 from asyncflow.frontend.placing import placed_on
-from asyncflow.frontend.tracing import DEVICE, located
+from asyncflow.frontend.trace.recording import DEVICE, located
 from asyncflow.ir import Graph, Op, Resource, SequenceType, Value
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.types import loosened
-from asyncflow.ops import sequences
+from asyncflow.ops.flow import sequences
 from asyncflow.ops.registry import CHECKS, Form, definition_of, effects_of
 
 CONTROL_FORMS = (Form.CALL, Form.SWITCH, Form.LOOP)

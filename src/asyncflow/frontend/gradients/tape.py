@@ -23,12 +23,12 @@ from asyncflow.frontend.gradients.dependence import (
     op_sources,
     union,
 )
-from asyncflow.frontend.tracer import Tracer, is_weak, type_of
-from asyncflow.frontend.tracing import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.tracer import Tracer, is_weak, type_of
 from asyncflow.ir import Graph, Op, Resource, TensorType, Value
 from asyncflow.ir.types import loosened
-from asyncflow.ops import sequences
-from asyncflow.ops.indexing import added_along
+from asyncflow.ops.arrays.indexing import added_along
+from asyncflow.ops.flow import sequences
 from asyncflow.ops.registry import Form, definition_of, effects_of
 
 

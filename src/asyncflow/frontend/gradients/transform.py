@@ -9,14 +9,14 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import TraceError
-from asyncflow.frontend import trees
-from asyncflow.frontend.function import Function
+from asyncflow.frontend import nests
+from asyncflow.frontend.calling.compiled_function import Function
+from asyncflow.frontend.calling.python_function import TracedFunction
 from asyncflow.frontend.gradients import cotangents
 from asyncflow.frontend.gradients.tape import Slot, Tape
 from asyncflow.frontend.rebinding import rebound
-from asyncflow.frontend.traced_function import TracedFunction
-from asyncflow.frontend.tracer import type_of
-from asyncflow.frontend.tracing import trace_error
+from asyncflow.frontend.trace.recording import trace_error
+from asyncflow.frontend.trace.tracer import type_of
 from asyncflow.ir import TensorType, Type
 from asyncflow.ir.dtypes import is_float
 from asyncflow.runtime import Options
@@ -60,22 +60,22 @@ def _differentiate(
     for at in positions:
         if not -len(args) <= at < len(args):
             raise trace_error(f"argnums has {at}, but '{name}' was given {len(args)} positional arguments")
-        for leaf in trees.split(args[at])[0]:
+        for leaf in nests.split(args[at])[0]:
             if not _is_real(type_of(leaf)):
                 raise trace_error(
                     f"a gradient is taken with respect to floats, but argument {at} of '{name}' holds "
                     f"{type_of(leaf)}. Convert it, or choose another with argnums"
                 )
-    leaves, tree = trees.split({at % len(args): args[at] for at in positions})
+    leaves, tree = nests.split({at % len(args): args[at] for at in positions})
 
     def flat(*values: Any) -> list[Any]:
-        chosen = trees.unflatten(tree, iter(values))
+        chosen = nests.unflatten(tree, iter(values))
         return [_scalar_result(f(*(chosen.get(at, argument) for at, argument in enumerate(args))), name)]
 
     tape, inputs = Tape(), [Slot(leaf, active=True) for leaf in leaves]
     (result,) = tape.trace(flat, inputs)
     tape.backward([result], [np.ones((), result.value.dtype)])
-    gradients = trees.unflatten(tree, (cotangents.or_zeros(slot.cotangent, slot.value) for slot in inputs))
+    gradients = nests.unflatten(tree, (cotangents.or_zeros(slot.cotangent, slot.value) for slot in inputs))
     return result.value, tuple(gradients[at % len(args)] for at in positions)
 
 
@@ -87,7 +87,7 @@ def _scalar_result(result: Any, name: str) -> Any:
     type = None if result is None or isinstance(result, tuple | list | dict) else type_of(result)
     if not (isinstance(type, TensorType) and _is_real(type)) or type.shape:
         raise trace_error(
-            f"a gradient needs one float, but '{name}' returns {type or trees.describe(result)}. "
+            f"a gradient needs one float, but '{name}' returns {type or nests.describe(result)}. "
             "Pick the result to differentiate, and sum it"
         )
     return ops.ensure_shape(result) if type.shape is None else result

@@ -28,9 +28,9 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.joining import concatenate
 from asyncflow.frontend.numpy.shapes import along, flat, on_axis, with_rank
 from asyncflow.frontend.numpy.sorting import searchsorted
-from asyncflow.frontend.tracer import as_operand
+from asyncflow.frontend.trace.tracer import as_operand
 from asyncflow.ir import BOOL
-from asyncflow.ops import signals
+from asyncflow.ops.maths import signals
 
 _LATER, _EARLIER = slice(1, None), slice(None, -1)
 

@@ -10,9 +10,17 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from asyncflow.errors import Error
-from asyncflow.frontend import aliasing
-from asyncflow.frontend.locations import trace_error
-from asyncflow.frontend.tracer import FUNCTIONS, METHODS, Layout, Tracer, as_operand, holds_tracer, rank_of
+from asyncflow.frontend.trace import aliasing
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import (
+    FUNCTIONS,
+    METHODS,
+    Layout,
+    Tracer,
+    as_operand,
+    holds_tracer,
+    rank_of,
+)
 from asyncflow.ops.builder import RULE_ERRORS
 
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;

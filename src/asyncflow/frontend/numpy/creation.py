@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import is_scalar, layout_of, view_of, view_or_copy
 from asyncflow.frontend.numpy.dispatch import (
     as_number,
     as_strong,
@@ -25,10 +24,12 @@ from asyncflow.frontend.numpy.dispatch import (
     sample,
 )
 from asyncflow.frontend.numpy.shapes import broadcast_to, expand_dims, flat, moveaxis, on_axis, with_rank
-from asyncflow.frontend.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
+from asyncflow.frontend.trace.aliasing import is_scalar, layout_of, view_of, view_or_copy
+from asyncflow.frontend.trace.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
-from asyncflow.ops import characters, special
+from asyncflow.ops.maths import special
+from asyncflow.ops.strings import characters
 
 
 @hook("nested")

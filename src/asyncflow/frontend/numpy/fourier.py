@@ -16,8 +16,8 @@ from asyncflow.frontend.numpy.dispatch import (
     one_of,
 )
 from asyncflow.frontend.numpy.shapes import moveaxis, roll
-from asyncflow.frontend.tracer import as_operand
-from asyncflow.ops import signals
+from asyncflow.frontend.trace.tracer import as_operand
+from asyncflow.ops.maths import signals
 
 
 def _signal(a: Any, length: Any, axis: int, least: Any) -> Any:

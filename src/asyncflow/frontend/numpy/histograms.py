@@ -21,7 +21,7 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.shapes import flat, on_axis
 from asyncflow.frontend.numpy.sorting import searchsorted
-from asyncflow.frontend.tracer import Tracer, as_operand
+from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.ir import BOOL, INT64
 
 

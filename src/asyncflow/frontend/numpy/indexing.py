@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import layout_of, overwrite, view_of
 from asyncflow.frontend.numpy.dispatch import (
     as_number,
     astype,
@@ -19,9 +18,10 @@ from asyncflow.frontend.numpy.dispatch import (
     sizes_of,
 )
 from asyncflow.frontend.numpy.shapes import broadcast_like, expand_dims, flat, moveaxis, squeeze, with_rank
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, rank_of, snapshot
+from asyncflow.frontend.trace.aliasing import layout_of, overwrite, view_of
+from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, is_weak, rank_of, snapshot
 from asyncflow.ir import BOOL, INT64, STRING
-from asyncflow.ops.indexing import BEFORE_START, END, Combine
+from asyncflow.ops.arrays.indexing import BEFORE_START, END, Combine
 
 
 class Index:

@@ -23,10 +23,10 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.indexing import getitem, updated
 from asyncflow.frontend.numpy.shapes import along, expand_dims, flat, moveaxis, on_axis, transpose, with_rank
-from asyncflow.frontend.tracer import Tracer, as_operand, rank_of
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, rank_of
 from asyncflow.ir import BOOL, STRING
 from asyncflow.ir.dtypes import as_dtype
-from asyncflow.ops import searching
+from asyncflow.ops.arrays import searching
 
 
 @implements(np.concatenate, memory="ordered")

@@ -21,8 +21,8 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.products import matmul
 from asyncflow.frontend.numpy.shapes import expand_dims, moveaxis
-from asyncflow.frontend.tracer import Tracer, as_operand
-from asyncflow.ops import linalg
+from asyncflow.frontend.trace.tracer import Tracer, as_operand
+from asyncflow.ops.maths import linalg
 
 # NumPy's own named tuples, which it doesn't export.
 _RECORDS: dict[str, Any] = {}

@@ -20,7 +20,7 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.joining import column_stack, concatenate, stack
 from asyncflow.frontend.numpy.shapes import broadcast_arrays, flat, moveaxis, with_rank
-from asyncflow.frontend.tracer import as_operand, is_weak, weakened
+from asyncflow.frontend.trace.tracer import as_operand, is_weak, weakened
 
 
 @implements(np.apply_along_axis)

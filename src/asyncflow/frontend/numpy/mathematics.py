@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import overwrite, view_of
 from asyncflow.frontend.numpy.dispatch import (
     as_inexact,
     as_strong,
@@ -19,9 +18,10 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.shapes import flat
 from asyncflow.frontend.numpy.ufuncs import elementwise
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, is_weak, weakened
+from asyncflow.frontend.trace.aliasing import overwrite, view_of
+from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, is_weak, weakened
 from asyncflow.ir import BOOL, STRING
-from asyncflow.ops import complexes
+from asyncflow.ops.arrays import complexes
 
 
 @implements(np.clip, method="clip", memory="ordered")

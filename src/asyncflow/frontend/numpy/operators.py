@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.aliasing import is_scalar
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.dispatch import apply_function, as_python_int, astype, check, dtype_of, hook
 from asyncflow.frontend.numpy.ufuncs import COMPOSED, apply_ufunc, elementwise
-from asyncflow.frontend.tracer import Tracer, is_size, is_weak, weakened
+from asyncflow.frontend.trace.aliasing import is_scalar
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
-from asyncflow.ops.elementwise import COMPARISONS
+from asyncflow.ops.arrays.elementwise import COMPARISONS
 
 _UFUNCS: dict[str, np.ufunc] = {
     "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import view_or_copy
 from asyncflow.frontend.numpy.dispatch import (
     as_strong,
     as_tuple,
@@ -33,7 +32,8 @@ from asyncflow.frontend.numpy.shapes import (
     with_rank,
 )
 from asyncflow.frontend.numpy.ufuncs import COMPOSED
-from asyncflow.frontend.tracer import Tracer, rank_of, snapshot
+from asyncflow.frontend.trace.aliasing import view_or_copy
+from asyncflow.frontend.trace.tracer import Tracer, rank_of, snapshot
 
 
 def _is_vector(x: Any) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import overwrite
 from asyncflow.frontend.numpy.dispatch import (
     as_strong,
     as_tuple,
@@ -21,10 +20,11 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.indexing import Index, getitem, truth
 from asyncflow.frontend.numpy.shapes import broadcast_like, diagonal, expand_dims, flat, with_rank
 from asyncflow.frontend.numpy.ufuncs import UFUNC_METHODS, elementwise
-from asyncflow.frontend.tracer import as_operand, snapshot
+from asyncflow.frontend.trace.aliasing import overwrite
+from asyncflow.frontend.trace.tracer import as_operand, snapshot
 from asyncflow.ir import INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
-from asyncflow.ops import ufunc_methods
+from asyncflow.ops.arrays import ufunc_methods
 
 _REDUCTIONS: dict[np.ufunc, ops.OpDef] = {
     np.add: ops.reduce_sum,

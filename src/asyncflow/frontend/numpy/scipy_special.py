@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import as_inexact, astype, result_type
-from asyncflow.ops import special
+from asyncflow.ops.maths import special
 
 
 def _ufunc(function: Callable[..., Any]) -> Callable[..., Any]:

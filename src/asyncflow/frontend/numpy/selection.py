@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import overwrite
 from asyncflow.frontend.numpy.creation import eye, tri
 from asyncflow.frontend.numpy.dispatch import (
     as_integers,
@@ -25,7 +24,8 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.indexing import getitem, nonzero, setitem, truth, updated
 from asyncflow.frontend.numpy.joining import stack
 from asyncflow.frontend.numpy.shapes import broadcast_arrays, diagonal, flat, on_axis, reshape, resize
-from asyncflow.frontend.tracer import as_operand
+from asyncflow.frontend.trace.aliasing import overwrite
+from asyncflow.frontend.trace.tracer import as_operand
 from asyncflow.ir import BOOL, INT64, STRING
 
 

@@ -10,8 +10,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from asyncflow import ops
 from asyncflow.errors import TraceError
-from asyncflow.frontend.aliasing import layout_of, view_of, view_or_copy
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.dispatch import (
     as_number,
     as_strong,
@@ -27,7 +25,9 @@ from asyncflow.frontend.numpy.dispatch import (
     sizes_of,
     smaller,
 )
-from asyncflow.frontend.tracer import Layout, Tracer, as_operand, rank_of, snapshot, weakened
+from asyncflow.frontend.trace.aliasing import layout_of, view_of, view_or_copy
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, rank_of, snapshot, weakened
 
 implements(np.ndim)(lambda a: as_operand(a).ndim)
 implements(np.shape)(lambda a: as_operand(a).shape)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import overwrite
 from asyncflow.frontend.numpy.dispatch import (
     as_strong,
     astype,
@@ -21,9 +20,10 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.indexing import getitem, nonzero, updated
 from asyncflow.frontend.numpy.joining import concatenate
 from asyncflow.frontend.numpy.shapes import flat, moveaxis, roll, with_rank
-from asyncflow.frontend.tracer import Tracer, as_operand, snapshot
+from asyncflow.frontend.trace.aliasing import overwrite
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, snapshot
 from asyncflow.ir import INT64, STRING
-from asyncflow.ops import searching
+from asyncflow.ops.arrays import searching
 
 # Comparing with each of this many constants costs less than a search, and fuses.
 MAX_COMPARED_MEMBERS = 8

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import layout_of, view_of
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.dispatch import as_number, as_tuple, check, hook, implements, product
 from asyncflow.frontend.numpy.shapes import on_axis
-from asyncflow.frontend.tracer import Layout, Tracer
+from asyncflow.frontend.trace.aliasing import layout_of, view_of
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import Layout, Tracer
 
 
 @hook("strides")

@@ -8,9 +8,9 @@ import numpy as np
 from asyncflow.frontend.numpy.dispatch import as_strong, astype, implements, one_of
 from asyncflow.frontend.numpy.ufuncs import COMPOSED
 from asyncflow.ir import INT64, STRING
-from asyncflow.ops import characters
-from asyncflow.ops.elementwise import COMPARISONS
-from asyncflow.ops.indexing import BEFORE_START, END
+from asyncflow.ops.arrays.elementwise import COMPARISONS
+from asyncflow.ops.arrays.indexing import BEFORE_START, END
+from asyncflow.ops.strings import characters
 
 
 def _implements(name: str, implementation: Callable[..., Any]) -> None:

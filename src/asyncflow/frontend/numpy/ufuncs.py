@@ -10,9 +10,9 @@ from asyncflow import ops
 from asyncflow.frontend.numpy import scipy_special
 from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.dispatch import astype, dtype_of, hook, one_of
-from asyncflow.frontend.tracer import Tracer, as_operand, is_weak
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, is_weak
 from asyncflow.ir import BOOL, INT64, STRING, DType
-from asyncflow.ops.elementwise import COMPARISONS
+from asyncflow.ops.arrays.elementwise import COMPARISONS
 
 # Ufuncs that are made of other ops, and the methods of ufuncs. Their modules fill these.
 COMPOSED: dict[np.ufunc, Callable[..., Any]] = {}

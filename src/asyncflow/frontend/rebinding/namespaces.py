@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.aliasing import is_scalar, known
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy import helper_classes, mapping
 from asyncflow.frontend.numpy.calls import call, each_result
 from asyncflow.frontend.numpy.creation import asarray
@@ -16,8 +14,10 @@ from asyncflow.frontend.numpy.dispatch import apply_function, astype
 from asyncflow.frontend.numpy.ufuncs import apply_ufunc
 from asyncflow.frontend.rebinding import proxies, python_builtins, python_math, randomness, rules
 from asyncflow.frontend.rebinding.session import originals
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import current_tracing
+from asyncflow.frontend.trace.aliasing import is_scalar, known
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir.dtypes import DTYPES
 
 _NUMBER_TYPES = {dtype.type for dtype in DTYPES.values() if not dtype.hasobject}

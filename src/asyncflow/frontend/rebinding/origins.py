@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
-from asyncflow.frontend.locations import is_installed, is_standard
+from asyncflow.frontend.trace.locations import is_installed, is_standard
 
 _HEAP_TYPE = 1 << 9
 

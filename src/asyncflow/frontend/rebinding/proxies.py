@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.locations import REBOUND
 from asyncflow.frontend.rebinding import rules
 from asyncflow.frontend.rebinding.session import (
     SESSION,
@@ -19,6 +18,7 @@ from asyncflow.frontend.rebinding.session import (
     original,
     settled,
 )
+from asyncflow.frontend.trace.locations import REBOUND
 
 # The special methods that a proxy has of its own, or that make no sense on one.
 _NOT_FORWARDED = {

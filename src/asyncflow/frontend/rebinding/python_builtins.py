@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.aliasing import is_scalar
 from asyncflow.frontend.numpy.calls import TracedRange, call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals
-from asyncflow.frontend.tracer import Tracer, is_weak, python_class, weakened
+from asyncflow.frontend.trace.aliasing import is_scalar
+from asyncflow.frontend.trace.tracer import Tracer, is_weak, python_class, weakened
 
 
 def _classes(classes: Any) -> Any:

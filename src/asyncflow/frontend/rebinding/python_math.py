@@ -10,8 +10,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import as_python_int, as_strong, astype, check
 from asyncflow.frontend.rebinding.session import is_traced
-from asyncflow.frontend.tracer import Tracer, weakened
-from asyncflow.ops import special
+from asyncflow.frontend.trace.tracer import Tracer, weakened
+from asyncflow.ops.maths import special
 
 
 def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:

@@ -3,12 +3,12 @@
 import random
 from typing import Any
 
-from asyncflow.frontend.aliasing import begin_write
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import Arguments
 from asyncflow.frontend.rebinding import proxies
 from asyncflow.frontend.rebinding.session import SESSION, originals
-from asyncflow.frontend.tracer import Tracer
+from asyncflow.frontend.trace.aliasing import begin_write
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import Tracer
 
 _SEEDED = {"default_rng", "Generator", "RandomState", "SeedSequence", "Random"}
 _SEEDED |= {"MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"}

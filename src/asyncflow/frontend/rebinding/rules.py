@@ -25,8 +25,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow.errors import TraceError
-from asyncflow.frontend.aliasing import CLOSED_OVER, known
-from asyncflow.frontend.locations import REBOUND, trace_error, uncatchable_errors
 from asyncflow.frontend.numpy import scipy_special
 from asyncflow.frontend.numpy.calls import Arguments, call
 from asyncflow.frontend.rebinding import containers, namespaces, proxies, python_builtins
@@ -41,8 +39,10 @@ from asyncflow.frontend.rebinding.session import (
     replaces_number,
     settled,
 )
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import current_tracing
+from asyncflow.frontend.trace.aliasing import CLOSED_OVER, known
+from asyncflow.frontend.trace.locations import REBOUND, trace_error, uncatchable_errors
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.tracer import Tracer
 
 PLAIN = {bool, int, float, complex, str, bytes, type(None), Tracer}
 # Classes of Python and NumPy whose instances are there to hold other things.

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
-from asyncflow.frontend.locations import trace_error
 from asyncflow.frontend.numpy.calls import TracedRange
-from asyncflow.frontend.tracer import Tracer, python_class
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import Tracer, python_class
 from asyncflow.scopes import setting
 
 

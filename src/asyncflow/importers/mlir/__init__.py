@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from asyncflow.errors import FormatError, UnsupportedError
-from asyncflow.importers.files import read_file, text_of
-from asyncflow.importers.folding import importing
+from asyncflow.importers.common.files import read_file, text_of
+from asyncflow.importers.common.folding import importing
 from asyncflow.importers.mlir.entries import entries_of
 from asyncflow.importers.mlir.lowering import Library
 from asyncflow.importers.mlir.parser import Parser

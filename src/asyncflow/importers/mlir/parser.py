@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncflow.importers.limits import MAX_COUNT
+from asyncflow.importers.common.limits import MAX_COUNT
 from asyncflow.importers.mlir.attributes import (
     Type,
     parse_attribute,

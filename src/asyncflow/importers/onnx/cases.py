@@ -11,9 +11,9 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import FormatError, TraceError, UnsupportedError
 from asyncflow.frontend import control
-from asyncflow.frontend.tracer import type_of
+from asyncflow.frontend.trace.tracer import type_of
+from asyncflow.importers.common.operands import is_constant, is_unranked, vector
 from asyncflow.importers.onnx.values import integers, runnable
-from asyncflow.importers.operands import is_constant, is_unranked, vector
 from asyncflow.ir import Type
 from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS

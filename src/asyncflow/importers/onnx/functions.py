@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from asyncflow.errors import FormatError, UnsupportedError
-from asyncflow.importers.limits import spend_steps
+from asyncflow.importers.common.limits import spend_steps
 from asyncflow.importers.onnx import tensors
 from asyncflow.importers.onnx.registry import NEWEST_OPSETS, converter_for
 from asyncflow.ir import Type

@@ -14,11 +14,13 @@ import onnx
 from onnx import AttributeProto
 
 from asyncflow.errors import Error, FormatError, Location, UnsupportedError
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.frontend.tracing import located
-from asyncflow.importers import layers
-from asyncflow.importers.folding import Constant, metered
-from asyncflow.importers.limits import spend_bytes, spend_steps
+from asyncflow.frontend.trace.recording import located
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.folding import Constant, metered
+from asyncflow.importers.common.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.operands import astype
+from asyncflow.importers.common.ordering import dependency_order
 from asyncflow.importers.onnx import tensors
 from asyncflow.importers.onnx.cases import MISFITS, at_any_rank
 from asyncflow.importers.onnx.functions import (
@@ -31,8 +33,6 @@ from asyncflow.importers.onnx.functions import (
 from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
-from asyncflow.importers.operands import astype
-from asyncflow.importers.ordering import dependency_order
 from asyncflow.ir import TensorType
 from asyncflow.ir.dtypes import as_array
 

@@ -10,18 +10,18 @@ from google.protobuf.message import DecodeError
 
 from asyncflow import ops
 from asyncflow.errors import FormatError, UnsupportedError
-from asyncflow.frontend.tracer import type_of
-from asyncflow.frontend.tracing import Tracing
-from asyncflow.importers.files import read_file
-from asyncflow.importers.folding import importing
+from asyncflow.frontend.trace.recording import Tracing
+from asyncflow.frontend.trace.tracer import type_of
+from asyncflow.importers.common.files import read_file
+from asyncflow.importers.common.folding import importing
+from asyncflow.importers.common.limits import count_file
+from asyncflow.importers.common.operands import is_unranked
 from asyncflow.importers.layout import with_fewer_transposes
-from asyncflow.importers.limits import count_file
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
 from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
 from asyncflow.importers.onnx.values import Entries, runnable
-from asyncflow.importers.operands import is_unranked
 from asyncflow.ir import (
     Dim,
     Graph,

@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from asyncflow.errors import FormatError, UnsupportedError
-from asyncflow.importers.limits import bounded, count_file, spend_bytes, spend_steps
+from asyncflow.importers.common.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.ir import BOOL, STRING, Array, DType, SequenceType, Size, Type, tensor
 from asyncflow.ir.dtypes import DTYPES, frozen, is_float
 from asyncflow.ir.stored import string_tensor

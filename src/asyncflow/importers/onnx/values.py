@@ -9,10 +9,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.importers.folding import stored, untraced
-from asyncflow.importers.limits import MAX_ELEMENTS, bounded, spend_steps
-from asyncflow.importers.operands import (
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common.folding import stored, untraced
+from asyncflow.importers.common.limits import MAX_ELEMENTS, bounded, spend_steps
+from asyncflow.importers.common.operands import (
     astype,
     integer,
     is_unranked,
@@ -21,7 +21,7 @@ from asyncflow.importers.operands import (
 from asyncflow.ir import STRING, Array, DType, Resource, TensorType, Type
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import join, loosened
-from asyncflow.ops import sequences
+from asyncflow.ops.flow import sequences
 from asyncflow.ops.rules import require
 
 

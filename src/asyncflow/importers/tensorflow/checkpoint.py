@@ -8,8 +8,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import FormatError, UnsupportedError
-from asyncflow.importers.files import read_file
-from asyncflow.importers.limits import bounded, count_file, spend_bytes, spend_steps
+from asyncflow.importers.common.files import read_file
+from asyncflow.importers.common.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.ir import STRING, Array

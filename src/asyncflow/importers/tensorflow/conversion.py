@@ -9,11 +9,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import FormatError, TraceError, UnsupportedError
-from asyncflow.frontend.tracer import Tracer, as_operand
-from asyncflow.frontend.tracing import Tracing, current_tracing, located
-from asyncflow.importers.folding import metered
-from asyncflow.importers.limits import spend_steps
-from asyncflow.importers.operands import is_unranked
+from asyncflow.frontend.trace.recording import Tracing, current_tracing, located
+from asyncflow.frontend.trace.tracer import Tracer, as_operand
+from asyncflow.importers.common.folding import metered
+from asyncflow.importers.common.limits import spend_steps
+from asyncflow.importers.common.operands import is_unranked
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
 from asyncflow.importers.tensorflow.embedding_bags import with_embedding_bags

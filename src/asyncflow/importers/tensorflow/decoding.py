@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from asyncflow.importers.limits import bounded, spend_bytes, spend_steps
+from asyncflow.importers.common.limits import bounded, spend_bytes, spend_steps
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.importers.tensorflow.model import CAPTURES, GRADIENT, HAS_GRADIENT, Edge, Function, Node
 from asyncflow.importers.tensorflow.registry import Unsupported

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from asyncflow.errors import Error, FormatError
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.frontend.tracing import Tracing
-from asyncflow.importers.folding import importing
+from asyncflow.frontend.trace.recording import Tracing
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common.folding import importing
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.dataflow_loops import ENTERS, EXITS, MERGES, SWITCHES
 from asyncflow.importers.tensorflow.decoding import Library, edge_of

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from asyncflow.importers.folding import metered
-from asyncflow.importers.limits import spend_steps
+from asyncflow.importers.common.folding import metered
+from asyncflow.importers.common.limits import spend_steps
 from asyncflow.importers.tensorflow.conversion import Conversion, Outputs
 from asyncflow.importers.tensorflow.model import Edge, Function, Node, Tensor
 from asyncflow.importers.tensorflow.registry import all_converters

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import length_is_known, same, symbolic_shape, zero
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import length_is_known, same, symbolic_shape, zero
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import is_ranked, nonnegative, size_along, with_shape
 from asyncflow.ir import DType
 from asyncflow.ir.types import MAX_RANK
-from asyncflow.ops import slots
-from asyncflow.ops.sequences import sequence, sequence_length
+from asyncflow.ops.flow import slots
+from asyncflow.ops.flow.sequences import sequence, sequence_length
 
 UNKNOWN_SHAPE = np.array(-1, np.int32)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import FormatError
-from asyncflow.importers.files import read_file, text_of
+from asyncflow.importers.common.files import read_file, text_of
 from asyncflow.protos import Message, Schema, declare, tensorflow
 
 messages: Schema = declare(

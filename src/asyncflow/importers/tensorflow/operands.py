@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.importers.limits import MAX_ELEMENTS, bounded, spend_steps
-from asyncflow.importers.operands import (
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common.limits import MAX_ELEMENTS, bounded, spend_steps
+from asyncflow.importers.common.operands import (
     integer,
     is_constant,
     is_nonnegative,
@@ -21,8 +21,8 @@ from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, DType, Op
 from asyncflow.ir.types import MAX_RANK
-from asyncflow.ops.guards import ensure
-from asyncflow.ops.indexing import END
+from asyncflow.ops.arrays.indexing import END
+from asyncflow.ops.flow.guards import ensure
 from asyncflow.ops.rules import axis_of
 
 INT32: DType = np.dtype(np.int32)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from asyncflow.errors import Error, UnsupportedError
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import Tracing
-from asyncflow.importers.folding import stored
-from asyncflow.importers.limits import bounded
+from asyncflow.frontend.trace.recording import Tracing
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common.folding import stored
+from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Entry, Function
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters

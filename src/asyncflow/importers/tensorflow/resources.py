@@ -7,16 +7,16 @@ from typing import Any, Self
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import type_of
-from asyncflow.frontend.tracing import current_tracing
-from asyncflow.importers.folding import stored, untraced
-from asyncflow.importers.operands import zero
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.tracer import type_of
+from asyncflow.importers.common.folding import stored, untraced
+from asyncflow.importers.common.operands import zero
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.types import conflicts
-from asyncflow.ops.state import Update
+from asyncflow.ops.flow.state import Update
 
 # The shared name of a resource that shares nothing.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"

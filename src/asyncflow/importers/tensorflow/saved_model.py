@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import Error, FormatError, UnsupportedError
-from asyncflow.importers.folding import importing
+from asyncflow.importers.common.folding import importing
 from asyncflow.importers.tensorflow.checkpoint import Checkpoint
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.decoding import Library, constant_of, edge_of

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from asyncflow.importers.limits import spend_steps
-from asyncflow.importers.ordering import dependency_order
+from asyncflow.importers.common.limits import spend_steps
+from asyncflow.importers.common.ordering import dependency_order
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
 
 # An op of our own that hands on its inputs untouched. Rewritten nodes become this, and so keep their names.

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from asyncflow.errors import FormatError
-from asyncflow.importers.files import read_file
-from asyncflow.importers.folding import importing
+from asyncflow.importers.common.files import read_file
+from asyncflow.importers.common.folding import importing
 from asyncflow.importers.tflite import builtins, model
 from asyncflow.importers.tflite.conversion import Conversion
 from asyncflow.importers.tflite.flatbuffer import Damage

@@ -11,10 +11,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import Location, TraceError, UnsupportedError
-from asyncflow.frontend.tracer import Tracer, as_operand
-from asyncflow.frontend.tracing import Tracing, located
-from asyncflow.importers.folding import Constant, metered, untraced
-from asyncflow.importers.limits import spend_steps
+from asyncflow.frontend.trace.recording import Tracing, located
+from asyncflow.frontend.trace.tracer import Tracer, as_operand
+from asyncflow.importers.common.folding import Constant, metered, untraced
+from asyncflow.importers.common.limits import spend_steps
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.flatbuffer import Damage

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.importers.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.ir import Array
 
 _SCALARS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from asyncflow.importers.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.importers.tflite import flatbuffer, schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.importers.tflite.tensors import Tensor, read_tensor

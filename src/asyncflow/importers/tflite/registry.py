@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from asyncflow.errors import needs_extra
-from asyncflow.importers.limits import ITEMS_PER_STEP, spend_steps
+from asyncflow.importers.common.limits import ITEMS_PER_STEP, spend_steps
 from asyncflow.importers.tensorflow import model
 from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tflite.flatbuffer import Damage

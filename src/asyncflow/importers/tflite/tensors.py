@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.importers.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.ir import STRING, Array, DType, TensorType, tensor

@@ -7,7 +7,7 @@ from asyncflow.jit.assembler import Declined
 from asyncflow.jit.lowering import margins
 from asyncflow.jit.lowering.context import Lowering, is_plain, rule, scalar
 from asyncflow.jit.views import View, new_view, strides_of
-from asyncflow.ops.indexing import slice_bound
+from asyncflow.ops.arrays.indexing import slice_bound
 from asyncflow.ops.rules import axes_of, contents, scalar_of
 
 

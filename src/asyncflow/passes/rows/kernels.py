@@ -8,7 +8,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.ir import Array, Op, Size, Value, dims, tensor
 from asyncflow.ir.graph import symbols_in
-from asyncflow.ops import reductions
+from asyncflow.ops.arrays import reductions
 from asyncflow.ops.registry import OpDef, definition_of
 from asyncflow.ops.rules import broadcast_rows, contents, ints, is_tracked, scalar_of, with_axis
 from asyncflow.passes.rows.facts import (

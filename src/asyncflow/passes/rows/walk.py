@@ -10,9 +10,9 @@ from asyncflow import ops
 from asyncflow.ir import INT64, Dim, Graph, Op, SequenceType, Size, TensorType, Value, dims, tensor
 from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import map_dims
-from asyncflow.ops import sequences
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
-from asyncflow.ops.control import chosen_branch
+from asyncflow.ops.flow import sequences
+from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, definition_of, effects_of
 from asyncflow.ops.rules import contents
 from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Unproved, joined, sizes_fact

@@ -9,11 +9,11 @@ import numpy as np
 import asyncflow
 from asyncflow.frontend.interface import Port
 from asyncflow.ir import STRING, Array
-from asyncflow.serving.batching import Batcher
+from asyncflow.serving.models.batching import Batcher
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.versions import Version
 from asyncflow.serving.open_inference.tensors import DATATYPES
 from asyncflow.serving.refusals import Code, Refusal
-from asyncflow.serving.repository import Repository
-from asyncflow.serving.versions import Version
 
 Parameters: TypeAlias = Mapping[str, Any]
 

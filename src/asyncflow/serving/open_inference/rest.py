@@ -6,13 +6,13 @@ from typing import Any
 
 from asyncflow.frontend.interface import Interface
 from asyncflow.ir import STRING, Array
-from asyncflow.serving.http import Request, Response, json_response
-from asyncflow.serving.json_tensors import array_from_json, describe, dump, json_ready, parse_object
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.versions import Version
 from asyncflow.serving.open_inference import calls, tensors
 from asyncflow.serving.refusals import Code, Refusal
-from asyncflow.serving.repository import Repository
-from asyncflow.serving.shapes import Allowance
-from asyncflow.serving.versions import Version
+from asyncflow.serving.transport.http import Request, Response, json_response
+from asyncflow.serving.transport.json_tensors import array_from_json, describe, dump, json_ready, parse_object
+from asyncflow.serving.transport.shapes import Allowance
 
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/infer)")
 _CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")

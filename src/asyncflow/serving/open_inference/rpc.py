@@ -6,13 +6,13 @@ import numpy as np
 
 from asyncflow.ir import STRING, Array
 from asyncflow.protos import Message
-from asyncflow.serving.json_tensors import numbers_as
+from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.open_inference import calls, tensors
 from asyncflow.serving.open_inference.messages import messages
 from asyncflow.serving.refusals import Refusal, as_refusal
-from asyncflow.serving.repository import Repository
-from asyncflow.serving.services import Method, Service
-from asyncflow.serving.shapes import Allowance
+from asyncflow.serving.transport.json_tensors import numbers_as
+from asyncflow.serving.transport.services import Method, Service
+from asyncflow.serving.transport.shapes import Allowance
 
 _CONTENTS = {
     **{f"INT{bits}": "int_contents" for bits in (8, 16, 32)},

@@ -9,12 +9,12 @@ from asyncflow.frontend.interface import Interface, Port
 from asyncflow.ir import STRING, Array
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import data_type_of
-from asyncflow.serving.batching import Tensors
+from asyncflow.serving.models.batching import Tensors
+from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import Code, Refusal, too_large
-from asyncflow.serving.shapes import Allowance
 from asyncflow.serving.tf_serving.messages import messages
 from asyncflow.serving.tf_serving.tensors import read_tensor, write_tensor
-from asyncflow.serving.versions import Version
+from asyncflow.serving.transport.shapes import Allowance
 
 _PREDICT, _CLASSIFY, _REGRESS = (f"tensorflow/serving/{name}" for name in ("predict", "classify", "regress"))
 

@@ -13,7 +13,7 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.ir.text import decode_text
 from asyncflow.protos import Message
 from asyncflow.serving import logs
-from asyncflow.serving.sources import Entry, versions_at
+from asyncflow.serving.models.sources import Entry, versions_at
 from asyncflow.serving.tf_serving.messages import messages
 
 # What TF Serving assumes where a batching file is silent.

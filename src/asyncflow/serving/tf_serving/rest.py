@@ -10,9 +10,14 @@ from google.protobuf import json_format
 from asyncflow.frontend.interface import Interface, Port
 from asyncflow.ir import Array
 from asyncflow.protos import Message
-from asyncflow.serving.batching import Tensors
-from asyncflow.serving.http import Request, Response, json_response
-from asyncflow.serving.json_tensors import (
+from asyncflow.serving.models.batching import Tensors
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.versions import Version
+from asyncflow.serving.refusals import Refusal
+from asyncflow.serving.tf_serving import calls
+from asyncflow.serving.tf_serving.messages import messages
+from asyncflow.serving.transport.http import Request, Response, json_response
+from asyncflow.serving.transport.json_tensors import (
     array_from_json,
     describe,
     is_base64,
@@ -21,11 +26,6 @@ from asyncflow.serving.json_tensors import (
     parse_object,
     string_from_json,
 )
-from asyncflow.serving.refusals import Refusal
-from asyncflow.serving.repository import Repository
-from asyncflow.serving.tf_serving import calls
-from asyncflow.serving.tf_serving.messages import messages
-from asyncflow.serving.versions import Version
 
 _ROUTE = re.compile(
     r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(|/metadata|:predict|:classify|:regress)"

@@ -5,13 +5,13 @@ from functools import partial
 
 from asyncflow.errors import Error
 from asyncflow.protos import Message
+from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import Refusal
-from asyncflow.serving.repository import Repository
-from asyncflow.serving.services import Method, Service
 from asyncflow.serving.tf_serving import calls
 from asyncflow.serving.tf_serving.config import entries_of
 from asyncflow.serving.tf_serving.messages import messages
-from asyncflow.serving.versions import Version
+from asyncflow.serving.transport.services import Method, Service
 
 
 def _address(spec: Message) -> tuple[str, int | None, str | None]:

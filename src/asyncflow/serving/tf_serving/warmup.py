@@ -10,9 +10,9 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.protos import Message
 from asyncflow.serving import logs
+from asyncflow.serving.models.versions import Version
 from asyncflow.serving.tf_serving import calls
 from asyncflow.serving.tf_serving.messages import messages
-from asyncflow.serving.versions import Version
 
 MAX_RECORDS = 1000
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.shapes import flatten
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import positions
-from asyncflow.importers.operands import astype
 
 converts("Sigmoid")(layers.sigmoid)
 converts("Softplus")(layers.softplus)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.operands import astype, is_constant, is_nonnegative, scalar
 from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.operands import astype, is_constant, is_nonnegative, scalar
 from asyncflow.ir.dtypes import is_float
 
 _UNARY = {

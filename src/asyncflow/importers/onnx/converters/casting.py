@@ -6,13 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.operands import astype
 from asyncflow.ir import BOOL, STRING, DType
 from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float
-from asyncflow.ops.number_text import format_number, parse_number
+from asyncflow.ops.strings.number_text import format_number, parse_number
 
 _POWER_OF_TWO = DTYPES["float8_e8m0fnu"]
 # Significant digits of a float as text, as ONNX Runtime writes it.

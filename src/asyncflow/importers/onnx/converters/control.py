@@ -9,17 +9,17 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import FormatError
 from asyncflow.frontend import control
-from asyncflow.frontend.tracer import type_of
-from asyncflow.frontend.tracing import Tracing, current_tracing
-from asyncflow.importers import layers
+from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.trace.tracer import type_of
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype, integer, is_constant, scalar
 from asyncflow.importers.onnx.cases import MISFITS, choose
 from asyncflow.importers.onnx.converters.sequences import held, is_optional, optional
 from asyncflow.importers.onnx.graphs import Subgraph
 from asyncflow.importers.onnx.registry import converts
 from asyncflow.importers.onnx.values import Items, moved, part, runnable
-from asyncflow.importers.operands import astype, integer, is_constant, scalar
 from asyncflow.ir import SequenceType
-from asyncflow.ops import sequences
+from asyncflow.ops.flow import sequences
 from asyncflow.ops.rules import require
 
 Ints = tuple[int, ...]
@@ -34,7 +34,7 @@ def branch(condition: Any, *, then_branch: Subgraph, else_branch: Subgraph) -> A
 
 @converts("Loop")
 def loop(limit: Any = None, condition: Any = None, *initial: Any, body: Subgraph) -> Any:
-    limit = ops.indexing.END if limit is None else integer(limit)
+    limit = ops.END if limit is None else integer(limit)
     # A body may declare its counter and its condition as vectors of one.
     ranks = [len(value.type.tensor_type.shape.dim) for value in body.graph.input[:2]]
     require(len(ranks) == 2, "its body must take the iteration number and the condition")

@@ -6,15 +6,15 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import astype, integer, is_constant, product, same
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, part, positions, static
-from asyncflow.importers.operands import astype, integer, is_constant, product, same
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import MAX_RANK
-from asyncflow.ops.guards import ensure
+from asyncflow.ops.flow.guards import ensure
 from asyncflow.ops.rules import axis_of, require
 
 _COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -159,7 +159,7 @@ def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
     is_first = ops.reduce_any(changes, axes=(1,), keepdims=False) | (places == 0)
     starts = ops.reshape(ops.argwhere(is_first), -1)
     firsts = ops.take(order, starts, axis=0)
-    counts = part(ops.pad(starts, astype(count, INT64), 0, 1, mode="constant"), 1, ops.indexing.END) - starts
+    counts = part(ops.pad(starts, astype(count, INT64), 0, 1, mode="constant"), 1, ops.END) - starts
     inverse = ops.take(ops.cumsum(astype(is_first, INT64), axis=0) - 1, ops.argsort(order, axis=0), axis=0)
     if not sorted:
         arrival = ops.argsort(firsts, axis=0)

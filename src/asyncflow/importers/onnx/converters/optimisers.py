@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.registry import TRAINING, chosen, converts
-from asyncflow.importers.operands import astype
 from asyncflow.ops.rules import require
 
 

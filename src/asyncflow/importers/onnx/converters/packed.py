@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import part
-from asyncflow.importers.operands import astype
 from asyncflow.ir.dtypes import DTYPES
 from asyncflow.ops.rules import require
 
@@ -29,7 +29,7 @@ def _half(blocks: Any, at: int) -> Any:
 
 def _nibbles(blocks: Any) -> Any:
     """A block's last 16 bytes hold its first half in their low bits, and its second in their high bits."""
-    packed = part(blocks, -_BLOCK // 2, ops.indexing.END)
+    packed = part(blocks, -_BLOCK // 2, ops.END)
     return ops.concatenate(packed & 15, packed >> 4, axis=1)
 
 
@@ -40,7 +40,7 @@ def _five_bits(blocks: Any, at: int) -> Any:
 
 
 def _signed_bytes(blocks: Any) -> Any:
-    return astype(ops.bitcast(part(blocks, -_BLOCK, ops.indexing.END), dtype=np.dtype(np.int8)), np.float32)
+    return astype(ops.bitcast(part(blocks, -_BLOCK, ops.END), dtype=np.dtype(np.int8)), np.float32)
 
 
 def _microscaled(blocks: Any) -> Any:

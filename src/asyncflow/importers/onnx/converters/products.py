@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.values import moved
-from asyncflow.importers.operands import astype
 from asyncflow.ir.dtypes import is_float
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers, quantisation
+from asyncflow.importers.common import layers, quantisation
+from asyncflow.importers.common.operands import astype, same, scalar
 from asyncflow.importers.onnx.converters.casting import converted
 from asyncflow.importers.onnx.converters.products import matmul
 from asyncflow.importers.onnx.converters.windows import channels_last_conv
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import along, moved
-from asyncflow.importers.operands import astype, same, scalar
 from asyncflow.ir.dtypes import is_float
 
 

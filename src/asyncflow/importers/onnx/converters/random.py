@@ -6,11 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import random
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype, is_constant, scalar
 from asyncflow.importers.onnx.registry import Node, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import filled
-from asyncflow.importers.operands import astype, is_constant, scalar
 from asyncflow.ir import BOOL, INT64, Resource, TensorType
 from asyncflow.ir.dtypes import frozen
 

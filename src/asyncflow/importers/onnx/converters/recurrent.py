@@ -10,13 +10,13 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters import activations as functions
 from asyncflow.importers.onnx.converters.indexing import reverse_sequence
 from asyncflow.importers.onnx.converters.withdrawn import affine, scaled_tanh
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.values import along, filled, moved, part
-from asyncflow.importers.operands import astype
 from asyncflow.ops.rules import require
 
 Activation = Callable[[Any], Any]

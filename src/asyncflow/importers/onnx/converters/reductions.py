@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype, is_constant, product, same
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.converters.arithmetic import divide
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import converts
 from asyncflow.importers.onnx.values import filled, integers, part
-from asyncflow.importers.operands import astype, is_constant, product, same
 from asyncflow.ir import BOOL
 from asyncflow.ir.dtypes import is_float
 

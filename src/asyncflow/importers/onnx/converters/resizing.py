@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers, resampling
+from asyncflow.importers.common import layers, resampling
+from asyncflow.importers.common.operands import astype, integer, is_constant, same
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.values import along, elements, integers, is_empty
-from asyncflow.importers.operands import astype, integer, is_constant, same
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.rules import axes_of, require
 

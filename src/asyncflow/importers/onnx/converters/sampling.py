@@ -9,14 +9,14 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers, resampling
-from asyncflow.importers.limits import bounded
+from asyncflow.importers.common import layers, resampling
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import astype, product, scalar
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
 from asyncflow.importers.onnx.values import along, elements, integers, moved, part
-from asyncflow.importers.operands import astype, product, scalar
 from asyncflow.ir import INT64
-from asyncflow.ops import boxes as suppression
+from asyncflow.ops.models import boxes as suppression
 
 # The whole-numbered coordinates around a point on one axis, each with its weight.
 Taps = list[tuple[Any, Any]]

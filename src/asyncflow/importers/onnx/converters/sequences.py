@@ -6,15 +6,15 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.frontend.tracer import Tracer, type_of
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common.operands import astype, integer, is_constant, length_is_known
 from asyncflow.importers.onnx.registry import converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import Items, integers, part, runnable
-from asyncflow.importers.operands import astype, integer, is_constant, length_is_known
 from asyncflow.ir import SequenceType, Type, tensor
 from asyncflow.ir.types import loosened
-from asyncflow.ops import sequences
-from asyncflow.ops.sequences import sequence_concatenate
+from asyncflow.ops.flow import sequences
+from asyncflow.ops.flow.sequences import sequence_concatenate
 
 # A longer split becomes a loop, so that the graph stays small.
 MAX_STATIC_PARTS = 256

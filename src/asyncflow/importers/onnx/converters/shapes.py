@@ -5,13 +5,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.importers import layers
-from asyncflow.importers.onnx.cases import with_axes
-from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import integers, is_empty, moved, part, positions
-from asyncflow.importers.operands import (
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import (
     astype,
     is_constant,
     is_nonnegative,
@@ -23,9 +19,13 @@ from asyncflow.importers.operands import (
     vector,
     zero,
 )
+from asyncflow.importers.onnx.cases import with_axes
+from asyncflow.importers.onnx.registry import chosen, converts
+from asyncflow.importers.onnx.tensors import dtype_of
+from asyncflow.importers.onnx.values import integers, is_empty, moved, part, positions
 from asyncflow.ir import INT64, STRING, Value
 from asyncflow.ir.dtypes import as_array, is_float
-from asyncflow.ops.indexing import END
+from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.rules import require
 
 _BLOCK_ORDERS = {"DCR": "channels_inner", "CRD": "channels_outer"}

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.operands import astype, integer, same, scalar
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import Node, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import along, moved, part
-from asyncflow.importers.operands import astype, integer, same, scalar
-from asyncflow.ops import signals
-from asyncflow.ops.complexes import from_parts
+from asyncflow.ops.arrays.complexes import from_parts
+from asyncflow.ops.maths import signals
 
 
 def _numbers(x: Any) -> Any:

@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.onnx.registry import Node, chosen, converts
-from asyncflow.importers.onnx.values import integers, is_empty, part
-from asyncflow.importers.operands import (
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import (
     astype,
     integer,
     is_constant,
@@ -19,7 +17,9 @@ from asyncflow.importers.operands import (
     vector,
     zero,
 )
-from asyncflow.ops.indexing import END
+from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.values import integers, is_empty, part
+from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.rules import axis_of, require
 
 _PAD_MODES = {mode: mode for mode in ("constant", "reflect", "edge", "wrap", "symmetric")}

@@ -6,21 +6,21 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.importers import layers
-from asyncflow.importers.folding import untraced
-from asyncflow.importers.limits import spend_bytes, spend_steps
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.folding import untraced
+from asyncflow.importers.common.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.ml.scores import strings_or_ints
 from asyncflow.importers.onnx.registry import MICROSOFT, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, looked_up, part
-from asyncflow.importers.operands import astype
 from asyncflow.ir import INT64, STRING, Array
 from asyncflow.ir.dtypes import as_array
-from asyncflow.ops import text
-from asyncflow.ops.indexing import END
-from asyncflow.ops.murmur3 import murmur3
-from asyncflow.ops.regex import regex_match
+from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.rules import require
-from asyncflow.ops.tokens import text_tokens
+from asyncflow.ops.strings import text
+from asyncflow.ops.strings.murmur3 import murmur3
+from asyncflow.ops.strings.regex import regex_match
+from asyncflow.ops.strings.tokens import text_tokens
 
 # Each pair of an n-gram's length and its skip is a few ops in the graph.
 MAX_NGRAM_PASSES = 1024

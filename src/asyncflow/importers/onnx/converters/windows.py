@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import astype, product
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import Node, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, integers, moved, positions, static
-from asyncflow.importers.operands import astype, product
 from asyncflow.ops.rules import require
 
 Ints = tuple[int, ...]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
 from asyncflow.importers.onnx.converters.slicing import slice_axes
 from asyncflow.importers.onnx.registry import Node, converts
 from asyncflow.importers.onnx.values import along, part

@@ -3,8 +3,8 @@
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, product
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, product
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import like, rank_of, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import converts

@@ -9,14 +9,15 @@ import ml_dtypes
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.layers import widened
-from asyncflow.importers.operands import cast, is_nonnegative, symbolic_shape
+from asyncflow.importers.common.layers import widened
+from asyncflow.importers.common.operands import cast, is_nonnegative, symbolic_shape
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import checked, is_ranked, like, rank_of, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops import complexes, distributions, special
+from asyncflow.ops.arrays import complexes
+from asyncflow.ops.maths import distributions, special
 from asyncflow.ops.rules import broadcast_shapes
 
 _SAME_AS_NUMPY: dict[str, np.ufunc] = {

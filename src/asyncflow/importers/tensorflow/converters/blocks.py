@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import zero
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import zero
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     checked,

@@ -6,12 +6,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, integer, scalar
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, integer, scalar
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, checked, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts
-from asyncflow.ops.selection import select_boxes, select_unlike
+from asyncflow.ops.models.selection import select_boxes, select_unlike
 
 
 def _floats(*settings: Any) -> list[Tensor]:

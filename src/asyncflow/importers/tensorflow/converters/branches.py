@@ -9,9 +9,9 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.frontend.tracer import Tracer, type_of
-from asyncflow.frontend.tracing import Tracing, current_tracing
-from asyncflow.importers.operands import cast, integer, is_constant, zero
+from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common.operands import cast, integer, is_constant, zero
 from asyncflow.importers.tensorflow.conversion import BadNode, Conversion
 from asyncflow.importers.tensorflow.converters.shapes import size
 from asyncflow.importers.tensorflow.lists import UNKNOWN_SHAPE, Slots, TensorList, covering

@@ -10,9 +10,9 @@ from asyncflow import ops
 from asyncflow.errors import Error
 from asyncflow.frontend.gradients import stop_gradient, with_gradient
 from asyncflow.frontend.gradients.custom import without_gradient
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import Tracing, current_tracing
-from asyncflow.importers.operands import is_constant, zero
+from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common.operands import is_constant, zero
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.shapes import fill
 from asyncflow.importers.tensorflow.lists import Stacked, TensorList
@@ -31,7 +31,7 @@ from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import FORWARD
 from asyncflow.ir import STRING, DType
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops.guards import check_reporting
+from asyncflow.ops.flow.guards import check_reporting
 
 converts(FORWARD, access="forward")(lambda *values: list(values))
 converts("RefIdentity", "RefEnter", "RefNextIteration", "RefExit", access="forward")(lambda value: value)

@@ -7,8 +7,8 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers
-from asyncflow.importers.operands import integer
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import integer
 from asyncflow.importers.tensorflow.converters.boxes import filled_up
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import sliced, with_rank, with_shape

@@ -3,8 +3,8 @@
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, scalar
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, scalar
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import checked, size_along
 from asyncflow.importers.tensorflow.registry import converts

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, product
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, product
 from asyncflow.importers.tensorflow.converters.resizing import resize_bilinear
 from asyncflow.importers.tensorflow.converters.shapes import mirror_pad
 from asyncflow.importers.tensorflow.model import Tensor

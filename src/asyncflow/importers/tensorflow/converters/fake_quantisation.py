@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, integer, is_constant
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast, integer, is_constant
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import rank_of
 from asyncflow.importers.tensorflow.registry import converts

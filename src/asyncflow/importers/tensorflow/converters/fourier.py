@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncflow.importers.operands import cast
+from asyncflow.importers.common.operands import cast
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import integers, rank_of
 from asyncflow.importers.tensorflow.registry import converts

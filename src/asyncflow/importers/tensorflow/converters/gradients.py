@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, vector, zero
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast, vector, zero
 from asyncflow.importers.tensorflow.converters.activations import SELU_ALPHA, SELU_SCALE, per_channel
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.converters.indexing import positions_of, strided_update

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import cast, integer, product
+from asyncflow.importers.common.operands import cast, integer, product
 from asyncflow.importers.tensorflow.converters.ragged import lengths_of, splits_of
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
@@ -27,10 +27,10 @@ from asyncflow.importers.tensorflow.operands import (
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, STRING, DType
 from asyncflow.ir.dtypes import as_array
-from asyncflow.ops.encodings import UINT8, text_from_bytes
-from asyncflow.ops.hashing import MURMUR_MULTIPLIER, UINT64, text_hash
-from asyncflow.ops.ragged import ragged_indices
-from asyncflow.ops.special import view_as
+from asyncflow.ops.arrays.ragged import ragged_indices
+from asyncflow.ops.maths.special import view_as
+from asyncflow.ops.strings.encodings import UINT8, text_from_bytes
+from asyncflow.ops.strings.hashing import MURMUR_MULTIPLIER, UINT64, text_hash
 
 _MURMUR_SEED = 0xDECAFCAFFE
 _CROSS_SEPARATOR = as_array(b"_X_")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import (
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import (
     cast,
     is_constant,
     is_nonnegative,
@@ -32,7 +32,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64
-from asyncflow.ops.indexing import BEFORE_START, END, Combine
+from asyncflow.ops.arrays.indexing import BEFORE_START, END, Combine
 from asyncflow.ops.rules import axis_of
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.importers.operands import cast, integer, same, scalar
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common.operands import cast, integer, same, scalar
 from asyncflow.importers.tensorflow.converters.indexing import count_of
 from asyncflow.importers.tensorflow.lists import (
     UNKNOWN_SHAPE,
@@ -26,7 +26,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import STRING, DType
-from asyncflow.ops import slots
+from asyncflow.ops.flow import slots
 
 
 def _item_dtype(dtype: DType | str) -> DType:

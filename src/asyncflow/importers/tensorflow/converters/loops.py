@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from asyncflow.frontend import control
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.frontend.tracing import current_tracing
-from asyncflow.importers.operands import is_constant, same, symbolic_shape
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common.operands import is_constant, same, symbolic_shape
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.branches import truth
 from asyncflow.importers.tensorflow.lists import (

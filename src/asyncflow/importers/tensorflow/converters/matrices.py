@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, integer, product, same, zero
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast, integer, product, same, zero
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     FLOAT32,
@@ -20,7 +20,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import DType
-from asyncflow.ops import linalg
+from asyncflow.ops.maths import linalg
 
 
 def _transposed(x: Tensor) -> Tensor:

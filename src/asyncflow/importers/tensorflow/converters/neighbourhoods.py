@@ -3,9 +3,9 @@
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, is_constant, product, zero
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast, is_constant, product, zero
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import last_two_merged, with_rank

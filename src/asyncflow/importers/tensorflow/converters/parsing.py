@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, integer, product, zero
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, integer, product, zero
 from asyncflow.importers.tensorflow.converters.ragged import splits_of, to_dense, to_sparse
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.converters.strings import as_bytes
@@ -16,10 +16,10 @@ from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import checked, constant, is_ranked, rank_of, sliced, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import STRING, DType
-from asyncflow.ops.encodings import split_csv, text_to_bytes
-from asyncflow.ops.examples import parse_example_sequences, parse_examples
-from asyncflow.ops.number_text import parse_number
-from asyncflow.ops.special import view_as
+from asyncflow.ops.maths.special import view_as
+from asyncflow.ops.models.example_records import parse_example_sequences, parse_examples
+from asyncflow.ops.strings.encodings import split_csv, text_to_bytes
+from asyncflow.ops.strings.number_text import parse_number
 
 Outputs = dict[str, list[Tensor]]
 

@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.layers import longest
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, integer, is_nonnegative, product, same, symbolic_shape, vector
+from asyncflow.importers.common.layers import longest
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import (
+    cast,
+    integer,
+    is_nonnegative,
+    product,
+    same,
+    symbolic_shape,
+    vector,
+)
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
@@ -24,7 +32,7 @@ from asyncflow.importers.tensorflow.operands import (
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
 from asyncflow.ir.types import MAX_RANK
-from asyncflow.ops.ragged import ragged_indices, ragged_pack, ragged_unpack
+from asyncflow.ops.arrays.ragged import ragged_indices, ragged_pack, ragged_unpack
 
 
 def splits_of(lengths: Tensor, dtype: DType = INT64) -> Tensor:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.folding import untraced
-from asyncflow.importers.operands import cast, integer, product, vector
+from asyncflow.importers.common.folding import untraced
+from asyncflow.importers.common.operands import cast, integer, product, vector
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, like, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Variable
 from asyncflow.ir import INT64, DType, TensorType
-from asyncflow.ops.philox import philox
+from asyncflow.ops.maths.philox import philox
 
 UINT64, FLOAT64 = np.dtype(np.uint64), np.dtype(np.float64)
 _PHILOX, _AUTOMATIC = 1, 3

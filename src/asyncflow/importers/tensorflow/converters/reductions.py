@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracer import Tracer
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, integer, is_constant, product
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, integer, is_constant, product
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.model import Tensor

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import resampling
-from asyncflow.importers.operands import cast
-from asyncflow.importers.resampling import Kernel
+from asyncflow.importers.common import resampling
+from asyncflow.importers.common.operands import cast
+from asyncflow.importers.common.resampling import Kernel
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts

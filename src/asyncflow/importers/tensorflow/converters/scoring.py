@@ -3,15 +3,15 @@
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, vector
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast, vector
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import checked, like, nonnegative, with_rank, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64
-from asyncflow.ops.labels import ctc_beam_search
+from asyncflow.ops.models.labels import ctc_beam_search
 
 
 def _row_sums(x: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, integer, same, symbolic_shape
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, integer, same, symbolic_shape
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import count_of, merged_rows, positions_of
 from asyncflow.importers.tensorflow.model import Node, Tensor
@@ -29,9 +29,9 @@ from asyncflow.importers.tensorflow.operands import (
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops.indexing import Combine
-from asyncflow.ops.ragged import distinct_rows, ragged_indices
-from asyncflow.ops.searching import searchsorted
+from asyncflow.ops.arrays.indexing import Combine
+from asyncflow.ops.arrays.ragged import distinct_rows, ragged_indices
+from asyncflow.ops.arrays.searching import searchsorted
 
 # With up to this many boundaries, comparing with each beats a binary search, and fuses.
 _FEW_BOUNDARIES = 32

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import cast, product, vector
+from asyncflow.importers.common.operands import cast, product, vector
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.converters.sparse import (
     flat_positions,
@@ -17,7 +17,7 @@ from asyncflow.importers.tensorflow.converters.sparse import (
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, checked, rank_of, sliced, with_rank
 from asyncflow.importers.tensorflow.registry import converts
-from asyncflow.ops.labels import combine_sets, edit_distances
+from asyncflow.ops.models.labels import combine_sets, edit_distances
 
 # Each label's row, the labels, and the sizes of the axes that the rows stand for.
 Rows = tuple[Tensor, Tensor, Sequence[Any]]

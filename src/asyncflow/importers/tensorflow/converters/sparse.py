@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast, integer, is_nonnegative, product, scalar, vector
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast, integer, is_nonnegative, product, scalar, vector
 from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.converters.segments import counted, reduced
@@ -32,7 +32,7 @@ from asyncflow.importers.tensorflow.operands import (
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.schedule import BAGS
 from asyncflow.ir import INT64
-from asyncflow.ops.ragged import distinct_rows, ragged_indices, row_bags
+from asyncflow.ops.arrays.ragged import distinct_rows, ragged_indices, row_bags
 from asyncflow.ops.rules import axes_of, axis_of
 
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import cast, integer, is_constant, product
+from asyncflow.importers.common.operands import cast, integer, is_constant, product
 from asyncflow.importers.tensorflow.converters.indexing import merged_rows
 from asyncflow.importers.tensorflow.converters.ragged import splits_of
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
@@ -17,10 +17,10 @@ from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, constant_int
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, DType
 from asyncflow.ir.dtypes import as_array
-from asyncflow.ops import encodings, regex, text
-from asyncflow.ops.number_text import format_array, format_number, parse_number
-from asyncflow.ops.re2_syntax import compiled
 from asyncflow.ops.rules import axes_of
+from asyncflow.ops.strings import encodings, regex, text
+from asyncflow.ops.strings.number_text import format_array, format_number, parse_number
+from asyncflow.ops.strings.re2_syntax import compiled
 
 _UNITS = {"BYTE": "byte", "UTF8_CHAR": "character"}
 _REPLACEMENT_CHARACTER = 0xFFFD

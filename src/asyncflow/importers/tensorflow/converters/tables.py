@@ -7,19 +7,19 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import FormatError
-from asyncflow.frontend.tracing import current_tracing
-from asyncflow.importers.files import read_file
-from asyncflow.importers.folding import untraced
-from asyncflow.importers.limits import spend_bytes
-from asyncflow.importers.operands import is_constant
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.importers.common.files import read_file
+from asyncflow.importers.common.folding import untraced
+from asyncflow.importers.common.limits import spend_bytes
+from asyncflow.importers.common.operands import is_constant
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import constant, size_along
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Table, dereferenced, identity_of
 from asyncflow.ir import STRING, Array, DType, tensor
-from asyncflow.ops.number_text import parse_number
-from asyncflow.ops.updates import table_entries, table_insert, table_remove
+from asyncflow.ops.flow.updates import table_entries, table_insert, table_remove
+from asyncflow.ops.strings.number_text import parse_number
 
 # What a text file's column index may be instead.
 _LINE_NUMBER, _WHOLE_LINE = -1, -2

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import is_constant, zero
+from asyncflow.importers.common.operands import is_constant, zero
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import integers, sliced, with_rank, with_shape

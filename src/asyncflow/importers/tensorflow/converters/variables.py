@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.tracing import current_tracing
-from asyncflow.importers.operands import product
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.importers.common.operands import product
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.converters import indexing, shapes
 from asyncflow.importers.tensorflow.initialisation import Lazy
@@ -16,8 +16,8 @@ from asyncflow.importers.tensorflow.operands import INT32, nonnegative
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Variable, dereferenced, identity_of
 from asyncflow.ir import DType, tensor
-from asyncflow.ops.state import Update
-from asyncflow.ops.updates import ScatterUpdate, variable_scatter
+from asyncflow.ops.flow.state import Update
+from asyncflow.ops.flow.updates import ScatterUpdate, variable_scatter
 
 
 @converts("VarHandleOp", "VariableV2", "Variable")

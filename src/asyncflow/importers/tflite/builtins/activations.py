@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.quantisation import (
     centred,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import cast, length_is_known, scalar, zero
+from asyncflow.importers.common.operands import cast, length_is_known, scalar, zero
 from asyncflow.importers.tensorflow.operands import integers, is_ranked
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import dequantise, quantise

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asyncflow.importers.operands import cast, scalar
+from asyncflow.importers.common.operands import cast, scalar
 from asyncflow.importers.tensorflow.model import Edge, Function
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
 from asyncflow.ir import BOOL

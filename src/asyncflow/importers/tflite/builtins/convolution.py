@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import is_constant
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import is_constant
 from asyncflow.importers.tensorflow.operands import constant, with_rank
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate

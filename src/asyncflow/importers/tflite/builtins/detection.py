@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import integer
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import integer
 from asyncflow.importers.tensorflow.converters.boxes import (
     best_of_all_classes,
     count_of,

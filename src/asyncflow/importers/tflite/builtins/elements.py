@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.limits import bounded
-from asyncflow.importers.operands import cast
+from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.operands import cast
 from asyncflow.importers.tflite.quantisation import centred, quantise, rescale, round_away, saturate
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
 

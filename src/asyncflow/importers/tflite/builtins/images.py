@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import resampling
+from asyncflow.importers.common import resampling
 from asyncflow.importers.tensorflow.converters import blocks, resizing
 from asyncflow.importers.tensorflow.operands import constant_ints
 from asyncflow.importers.tflite.builtins.arrays import stored_zero

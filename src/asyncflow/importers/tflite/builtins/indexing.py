@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import cast, is_constant, scalar, vector
+from asyncflow.importers.common.operands import cast, is_constant, scalar, vector
 from asyncflow.importers.tensorflow.operands import integers, nonnegative
 from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow
 

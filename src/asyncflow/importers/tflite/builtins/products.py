@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.operands import cast
+from asyncflow.importers.common.operands import cast
 from asyncflow.importers.tensorflow.operands import rank_of, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation

@@ -7,8 +7,8 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers
-from asyncflow.importers.operands import is_constant
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import is_constant
 from asyncflow.importers.tensorflow.operands import with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.builtins.activations import activate

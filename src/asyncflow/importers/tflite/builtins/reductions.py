@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
-from asyncflow.importers.operands import cast, integer, is_constant, product
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import cast, integer, is_constant, product
 from asyncflow.importers.tensorflow.operands import (
     checked,
     constant_int,

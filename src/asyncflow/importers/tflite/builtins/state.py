@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.folding import stored
-from asyncflow.importers.operands import zero
+from asyncflow.importers.common.folding import stored
+from asyncflow.importers.common.operands import zero
 from asyncflow.importers.tensorflow.operands import constant
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import schema

@@ -7,11 +7,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype, product, same
 from asyncflow.importers.onnx.converters.microsoft.quantised import scaled_matmul
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.values import along, moved, part
-from asyncflow.importers.operands import astype, product, same
 from asyncflow.ir import INT64
 
 _MASKED = -10000.0

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters import (
     activations,
     indexing,
@@ -18,7 +19,6 @@ from asyncflow.importers.onnx.converters import (
 from asyncflow.importers.onnx.converters.ml.linear import squared_distances
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
-from asyncflow.importers.operands import astype
 
 # By name: the function, and the keywords that its parameters go to.
 _ACTIVATIONS: dict[str, tuple[Any, tuple[str, ...]]] = {

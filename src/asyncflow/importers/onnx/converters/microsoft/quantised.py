@@ -7,14 +7,14 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.importers import layers, quantisation
-from asyncflow.importers.folding import at_load
+from asyncflow.importers.common import layers, quantisation
+from asyncflow.importers.common.folding import at_load
+from asyncflow.importers.common.operands import astype, scalar
 from asyncflow.importers.onnx.converters import activations, products, quantised, recurrent, windows
 from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
 from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
-from asyncflow.importers.operands import astype, scalar
 from asyncflow.ir.dtypes import is_float
 
 # What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and the normal quantiles of NF4.

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.casting import converted
 from asyncflow.importers.onnx.converters.ml.scores import as_rows, strings_or_ints
 from asyncflow.importers.onnx.converters.shapes import flatten
 from asyncflow.importers.onnx.registry import ML, chosen, converts
 from asyncflow.importers.onnx.values import Entries, filled, looked_up, part
-from asyncflow.importers.operands import astype
 from asyncflow.ir import INT64, STRING, Array
 from asyncflow.ir.dtypes import as_array, is_float
 from asyncflow.ops.rules import require

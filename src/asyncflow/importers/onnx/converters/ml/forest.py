@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncflow.importers.limits import spend_bytes
+from asyncflow.importers.common.limits import spend_bytes
 from asyncflow.ir import Array, DType
 from asyncflow.ir.dtypes import frozen
+from asyncflow.ops.models.decision_trees import NEUTRAL, Combine, tree_ensemble
 from asyncflow.ops.rules import require
-from asyncflow.ops.trees import NEUTRAL, Combine, tree_ensemble
 
 # In the order of TreeEnsemble's numbers for them.
 MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))

@@ -8,12 +8,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
-from asyncflow.importers import layers
-from asyncflow.importers.limits import spend_bytes, spend_steps
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.ml import scores
 from asyncflow.importers.onnx.registry import ML, chosen, converts
 from asyncflow.importers.onnx.values import filled
-from asyncflow.importers.operands import astype
 from asyncflow.ir import Array
 from asyncflow.ops.rules import require
 

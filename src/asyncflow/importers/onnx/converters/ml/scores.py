@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers import layers
+from asyncflow.importers.common import layers
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.registry import chosen
-from asyncflow.importers.operands import astype
 from asyncflow.ir import STRING, Array
 from asyncflow.ir.dtypes import as_array
 from asyncflow.ops.rules import require

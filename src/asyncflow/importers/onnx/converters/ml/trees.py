@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.ml import scores
 from asyncflow.importers.onnx.converters.ml.forest import (
     MODES,
@@ -16,7 +17,6 @@ from asyncflow.importers.onnx.converters.ml.forest import (
 )
 from asyncflow.importers.onnx.registry import ML, chosen, converts
 from asyncflow.importers.onnx.values import part
-from asyncflow.importers.operands import astype
 from asyncflow.ir import Array
 from asyncflow.ops.rules import require
 

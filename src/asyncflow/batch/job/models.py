@@ -1,0 +1,76 @@
+"""The function that a job runs, and what tells that it is the same when the job resumes."""
+
+import hashlib
+import json
+import mmap
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from asyncflow import bytecode
+from asyncflow.errors import Error
+from asyncflow.frontend.calling.compiled_function import Function
+from asyncflow.frontend.interface import default_signature
+from asyncflow.frontend.module import program_of
+from asyncflow.loading import SAVED_MODEL_FILES, load
+
+# How ONNX's protobuf spells the name of a file of weights: the key, then the name's length as a varint.
+_EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
+# A TensorFlow op that reads a file from anywhere.
+_READS_A_FILE = b"InitializeTableFromTextFile"
+
+
+class Chosen(NamedTuple):
+    function: Function
+    # The model that it was loaded from, and the feeds, fetches and tags that `af.load` was given.
+    path: Path | None = None
+    options: Sequence[Sequence[str]] = ((), (), ())
+
+    def identity(self) -> dict[str, str | None]:
+        """A later release may import a model as other ops, so its files vouch for it too."""
+        fingerprint = bytecode.fingerprint(program_of({"main": self.function}))
+        files = None if self.path is None else _files_of(self.path)
+        if files is None:
+            return {"model": fingerprint, "model_files": None}
+        record = json.dumps([self.function.__name__, self.options, list(map(_digest, files))])
+        return {"model": fingerprint, "model_files": hashlib.sha256(record.encode()).hexdigest()}
+
+
+def choose(model: object, signature: str | None) -> Chosen:
+    if isinstance(model, Chosen):
+        return model
+    if isinstance(model, Function):
+        return Chosen(model)
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    functions = model if path is None else load(path)
+    if not isinstance(functions, Mapping):
+        raise Error(f"expected a model's path, a module or an @af.function, not {model!r:.80}")
+    name = default_signature(functions) if signature is None else signature
+    if name is None or name not in list(functions):
+        raise Error(f"choose a function with `signature`. The model has: {', '.join(functions) or 'none'}")
+    return Chosen(functions[name], path)
+
+
+def _files_of(path: Path) -> list[Path] | None:
+    """All that loading it reads, or None if that can't be told."""
+    if path.name in SAVED_MODEL_FILES:
+        path = path.parent
+    if path.is_dir():
+        parts = [*path.glob("saved_model.pb*"), *path.glob("variables/**/*"), *path.glob("assets/**/*")]
+        return sorted(part for part in parts if part.is_file())
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if path.suffix.lower() != ".onnx":
+            return None if data.find(_READS_A_FILE) >= 0 else [path]
+        names = set()
+        for end, length in [(match.end(), match[1]) for match in _EXTERNAL_DATA.finditer(data)]:
+            size = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(length))
+            names.add(os.fsdecode(data[end : end + size]))
+    files = [path, *(path.parent / name for name in sorted(names))]
+    return files if all(map(os.path.isfile, files)) else None
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Records what a Python function does with stand-ins for its arrays."""

@@ -1,0 +1,99 @@
+"""Checks of a finished trace, for Python that ran without complaint but didn't do what it would for NumPy."""
+
+import dis
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from asyncflow.errors import Location, TraceError
+from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.tracer import PLACEHOLDER
+from asyncflow.ir import STRING, Graph, Node, Tree
+from asyncflow.ir.dtypes import contents_key
+from asyncflow.ir.graph import reachable
+
+
+def refuse_placeholders(graph: Graph, results: Tree) -> None:
+    """`f"{k}"` has to work, for logs and messages. But that text must not reach a result."""
+    for text in (*_keys(results), *_texts(graph)):
+        if PLACEHOLDER in text:
+            raise trace_error(
+                f"'{graph.name}' uses the text {text!r}, made from a value that isn't known until it runs. "
+                "Use .astype(str) and np.strings, or name the argument in @af.function(static=...)"
+            )
+
+
+def _keys(tree: Tree) -> Iterator[str]:
+    if isinstance(tree, Node):
+        yield from map(str, tree.keys)
+        for child in tree.children:
+            yield from _keys(child)
+
+
+def _texts(graph: Graph) -> Iterator[str]:
+    for op in graph.ops:
+        constant = op.results[0].constant if op.results else None
+        if constant is not None and constant.dtype == STRING:
+            yield from (item.decode(errors="replace") for item in constant.flat if b"<" in item)
+        for called in op.graphs if op.name != "call" else ():
+            yield from _texts(called)
+
+
+def refuse_identity_tests(codes: Sequence[CodeType], has_flags: bool) -> None:
+    """`has_flags`: whether a Python bool among the arguments has become a traced value."""
+    for code in codes:
+        found = _identity_tests(code, code.co_filename)
+        if has_flags and "flag" in found:
+            raise TraceError(
+                f"{found['flag']}: `is` can't tell that a traced argument is True or False. "
+                "Name the argument in @af.function(static=...)"
+            )
+        if "dtype" in found:
+            raise TraceError(f"{found['dtype']}: `is` can't compare a traced dtype's type. Use ==")
+
+
+@lru_cache(maxsize=1024)
+def _identity_tests(code: CodeType, file: str) -> dict[str, Location]:
+    """Where a function has `is True` or `is False` ("flag"), and `.type is` ("dtype"). `is` has no hook."""
+    found: dict[str, Location] = {}
+    steps = list(dis.get_instructions(code))
+    for at, step in enumerate(steps):
+        if step.opname == "IS_OP":
+            place = Location(file, (step.positions and step.positions.lineno) or 0)
+            if type(steps[at - 1].argval) is bool:
+                found.setdefault("flag", place)
+            names = [(each.opname, each.argval) for each in steps[max(at - 4, 0) : at - 1]]
+            if ("LOAD_ATTR", "type") in names and steps[at - 1].argval in np.sctypeDict:
+                found.setdefault("dtype", place)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            found = _identity_tests(constant, file) | found
+    return found
+
+
+def same_computation(first: Graph, second: Graph) -> bool:
+    return _outline(first) == _outline(second)
+
+
+def _outline(root: Graph) -> list[Any]:
+    outline: list[Any] = []
+    for graph in reachable([root]):
+        numbers = {value: at for at, value in enumerate(graph.parameters)}
+        # Constants count by their contents, as equal ones may or may not be shared.
+        for op in graph.ops:
+            if op.name != "constant":
+                outline.append((op.name, [_operand(value, numbers) for value in op.operands]))
+                outline += [x for x in op.attributes.values() if isinstance(x, int | tuple) and not op.graphs]
+                numbers.update({result: len(numbers) + at for at, result in enumerate(op.results)})
+        outline.append([_operand(value, numbers) for value in graph.results])
+    return outline
+
+
+def _operand(value: Any, numbers: dict[Any, int]) -> Any:
+    if value in numbers:
+        return numbers[value]
+    array = value.constant
+    return array.shape, array.dtype, hash(contents_key(array))

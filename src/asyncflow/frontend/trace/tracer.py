@@ -1,0 +1,356 @@
+"""The stand-in for an array while a function is traced.
+
+A tracer is mutable, as an array is: an in-place update points it at a new value of the graph. A *known*
+tracer holds a real array instead, and NumPy itself computes with it until it meets a traced value.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from asyncflow.errors import TraceError
+from asyncflow.frontend.trace.locations import REBOUND, trace_error
+from asyncflow.ir import Array, DType, TensorType, Type, Value
+from asyncflow.ir.dtypes import as_array, as_dtype
+from asyncflow.ops.registry import RECORDER, constant_value
+
+if TYPE_CHECKING:
+    from asyncflow.frontend.trace.recording import Tracing
+
+# The traced form of each NumPy function and `ndarray` method; `frontend.numpy` fills these.
+# A name in angle brackets is a hook that only this module calls.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+METHODS: dict[str, Callable[..., Any]] = {}
+
+# How a value without contents begins as text.
+PLACEHOLDER = "<traced "
+_NO_VALUE = "has no value until the function runs"
+_STATIC = "If it comes from an argument that is an option, name that in @af.function(static=...)"
+
+
+class Layout(enum.IntEnum):
+    """How NumPy would have laid an array out, which decides whether reshaping it gives a view."""
+
+    CONTIGUOUS = 0
+    STRIDED = 1  # In C order, with gaps.
+    UNKNOWN = 2
+
+
+class Alias(NamedTuple):
+    """What makes a tracer a view. `root` owns the memory."""
+
+    parent: Tracer
+    root: Tracer
+    # parent -> view
+    read: Callable[[Any], Any]
+    # (parent, the view's new contents) -> the parent's new contents; or why the view is read-only.
+    write: Callable[[Any, Any], Any] | str
+
+
+class MissingAttribute(TraceError, AttributeError):
+    pass
+
+
+class Unhashable(TraceError, TypeError):
+    pass
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args: METHODS[name](self, *args)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        return METHODS["<operator>"](name, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[..., Any], ...]:
+    """`x + y`, `y + x` and `x += y`."""
+    return _operator(name), _operator(name, True), lambda x, y: METHODS["<in place>"](name, x, y)
+
+
+def _needs_value(convert: Callable[..., Any], problem: str) -> Callable[..., Any]:
+    def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
+        if self.known is None:
+            raise trace_error(f"{self!r} {_NO_VALUE}, {problem}")
+        return convert(self.known, *args, **kwargs)
+
+    return method
+
+
+def _conversion(convert: type, dtype: str) -> Callable[..., Any]:
+    return _needs_value(
+        convert,
+        f"so it can't become a Python {convert.__name__}. Keep it an array: use .astype({dtype}), and "
+        f"NumPy's functions in place of those of `math`. {_STATIC}",
+    )
+
+
+class Tracer:
+    """A value in the graph being traced. A `weak` one stands for a Python number."""
+
+    array: Array | None = None
+    alias: Alias | None = None
+    layout = Layout.CONTIGUOUS
+    # Without axes, a tracer is an immutable scalar unless this is set.
+    is_array = False
+    # Counts the writes to a root. A view has the count at which it last read its parent.
+    version = 0
+    # Of a root: why it can't be written; why it can't be read; the roots that may share its memory.
+    refusal: str | None = None
+    spoiled: str | None = None
+    rivals: list[Tracer] | None = None
+
+    def __init__(self, tracing: Tracing, value: Value | None, weak: bool = False) -> None:
+        self.home = tracing
+        self.held = value
+        self.weak = weak
+
+    @property
+    def root(self) -> Tracer:
+        return self if self.alias is None else self.alias.root
+
+    @property
+    def known(self) -> Array | None:
+        """The contents, if nothing traced has gone into them."""
+        if self.array is None:
+            return None
+        root = self.root
+        return self.array if root.held is None and root.spoiled is None else None
+
+    @property
+    def tracing(self) -> Tracing:
+        if self.array is None:
+            return self.home
+        return self.root.home if self.known is None else RECORDER.get() or self.home  # type: ignore[return-value]
+
+    @property
+    def value(self) -> Value:
+        root = self.root
+        if root.spoiled is not None:
+            raise trace_error(root.spoiled)
+        if self.held is not None and self.version == root.version:
+            return self.held
+        if self.known is not None:
+            return self.tracing.known_value(self.known)
+        assert self.alias is not None
+        # Not in the trace in progress, which may be a branch that this view outlives.
+        with self.tracing.active() as tracing:
+            self.held = tracing.value_of(self.alias.read(snapshot(self.alias.parent)))
+        self.version = root.version
+        return self.held
+
+    @property
+    def type(self) -> Type:
+        if self.array is not None:
+            return TensorType(self.array.shape, as_dtype(self.array.dtype))
+        return self.value.type
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype if self.array is None else self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        if self.array is not None:
+            return self.array.ndim
+        if not self.value.ranked:
+            raise trace_error("the rank of this value is unknown; give its input a shape")
+        return self.value.ndim
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Ints where the sizes are static, and traced numbers elsewhere."""
+        if self.array is not None:
+            return tuple(self.array.shape)
+        return tuple(self.home.size(self.value.shape[axis]) for axis in range(self.ndim))
+
+    @property
+    def size(self) -> Any:
+        total, *others = self.shape or (1,)
+        for size in others:
+            total = total * size
+        return total
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`match` and `singledispatchmethod` go by this, so they are told what it stands for."""
+        scope = sys._getframe(1).f_globals
+        return python_class(self) if REBOUND in scope or scope.get("__name__") == "functools" else Tracer
+
+    def _reassign(self, value: Any) -> None:
+        raise trace_error("a traced array keeps its shape and dtype. Use `x = x.reshape(...)` or .view(...)")
+
+    shape, dtype = shape.setter(_reassign), dtype.setter(_reassign)  # type: ignore[attr-defined]
+    T = property(_method("transpose"))
+    mT = property(lambda self: self.swapaxes(-1, -2))
+    flat = property(_method("<flat>"), lambda self, value: self.flat.__setitem__(slice(None), value))
+    strides = property(_method("<strides>"))
+    real = property(_method("<real>"), lambda self, value: self.real.__setitem__(..., value))
+    imag = property(_method("<imag>"), lambda self, value: self.imag.__setitem__(..., value))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in METHODS:
+            return METHODS[name].__get__(self)
+        if not name.startswith("_") and self.dtype.hasobject and hasattr(str, name):
+            raise trace_error(f"a traced string has no .{name}; use np.strings", MissingAttribute)
+        if name.startswith("_") or not (hasattr(np.ndarray, name) or hasattr(python_class(self), name)):
+            raise AttributeError(f"a traced array has no attribute '{name}'")
+        if self.known is not None:
+            return getattr(self.known, name)
+        raise trace_error(f".{name} can't be traced; do that step in an @af.op", MissingAttribute)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        return METHODS["<ufunc>"](ufunc, method, *operands, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return METHODS["<function>"](function, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"{PLACEHOLDER}{self.type}>" if self.known is None else repr(self.known)
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self) if self.known is None else format(self.known, format_spec)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        if isinstance(self.shape[0], Tracer):
+            raise trace_error(
+                f"the length of {self!r} isn't known until the function runs. Use .shape[0] for the "
+                "number, and af.map or af.while_loop to go through the rows"
+            )
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __hash__(self) -> int:
+        raise trace_error(
+            f"{self!r} can't be a key of a dict or in a set. Use af.Table. {_STATIC}", Unhashable
+        )
+
+    def __bool__(self) -> bool:
+        answer: bool | None = METHODS["<decide>"](self) if self.known is None else bool(self.known)
+        if answer is None:
+            raise trace_error(
+                f"{self!r} {_NO_VALUE}, so Python's if, while, and, or, not, min and max can't test it. "
+                "Use np.where or af.cond to choose, af.while_loop to repeat, & and | to combine, "
+                f"np.minimum, np.maximum, or af.check. {_STATIC}"
+            )
+        return answer
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return METHODS["<round>"](self, digits)
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self if self.weak else self.copy("K")
+
+    __deepcopy__ = __copy__
+    __index__ = _needs_value(
+        np.ndarray.__index__,
+        f"but a Python int is needed here. Use af.while_loop for a loop, or index an array. {_STATIC}",
+    )
+    __array__ = _needs_value(
+        np.array,
+        "but it has reached NumPy code that the tracer can't see into. If it indexes an array or is stored "
+        "in one, wrap that array in af.constant(...). If it is passed to a library, call that in an @af.op. "
+        "If this is a method of an enum, make it a plain function",
+    )
+    __contains__ = _needs_value(np.ndarray.__contains__, "so `in` can't search it. Use np.isin")
+    item = _needs_value(np.ndarray.item, "so it has no .item(). Keep it an array: use .reshape(())")
+    tolist = _needs_value(np.ndarray.tolist, "so it has no .tolist(). Keep it an array, or use an @af.op")
+    __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
+    __complex__ = _conversion(complex, "complex")
+
+    __getitem__, __setitem__ = _method("__getitem__"), _method("__setitem__")
+    __neg__, __pos__ = _operator("neg"), _operator("pos")
+    __abs__, __invert__ = _operator("abs"), _operator("invert")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floordiv")
+    __mod__, __rmod__, __imod__ = _operators("mod")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("and")
+    __or__, __ror__, __ior__ = _operators("or")
+    __xor__, __rxor__, __ixor__ = _operators("xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("lshift")
+    __rshift__, __rrshift__, __irshift__ = _operators("rshift")
+
+
+def python_class(x: Tracer) -> type:
+    """The class of what a tracer stands for."""
+    if x.array is not None or x.is_array or rank_of(x) != 0:
+        return np.ndarray
+    return type(x.dtype.type(0).item()) if x.weak else bytes if x.dtype.hasobject else x.dtype.type
+
+
+def is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, which takes on the dtype of the arrays that it meets."""
+    return x.weak if isinstance(x, Tracer) else type(x) in (bool, int, float, complex)
+
+
+def is_size(x: Any) -> bool:
+    """Whether `x` is traced, but follows from the sizes of arrays alone."""
+    return isinstance(x, Tracer) and x.array is None and x.value.sizes is not None
+
+
+def weakened(x: Any) -> Any:
+    """A scalar as a Python number, traced or not."""
+    return Tracer(x.tracing, x.value, weak=True) if isinstance(x, Tracer) else x.item()
+
+
+def snapshot(x: Any) -> Any:
+    """What `x` holds now, in a form that later writes to `x` don't change."""
+    if not isinstance(x, Tracer):
+        return x
+    return Tracer(x.tracing, x.value, x.weak) if x.known is None else x.known.copy()
+
+
+def holds_tracer(x: Any) -> bool:
+    return isinstance(x, Tracer) or (isinstance(x, list | tuple) and any(map(holds_tracer, x)))
+
+
+def as_operand(x: Any) -> Any:
+    """A tracer as it is, and anything else as an array."""
+    if isinstance(x, Tracer):
+        return x
+    if isinstance(x, np.ndarray) and type(x).__name__ in ("MaskedArray", "matrix"):
+        raise trace_error(
+            f"a {type(x).__name__} can't be traced, as its arithmetic isn't an array's. "
+            "Use np.asarray(...) of it, and np.where for a mask"
+        )
+    return METHODS["<nested>"](x) if holds_tracer(x) else as_array(x)
+
+
+def type_of(x: Any) -> Type:
+    """The type of a tracer, an array or a number. Its sizes are ints and `Dim`s."""
+    return x.type if isinstance(x, Tracer) else constant_value(x).type
+
+
+def rank_of(x: Any) -> int | None:
+    """`x.ndim`, or None if that is unknown or `x` is no array."""
+    type = type_of(x)
+    return len(type.shape) if isinstance(type, TensorType) and type.shape is not None else None

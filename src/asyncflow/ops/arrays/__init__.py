@@ -1,0 +1,1 @@
+"""Ops that compute on arrays, or arrange their elements."""

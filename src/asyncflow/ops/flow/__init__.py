@@ -1,0 +1,1 @@
+"""Control flow, checks, state, sequences and devices."""

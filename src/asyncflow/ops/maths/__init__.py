@@ -1,0 +1,1 @@
+"""Linear algebra, transforms, special functions and random bits."""

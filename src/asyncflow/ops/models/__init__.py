@@ -1,0 +1,1 @@
+"""Larger steps of imported models: trees, boxes, labels, records and pictures."""

@@ -1,0 +1,90 @@
+"""Decodes JPEG, PNG, GIF, BMP and WebP files. The codecs come with the `images` extra."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from asyncflow.errors import needs_extra
+from asyncflow.ir import Array, TensorType, Value, tensor
+from asyncflow.ops.registry import define
+from asyncflow.ops.rules import require
+from asyncflow.ops.strings.encodings import UINT8
+from asyncflow.ops.strings.text import items_of, require_strings
+
+# Over all frames. A file of a few kilobytes may claim billions.
+MAX_PIXELS = 2**26
+_FORMATS = ("PNG", "GIF", "BMP", "WEBP")
+# libpng's weights of red, green and blue in grey, out of 2**15.
+_GREY = np.array([9797, 19234, 3737])
+
+
+def codecs() -> tuple[Any, Any]:
+    """Pillow can't choose JPEG's transform and upsampling apart, and a model's pixels depend on both."""
+    with needs_extra("images", "Decoding an image"):
+        import simplejpeg
+        from PIL import Image
+    return simplejpeg, Image
+
+
+def _decode_type(
+    data: Value, *, channels: int, every_frame: bool, fast_transform: bool, fast_upsampling: bool
+) -> TensorType:
+    require_strings(data)
+    require(not data.ranked or data.ndim == 0, f"expected one file, not {data.type}")
+    require(0 <= channels <= 4, f"an image can't have {channels} channels")
+    return tensor([None if every_frame else 1, None, None, channels or None], UINT8)
+
+
+def _require_modest(pixels: int) -> None:
+    require(pixels <= MAX_PIXELS, f"the image has {pixels} pixels, and the limit is {MAX_PIXELS}")
+
+
+def _jpeg(data: bytes, channels: int, fast_transform: bool, fast_upsampling: bool) -> Array:
+    library = codecs()[0]
+    height, width, space, _ = library.decode_jpeg_header(data)
+    _require_modest(height * width)
+    require(channels in (0, 1, 3), f"a JPEG can't give {channels} channels")
+    wanted = "GRAY" if channels == 1 or (channels == 0 and space == "Gray") else "RGB"
+    return np.asarray(library.decode_jpeg(data, wanted, fast_transform, fast_upsampling))
+
+
+def _own_channels(image: Any) -> int:
+    if image.format == "GIF":
+        return 3
+    is_grey = image.mode in ("1", "L", "LA", "I;16")
+    return (1 if is_grey else 3) + bool(image.has_transparency_data)
+
+
+def _frame(image: Any, channels: int) -> Array:
+    if image.mode == "I;16":
+        image = codecs()[1].fromarray((np.asarray(image) >> 8).astype(UINT8))
+    pixels = np.asarray(image.convert("RGBA"))
+    if channels > 2:
+        return pixels[..., :channels]
+    grey = (pixels[..., :3] @ _GREY >> 15).astype(UINT8)
+    return np.stack([grey, pixels[..., 3]][:channels], axis=-1)
+
+
+def _decode(
+    data: Array, *, channels: int, every_frame: bool, fast_transform: bool, fast_upsampling: bool
+) -> Array:
+    (content,) = items_of(data)
+    if content.startswith(b"\xff\xd8\xff"):
+        return _jpeg(content, channels, fast_transform, fast_upsampling)[None]
+    library = codecs()[1]
+    try:
+        image = library.open(io.BytesIO(content), formats=_FORMATS)
+    except library.UnidentifiedImageError:
+        raise ValueError(f"{content[:16]!r}… is not a JPEG, PNG, GIF, BMP or WebP image") from None
+    with image:
+        count, frames = getattr(image, "n_frames", 1) if every_frame and image.format != "PNG" else 1, []
+        for at in range(count):
+            image.seek(at)
+            _require_modest(count * image.height * image.width)
+            frames.append(_frame(image, channels or _own_channels(image)))
+    return np.stack(frames)
+
+
+# `[frames, height, width, channels]`, eight bits deep. With `channels` 0, as many as the file has.
+decode_image = define("decode_image", _decode_type, _decode)

@@ -1,0 +1,1 @@
+"""Runs of synchronous ops: how a function is cut into them, and how one runs."""

@@ -1,0 +1,181 @@
+"""The things that a segment does, one after another. None of them waits for anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+from asyncflow.errors import Error
+from asyncflow.ir import STRING, Graph, Op, TensorType, Value
+from asyncflow.jit import Cluster
+from asyncflow.ops.flow.control import chosen_branch
+from asyncflow.ops.registry import Form, boxed, definition_of
+from asyncflow.runtime.failures import display_name, first_failure, op_failure
+from asyncflow.runtime.stacking import stacked
+from asyncflow.runtime.waiting.kernels import KernelUse, kernel_use
+
+# Raises if the call has been cancelled. None where nothing can cancel it meanwhile.
+Poll = Callable[[], None] | None
+
+
+class Body(Protocol):
+    """A segment, as the instructions that nest one see it."""
+
+    def run(self, inputs: Sequence[Any], poll: Poll = None) -> Sequence[Any]: ...
+    def run_nested(self, inputs: Sequence[Any], poll: Poll = None) -> Sequence[Any]: ...
+    def describe(self) -> list[str]: ...
+
+
+# Ops, their inputs and their outputs -> those ops on NumPy, one by one.
+Unfused = Callable[[Sequence[Op], Sequence[Value], Sequence[Value]], Body]
+
+
+class Instruction:
+    # Takes the inputs, none of them an error, and returns the one result. None if `run` is needed.
+    shortcut: Callable[..., Any] | None = None
+
+    def __init__(self, op: Op) -> None:
+        self.ops: Sequence[Op] = (op,)
+        self.name = display_name(op)
+        self.inputs = op.inputs
+        self.outputs = op.results
+
+    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
+        """The results, each a value or an error."""
+        error = first_failure(inputs)
+        if error is None:
+            try:
+                return self._compute(inputs[: len(self.ops[0].operands)])
+            except Exception as cause:
+                error = op_failure(self.ops[0], cause)
+        return [error] * len(self.outputs)
+
+    def _compute(self, operands: Sequence[Any]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def describe(self) -> list[str]:
+        return [self._line(self.name)]
+
+    def _line(self, text: str) -> str:
+        location = self.ops[0].location
+        return f"{text}  {location}" if location else text
+
+
+class NumpyKernel(Instruction):
+    def __init__(self, op: Op) -> None:
+        super().__init__(op)
+        definition = definition_of(op)
+        self._multiple = definition.multiple
+        self._kernel = partial(definition.kernel, **op.attributes) if op.attributes else definition.kernel
+        # NumPy gives an element of an object array bare, with no shape or dtype.
+        bare = any(isinstance(value.type, TensorType) and value.dtype == STRING for value in op.results)
+        if not (self._multiple or op.waits or bare):
+            self.shortcut = self._kernel
+
+    def _compute(self, operands: Sequence[Any]) -> Sequence[Any]:
+        results = self._kernel(*operands)
+        return [boxed(result) for result in results] if self._multiple else [boxed(results)]
+
+    def describe(self) -> list[str]:
+        return [self._line(f"fallback {self.name}")]
+
+
+class PythonKernel(Instruction):
+    @cached_property
+    def _use(self) -> KernelUse:
+        return kernel_use(self.ops[0])
+
+    def _compute(self, operands: Sequence[Any]) -> Sequence[Any]:
+        arguments = self._use.arguments(operands)
+        return self._use.results(self._use.kernel.function(*arguments), arguments)
+
+    def describe(self) -> list[str]:
+        return [self._line(f"python {self.name}")]
+
+
+class Recover(Instruction):
+    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
+        return [inputs[isinstance(inputs[0], Error)]]
+
+
+class Switch(Instruction):
+    def __init__(self, op: Op, body_of: Callable[[Graph], Body]) -> None:
+        super().__init__(op)
+        self._branches = [body_of(branch) for branch in op.attributes["branches"]]
+
+    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
+        index = inputs[0]
+        if isinstance(index, Error):
+            return [index] * len(self.outputs)
+        return chosen_branch(self._branches, index).run_nested(inputs[1:], poll)
+
+    def describe(self) -> list[str]:
+        lines = super().describe()
+        for at, branch in enumerate(self._branches):
+            lines += [f"  branch {at}", *indented(indented(branch.describe()))]
+        return lines
+
+
+class Loop(Instruction):
+    def __init__(self, op: Op, body_of: Callable[[Graph], Body]) -> None:
+        super().__init__(op)
+        self._body = body_of(op.attributes["body"])
+
+    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
+        op, iterate = self.ops[0], self._body.run_nested
+        split = 1 + op.attributes["carried"]
+        go, state, captured = inputs[0], inputs[1:split], inputs[split:]
+        columns: list[list[Any]] = [[] for _ in op.results[split - 1 :]]
+        while not isinstance(go, Error) and go:
+            if poll is not None:
+                poll()
+            results = iterate([*state, *captured], poll)
+            go, state = results[0], results[1:split]
+            for column, value in zip(columns, results[split:]):
+                column.append(value)
+        if isinstance(go, Error):
+            return [go] * len(self.outputs)
+        return [*state, *(stacked(op, at, column) for at, column in enumerate(columns))]
+
+    def describe(self) -> list[str]:
+        return super().describe() + indented(self._body.describe())
+
+
+class Native(Instruction):
+    """A fused cluster. If it meets an error or declines, its ops run one by one, to fail exactly."""
+
+    def __init__(self, cluster: Cluster, unfused: Unfused) -> None:
+        self.cluster = cluster
+        self.ops, self.inputs, self.outputs = cluster.ops, cluster.inputs, cluster.outputs
+        names = list(dict.fromkeys(op.name for op in cluster.ops))
+        self.name = f"native({', '.join(names[:4])}{', ...' if names[4:] else ''})"
+        self._unfused = unfused
+
+    @cached_property
+    def _fallback(self) -> Body:
+        return self._unfused(self.ops, self.inputs, self.outputs)
+
+    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
+        results = None if first_failure(inputs) else self.cluster.run(inputs, poll or never_cancelled)
+        return self._fallback.run(inputs, poll) if results is None else results
+
+    def describe(self) -> list[str]:
+        return [f"native, {len(self.ops)} ops fused", *indented(self.cluster.describe())]
+
+
+def instruction_for(op: Op, body_of: Callable[[Graph], Body]) -> Instruction:
+    form = definition_of(op).form
+    if form is Form.SWITCH:
+        return Switch(op, body_of)
+    if form is Form.LOOP:
+        return Loop(op, body_of)
+    return {Form.KERNEL: NumpyKernel, Form.PYTHON: PythonKernel, Form.RECOVER: Recover}[form](op)
+
+
+def never_cancelled() -> None:
+    pass
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

@@ -1,0 +1,1 @@
+"""What a call waits for: event loops, limits and users' Python kernels."""

@@ -1,0 +1,1 @@
+"""The models that a server holds: their sources, versions and queues."""

@@ -1,0 +1,314 @@
+"""One signature's queue. It merges and splits requests where that can't change an answer.
+
+Nothing waits for company: a batch is whatever has queued up by the time that a place to run it is free.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from asyncflow.errors import OpError
+from asyncflow.frontend.interface import Interface
+from asyncflow.ir import Array
+from asyncflow.ir.dtypes import contents_key
+from asyncflow.jit.threads import usable_cores
+from asyncflow.serving import logs
+from asyncflow.serving.metrics import Metrics
+from asyncflow.serving.models.alarms import Alarms
+from asyncflow.serving.refusals import Code, Refusal, as_refusal
+from asyncflow.serving.settings import Settings
+from asyncflow.serving.transport.budget import Budget
+
+Tensors: TypeAlias = Mapping[str, Array]
+
+# Calls with Python kernels mostly wait, and their kernels have limits of their own.
+WAITING_CALLS = 256
+# After an optimistic call fails, requests run apart for this long. While a store is down, few of them then
+# wait for its timeout twice.
+APART_SECONDS = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class _Ticket:
+    """A request, or a piece of one. Tickets with equal keys may share a batch."""
+
+    inputs: Tensors
+    rows: int
+    key: Hashable
+    result: asyncio.Future[Tensors]
+    arrived: float
+    batch: _Batch | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Batch:
+    task: asyncio.Task[None]
+    # How many tickets still want it.
+    wanted: int
+
+
+class Batcher:
+    """Requests that share a call go to `merged`: the interface itself, its optimistic form, or None."""
+
+    def __init__(
+        self,
+        model: str,
+        interface: Interface,
+        merged: Interface | None,
+        caller: Callable[[Interface], Callable[[Tensors], Awaitable[Tensors]]],
+        settings: Settings,
+        metrics: Metrics,
+        budget: Budget,
+    ) -> None:
+        self.interface, self.merges = interface, merged is not None
+        self.is_optimistic = merged not in (None, interface)
+        self._call_alone, self._call_merged = caller(interface), caller(merged or interface)
+        self._apart_until = 0.0
+        self._model, self._settings, self._budget = model, settings, budget
+        self._concurrency = settings.concurrency or _default_concurrency(interface, self.merges)
+        self._loop = asyncio.get_running_loop()
+        # The inner dicts are ordered sets, so that a cancelled ticket leaves at once.
+        self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
+        self._queued_rows = self._reported_rows = 0
+        self._running: set[asyncio.Task[None]] = set()
+        self._deadlines = Alarms(_expire)
+        self._dispatch_due = False
+        self._alarm: asyncio.TimerHandle | None = None
+
+        self._batch_rows = metrics.batch_rows.labels(model)
+        self._batch_seconds = metrics.batch_seconds.labels(model)
+        self._queue_gauge = metrics.queued_rows.labels(model)
+        self._reruns = metrics.reruns.labels(model)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    async def run(self, inputs: Tensors, timeout: float | None = None) -> Tensors:
+        """One request's outputs. Cancelling this stops its work, unless another request shares that."""
+        seconds = self._settings.timeout if timeout is None else min(timeout, self._settings.timeout)
+        size = sum([array.nbytes for array in inputs.values()])
+        self._budget.take(size)
+        try:
+            return await self._run(inputs, time.monotonic() + seconds)
+        finally:
+            self._budget.give_back(size)
+
+    async def _run(self, inputs: Tensors, deadline: float) -> Tensors:
+        rows = self.interface.rows_in(inputs) if self.merges else None
+        if not rows or (self.is_optimistic and self._must_run_alone(rows)):
+            rows = max([1, *(len(array) for array in inputs.values() if array.ndim)])
+            self._admit(rows)
+            return await self._submit(inputs, rows, object(), deadline)
+
+        most, key = self._settings.max_batch_size, self._key(inputs)
+        self._admit(min(rows, most))
+        if rows <= most:
+            return await self._submit(inputs, rows, key, deadline)
+        # One piece at a time, so that other requests get their turns in between.
+        shared = self.interface.shared_inputs
+        pieces = [
+            await self._submit(_rows_of(inputs, at, most, shared), min(most, rows - at), key, deadline)
+            for at in range(0, rows, most)
+        ]
+        return _joined(pieces)
+
+    def _must_run_alone(self, rows: int) -> bool:
+        """A request recovers as a whole, so it can't be split."""
+        return rows > self._settings.max_batch_size or time.monotonic() < self._apart_until
+
+    def _admit(self, rows: int) -> None:
+        if self._queued_rows and self._queued_rows + rows > self._settings.max_queued_rows:
+            message = f"model '{self._model}' is overloaded, with {self._queued_rows} rows queued. Try later"
+            raise Refusal(message, Code.UNAVAILABLE)
+
+    def _key(self, inputs: Tensors) -> Hashable:
+        shared = self.interface.shared_inputs
+        return frozenset(
+            (name, array.shape, contents_key(array)) if name in shared else (name, array.shape[1:])
+            for name, array in inputs.items()
+        )
+
+    async def _submit(self, inputs: Tensors, rows: int, key: Hashable, deadline: float) -> Tensors:
+        now = time.monotonic()
+        if now >= deadline:
+            raise _late()
+        ticket = _Ticket(inputs, rows, key, self._loop.create_future(), now)
+        self._waiting.setdefault(key, {})[ticket] = None
+        self._queued_rows += rows
+        self._dispatch_soon()
+        self._deadlines.set(ticket, deadline)
+        try:
+            return await ticket.result
+        except BaseException:
+            self._withdraw(ticket)
+            raise
+        finally:
+            self._deadlines.cancel(ticket)
+
+    def _withdraw(self, ticket: _Ticket) -> None:
+        if ticket.batch is not None:
+            ticket.batch.wanted -= 1
+            if not ticket.batch.wanted:
+                ticket.batch.task.cancel()
+        elif ticket in self._waiting.get(ticket.key, ()):
+            del self._waiting[ticket.key][ticket]
+            if not self._waiting[ticket.key]:
+                del self._waiting[ticket.key]
+            self._queued_rows -= ticket.rows
+            self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        """After this turn of the loop, so that the requests that arrived together are all in the queue."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        while self._waiting and len(self._running) < self._concurrency:
+            key = self._due_key() if self._settings.batch_wait else next(iter(self._waiting))
+            if key is None:
+                break
+            if tickets := self._take(key):
+                batch = _Batch(self._loop.create_task(self._execute(tickets)), len(tickets))
+                for ticket in tickets:
+                    ticket.batch = batch
+                self._running.add(batch.task)
+                batch.task.add_done_callback(self._finished)
+        if self._queued_rows != self._reported_rows:
+            self._queue_gauge.inc(self._queued_rows - self._reported_rows)
+            self._reported_rows = self._queued_rows
+
+    def _due_key(self) -> Hashable | None:
+        """The first group that is full or has waited long enough. If there is none, sets an alarm."""
+        delays = []
+        for key, group in self._waiting.items():
+            delays.append(next(iter(group)).arrived + self._settings.batch_wait - time.monotonic())
+            full = sum(ticket.rows for ticket in group) >= self._settings.max_batch_size
+            if full or delays[-1] <= 0 or not isinstance(key, frozenset):
+                return key
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm = self._loop.call_later(min(delays), self._dispatch_soon)
+        return None
+
+    def _take(self, key: Hashable) -> list[_Ticket]:
+        """As much of a group as fits in a batch. The rest goes behind the other groups."""
+        group = self._waiting.pop(key)
+        tickets: list[_Ticket] = []
+        rows = 0
+        for ticket in group:
+            if tickets and rows + ticket.rows > self._settings.max_batch_size:
+                self._waiting[key] = dict.fromkeys(list(group)[len(tickets) :])
+                break
+            tickets.append(ticket)
+            rows += ticket.rows
+        self._queued_rows -= rows
+        return [ticket for ticket in tickets if not ticket.result.done()]
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if self._waiting:
+            self._dispatch_soon()
+
+    async def _execute(self, tickets: list[_Ticket]) -> None:
+        rows, start = sum(ticket.rows for ticket in tickets), time.perf_counter()
+        call = self._call_alone if len(tickets) == 1 else self._call_merged
+        try:
+            outputs = await call(_joined([t.inputs for t in tickets], self.interface.shared_inputs))
+            if isinstance(tickets[0].key, frozenset):
+                self._require_rows(outputs, rows)
+        except Exception as error:
+            waiting = [ticket for ticket in tickets if not ticket.result.done()]
+            if len(tickets) > 1:
+                self._rerun_apart(waiting, error)
+            elif waiting:
+                waiting[0].result.set_exception(self._explained(error))
+            return
+        finally:
+            self._batch_rows.observe(rows)
+            self._batch_seconds.observe(time.perf_counter() - start)
+        at = 0
+        for ticket in tickets:
+            if not ticket.result.done():
+                ticket.result.set_result(outputs if len(tickets) == 1 else _rows_of(outputs, at, ticket.rows))
+            at += ticket.rows
+
+    def _require_rows(self, outputs: Tensors, rows: int) -> None:
+        for name, array in outputs.items():
+            if array.shape[:1] != (rows,):
+                raise Refusal(
+                    f"output '{name}' has shape {list(array.shape)} for {rows} rows, so model "
+                    f"'{self._model}' can't be batched. Serve it without --force-batching",
+                    Code.FAILED_PRECONDITION,
+                )
+
+    def _rerun_apart(self, tickets: list[_Ticket], error: Exception) -> None:
+        """Finds whose fault a failure was. What is merged has no effects, but a lookup may be repeated."""
+        self._apart_until = time.monotonic() + APART_SECONDS
+        self._reruns.inc(len(tickets))
+        logs.warning(
+            "a batch failed, so each of its requests runs again alone",
+            model=self._model,
+            requests=len(tickets),
+            kernels_run_again=sorted(self.interface.kernels),
+            error=str(error),
+        )
+        for ticket in tickets:
+            ticket.batch, ticket.key = None, object()
+            self._queued_rows += ticket.rows
+        self._waiting = {ticket.key: {ticket: None} for ticket in tickets} | self._waiting
+
+    def _explained(self, error: Exception) -> Refusal:
+        """A built-in op fails for its inputs' sake, but a Python kernel may fail for any reason."""
+        if not isinstance(error, OpError):
+            return as_refusal(error)
+        if isinstance(error.__cause__, MemoryError):
+            return Refusal(str(error), Code.RESOURCE_EXHAUSTED)
+        if error.op not in self.interface.kernels:
+            return Refusal(str(error))
+        logs.warning("a kernel failed", model=self._model, error=str(error))
+        timed_out = isinstance(error.__cause__, TimeoutError)
+        return Refusal(str(error), Code.DEADLINE_EXCEEDED if timed_out else Code.INTERNAL)
+
+
+def _default_concurrency(interface: Interface, merges: bool) -> int:
+    """The fewer calls run at once, the larger the batches grow, and one call can use several cores.
+
+    But with only one, the cores stand idle from the end of each batch to the start of the next.
+    """
+    if interface.kernels:
+        return WAITING_CALLS
+    cores = usable_cores()
+    return max(min(2, cores), cores // 4) if merges else max(4, cores)
+
+
+def _expire(ticket: _Ticket) -> None:
+    if not ticket.result.done():
+        ticket.result.set_exception(_late())
+
+
+def _late() -> Refusal:
+    return Refusal("the request's deadline passed, and its work was cancelled", Code.DEADLINE_EXCEEDED)
+
+
+def _rows_of(tensors: Tensors, start: int, count: int, shared: Container[str] = ()) -> Tensors:
+    return {
+        name: array if name in shared else array[start : start + count] for name, array in tensors.items()
+    }
+
+
+def _joined(parts: Sequence[Tensors], shared: Container[str] = ()) -> Tensors:
+    if len(parts) == 1:
+        return parts[0]
+    return {
+        name: array if name in shared else np.concatenate([part[name] for part in parts])
+        for name, array in parts[0].items()
+    }

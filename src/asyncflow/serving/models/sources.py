@@ -1,0 +1,146 @@
+"""Which models there are to serve, and which versions of them are on disk."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from asyncflow.errors import Error
+from asyncflow.frontend.calling.compiled_function import Function
+from asyncflow.loading import SAVED_MODEL_FILES
+
+Functions: TypeAlias = Mapping[str, Function]
+# Changes whenever one of a version's files does.
+Stamp: TypeAlias = frozenset[tuple[str, int, int, int]]
+
+_SUFFIXES = (".afb", ".aft", ".onnx", ".tflite", ".mlir")
+_MODEL_NAMES = (*(f"model{suffix}" for suffix in _SUFFIXES), "model.savedmodel")
+_SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model to serve: a file, a folder of versions, or functions that are in memory already."""
+
+    name: str
+    origin: Path | Functions
+    # Serve this many of the highest versions, or all if None; and only those in `only`, if that is given.
+    latest: int | None = 1
+    only: frozenset[int] | None = None
+    labels: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not is_name(self.name):
+            raise Error(f"{self.name!r} can't name a model: a name is printable text without '/' or ':'")
+
+
+# Says what is to be served now. It is asked again at each poll.
+Source: TypeAlias = Callable[[], list[Entry]]
+
+
+def source_of(models: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
+    if isinstance(models, Mapping):
+        return [Entry(name, _origin(name, model)) for name, model in models.items()].copy
+    path = _existing(models)
+    if is_one_model(path):
+        return [Entry(path.name if path.is_dir() else path.stem, path)].copy
+    return partial(entries_at, path)
+
+
+def _origin(name: str, model: Any) -> Path | Functions:
+    if isinstance(model, str | os.PathLike):
+        return _existing(model)
+    if isinstance(model, Function):
+        return {"main": model}
+    if isinstance(model, Mapping) and all(isinstance(each, Function) for each in model.values()):
+        return model
+    raise Error(f"model {name!r} must be a path, an @af.function or a module, not {model!r:.80}")
+
+
+def _existing(path: str | os.PathLike[str]) -> Path:
+    if not os.path.exists(path):
+        raise Error(f"{path}: there is no such file or folder")
+    found = Path(os.path.abspath(path))
+    return found.parent if found.name in SAVED_MODEL_FILES else found
+
+
+def is_one_model(path: Path) -> bool:
+    return not path.is_dir() or _model_in(path) is not None
+
+
+def is_name(name: str) -> bool:
+    return name.isprintable() and re.fullmatch("[^/:]+", name) is not None
+
+
+def entries_at(path: Path) -> list[Entry]:
+    """The models in a folder: one model, one model's versions, or a repository of either."""
+    if _model_in(path) or any(not _numbered(version) for version in _numbered(path).values()):
+        return [Entry(path.name, path)]
+    # A folder wins over a file of the same name.
+    children = sorted((each for each in path.iterdir() if not each.name.startswith(".")), key=Path.is_dir)
+    found = {
+        child.name if child.is_dir() else child.stem: child
+        for child in children
+        if child.is_dir() or child.suffix.lower() in _SUFFIXES
+    }
+    return [Entry(name, found[name]) for name in sorted(found) if is_name(name)]
+
+
+def versions_at(path: Path) -> dict[int, tuple[Path, Stamp]]:
+    """Each version's file or folder. Whatever can't be read just now is left out."""
+    with suppress(OSError):
+        model = path if path.is_file() else _model_in(path)
+        if model is not None:
+            return {1: (path, _stamp(_parts_of(model)))}
+        return {number: (folder, _stamp([folder])) for number, folder in _numbered(path).items()}
+    return {}
+
+
+def model_file(version: Path) -> Path:
+    """What `af.load` should open, for one of the paths that `versions_at` gave."""
+    found = version if version.is_file() else _model_in(version)
+    if found is None:
+        files = [child for child in version.iterdir() if child.suffix.lower() in _SUFFIXES]
+        if len(files) != 1 or files[0].name.startswith("."):
+            raise Error(f"{version}: expected a SavedModel, or model.afb, model.onnx or model.tflite")
+        return files[0]
+    return found
+
+
+def _model_in(folder: Path) -> Path | None:
+    if any((folder / name).is_file() for name in SAVED_MODEL_FILES):
+        return folder
+    return next((folder / name for name in _MODEL_NAMES if (folder / name).exists()), None)
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    children = (child for child in sorted(folder.iterdir()) if re.fullmatch("[0-9]+", child.name))
+    return {int(child.name): child for child in children if int(child.name) < 2**63 and child.is_dir()}
+
+
+def _parts_of(model: Path) -> list[Path]:
+    """A model that has no version folder may lie among unrelated files, such as this server's log."""
+    if model.is_dir():
+        return [model / name for name in _SAVED_MODEL_PARTS]
+    weights = (f"{model.name}.data", f"{model.name}_data", f"{model.stem}.data")
+    return [model, *map(model.with_name, weights)]
+
+
+def _stamp(paths: list[Path]) -> Stamp:
+    files = []
+    for file in (file for path in paths for file in _files_under(path)):
+        with suppress(OSError):
+            stat = os.stat(file)
+            files.append((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return frozenset(files)
+
+
+def _files_under(path: Path) -> Iterator[str]:
+    if not path.is_dir():
+        yield str(path)
+    for folder, _, names in os.walk(path):
+        yield from (os.path.join(folder, name) for name in names if not name.startswith("."))

@@ -1,0 +1,1 @@
+"""Requests and replies on the wire, whatever the protocol."""
