@@ -37,7 +37,7 @@ test-installation: .venv/test.stamp
 # These two need an NVIDIA GPU, with a driver for CUDA 13.
 test-gpu: .venv/test.stamp
 	$(INSTALL) --editable ".[cuda]"
-	$(BIN)/pytest --quiet --numprocesses auto -m gpu tests/devices
+	$(BIN)/pytest --quiet --numprocesses auto -m gpu tests/backends
 
 bench-gpu: | .venv/pip.stamp
 	$(BIN)/pip install --quiet --editable ".[cuda]" "jax[cuda13]" torch

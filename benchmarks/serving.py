@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.jit.threads import usable_cores
+from asyncflow.backends.cores import usable_cores
 from benchmarks import cpu_models, serving_models
 from benchmarks.harness import REST_SECONDS, ROOT, duration
 from benchmarks.serving_load import burst

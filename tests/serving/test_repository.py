@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import asyncflow as af
-from asyncflow.jit.clusters import Cluster
+from asyncflow.backends.cpu.clusters import Cluster
 from asyncflow.serving import App
 from asyncflow.serving.models import model as models
 from asyncflow.serving.models.sources import source_of

@@ -4,10 +4,10 @@ from collections.abc import Container
 from dataclasses import replace
 
 from asyncflow import ops
+from asyncflow.backends.cpu.rules import is_supported
 from asyncflow.backends.cuda.expressions import C_TYPES, has_expression
 from asyncflow.ir import Op, Value
-from asyncflow.jit.lowering import is_supported
-from asyncflow.jit.lowering.context import arrays, is_plain
+from asyncflow.loops.lowering import arrays, is_plain
 from asyncflow.passes.placement import FIRST_SETTING
 
 _UFUNCS = frozenset(definition.name for definition in ops.UFUNCS.values())

@@ -14,7 +14,7 @@ from asyncflow.errors import Error
 from asyncflow.passes.placement import HOST
 
 ENTRY_POINTS = "asyncflow.devices"
-_BUILT_IN = {"cuda": "asyncflow.backends.cuda.device", "stream": "asyncflow.backends.host"}
+_BUILT_IN = {"cuda": "asyncflow.backends.cuda.device", "stream": "asyncflow.backends.simulated"}
 _NAME = re.compile(r"(\w+)(?::([0-9]{1,6}))?")
 _DLPACK_CUDA = 2
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import asyncflow as af
+from asyncflow.backends.cores import usable_cores
 from asyncflow.cli.shared import tf_serving_flags
 from asyncflow.cli.shared.imports import import_ops, ops_option
 from asyncflow.cli.shared.model import Model
 from asyncflow.errors import needs_extra
 from asyncflow.ir.text import decode_text
-from asyncflow.jit.threads import usable_cores
 from asyncflow.runtime import Options
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncflow.backends import names
 from asyncflow.backends.driver import ENQUEUED, DeviceArray, Enqueued, wait_until_computed
-from asyncflow.backends.programs import Target
+from asyncflow.backends.runs import Target
 from asyncflow.errors import Error, OpError
 from asyncflow.ir import Graph
 from asyncflow.passes import placement

@@ -7,7 +7,7 @@ from typing import Any
 from asyncflow.backends.cuda.libraries import library
 from asyncflow.backends.cuda.lowering import matrix_layout
 from asyncflow.errors import Error
-from asyncflow.jit.nodes import Node
+from asyncflow.loops.nodes import Node
 
 # What NVIDIA recommends for Hopper. With a workspace of its own, a product allocates nothing inside a graph.
 WORKSPACE_BYTES = 32 * 2**20

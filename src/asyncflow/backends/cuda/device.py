@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.backends.cores import usable_cores
+from asyncflow.backends.cpu.machine.assembler import Declined
 from asyncflow.backends.cuda import cublas, nvrtc, programs
-from asyncflow.backends.cuda.fallbacks import fallback
+from asyncflow.backends.cuda.cupy_kernels import fallback
 from asyncflow.backends.cuda.lowering import lowered
 from asyncflow.backends.cuda.source import KERNEL_NAME
 from asyncflow.backends.interface import FusingDevice, Kernel, Stream
 from asyncflow.errors import Error, needs_extra
 from asyncflow.ir import Array, DType, Graph, TensorType
-from asyncflow.jit.assembler import Declined
-from asyncflow.jit.threads import usable_cores
 
 # Pinned memory is scarce, and CuPy's pool keeps it. A larger copy goes through the driver's own staging.
 MAX_PINNED_BYTES = 256 * 2**20

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asyncflow.backends.cpu.machine.assembler import Declined
 from asyncflow.ir import DType
-from asyncflow.jit.assembler import Declined
 
 C_TYPES = {
     np.dtype(code): name

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from asyncflow.backends.cpu.machine.assembler import Declined
+from asyncflow.backends.cpu.rows.arithmetic import identity
+from asyncflow.backends.cpu.rules import Lowering, is_supported
+from asyncflow.backends.cpu.windows.rules import filtered_by_folding, pooled_by_folding, windows_of
 from asyncflow.backends.fusable import PRODUCTS
 from asyncflow.ir import Graph, Op, Value
-from asyncflow.jit import fusion
-from asyncflow.jit.arena import plan_arena
-from asyncflow.jit.assembler import Declined
-from asyncflow.jit.kernels.arithmetic import identity
-from asyncflow.jit.lowering import Lowering, is_supported
-from asyncflow.jit.lowering.context import scalar
-from asyncflow.jit.lowering.reductions import reduced
-from asyncflow.jit.lowering.windows import filtered_by_folding, pooled_by_folding, windows_of
-from asyncflow.jit.nodes import Node
-from asyncflow.jit.views import Buffer, View, count_of, new_view
+from asyncflow.loops import fusion
+from asyncflow.loops.buffers import plan_arena
+from asyncflow.loops.lowering import scalar
+from asyncflow.loops.nodes import Node
+from asyncflow.loops.rules.reductions import reduced
+from asyncflow.loops.views import Buffer, View, count_of, new_view
 
 # A node that cuBLAS computes, from stacks of matrices. Its shape is (), which keeps it out of every fusion.
 GEMM = "gemm"

@@ -7,9 +7,9 @@ import hashlib
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from typing import Any
 
+from asyncflow.backends import code_cache as cache
 from asyncflow.backends.cuda.libraries import library
 from asyncflow.errors import Error
-from asyncflow.jit.native import cache
 
 # NumPy rounds a product before it adds it. Fused kernels wait for memory, not for arithmetic.
 OPTIONS = ("--std=c++17", "--fmad=false")

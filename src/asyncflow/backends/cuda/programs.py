@@ -16,7 +16,7 @@ from asyncflow.backends.cuda.cublas import Gemm
 from asyncflow.backends.cuda.lowering import GEMM, Lowered
 from asyncflow.backends.cuda.source import Launch, Pointer, launch_of
 from asyncflow.ir import BOOL, Array, TensorType
-from asyncflow.jit.views import Buffer
+from asyncflow.loops.views import Buffer
 
 if TYPE_CHECKING:
     from asyncflow.backends.cuda.device import CudaDevice, CudaStream

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.cpu.machine.assembler import Declined
+from asyncflow.backends.cpu.rows.arithmetic import identity
 from asyncflow.backends.cuda.expressions import C_TYPES, PRELUDE, expression, literal
 from asyncflow.ir import BOOL, INT64, DType
-from asyncflow.jit.assembler import Declined
-from asyncflow.jit.fusion import Group
-from asyncflow.jit.kernels.arithmetic import identity
-from asyncflow.jit.nodes import Literal, Node, Source
-from asyncflow.jit.views import Buffer, View, runs_of
+from asyncflow.loops.fusion import Group
+from asyncflow.loops.nodes import Literal, Node, Source
+from asyncflow.loops.views import Buffer, View, runs_of
 
 KERNEL_NAME = "fused"
 THREADS = 256

@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 import distributed
 
+from asyncflow.backends.cores import usable_cores
 from asyncflow.batch.job.checkpoint import Checkpoint, Gap, Piece, pieces_in
 from asyncflow.batch.job.pipeline import Pipeline
 from asyncflow.batch.job.plan import Job
@@ -24,7 +25,6 @@ from asyncflow.batch.outcomes import JobError, Scored
 from asyncflow.errors import Error
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.module import program_of
-from asyncflow.jit.threads import usable_cores
 from asyncflow.runtime.waiting import kernels
 from asyncflow.runtime.waiting.limits import Limit
 

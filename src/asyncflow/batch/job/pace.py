@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from asyncflow.backends.cores import usable_cores
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.interface import Interface
 from asyncflow.ir import STRING, TensorType
 from asyncflow.ir.graph import reachable
-from asyncflow.jit.threads import usable_cores
 
 # By default a batch's largest tensor is about this big, which spreads the cost of a call thinly enough.
 BATCH_BYTES = 8 << 20

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, Protocol
 
+from asyncflow.backends.cpu.clusters import Cluster
 from asyncflow.errors import Error
 from asyncflow.ir import STRING, Graph, Op, TensorType, Value
-from asyncflow.jit import Cluster
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, boxed, definition_of
 from asyncflow.runtime.failures import display_name, first_failure, op_failure

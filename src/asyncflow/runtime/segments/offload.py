@@ -13,7 +13,7 @@ import numpy as np
 from asyncflow.backends import names
 from asyncflow.backends.driver import to_host
 from asyncflow.backends.interface import Event
-from asyncflow.backends.programs import Run, Target
+from asyncflow.backends.runs import Run, Target
 from asyncflow.ir import CHAIN, Array, Op, Value
 from asyncflow.passes.placement import HOST, is_size_arithmetic
 from asyncflow.runtime.failures import first_failure, op_failure

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow import jit
+from asyncflow.backends.cpu.clusters import Cluster
+from asyncflow.backends.cpu.partition import fuse
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.runtime.failures import first_failure, op_failure
 from asyncflow.runtime.options import Options
@@ -38,7 +39,7 @@ class Segment:
         unfused = partial(Segment, options=Options(jit=False))
 
         def on_host(ops: Sequence[Op], live: Set[Value]) -> list[Instruction]:
-            fused = jit.fuse(ops, live, options.threads) if options.jit else ops
+            fused = fuse(ops, live, options.threads) if options.jit else ops
             return [instruction_for(s, body_of) if isinstance(s, Op) else Native(s, unfused) for s in fused]
 
         if options.placed:
@@ -90,7 +91,7 @@ class Segment:
     def as_native_call(self, count: int) -> NativeCall | None:
         """A shorter way to the first `count` outputs, if one cluster makes each of them and does all else."""
         only = self.instructions[0] if len(self.instructions) == 1 else None
-        if not isinstance(only, Native) or type(only.cluster) is not jit.Cluster:
+        if not isinstance(only, Native) or type(only.cluster) is not Cluster:
             return None
         wanted = self.outputs[:count]
         if len(set(wanted) & set(only.outputs)) < count:

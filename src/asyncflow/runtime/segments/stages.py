@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from asyncflow.backends import names
-from asyncflow.backends.programs import Target
+from asyncflow.backends.runs import Target
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ops.flow.devices import transfer
 from asyncflow.passes.placement import HOST, is_size_arithmetic

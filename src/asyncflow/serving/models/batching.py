@@ -13,11 +13,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from asyncflow.backends.cores import usable_cores
 from asyncflow.errors import OpError
 from asyncflow.frontend.interface import Interface
 from asyncflow.ir import Array
 from asyncflow.ir.dtypes import contents_key
-from asyncflow.jit.threads import usable_cores
 from asyncflow.serving import logs
 from asyncflow.serving.metrics import Metrics
 from asyncflow.serving.models.alarms import Alarms

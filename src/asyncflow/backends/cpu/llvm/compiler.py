@@ -1,0 +1,156 @@
+"""Turns generated modules into code that this process can call, once each."""
+
+import hashlib
+import itertools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from asyncflow.backends import code_cache as disk
+from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.resident import trim_heap, unmap_clean_pages
+from asyncflow.backends.cpu.processor import Target
+
+# Code outlives its last user for this many more loads, since programs often come back.
+KEPT_UNUSED = 1024
+# Part of every cache key. Change it when `object_code` changes.
+_PIPELINE = "1"
+_LIBRARY = "libllvmlite"
+
+
+class Recipe(Protocol):
+    """A hashable, complete description of a module. Equal recipes give equal code."""
+
+    def emit(self, module: Module) -> None: ...
+
+    def __hash__(self) -> int: ...
+
+
+@dataclass(eq=False)
+class Code:
+    """A module's entry function, which stays in memory as long as this object does."""
+
+    address: int
+
+
+@dataclass
+class Counts:
+    compiled: int = 0
+    loaded: int = 0
+
+
+counts = Counts()
+lock = threading.RLock()
+_loaded: weakref.WeakValueDictionary[tuple[Any, ...], Code] = weakref.WeakValueDictionary()
+_recent: deque[Code] = deque(maxlen=KEPT_UNUSED)
+# Libraries to unload. That waits for the next load, since a finaliser may run while LLVM is busy.
+_unused: list[Any] = []
+_names = itertools.count()
+
+# A child must not inherit LLVM halfway through a job.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def load(recipe: Recipe, target: Target, imports: Mapping[str, int] | None = None) -> Code:
+    """The code for a recipe. Names that `imports` lacks are looked up in the C library."""
+    key = (type(recipe), recipe, target)
+    with lock:
+        code = _loaded.get(key)
+        if code is None:
+            code = _loaded[key] = _link(cached_object_code(source_of(recipe, target), target), imports or {})
+            _recent.append(code)
+        return code
+
+
+def source_of(recipe: Recipe, target: Target) -> str:
+    module = Module(target)
+    recipe.emit(module)
+    return str(module)
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        machine = _target_machine(target)
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # The generators vectorise and unroll by themselves, so a few cheap passes are enough.
+        with llvm.create_new_module_pass_manager() as passes:
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_loop_rotate_pass()
+            passes.add_simplify_cfg_pass()
+            with (
+                llvm.create_pipeline_tuning_options() as tuning,
+                llvm.create_pass_builder(machine, tuning) as builder,
+            ):
+                passes.run(module, builder)
+        # The optimiser and the code generator each read tens of megabytes of LLVM, and share little.
+        unmap_clean_pages(_LIBRARY)
+        return bytes(machine.emit_object(module))
+
+
+def release_memory() -> None:
+    """Gives back what LLVM has read and freed, which running the code doesn't need."""
+    with lock:
+        unmap_clean_pages(_LIBRARY)
+        trim_heap()
+
+
+def cached_object_code(source: str, target: Target) -> bytes:
+    identity = (_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(target), source)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    code = disk.read(key)
+    if code is None:
+        code = object_code(source, target)
+        counts.compiled += 1
+        disk.write(key, code)
+    return code
+
+
+def _link(image: bytes, imports: Mapping[str, int]) -> Code:
+    while _unused:
+        _unused.pop().close()
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(ENTRY)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    library = builder.link(_linker(), f"asyncflow{next(_names)}")
+    code = Code(library[ENTRY])
+    weakref.finalize(code, _unused.append, library).atexit = False
+    counts.loaded += 1
+    return code
+
+
+@cache
+def _target_machine(target: Target) -> Any:
+    if target.triple == llvm.get_process_triple():
+        _initialise()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    _initialise()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    release_memory()  # Much of what loading LLVM reads is never needed again.

@@ -1,0 +1,222 @@
+"""The kernel for matrix products and convolutions, with the ops that follow applied tile by tile.
+
+A task is a block of rows by a group of panels, for one matrix of a stack.
+"""
+
+import math
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
+from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL, panel_width
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Span, last_span, spans
+from asyncflow.backends.cpu.rows.transposes import transposed
+from asyncflow.ir import BOOL, INT64
+from asyncflow.loops.terms import Access, Argument, Number, Term
+
+MAX_SEGMENTS = 4096
+
+
+class ProductKernel(NamedTuple):
+    arguments: int
+    terms: tuple[Term, ...]
+    columns: Number
+    tiles: Argument  # The address of the code for `Tiles`.
+    # Its rows run through the whole stack. Its window has the strides between a row's segments.
+    left: Access
+    segments: tuple[int, ...]
+    depth: Number  # Of a segment.
+    # Its rows are the matrices of the stack. Its window is the stride down a column, or empty for panels.
+    right: Access
+    height: Argument  # The rows of one matrix.
+    blocks: Argument
+    groups: Argument
+
+    def emit(self, module: Module) -> None:
+        task = _Task(self, module.function(ENTRY, 3))
+        if self.right.window:
+            task.multiply_while_packing()
+        else:
+            task.multiply_by_panels()
+
+
+def packs_in_parts(right: Access, segments: tuple[int, ...], depth: Number) -> bool:
+    """Whether whole panels might outgrow the cache. Each part's sums then wait in scratch space."""
+    return bool(right.window) and not segments and not (isinstance(depth, int) and depth <= DEPTH_BLOCK)
+
+
+def _tile_count(height: Val) -> Val:
+    return height.ceil_divide(height.function.target.tile_rows)
+
+
+def _tile_heights(height: Val) -> tuple[Val, Val]:
+    """The least, and how many tiles have one row more. They are even, as a tile of a row or two is slow."""
+    return height // _tile_count(height), height % _tile_count(height)
+
+
+def _tiles_of_block(height: Val, block: Val, blocks: Val) -> tuple[Val, Val]:
+    return _tile_count(height) * block // blocks, _tile_count(height) * (block + 1) // blocks
+
+
+def rows_of_block(height: Val, block: Val, blocks: Val) -> list[Val]:
+    """Its first row, and the one after its last."""
+    low, taller = _tile_heights(height)
+    return [tile * low + tile.at_most(taller) for tile in _tiles_of_block(height, block, blocks)]
+
+
+class _Task:
+    def __init__(self, kernel: ProductKernel, f: Function) -> None:
+        self.kernel, self.f = kernel, f
+        self.arguments = arguments = Arguments(f, kernel.arguments)
+        self.dtype = kernel.left.dtype
+        self.width = width = panel_width(f.target, self.dtype, kernel.columns)
+        self.body = Body(arguments, kernel.terms, kernel.columns, cut_every=width)
+        self.height, columns = arguments[kernel.height], arguments[kernel.columns]
+        task, blocks, groups = f.parameters[1], arguments[kernel.blocks], arguments[kernel.groups]
+        group, block, self.matrix = task % groups, task // groups % blocks, task // groups // blocks
+        self.wraps = (group + 1).equals(groups) & (block + 1 < blocks)
+        self.right = arguments.pointer(kernel.right, self.matrix)
+        self.offsets, self.segments = self._segment_offsets()
+        self.depth = arguments[kernel.depth] * self.segments
+
+        panel_count = columns.ceil_divide(width)
+        first_panel, last_panel = panel_count * group // groups, panel_count * (group + 1) // groups
+        self.count = last_panel - first_panel
+        self.first, self.last = first_panel * width, (last_panel * width).at_most(columns)
+
+        self.first_tile, self.last_tile = _tiles_of_block(self.height, block, blocks)
+        self.low, self.taller = _tile_heights(self.height)
+        self.rows = f.array(f.target.tile_rows)
+        self.result = f.array(f.target.tile_rows * MAX_COLUMNS + ROW_SLACK, self.dtype)
+
+    def multiply_by_panels(self) -> None:
+        # Weights often come from main memory, so the next task's are fetched during this one.
+        panels, steps = self.right + self.first * self.depth, self.count * self.depth
+        ahead = self.wraps.choose(self.right.address, (panels + steps * self.width).address)
+        tiles = self.last_tile - self.first_tile
+        pace = (tiles + (self.width * self.dtype.itemsize - 1)) // tiles
+        with self.f.loop(self.first_tile, self.last_tile) as tile:
+            top, height = self._extent(tile)
+            with self.f.loop(0, height) as row:
+                self.body.prefetch(top + row, self.first, self.last)
+            upcoming = ahead + (tile - self.first_tile) * steps * pace
+            self._tile(tile, panels, 0, self.arguments[self.kernel.depth], upcoming, pace)
+            self._finish(tile)
+
+    def multiply_while_packing(self) -> None:
+        f, kernel = self.f, self.kernel
+        in_parts = packs_in_parts(kernel.right, kernel.segments, kernel.depth)
+        panels, run = f.parameters[2].pointer(self.dtype), self.arguments[kernel.depth]
+        # Copying the matrix would take one row longer than multiplying by it.
+        may_stream = kernel.right.step == 1 and not kernel.segments
+        streams = self.height.equals(1) if may_stream else f.literal(False, BOOL)
+        with f.loop(0, run, DEPTH_BLOCK if in_parts else run) as start:
+            length = (run - start).at_most(DEPTH_BLOCK) if in_parts else run
+            source = self.right + start * self.arguments[kernel.right.window[0]]
+            with f.when(~streams):
+                self._pack(source, panels, length * self.segments)
+            with f.loop(self.first_tile, self.last_tile) as tile:
+                with f.when(~streams):
+                    self._tile(tile, panels, start, length, panels.address, 0)
+                if may_stream:
+                    with f.when(streams):
+                        self._lone_row(source, start, length)
+                if in_parts:
+                    with f.when(run > DEPTH_BLOCK):
+                        self._add_up(tile, panels + self.count * (self.width * DEPTH_BLOCK), start > 0)
+                with f.when((start + length).equals(run)):
+                    self._finish(tile)
+
+    def _extent(self, tile: Val) -> tuple[Val, Val]:
+        """A tile's first row and its height."""
+        top = self.matrix * self.height + tile * self.low + tile.at_most(self.taller)
+        return top, self.low + (tile < self.taller).to(INT64)
+
+    def _tile(
+        self, tile: Val, panels: Pointer, start: Val | int, length: Val, ahead: Val, pace: Val | int
+    ) -> None:
+        top, height = self._extent(tile)
+        with self.f.loop(0, height) as row:
+            self.rows[row] = (self.arguments.pointer(self.kernel.left, top + row) + start).address
+        left = height, self.rows.address, self.offsets.address, self.segments, length
+        right = panels.address, self.count, self.result.address, ahead, pace
+        self.f.call(self.arguments[self.kernel.tiles], *left, *right, returns=INT64)
+
+    def _finish(self, tile: Val) -> None:
+        top, height = self._extent(tile)
+        with self.f.loop(0, height) as row:
+            self.body.row(top + row, self.first, self.last, self.result + (row * MAX_COLUMNS - self.first))
+
+    def _add_up(self, tile: Val, waiting: Pointer, has_earlier: Val) -> None:
+        """Adds the earlier parts' sums to a tile's, and keeps the totals for the next part."""
+        f, columns = self.f, self.count * self.width
+        top, height = self._extent(tile)
+        waiting += (top - self._extent(self.first_tile)[0]) * columns
+        with f.loop(0, height) as row, f.loop(0, columns, self.width) as column:
+            own, kept = self.result + (row * MAX_COLUMNS + column), waiting + (row * columns + column)
+            with f.when(has_earlier):
+                own.store(own.load(self.width) + kept.load(self.width))
+            kept.store(own.load(self.width))
+
+    def _lone_row(self, source: Pointer, start: Val, length: Val) -> None:
+        """One row by the matrix where it lies. The sums are in the same order as a tile's."""
+        f, width = self.f, self.width
+        left = self.arguments.pointer(self.kernel.left, self.matrix) + start
+        down = self.arguments[self.kernel.right.window[0]]
+
+        def add(span: Span, k: Val, steps: int) -> None:
+            place = self.result + (span.column - self.first)
+            total = place.load(width)
+            for step in range(steps):
+                line = self.arguments.load(source + (k + step) * down, 1, span)
+                total = left[k + step].times_plus(line, total)
+            place.store(total)
+
+        with f.loop(0, self.count) as panel:
+            (self.result + panel * width).store(f.literal(0, self.dtype, width))
+        for begin, end, steps in ((0, length & -UNROLL, UNROLL), (length & -UNROLL, length, 1)):
+            with f.loop(begin, end, steps) as k:
+                for span in spans(f, self.first, self.last, width):
+                    add(span, k, steps)
+
+    def _segment_offsets(self) -> tuple[Pointer, int]:
+        f, kernel, count = self.f, self.kernel, math.prod(self.kernel.segments)
+        offsets, filled = f.array(count), f.variable(0)
+        with ExitStack() as loops:
+            offset = f.literal(0)
+            for size, stride in zip(kernel.segments, kernel.left.window):
+                offset += loops.enter_context(f.loop(0, size)) * self.arguments[stride]
+            offsets[filled.value] = offset
+            filled.value += 1
+        return offsets, count
+
+    def _pack(self, source: Pointer, panels: Pointer, depth: Val) -> None:
+        """Copies the task's columns of the right-hand matrix into panels, the last one padded with zeros."""
+        f, arguments, width, first, last = self.f, self.arguments, self.width, self.first, self.last
+        (down,), step = self.kernel.right.window, self.kernel.right.step
+        whole = last & -width
+
+        def copy(span: Span, k: Val) -> None:
+            row = arguments.load(source + k * arguments[down], step, span).spread(width)
+            (panels + ((span.column - first) * depth + k * width)).store(row)
+
+        if down == 1 and step != 1:
+            lanes = f.target.vector_bytes // source.dtype.itemsize
+            square = depth & -lanes
+            with f.loop(first, whole, width) as column:
+                for side in range(0, width, lanes):
+                    with f.loop(0, square, lanes) as k:
+                        corner = source + ((column + side) * arguments[step] + k)
+                        lines = [(corner + arguments[step] * lane).load(lanes) for lane in range(lanes)]
+                        for lane in range(lanes, 2 * lanes):
+                            (corner + arguments[step] * lane).prefetch(level=1)
+                        for at, line in enumerate(transposed(lines)):
+                            (panels + ((column - first) * depth + (k + at) * width + side)).store(line)
+                with f.loop(square, depth) as k:
+                    copy(Span(column, width), k)
+        else:
+            with f.loop(0, depth) as k, f.loop(first, whole, width) as column:
+                copy(Span(column, width), k)
+        with f.when(whole < last), f.loop(0, depth) as k:
+            copy(last_span(whole, last - whole, width), k)

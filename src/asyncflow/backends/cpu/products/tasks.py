@@ -1,0 +1,139 @@
+"""Launches a stack of matrix products, as tasks that suit the caches and the threads."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
+from asyncflow.backends.cpu.machine.memory import Arrangement
+from asyncflow.backends.cpu.processor import Target
+from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
+from asyncflow.backends.cpu.products.lanes import IN_LANES
+from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, Tiles, panel_width
+from asyncflow.ir import Dim, DType
+from asyncflow.loops.nodes import Node
+from asyncflow.loops.views import Buffer, View, count_of, runs_of, strides_of
+
+if TYPE_CHECKING:
+    from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
+
+# The panels that a task multiplies by, and those that it prefetches, should fit the second-level cache.
+GROUP_BYTES = 96 * 1024
+BLOCK_ROWS = 192
+# A task that must pack its panels first prefetches none, and needs more rows to repay the packing.
+GROUP_BYTES_WHEN_PACKING = 256 * 1024
+BLOCK_ROWS_WHEN_PACKING = 512
+# A pipeline's block should fit that cache too, but each block packs its products' panels anew.
+PIPELINE_ELEMENTS = 32 * 1024
+MIN_PIPELINE_ROWS = 128
+# Enough tasks for threads to end at about the same time.
+TASKS_PER_THREAD = 4
+
+
+def product_launch(builder: LaunchBuilder, node: Node, blocks: Amount | None) -> Launch:
+    site, (left, right) = builder.site, node.arrays
+    stack, rank = len(right.shape) - 2, len(node.shape) - 1
+    width = panel_width(site.target, left.dtype, builder.number(node.shape[-1]))
+    segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
+    run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
+    sizes = tuple(size for size, _ in segments if isinstance(size, int))
+    assert len(sizes) == len(segments)
+    left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
+    panels = _panels(site, right, width, left.dtype)
+    if panels is None:
+        matrix = builder.access(right.axes([*range(stack), stack]), stack, 1)
+        right_access = matrix._replace(step=builder.number(right.strides[-1]))
+    else:
+        right_access = builder.access(panels, stack, 1)
+
+    matrices, height = (
+        builder.size(count_of(node.shape[:stack])),
+        builder.size(count_of(node.shape[stack:-1])),
+    )
+    columns, depth = builder.size(node.shape[-1]), builder.size(run * count_of(sizes))
+    in_parts, line = packs_in_parts(right_access, sizes, builder.number(run)), width * left.dtype.itemsize
+    panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
+    per_group, own_blocks, groups = _division(
+        site.target, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
+    )
+    blocks = own_blocks if blocks is None else blocks
+    scratch_bytes = panel_bytes * per_group if panels is None else 0
+    if in_parts:
+        most_rows = most_block_rows(site.target, height, blocks)
+        scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
+
+    recipe = ProductKernel(
+        arguments=0,  # Counted once the fields below have added theirs.
+        terms=builder.terms,
+        columns=builder.number(node.shape[-1]),
+        tiles=builder.code(Tiles(left.dtype, width)),
+        left=builder.access(left, rank, 1),
+        segments=sizes,
+        depth=builder.number(run),
+        right=right_access,
+        height=builder.argument(height),
+        blocks=builder.argument(blocks),
+        groups=builder.argument(groups),
+    )
+    return builder.launching(
+        recipe._replace(arguments=len(builder.arguments)),
+        tasks=matrices * blocks * groups,
+        # With few rows, the time goes into reading the weights.
+        work=matrices * (height + 3) * columns * (depth // 2 + builder.element_work),
+        scratch_bytes=scratch_bytes,
+    )
+
+
+def _panels(site: Site, right: View, width: int, lane: DType) -> View | None:
+    """Where each matrix of a constant stack starts, once it is packed."""
+    if not right.is_fixed or any(isinstance(size, Dim) for size in right.shape[-2:]):
+        return None
+    matrices = right.once(len(right.shape) - 2).elements()
+    (*distinct, depth, columns), (count, make) = matrices.shape, IN_LANES.get(lane, (1, np.asarray))
+    arrangement = Arrangement(lane, (*distinct, depth // count, columns), make)
+    packed = site.packer.panels(matrices, width, arrangement)
+    strides = [0 if size == 1 else stride for size, stride in zip(distinct, strides_of(packed.shape))]
+    return View(Buffer(lane, packed.size, packed), lane, right.shape[:-2], tuple(strides))
+
+
+def _division(
+    target: Target,
+    threads: int,
+    shape: tuple[Amount, Amount, Amount],
+    width: int,
+    panel_bytes: Amount,
+    packs: bool,
+) -> tuple[Amount, Amount, Amount]:
+    """The most panels in a group, and each matrix's blocks of rows and groups of panels."""
+    matrices, height, columns = shape
+    panel_count = ceil_divide(columns, width)
+    # Tiles of one row work on four panels at a time.
+    fewest = larger(1, 5 + -1 * smaller(height, 4) * smaller(height, 4))
+    fitting = (GROUP_BYTES_WHEN_PACKING if packs else GROUP_BYTES) // panel_bytes
+    per_group = smaller(larger(fitting, fewest), MAX_COLUMNS // width)
+    groups = ceil_divide(panel_count, per_group)
+    blocks = ceil_divide(height, BLOCK_ROWS_WHEN_PACKING if packs else BLOCK_ROWS)
+    if threads > 1:
+        wanted = ceil_divide(threads * TASKS_PER_THREAD, larger(matrices, 1))
+        most_groups, most_blocks = panel_count // larger(fewest, 2), height // (4 * target.tile_rows)
+        groups = larger(groups, smaller(ceil_divide(wanted, larger(blocks, 1)), most_groups))
+        blocks = larger(blocks, smaller(ceil_divide(wanted, larger(groups, 1)), most_blocks))
+    return per_group, blocks, groups
+
+
+def pipeline_blocks(
+    target: Target, threads: int, matrices: Amount, height: Amount, columns: Amount
+) -> Amount:
+    """The blocks of rows in each matrix of a pipeline, whose stages pass on rows of that many columns."""
+    rows = smaller(
+        larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS), BLOCK_ROWS_WHEN_PACKING
+    )
+    wanted = ceil_divide(threads * TASKS_PER_THREAD if threads > 1 else 1, larger(matrices, 1))
+    return larger(ceil_divide(height, rows), smaller(wanted, height // (4 * target.tile_rows)))
+
+
+def most_block_rows(target: Target, height: Amount, blocks: Amount) -> Amount:
+    """Blocks are made of whole tiles, and so are a little uneven."""
+    return smaller(ceil_divide(height, larger(blocks, 1)) + 2 * target.tile_rows, height)

@@ -1,0 +1,1 @@
+"""Kernels with loops of their own: running totals, scatters, top-k and decision trees."""

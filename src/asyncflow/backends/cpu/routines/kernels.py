@@ -1,0 +1,163 @@
+"""Kernels whose steps depend on one another: running totals, scatters, and picking the best of a row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
+from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
+from asyncflow.backends.cpu.rows.body import Arguments, checked_index, mask_of, spans
+from asyncflow.ir import INT64, DType
+from asyncflow.loops.terms import Access, Argument, Number
+
+# The columns whose running totals one task takes down an array together.
+STRIP = 256
+
+
+def _lanes(f: Function, dtype: DType, columns: Number) -> int:
+    return 1 if columns == 1 else f.target.vector_bytes // max(dtype.itemsize, 4)
+
+
+def _share(arguments: Arguments, count: Val, per_task: Argument) -> tuple[Val, Val]:
+    first = arguments.f.parameters[1] * arguments[per_task]
+    return first, (first + arguments[per_task]).at_most(count)
+
+
+class ScanKernel(NamedTuple):
+    """Running totals down each of a stack of contiguous matrices, in NumPy's order."""
+
+    arguments: int
+    combine: str
+    dtype: DType
+    source: Argument
+    target: Argument
+    matrices: Argument
+    height: Argument
+    strips_per_task: Argument
+    columns: Number
+
+    def emit(self, module: Module) -> None:
+        f = module.function(ENTRY, 3)
+        arguments, combine = Arguments(f, self.arguments), OPERATIONS[self.combine].emit
+        height, columns = arguments[self.height], arguments[self.columns]
+        across, lanes = columns.ceil_divide(STRIP), _lanes(f, self.dtype, self.columns)
+        with f.loop(*_share(arguments, arguments[self.matrices] * across, self.strips_per_task)) as strip:
+            corner, first = strip // across * height * columns, strip % across * STRIP
+            source, target = (arguments[at].pointer(self.dtype) + corner for at in (self.source, self.target))
+            for span in spans(f, first, (first + STRIP).at_most(columns), lanes):
+                total = f.variable(arguments.load(source, 1, span))
+                arguments.store(target, 1, span, total.value)
+                with f.loop(1, height) as row:
+                    total.value = combine(total.value, arguments.load(source + row * columns, 1, span))
+                    arguments.store(target + row * columns, 1, span, total.value)
+
+
+class ScatterKernel(NamedTuple):
+    """Combines rows of updates into the rows that indices pick, in order. It is one task."""
+
+    arguments: int
+    combine: str
+    target: Argument
+    updates: Access
+    indices: tuple[Access, ...]
+    sizes: tuple[Number, ...]  # Of the axes that they index.
+    picks: Argument
+    columns: Number
+
+    def emit(self, module: Module) -> None:
+        f = module.function(ENTRY, 3)
+        arguments, dtype = Arguments(f, self.arguments), self.updates.dtype
+        columns = arguments[self.columns]
+        with f.loop(0, arguments[self.picks]) as pick:
+            row = f.literal(0)
+            for access, size in zip(self.indices, self.sizes):
+                index, is_outside = checked_index(arguments.pointer(access, pick).load(), arguments[size])
+                with f.when(is_outside):
+                    f.give(1)
+                row = row * arguments[size] + index
+            target = arguments[self.target].pointer(dtype) + row * columns
+            updates = arguments.pointer(self.updates, pick)
+            for span in spans(f, f.literal(0), columns, _lanes(f, dtype, self.columns)):
+                value = arguments.load(updates, self.updates.step, span)
+                if self.combine != "set":
+                    value = OPERATIONS[self.combine].emit(arguments.load(target, 1, span), value)
+                arguments.store(target, 1, span, value)
+
+
+class TopKernel(NamedTuple):
+    """Where each row's best elements are. Scratch space is a heap of (key, index), the worst at its root."""
+
+    arguments: int
+    largest: bool
+    source: Access
+    target: Argument
+    rows: Argument
+    columns: Argument
+    kept: Argument
+    rows_per_task: Argument
+
+    def emit(self, module: Module) -> None:
+        _emit_sink(module.function("sink", 4))
+        f = module.function(ENTRY, 3)
+        arguments, heap = Arguments(f, self.arguments), f.parameters[2].pointer()
+        columns, count = arguments[self.columns], arguments[self.kept]
+        with f.loop(*_share(arguments, arguments[self.rows], self.rows_per_task)) as row:
+            source = arguments.pointer(self.source, row)
+            # Every real entry beats these.
+            with f.loop(0, count) as at:
+                heap[2 * at], heap[2 * at + 1] = -(2**63), columns
+            with f.loop(0, count) as at:
+                _sink(heap, count, self._key(source[at]).to(INT64), at)
+            # Few vectors hold anything better than the worst so far.
+            for span in spans(f, count, columns, _lanes(f, self.source.dtype, self.columns)):
+                keys = self._key(arguments.load(source, 1, span))
+                with (
+                    f.when(((keys > heap[0].to(keys.dtype)) & mask_of(span)).any()),
+                    f.loop(span.column, (span.column + span.lanes).at_most(columns)) as at,
+                ):
+                    key = self._key(source[at]).to(INT64)
+                    with f.when(key > heap[0]):
+                        _sink(heap, count, key, at)
+            target = arguments[self.target].pointer() + row * count
+            with f.loop(0, count) as taken:
+                left = count - 1 - taken
+                target[left] = heap[1]
+                _sink(heap, left, heap[2 * left], heap[2 * left + 1])
+
+    def _key(self, x: Val) -> Val:
+        """A signed integer that is larger for a better element."""
+        signed = np.dtype(f"i{x.dtype.itemsize}")
+        limits = np.iinfo(signed)
+        if x.dtype.kind == "f":
+            bits = (x + 0).viewed(signed)  # The sum has no negative zero.
+            key = x.differs(x).choose(int(limits.max), (bits < 0).choose(bits ^ int(limits.max), bits))
+        else:
+            key = x.to(signed) ^ (int(limits.min) if x.dtype.kind == "u" else 0)
+        return key if self.largest else ~key
+
+
+def _sink(heap: Pointer, size: Val, key: Val, index: Val) -> None:
+    """Replaces the root of the heap."""
+    heap.function.call("sink", heap.address, size, key, index, returns=INT64)
+
+
+def _emit_sink(f: Function) -> None:
+    address, size, key, index = f.parameters
+    heap, hole = address.pointer(), f.variable(0)
+
+    def entry(at: Val) -> tuple[Val, Val]:
+        return heap[2 * at], heap[2 * at + 1]
+
+    def is_worse(one: tuple[Val, Val], other: tuple[Val, Val]) -> Val:
+        return (one[0] < other[0]) | (one[0].equals(other[0]) & (one[1] > other[1]))
+
+    with f.repeat() as leave_if:
+        first = 2 * hole.value + 1
+        leave_if(first >= size)
+        second = (first + 1).at_most(size - 1)
+        child = is_worse(entry(second), entry(first)).choose(second, first)
+        leave_if(~is_worse(entry(child), (key, index)))
+        heap[2 * hole.value], heap[2 * hole.value + 1] = entry(child)
+        hole.value = child
+    heap[2 * hole.value], heap[2 * hole.value + 1] = key, index

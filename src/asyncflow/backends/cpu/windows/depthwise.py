@@ -1,0 +1,140 @@
+"""The kernel for windows that keep channels apart: depthwise convolution and pooling, over two axes.
+
+Taps that fall on the padding are left out, so the image needs no padded copy.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, identity
+from asyncflow.backends.cpu.rows.body import Arguments, Body
+from asyncflow.ir import DType
+from asyncflow.loops.terms import Argument, Number, Term
+
+# Neighbouring results that share each load of a filter. With two vectors each, they hide the latency.
+ABREAST = 4
+MAX_UNROLLED_TAPS = 3
+# The most results in a strip. Longer rows are cut, so that threads can share them.
+STRIP = 128
+
+
+class Axis(NamedTuple):
+    """How a window moves along one axis of an image."""
+
+    size: Number
+    pitch: Number  # Elements from one pixel to the next.
+    windows: Number
+    taps: int
+    stride: int
+    dilation: int
+    before: int  # The padding.
+
+
+class Image(NamedTuple):
+    start: Argument
+    dtype: DType
+    pitch: Number  # Elements from one image of the batch to the next.
+    down: Axis
+    across: Axis
+    channels: int
+
+
+class DepthwiseKernel(NamedTuple):
+    """A task is a run of strips. Its scratch space holds `ABREAST` results."""
+
+    arguments: int
+    terms: tuple[Term, ...]
+    image: Image
+    combine: str
+    filters: Argument | None  # `[down, across, channels]`, by which the pixels are multiplied first.
+    strips: Argument
+    tasks: Argument
+
+    def emit(self, module: Module) -> None:
+        f = module.function(ENTRY, 3)
+        arguments, image, task = Arguments(f, self.arguments), self.image, f.parameters[1]
+        body, results = Body(arguments, self.terms, image.channels), f.parameters[2].pointer(image.dtype)
+        height, width = arguments[image.down.windows], arguments[image.across.windows]
+        strips, tasks = arguments[self.strips], arguments[self.tasks]
+        per_row = width.ceil_divide(STRIP)
+
+        with f.loop(strips * task // tasks, strips * (task + 1) // tasks) as strip:
+            line, column = strip // per_row, f.variable(strip % per_row * STRIP)
+            end = (column.value + STRIP).at_most(width)
+            top = _reach(arguments, image.down, line % height)
+            start = arguments[image.start].pointer(image.dtype) + line // height * arguments[image.pitch]
+            with f.repeat() as leave_if:
+                left = _reach(arguments, image.across, column.value)
+                last = _reach(arguments, image.across, column.value + (ABREAST - 1))
+                is_inside = left.first.equals(0) & last.stop.equals(image.across.taps)
+                count = (is_inside & (column.value + ABREAST <= end)).choose(ABREAST, 1)
+                for pixels in f.cases(count, (1, ABREAST)):
+                    self._combine(arguments, start, top, left, pixels, results)
+                with f.loop(0, count) as at:
+                    body.row(line * width + column.value + at, products=results + at * image.channels)
+                column.value += count
+                leave_if(column.value >= end)
+
+    def _combine(
+        self,
+        arguments: Arguments,
+        start: Pointer,
+        top: "_Reach",
+        left: "_Reach",
+        pixels: int,
+        results: Pointer,
+    ) -> None:
+        f, (_, dtype, _, down, across, channels) = arguments.f, self.image
+        vectors = 2 if pixels > 1 or channels % (4 * f.target.vector_bytes // dtype.itemsize) else 4
+        lanes = min(vectors * f.target.vector_bytes // dtype.itemsize, 1 << channels.bit_length() - 1)
+
+        def taps_across() -> Iterator[Val]:
+            if pixels > 1 and across.taps <= MAX_UNROLLED_TAPS:
+                yield from map(f.literal, range(across.taps))
+            else:
+                with f.loop(left.first, left.stop) as tap:
+                    yield tap
+
+        with f.loop(0, channels, lanes) as at:
+            # The last vector overlaps the one before.
+            channel = at.at_most(channels - lanes) if channels % lanes else at
+            totals = [
+                f.variable(f.literal(identity(self.combine, dtype), dtype, lanes)) for _ in range(pixels)
+            ]
+            with f.loop(top.first, top.stop) as row:
+                line = start + ((top.origin + row * down.dilation) * arguments[down.pitch] + channel)
+                line += left.origin * arguments[across.pitch]
+                for tap in taps_across():
+                    weights = None
+                    if self.filters is not None:
+                        filters = arguments[self.filters].pointer(dtype) + channel
+                        weights = (filters + (row * across.taps + tap) * channels).load(lanes)
+                    for pixel, total in enumerate(totals):
+                        distance = tap * across.dilation + pixel * across.stride
+                        x = (line + distance * arguments[across.pitch]).load(lanes)
+                        total.value = (
+                            OPERATIONS[self.combine].emit(total.value, x)
+                            if weights is None
+                            else x.times_plus(weights, total.value)
+                        )
+            for pixel, total in enumerate(totals):
+                (results + (channel + pixel * channels)).store(total.value)
+
+
+class _Reach(NamedTuple):
+    """Where a window starts along an axis, and which of its taps are inside the image."""
+
+    origin: Val
+    first: Val
+    stop: Val
+
+
+def _reach(arguments: Arguments, axis: Axis, position: Val) -> _Reach:
+    origin = position * axis.stride - axis.before
+    first, stop = (
+        distance.at_least(0).ceil_divide(axis.dilation)
+        for distance in (-origin, arguments[axis.size] - origin)
+    )
+    return _Reach(origin, first, stop.at_most(axis.taps))

@@ -1,1 +1,0 @@
-"""The generators of native kernels."""

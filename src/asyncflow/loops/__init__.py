@@ -1,0 +1,1 @@
+"""The loop IR, which every back end renders."""

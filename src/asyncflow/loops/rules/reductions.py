@@ -1,0 +1,105 @@
+"""Rules for reductions."""
+
+from collections.abc import Collection
+
+from asyncflow.backends.cpu.llvm.values import INT32
+from asyncflow.backends.cpu.machine.assembler import Declined
+from asyncflow.ir import BOOL, INT64, Op, Size
+from asyncflow.loops.lowering import Lowering, rule, scalar
+from asyncflow.loops.nodes import Node
+from asyncflow.loops.views import View, count_of, new_view
+from asyncflow.ops.rules import axes_of, contents
+
+_COMBINE = {
+    "reduce_sum": "add",
+    "reduce_prod": "multiply",
+    "reduce_max": "maximum",
+    "reduce_min": "minimum",
+    "reduce_all": "logical_and",
+    "reduce_any": "logical_or",
+}
+# A whole array is reduced row by row first, so that threads share it, unless it or its rows are shorter.
+MIN_SHARED_COUNT = 32768
+MIN_ROW = 64
+
+
+def reduced(lowering: Lowering, x: View, combine: str, axes: Collection[int]) -> View:
+    """The reduction, with its axes kept."""
+    rank = len(x.shape)
+    axes = {axis for axis in axes if x.shape[axis] != 1}
+    if not axes:
+        return x
+    order = [axis for axis in x.memory_order() or range(rank) if x.shape[axis] != 1]
+    inner = len(order)
+    while inner and order[inner - 1] in axes:
+        inner -= 1
+    if inner == 0 and len(order) > 1:
+        count, row = x.count, x.shape[order[-1]]
+        if not (isinstance(count, int) and count < MIN_SHARED_COUNT) and not (
+            isinstance(row, int) and row < MIN_ROW
+        ):
+            inner = len(order) - 1
+
+    gone = order[inner:] or [axis for axis in order if axis in axes]
+    kept = [axis for axis in order if axis not in gone]
+    if inner < len(order):
+        target = new_view(x.dtype, x.axes(kept).shape)
+        rows = lowering.reshape(x.axes(order), (*target.shape, count_of(x.axes(gone).shape)))
+        lowering.nodes.append(Node("reduce", rows.shape, target, (rows,), combine=combine))
+    else:
+        target = lowering.fold(combine, len(kept), lowering.in_memory(x).axes([*kept, *gone]))
+    dropped = [axis for axis in range(rank) if axis not in kept]
+    result = target.inserted(len(kept), *[1] * len(dropped)).restored([*kept, *dropped])
+    return reduced(lowering, result, combine, axes)
+
+
+def _without(x: View, axes: Collection[int], keepdims: bool) -> View:
+    return x if keepdims else x.axes([axis for axis in range(len(x.shape)) if axis not in axes])
+
+
+@rule(*_COMBINE)
+def _reduction(lowering: Lowering, op: Op) -> View:
+    x, given = lowering.view(op.operands[0]), op.attributes["axes"]
+    axes = range(len(x.shape)) if given is None else axes_of(given, len(x.shape))
+    if op.name in ("reduce_max", "reduce_min"):
+        for axis in axes:
+            lowering.assembler.require_at_most(1, x.shape[axis])
+    return _without(reduced(lowering, x, _COMBINE[op.name], axes), axes, op.attributes["keepdims"])
+
+
+@rule("argmax", "argmin")
+def _search(lowering: Lowering, op: Op) -> View:
+    x = lowering.view(op.operands[0])
+    axis = op.attributes["axis"] % len(x.shape)
+    lowering.assembler.require_at_most(1, x.shape[axis])
+    best = reduced(lowering, x, "maximum" if op.name == "argmax" else "minimum", [axis])
+    found = lowering.apply("equal", BOOL, x, best)
+    if x.dtype.kind == "f":
+        found = lowering.apply("logical_or", BOOL, found, lowering.apply("isnan", BOOL, x))
+    positions = View(None, INT64, x.shape, tuple(int(at == axis) for at in range(len(x.shape))))
+    # Vectors of int64 have no minimum before AVX-512.
+    lowering.assembler.require_at_most(x.shape[axis], 2**31 - 1)
+    candidates = lowering.apply(
+        "where", INT32, found, lowering.cast(positions, INT32), scalar(2**31 - 1, INT32)
+    )
+    first = lowering.cast(reduced(lowering, candidates, "minimum", [axis]), INT64)
+    return _without(first, [axis], op.attributes["keepdims"])
+
+
+def _wanted_shape(op: Op) -> list[Size] | None:
+    sizes = contents(op.operands[1])
+    return None if sizes is None or None in list(sizes.flat) else list(sizes.flat)
+
+
+@rule("sum_to", accepts=lambda op: _wanted_shape(op) is not None and op.result.dtype != BOOL)
+def _sum_to(lowering: Lowering, op: Op) -> View:
+    """Supposes, as broadcasting does, that a size known only at run time wasn't stretched."""
+    x, wanted = lowering.view(op.operands[0]), _wanted_shape(op)
+    if wanted is None:
+        raise Declined("a size depends on data")
+    padded = [1] * (len(x.shape) - len(wanted)) + wanted
+    for have, want in zip(x.shape, padded):
+        if want != 1:
+            lowering.assembler.require_equal(have, want)
+    total = reduced(lowering, x, "add", [axis for axis, want in enumerate(padded) if want == 1])
+    return total.axes(range(len(padded) - len(wanted), len(padded)))

@@ -1,0 +1,118 @@
+"""Generated CUDA at the sizes where its form changes. `stream` compiles it, and `double` runs it."""
+
+import numpy as np
+import pytest
+
+import asyncflow as af
+from asyncflow import ops
+from asyncflow.backends.cuda import nvrtc, source
+from asyncflow.backends.cuda.lowering import GEMM, lowered
+from asyncflow.ir import BOOL
+from asyncflow.loops.views import Buffer
+from tests.backends.cuda import kernel_checks
+from tests.frontend.numpy.comparing import assert_same
+
+
+def floats(*shape, dtype=np.float32):
+    return (np.random.default_rng(len(shape)).integers(-8, 9, shape) / 4).astype(dtype)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def attention(x, weights):
+    q, k, v = (np.reshape(x @ w + 1, (*x.shape[:2], 2, -1)).transpose(0, 2, 1, 3) for w in weights)
+    mixed = (softmax(q @ k.mT / 8) @ v).transpose(0, 2, 1, 3).reshape(x.shape) + x
+    return (mixed - mixed.mean(axis=-1, keepdims=True)) / np.sqrt(mixed.var(axis=-1, keepdims=True) + 1e-5)
+
+
+def convolved(groups):
+    geometry = {"strides": (2, 1), "dilations": (1, 2), "padding": ((1, 0), (2, 1)), "groups": groups}
+    return lambda x, filters: ops.conv(x, filters, **geometry)
+
+
+def pooled(reduce):
+    geometry = {"window": (3, 2), "strides": (2, 1), "dilations": (1, 2), "padding": ((1, 0), (2, 1))}
+    return lambda x: ops.pool(x, reduce=reduce, **geometry)
+
+
+CASES = {
+    **{f"softmax-{n}": (softmax, floats(11, n)) for n in (2, 5, 127, 129, 1030)},
+    "long-sum": (lambda x: (x.sum(), x.max(axis=1), x[:, :20480].sum(axis=1)), floats(2, 21001)),
+    "column-sums": (lambda x: (x.sum(axis=0), x.argmax(axis=0), x.min(axis=(0, 2))), floats(5, 3, 7)),
+    "unrolled": (lambda x, bias: np.tanh(x + bias)[::-1], floats(257, 1025), floats(1025)),
+    "strided": (lambda x: x.transpose(2, 0, 1)[::-2, :, 1:] * np.arange(2), floats(4, 3, 5)),
+    "joined": (lambda x: np.pad(np.concatenate([x, x * 2], axis=1), ((1, 0), (0, 2))), floats(3, 4)),
+    "indexed": (lambda x, i: (x[i].sum(axis=-1), x[i, i], x[:, i[0]]), floats(5, 40), np.array([[4, -5, 0]])),
+    "empty-cache": (
+        lambda past, x: np.concatenate([past.mT * 2, x], axis=1) + 1,
+        floats(2, 3, 0),
+        floats(2, 4, 3),
+    ),
+    "empty-result": (lambda x: (x[:0] @ x.T, x[:, 5:], x + 1), floats(2, 3)),
+    "attention": (attention, floats(2, 5, 8), list(floats(3, 8, 8))),
+    "one-row": (attention, floats(1, 1, 8), list(floats(3, 8, 8))),
+    "transposed-products": (
+        lambda a, b: (a.T @ b, b.T @ a[:, ::2], a[::-1] @ a.T),
+        floats(4, 6),
+        floats(4, 3),
+    ),
+    "stacked-products": (
+        lambda a, b: (a @ b, b.mT @ a.mT),
+        *(floats(*s, dtype=float) for s in [(2, 1, 3, 4), (5, 4, 2)]),
+    ),
+    "integer-product": (lambda a: (a @ a.T, a @ a[0]), floats(3, 4, dtype=np.int8) * 50),
+    **{f"conv-{g}": (convolved(g), floats(2, 6, 5, 4), floats(3, 2, 4 // g, 8)) for g in (1, 2, 4)},
+    **{f"pool-{reduce}": (pooled(reduce), floats(2, 6, 5, 4)) for reduce in ("max", "sum")},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_gives_numpys_answer(name, device, handed_back):
+    function, *arguments = CASES[name]
+    assert_same(af.function(function, device=device)(*arguments), function(*arguments))
+    assert not handed_back
+
+
+def test_indices_may_be_64_bits_wide(device, monkeypatch):
+    monkeypatch.setattr(source, "MAX_NARROW_INDEX", 0)
+    assert_same(af.function(softmax, device=device)(floats(3, 9)), softmax(floats(3, 9)))
+
+
+def test_subnormal_floats_survive_a_fused_kernel(device):
+    tiny = np.array([1e-40, -1e-45], np.float32)
+    np.testing.assert_array_equal(af.function(lambda x: x * 2, device=device)(tiny), tiny * 2)
+
+
+def groups_of(function, *specs):
+    graph = af.function(function).trace(*specs)._compiled[0].executable.lowered
+    graph.ops = tuple(op for op in graph.ops if op.name != "constant")
+    return lowered(graph).groups
+
+
+def launches_of(function, *shapes):
+    groups = groups_of(function, *(af.Spec(shape, "float32") for shape in shapes))
+    return [GEMM if each.nodes[0].op == GEMM else source.launch_of(each, Buffer(BOOL, 1)) for each in groups]
+
+
+def test_a_layer_is_a_product_and_one_kernel_whatever_the_batch():
+    def layer(x, w):
+        return softmax(np.tanh(x @ w + 1))
+
+    small, large = (launches_of(layer, (rows, 8), (8, 300)) for rows in (2, 5000))
+    assert (small[0], large[0], len(small), len(large)) == (GEMM, GEMM, 2, 2)
+    assert small[1].source == large[1].source
+
+
+def test_a_huge_array_gets_wide_indices_and_a_long_sum_many_blocks():
+    (launch,) = launches_of(lambda x: x + 1, (2**32,))
+    assert {type(number) for number in launch.numbers} == {np.int64}
+    kernel_checks.compile_for_hopper([launch.source])
+    assert [launch.grid for launch in launches_of(lambda x: x.sum(), (2**24,))] == [(4096,), (1,)]
+
+
+def test_nvrtc_refuses_what_is_not_cuda():
+    with pytest.raises(af.Error, match=r"(?s)NVRTC refused.*undefined"):
+        nvrtc.cubin("__global__ void f() { nonsense(); }", "sm_90")
