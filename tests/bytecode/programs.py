@@ -6,7 +6,7 @@ from pathlib import Path
 from asyncflow import bytecode
 from asyncflow.bytecode import container
 from asyncflow.bytecode.reader import SECTIONS
-from asyncflow.ir import Leaf, Node, Parameter, Program, Signature, Trace
+from asyncflow.ir import Container, Leaf, Parameter, Program, Signature, Trace
 from asyncflow.ops.builder import Builder
 
 HOME = Path(__file__).parents[2] / "bytecode"
@@ -19,7 +19,7 @@ def everything():
 
 def exported(graph):
     parameters = tuple(Parameter(f"x{index}") for index in range(len(graph.parameters)))
-    results = Node("tuple", (Leaf(),) * len(graph.results))
+    results = Container("tuple", (Leaf(),) * len(graph.results))
     return Program({"main": Signature((Trace(graph, parameters, results),))})
 
 

@@ -9,12 +9,12 @@ from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.ir import (
     CHAIN,
     Array,
+    Container,
     DType,
     Fixed,
     Graph,
     Leaf,
     Location,
-    Node,
     Op,
     Parameter,
     Program,
@@ -81,7 +81,7 @@ def _tree(record: Any, depth: int = 0) -> Tree:
         case ("fixed", value):
             return Fixed(stored_fixed(value))
         case (str() as kind, tuple() as children, tuple() as keys) if depth < MAX_NESTING:
-            return Node(kind, tuple(_tree(child, depth + 1) for child in children), keys)  # type: ignore[arg-type]
+            return Container(kind, tuple(_tree(child, depth + 1) for child in children), keys)  # type: ignore[arg-type]
     raise ValueError(f"a tree is malformed, or nests over {MAX_NESTING} deep")
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncflow.ir import Fixed, Graph, Node, Parameter, TensorType, Trace, Tree, Value
+from asyncflow.ir import Container, Fixed, Graph, Parameter, TensorType, Trace, Tree, Value
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.stored import INTEGERS, MAX_NESTING, stored_attribute, stored_fixed
 from asyncflow.ir.types import conflicts, loosened
@@ -45,7 +45,7 @@ def _check_order(parameters: tuple[Parameter, ...]) -> None:
     require(len({parameter.name for parameter in parameters}) == len(kinds), "two arguments have one name")
     for parameter in parameters:
         needed = {"*args": "tuple", "**kwargs": "dict"}.get(parameter.kind)
-        fits = needed is None or (isinstance(parameter.tree, Node) and parameter.tree.kind == needed)
+        fits = needed is None or (isinstance(parameter.tree, Container) and parameter.tree.kind == needed)
         require(fits, f"the argument {parameter.name!r} must be a {needed}")
 
 
@@ -64,7 +64,7 @@ def _with_checked_default(parameter: Parameter, values: tuple[Value, ...]) -> Pa
 def _check_tree(tree: Tree, what: str, depth: int = 0) -> None:
     if isinstance(tree, Fixed):
         stored_fixed(tree.value, what)
-    elif isinstance(tree, Node):
+    elif isinstance(tree, Container):
         require(depth < MAX_NESTING, f"{what} nests over {MAX_NESTING} deep")
         require(tree.kind in ("tuple", "list", "dict", "namedtuple"), f"{what} has an unknown container")
         keys = tree.keys

@@ -15,7 +15,7 @@ from asyncflow.errors import SignatureError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
-from asyncflow.ir import Array, Dim, Leaf, Node, SequenceType, Signature, TensorType, Trace, Tree, Type
+from asyncflow.ir import Array, Container, Dim, Leaf, SequenceType, Signature, TensorType, Trace, Tree, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.registry import graph_effects
@@ -47,7 +47,7 @@ def default_signature(names: Iterable[str]) -> str | None:
 
 def leaf_names(tree: Tree, name: str | None = None) -> list[str]:
     """Each leaf's path below the parameter `name`, or among the results."""
-    if not isinstance(tree, Node):
+    if not isinstance(tree, Container):
         return ["output" if name is None else name] if isinstance(tree, Leaf) else []
     prefix = f"{name}." if name else "" if tree.keys else "output."
     names = [f"{prefix}{key}" for key in tree.keys or range(len(tree.children))]
@@ -197,7 +197,7 @@ class Interface:
 
 
 def _leaves(tree: Tree, value: Any) -> list[Any]:
-    if not isinstance(tree, Node):
+    if not isinstance(tree, Container):
         return [value] if isinstance(tree, Leaf) else []
     items = [value[key] for key in tree.keys] if tree.kind == "dict" else value
     return [leaf for child, item in zip(tree.children, items) for leaf in _leaves(child, item)]

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from asyncflow.frontend.trace.tracer import is_weak
-from asyncflow.ir import Fixed, Leaf, Node, Tree
+from asyncflow.ir import Container, Fixed, Leaf, Tree
 
 _STRONG, _WEAK = Leaf(), Leaf(weak=True)
 
@@ -15,12 +15,12 @@ _STRONG, _WEAK = Leaf(), Leaf(weak=True)
 def flatten(value: Any, leaves: list[Any], weak: Callable[[Any], bool] = is_weak) -> Tree:
     """Appends the leaves of `value` to `leaves`, and returns its structure."""
     if isinstance(value, dict):
-        return Node("dict", tuple(flatten(item, leaves, weak) for item in value.values()), tuple(value))
+        return Container("dict", tuple(flatten(item, leaves, weak) for item in value.values()), tuple(value))
     if isinstance(value, tuple | list):
         children = tuple(flatten(item, leaves, weak) for item in value)
         if hasattr(value, "_fields"):
-            return Node("namedtuple", children, value._fields, type(value))
-        return Node("tuple" if isinstance(value, tuple) else "list", children)
+            return Container("namedtuple", children, value._fields, type(value))
+        return Container("tuple" if isinstance(value, tuple) else "list", children)
     if value is None:
         return Fixed(None)
     leaves.append(value)
@@ -50,7 +50,7 @@ def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:
     """`unflatten` for one tree, which is quicker for the usual ones."""
     if isinstance(tree, Leaf):
         return itemgetter(0)
-    if isinstance(tree, Node) and all(isinstance(child, Leaf) for child in tree.children):
+    if isinstance(tree, Container) and all(isinstance(child, Leaf) for child in tree.children):
         if tree.kind == "dict":
             keys = tree.keys
             return lambda leaves: dict(zip(keys, leaves))

@@ -30,8 +30,8 @@ class Fixed:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    """A container. `keys` are a dict's keys (strings or ints), or a named tuple's fields."""
+class Container:
+    """`keys` are a dict's keys (strings or ints), or a named tuple's fields."""
 
     kind: Literal["tuple", "list", "dict", "namedtuple"]
     children: tuple[Tree, ...]
@@ -40,7 +40,7 @@ class Node:
     factory: Any = field(default=None, compare=False, repr=False)
 
 
-Tree: TypeAlias = Leaf | Fixed | Node
+Tree: TypeAlias = Leaf | Fixed | Container
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -80,6 +80,6 @@ class Program:
 
 
 def count_leaves(tree: Tree) -> int:
-    if isinstance(tree, Node):
+    if isinstance(tree, Container):
         return sum(map(count_leaves, tree.children))
     return int(isinstance(tree, Leaf))

@@ -11,7 +11,7 @@ import asyncflow as af
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.frontend.interface import input_names, leaf_names
-from asyncflow.ir import STRING, Fixed, Leaf, Node, TensorType, Trace, Tree, Type
+from asyncflow.ir import STRING, Container, Fixed, Leaf, TensorType, Trace, Tree, Type
 from asyncflow.ir.dtypes import as_array, is_float, portable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.text import decode_text
@@ -59,7 +59,7 @@ def read_arguments(function: af.Function, items: Iterable[str]) -> dict[str, Any
             raise af.Error(f"argument {name!r}: can't read {text:.80}: {error}") from None
     for name, tree in parameters.items():
         paths = leaf_names(tree, name)
-        if isinstance(tree, Node) and name not in arguments and not arguments.keys().isdisjoint(paths):
+        if isinstance(tree, Container) and name not in arguments and not arguments.keys().isdisjoint(paths):
             for path in paths:
                 if path not in arguments:
                     raise af.SignatureError(f"argument '{path}' is missing")

@@ -27,7 +27,7 @@ from asyncflow.frontend.trace.locations import located, uncatchable_errors
 from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, weakened
-from asyncflow.ir import Fixed, Graph, Node, Signature, Trace, Tree, Type
+from asyncflow.ir import Container, Fixed, Graph, Signature, Trace, Tree, Type
 from asyncflow.runtime import Options
 
 # Traces that calls caused, beyond which the oldest is dropped. Registered traces are always kept.
@@ -283,7 +283,7 @@ def _types(compiled: Compiled) -> list[Type]:
 
 def _with_classes(tree: Tree, change: Callable[[Any], Any]) -> Tree:
     """Swaps the classes of named tuples for their stand-ins, or back."""
-    if not isinstance(tree, Node):
+    if not isinstance(tree, Container):
         return tree
     children = tuple(_with_classes(child, change) for child in tree.children)
     return replace(tree, children=children, factory=change(tree.factory))

@@ -11,7 +11,7 @@ import numpy as np
 from asyncflow.errors import Location, TraceError
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import PLACEHOLDER
-from asyncflow.ir import STRING, Graph, Node, Tree
+from asyncflow.ir import STRING, Container, Graph, Tree
 from asyncflow.ir.dtypes import contents_key
 from asyncflow.ir.graph import reachable
 
@@ -27,7 +27,7 @@ def refuse_placeholders(graph: Graph, results: Tree) -> None:
 
 
 def _keys(tree: Tree) -> Iterator[str]:
-    if isinstance(tree, Node):
+    if isinstance(tree, Container):
         yield from map(str, tree.keys)
         for child in tree.children:
             yield from _keys(child)

@@ -23,10 +23,10 @@ from asyncflow.importers.onnx.functions import Functions, opsets_of
 from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
 from asyncflow.importers.onnx.values import Entries, runnable
 from asyncflow.ir import (
+    Container,
     Dim,
     Graph,
     Leaf,
-    Node,
     Parameter,
     Program,
     Signature,
@@ -46,7 +46,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 # Each one multiplies the cases in which the whole graph may have to be traced.
 _MAX_UNRANKED_INPUTS = 2
 # A map is passed as its keys and its values.
-_PAIR = Node("tuple", (Leaf(), Leaf()))
+_PAIR = Container("tuple", (Leaf(), Leaf()))
 
 # By name, the type of each input; or for a map, those of its keys and its values.
 Inputs = dict[str, tuple[Type, ...]]
@@ -101,7 +101,7 @@ def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
     named = {name: _input_types(name, proto) for name, proto in declared.items() if name not in constants}
     untied = _untied(named)
     outputs = tuple(dict.fromkeys(value.name for value in graph.output))
-    results = Node("dict", (Leaf(),) * len(outputs), outputs)
+    results = Container("dict", (Leaf(),) * len(outputs), outputs)
     parameters = tuple(Parameter(name, _PAIR if len(types) == 2 else Leaf()) for name, types in named.items())
 
     general = _graph("main" if untied == named else "model", graph, scope, constants, untied)

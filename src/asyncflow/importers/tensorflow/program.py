@@ -14,7 +14,7 @@ from asyncflow.importers.tensorflow.model import Entry, Function
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import needed, roots
-from asyncflow.ir import Array, Leaf, Node, Parameter, Program, Signature, Trace
+from asyncflow.ir import Array, Container, Leaf, Parameter, Program, Signature, Trace
 from asyncflow.ir.types import MAX_RANK
 
 # Attributes that hold functions which run when their node does.
@@ -62,7 +62,7 @@ def _traced(conversion: Conversion, name: str, entry: Entry) -> Trace:
                 raise Unsupported(f"its output '{output}' is a resource or a variant, not an array")
         graph = tracing.finish(results)
     parameters = tuple(Parameter(key, default=_default(entry.defaults.get(key))) for key in entry.inputs)
-    return Trace(graph, parameters, Node("dict", (Leaf(),) * len(entry.outputs), entry.outputs))
+    return Trace(graph, parameters, Container("dict", (Leaf(),) * len(entry.outputs), entry.outputs))
 
 
 def _default(value: Array | None) -> tuple[Array] | None:

@@ -22,8 +22,7 @@ from asyncflow.importers.tflite.flex import flex_builtin
 from asyncflow.importers.tflite.model import Entry, Model, Subgraph
 from asyncflow.importers.tflite.registry import BUILTINS, INTEGER_FORMS, Builtin, Node
 from asyncflow.importers.tflite.tensors import Tensor
-from asyncflow.ir import Leaf, Parameter, Program, Resource, Signature, TensorType, Trace
-from asyncflow.ir import Node as Container
+from asyncflow.ir import Container, Leaf, Parameter, Program, Resource, Signature, TensorType, Trace
 
 # What a converter raises when an operator's operands or options make no sense.
 _MISFITS = (

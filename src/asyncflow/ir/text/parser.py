@@ -9,7 +9,7 @@ import numpy as np
 from asyncflow.errors import Location
 from asyncflow.ir.dtypes import DTYPES, Array
 from asyncflow.ir.graph import Graph, Op, Resource, Value
-from asyncflow.ir.program import Fixed, Leaf, Node, Parameter, Program, Signature, Trace, Tree
+from asyncflow.ir.program import Container, Fixed, Leaf, Parameter, Program, Signature, Trace, Tree
 from asyncflow.ir.stored import UNDECLARED, TensorPool, require_readable, stored_fixed
 from asyncflow.ir.text.literals import read_integer, read_scalar, read_tensor, read_type
 from asyncflow.ir.text.tokens import Tokens, unquoted
@@ -298,7 +298,7 @@ class _Parser:
         parameters = tuple(map(Parameter, self.parameter_names[signature]))
         count = len(signature.results)
         return Signature(
-            (Trace(signature, parameters, Leaf() if count == 1 else Node("tuple", (Leaf(),) * count)),)
+            (Trace(signature, parameters, Leaf() if count == 1 else Container("tuple", (Leaf(),) * count)),)
         )
 
     def parameter(self) -> Parameter:
@@ -318,9 +318,9 @@ class _Parser:
         if token == "fixed":
             return self.fixed()
         if token == "(":
-            return Node("tuple", tuple(tokens.items("(", ")", self.tree)))
+            return Container("tuple", tuple(tokens.items("(", ")", self.tree)))
         if token == "[":
-            return Node("list", tuple(tokens.items("[", "]", self.tree)))
+            return Container("list", tuple(tokens.items("[", "]", self.tree)))
         if token not in ("{", "namedtuple"):
             raise tokens.expected("_, weak, fixed(...), or a tuple, list or dict of those")
         named = tokens.accept("namedtuple")
@@ -334,7 +334,7 @@ class _Parser:
 
         entries = tokens.items("{", "}", entry)
         children, keys = tuple(child for _, child in entries), tuple(key for key, _ in entries)
-        return Node("namedtuple" if named else "dict", children, keys)
+        return Container("namedtuple" if named else "dict", children, keys)
 
     def fixed(self) -> Fixed:
         self.tokens.expect("fixed")
