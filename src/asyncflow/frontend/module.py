@@ -6,19 +6,29 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from asyncflow import bytecode
-from asyncflow.errors import Error, SignatureError
+from asyncflow.errors import Error, SignatureError, UnsupportedError
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.ir import Program
 from asyncflow.runtime import Executable, Options
 from asyncflow.runtime.waiting.kernels import python_ops, require_distinct_names
+
+# A signature's attribute: the name of each other one of its model that could not be imported, and why.
+REFUSED = "refused_signatures"
 
 
 class NoSuchSignature(SignatureError, KeyError):
     __str__ = Error.__str__  # KeyError would quote the message.
 
 
+class RefusedSignature(UnsupportedError, KeyError):
+    __str__ = Error.__str__
+
+
 class Module(Mapping[str, Function]):
-    """A read-only mapping from signature name to function."""
+    """A read-only mapping from signature name to function.
+
+    `refused` gives the reason for each signature of an imported model that was left out.
+    """
 
     def __init__(self, program: Program, options: Options) -> None:
         for initialiser in program.initialisers:
@@ -27,8 +37,11 @@ class Module(Mapping[str, Function]):
         self._functions = {
             name: Function(name, signature, options) for name, signature in program.signatures.items()
         }
+        self.refused = _refusals(program)
 
     def __getitem__(self, name: str) -> Function:
+        if name in self.refused:
+            raise RefusedSignature(f"the signature {name!r} can't run: {self.refused[name]}")
         if name not in self._functions:
             raise NoSuchSignature(f"there is no signature {name!r}; this module has {list(self._functions)}")
         return self._functions[name]
@@ -53,6 +66,18 @@ class Module(Mapping[str, Function]):
     def fingerprint(self) -> str:
         """A hex digest of the program and its weights, variables included, the same in every process."""
         return bytecode.fingerprint(program_of(self))
+
+
+def _refusals(program: Program) -> dict[str, str]:
+    refused = {}
+    for signature in program.signatures.values():
+        pairs = signature.attributes.get(REFUSED)
+        # A file's attributes may hold anything.
+        for pair in pairs if isinstance(pairs, tuple) else ():
+            match pair:
+                case str(name), str(reason) if name not in program.signatures:
+                    refused[name] = reason
+    return refused
 
 
 def program_of(functions: Mapping[str, Function]) -> Program:

@@ -39,6 +39,12 @@ def bind_names(
     positional = [name for name, kind in kinds.items() if kind == "positional"]
     given = dict(zip(positional, args))
     rest = tuple(args[len(positional) :])
+    if rest and "*args" not in kinds.values():
+        named = ", ".join(f"{name}=" for name, kind in kinds.items() if kind == "keyword")
+        raise SignatureError(
+            f"expected at most {len(positional)} positional arguments, got {len(args)}"
+            + f"; pass these by name: {named}" * bool(named)
+        )
     extra: dict[str, Any] = {}
     for name, value in kwargs.items():
         if name in given:
@@ -46,8 +52,6 @@ def bind_names(
         (given if kinds.get(name) in ("positional", "keyword") else extra)[name] = value
     given.update({name: rest for name, kind in kinds.items() if kind == "*args"})
     given.update({name: extra for name, kind in kinds.items() if kind == "**kwargs"})
-    if rest and "*args" not in kinds.values():
-        raise SignatureError(f"expected at most {len(positional)} positional arguments, got {len(args)}")
     if extra and "**kwargs" not in kinds.values():
         raise SignatureError(f"there is no argument '{next(iter(extra))}'")
     return given
