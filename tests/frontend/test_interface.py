@@ -36,3 +36,16 @@ def test_a_chain_among_the_parameters_does_not_shift_which_inputs_have_rows(tmp_
     assert interface.why_not_per_row is None
     assert interface.shared_inputs == {"w"}
     assert interface.rows_in({"x": np.ones((5, 2), "float32"), "w": np.ones(2, "float32")}) == 5
+
+
+def test_an_input_that_only_a_later_trace_takes_may_be_given():
+    function = af.function(lambda x, shift=None: x if shift is None else x - shift.mean())
+    rows = af.Spec(["n"], "float32")
+    interface = Interface(function.trace(rows).trace(rows, rows))
+    x = np.float32([10, 20])
+    assert (list(interface.inputs), list(interface.overrides)) == (["x"], ["shift"])
+    assert interface.call({"x": x})["output"].tolist() == [10, 20]
+    assert interface.call({"x": x, "shift": np.float32([1, 3])})["output"].tolist() == [8, 18]
+    assert (interface.rows_in({"x": x}), interface.rows_in({"x": x, "shift": x})) == (2, None)
+    assert interface.supplying(["x"]) is interface
+    assert interface.why_not_per_row is None and interface.supplying(["shift"]).why_not_per_row

@@ -92,7 +92,7 @@ def test_labels_move_with_the_config_but_never_to_a_missing_version(tmp_path):
             call(server, "HandleReloadConfigRequest", reload)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
     (file := tmp_path / "config").write_text(

@@ -4,7 +4,7 @@ Nested structures are flattened, and a leaf is named by its path: `features.age`
 is `output`, and the items of a tuple of results are `output.0`, `output.1` and so on.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -45,6 +45,19 @@ def default_signature(names: Iterable[str]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
+def check_names(ports: Mapping[str, Port], names: Iterable[str]) -> None:
+    """Raises SignatureError unless these are all inputs, and include those that are required."""
+    given = list(names)
+    problems = [f"there is no input {name!r:.80}" for name in given if name not in ports]
+    problems += [
+        f"input '{port.name}' is missing"
+        for port in ports.values()
+        if not port.optional and port.name not in given
+    ]
+    if problems:
+        raise SignatureError(f"{problems[0]}. The inputs are: {', '.join(ports) or 'none'}")
+
+
 def leaf_names(tree: Tree, name: str | None = None) -> list[str]:
     """Each leaf's path below the parameter `name`, or among the results."""
     if not isinstance(tree, Container):
@@ -78,12 +91,19 @@ class Interface:
             array for each in trace.parameters for array in each.default or [None] * count_leaves(each.tree)
         ]
         self.inputs = self._ports(names, [value.type for value in trace.graph.parameters], defaults)
+        # Inputs that only a later trace takes, such as an ONNX model's initialisers. A call may give them.
+        self.overrides = {
+            port.name: port for later in signature.traces[1:] for port in _further_ports(trace, later)
+        }
         self._result_names = names = leaf_names(trace.results)
         self.outputs = self._ports(names, [value.type for value in trace.graph.results], [None] * len(names))
 
         # The names of the Python kernels that it calls, and whether a call changes anything.
-        self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(reachable([trace.graph])))
-        self.has_effects = bool(graph_effects(trace.graph).writes)
+        graphs = [each.graph for each in signature.traces]
+        self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(reachable(graphs)))
+        self.writes = frozenset(resource for graph in graphs for resource in graph_effects(graph).writes)
+        self.has_effects = bool(self.writes)
+        self._built = {self._function._compiled[0]}
 
         self._flat_arguments = all(
             isinstance(each.tree, Leaf) and each.kind in ("positional", "keyword")
@@ -97,6 +117,30 @@ class Interface:
     def compile(self) -> None:
         """Prepares, and builds the native code of every branch, so that the first `acall` needn't."""
         self._function._compiled[0].executable.compile()
+
+    def unbuilt(self, inputs: Mapping[str, Array]) -> Callable[[], None] | None:
+        """If these inputs need another trace, which has yet to be compiled: the slow work of doing that."""
+        if len(self._built) >= len(self._function._compiled):
+            return None
+        args, kwargs = self._arguments(inputs)
+        compiled = self._function._select(args, dict(kwargs))[0]
+
+        def build() -> None:
+            compiled.executable.compile()
+            self._built.add(compiled)
+
+        return None if compiled in self._built else build
+
+    def supplying(self, names: Iterable[str]) -> "Interface":
+        """The view for calls that give these names: any overrides among them are inputs, with a proof."""
+        wanted = self.overrides.keys() & set(names)
+        if not wanted:
+            return self
+        traces = signature_of(self._function).traces
+        trace = next((each for each in traces if wanted <= set(input_names(each))), None)
+        if trace is None:
+            raise SignatureError(f"no trace of '{self.name}' takes all of {', '.join(sorted(wanted))}")
+        return Interface(Function(self.name, Signature((trace,), self.attributes), self._function._options))
 
     @property
     def why_not_per_row(self) -> str | None:
@@ -146,17 +190,11 @@ class Interface:
         args, kwargs = self._arguments(inputs)
         return self._named(await self._function.acall(*args, **kwargs))
 
-    def check_names(self, names: Iterable[str]) -> None:
-        """Raises SignatureError unless these are all inputs, and include those that are required."""
-        given = list(names)
-        problems = [f"there is no input {name!r:.80}" for name in given if name not in self.inputs]
-        problems += [
-            f"input '{port.name}' is missing"
-            for port in self.inputs.values()
-            if not port.optional and port.name not in given
-        ]
-        if problems:
-            raise SignatureError(f"{problems[0]}. The inputs are: {', '.join(self.inputs) or 'none'}")
+    def results_of(self, outputs: Mapping[str, Array]) -> Any:
+        """Named outputs, in the structure that the function returns."""
+        ports = map(self.outputs.get, self._result_names)
+        leaves = (port and _unpacked(outputs.get(port.name), port.type) for port in ports)
+        return nests.unflatten(self._trace.results, leaves)
 
     def _ports(self, names: list[str], types: list[Type], defaults: Sequence[Any]) -> dict[str, Port]:
         ports = {}
@@ -171,16 +209,16 @@ class Interface:
 
     def _arguments(self, inputs: Mapping[str, Array]) -> tuple[Sequence[Any], Mapping[str, Any]]:
         if inputs.keys() != self.inputs.keys():
-            self.check_names(inputs)
+            check_names(self.inputs | self.overrides, inputs)
         if self._flat_arguments:
             return (), inputs
         # A chain has no port, and is passed as None.
         ports = map(self.inputs.get, self._parameter_names)
         leaves = (port and _unpacked(inputs.get(port.name, port.default), port.type) for port in ports)
         args: list[Any] = []
-        kwargs: dict[str, Any] = {}
+        kwargs: dict[str, Any] = {name: inputs[name] for name in self.overrides if name in inputs}
         for parameter in self._trace.parameters:
-            value = nests.unflatten(parameter.tree, leaves)
+            value = kwargs.pop(parameter.name, nests.unflatten(parameter.tree, leaves))
             if parameter.kind in ("positional", "*args"):
                 args += value if parameter.kind == "*args" else [value]
             else:
@@ -194,6 +232,17 @@ class Interface:
             for name, leaf in zip(self._result_names, leaves)
             if leaf is not None
         }
+
+
+def _further_ports(first: Trace, later: Trace) -> Iterator[Port]:
+    """The arrays that a later trace takes where the first has no argument, or a constant such as None."""
+    taken = {parameter.name for parameter in first.parameters if count_leaves(parameter.tree)}
+    types = dict(zip(input_names(later), (value.type for value in later.graph.parameters)))
+    for parameter in later.parameters:
+        type = types.get(parameter.name)
+        if parameter.name not in taken and isinstance(type, TensorType):
+            default = parameter.default[0] if parameter.default else None
+            yield Port(parameter.name, spec_of_type(type), type, True, default)
 
 
 def _leaves(tree: Tree, value: Any) -> list[Any]:

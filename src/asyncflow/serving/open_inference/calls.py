@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import asyncflow
-from asyncflow.frontend.interface import Port
+from asyncflow.frontend.interface import Port, check_names
 from asyncflow.ir import STRING, Array
 from asyncflow.serving.models.batching import Batcher
 from asyncflow.serving.models.repository import Repository
@@ -129,7 +129,7 @@ async def infer(
     batcher, named = batcher_for(version, parameters), dict(inputs)
     if len(named) < len(inputs) or len(dict(wanted)) < len(wanted):
         raise Refusal("an input or an output is named twice")
-    batcher.interface.check_names(named)
+    check_names(batcher.interface.inputs, named)
     for name, options in wanted:
         refuse_shared_memory(options)
         parameter(options, "classification", int)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from asyncflow.frontend.interface import Interface, Port
+from asyncflow.frontend.interface import Interface, Port, check_names
 from asyncflow.ir import STRING, Array
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import data_type_of
@@ -22,7 +22,7 @@ _PREDICT, _CLASSIFY, _REGRESS = (f"tensorflow/serving/{name}" for name in ("pred
 async def predict(version: Version, request: Message, timeout: float | None) -> Message:
     signature = version.signature_name(request.model_spec.signature_name)
     batcher, wanted = version.signatures[signature], list(request.output_filter)
-    batcher.interface.check_names(request.inputs)
+    check_names(batcher.interface.inputs, request.inputs)
     if len(set(wanted)) < len(wanted) or not set(wanted) <= batcher.interface.outputs.keys():
         known = ", ".join(batcher.interface.outputs)
         raise Refusal(f"output_filter may name each of these at most once: {known}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import json_format
 
-from asyncflow.frontend.interface import Interface, Port
+from asyncflow.frontend.interface import Interface, Port, check_names
 from asyncflow.ir import Array
 from asyncflow.protos import Message
 from asyncflow.serving.models.batching import Tensors
@@ -131,7 +131,7 @@ def _from_rows(interface: Interface, rows: Any) -> dict[str, Any]:
         raise Refusal("'instances' must be a list with at least one item")
     if not _is_named(rows[0]):
         return {_sole_input(interface): rows}
-    interface.check_names(rows[0])
+    check_names(interface.inputs, rows[0])
     for at, row in enumerate(rows):
         if type(row) is not dict or row.keys() != rows[0].keys():
             raise Refusal(f"instance {at} must be an object with the first one's keys: {', '.join(rows[0])}")
@@ -145,7 +145,7 @@ def _from_columns(interface: Interface, columns: Any) -> dict[str, Any]:
         return dict(columns)
     # As in TF Serving, other names are ignored; but beside an input that is left out, one may be a slip.
     if not columns.keys() > interface.inputs.keys():
-        interface.check_names(columns)
+        check_names(interface.inputs, columns)
     return {name: value for name, value in columns.items() if name in interface.inputs}
 
 
