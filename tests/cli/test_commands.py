@@ -20,7 +20,7 @@ RANK = ("user=[10, 20]", "x=[[1, 0, 0], [0, 0, 1]]")
 def test_a_compiled_function_runs_on_files_and_json(asyncflow, name, options):
     asyncflow("compile", "scoring.py:rank", "-o", name)
     np.save("x.npy", np.eye(3, dtype="float32"))
-    Path("user.json").write_text("[10, 20, 30]\r\n", encoding="utf-16")
+    Path("user.json").write_text("[10, 20, 30]\r\n", encoding="utf-8-sig")
     asyncflow("run", name, "--ops", "scoring.py", "x=x.npy", "user=user.json", "-o", "out.npz", *options)
     with np.load("out.npz") as saved:
         assert {key: saved[key].tolist() for key in saved} == {"score": [11, 25, 39], "calls": 1}
