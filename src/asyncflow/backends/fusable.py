@@ -8,7 +8,6 @@ from asyncflow.backends.cpu.rules import is_supported
 from asyncflow.backends.cuda.expressions import C_TYPES, has_expression
 from asyncflow.ir import Op, Value
 from asyncflow.loops.lowering import arrays, is_plain
-from asyncflow.passes.placement import FIRST_SETTING
 
 _UFUNCS = frozenset(definition.name for definition in ops.UFUNCS.values())
 _VIEWS = frozenset(["broadcast_to", "ensure_shape", "iota", "reshape", "reshape_to", "slice"])
@@ -33,7 +32,7 @@ def is_fusable(op: Op, sizes: Container[Value] = ()) -> bool:
     if op.name in PRODUCTS:
         return op.result.dtype.kind != "b"
     if op.name in _VIEWS and all(
-        x.constant is not None or x in sizes for x in op.operands[FIRST_SETTING[op.name] :]
+        x.constant is not None or x in sizes for x in op.operands[ops.definition_of(op).first_size :]
     ):
         return True
     if op.name in _UFUNCS:

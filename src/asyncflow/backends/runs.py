@@ -17,18 +17,12 @@ from asyncflow.backends.driver import DeviceArray, Driver, Label
 from asyncflow.backends.interface import FusingDevice, Kernel
 from asyncflow.ir import CHAIN, Array, DType, Graph, Op, TensorType, Value
 from asyncflow.ir.dtypes import frozen
-from asyncflow.ops import UFUNCS
 from asyncflow.ops.builder import RULE_ERRORS, Builder
-from asyncflow.ops.registry import definition_of
-from asyncflow.passes.placement import FIRST_SETTING, READS_SIZES, is_size_arithmetic
+from asyncflow.ops.registry import Trait, definition_of
+from asyncflow.passes.placement import data_operands, is_size_arithmetic
 
 # The shapes for which one run of ops keeps its programs.
 MAX_PROGRAMS = 64
-# The ops that commonly have empty results, and can't fail on their data.
-_BLIND_TO_DATA = frozenset(
-    [*FIRST_SETTING, "cast", "concatenate", "expand_dims", "matmul", "squeeze", "transpose", "where"]
-    + [definition.name for definition in UFUNCS.values()]
-)
 
 
 class Target:
@@ -52,7 +46,7 @@ class Target:
         return self.fuses(op) or (definition_of(op).is_pure and self.kernel(op) is not None)
 
     def kernel(self, op: Op) -> Kernel | None:
-        data = op.operands[: FIRST_SETTING.get(op.name)]
+        data = data_operands(op)
         return self.driver.device.kernel(op.name, op.attributes, [operand.dtype for operand in data])
 
 
@@ -164,7 +158,7 @@ class Run:
         return kernel and _Keeping(kernel, constants)
 
     def _operands(self, op: Op, positions: dict[Value, int]) -> list[Any]:
-        first = FIRST_SETTING.get(op.name, len(op.operands))
+        first = len(data_operands(op))
         resident = self.target.driver.resident
         data = [positions[x] if x.constant is None else resident(x.constant) for x in op.operands[:first]]
         return [*data, *(setting.constant for setting in op.operands[first:])]
@@ -184,12 +178,14 @@ class _Keeping:
 def _specialised(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
     definition = definition_of(op)
     known: list[Any] = [operand.constant for operand in operands]
-    if op.name in READS_SIZES:
+    if Trait.READS_SHAPE in definition.traits:
         known = [operands[0].tensor]  # Only the shape is read, and a type has one too.
     elif not is_size_arithmetic(op):
         made = builder.add(definition, operands, op.attributes, op.location).results
         # An empty result needs no work. NumPy has the last word on the shapes, but mustn't need the data.
-        if op.name not in _BLIND_TO_DATA or not all(0 in (result.tensor.shape or ()) for result in made):
+        if Trait.INFALLIBLE not in definition.traits or not all(
+            0 in (result.tensor.shape or ()) for result in made
+        ):
             return made
         builder.ops.pop()
         known = [_stand_in(operand) if operand.constant is None else operand.constant for operand in operands]

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.backends.fusable import CHECKED, UNCHECKED
+from asyncflow.backends.fusable import CHECKED
 from asyncflow.backends.interface import FusingDevice, Kernel, Stream
 from asyncflow.ir import BOOL, Array, DType, Graph, TensorType, Value
-from asyncflow.ops.registry import all_definitions, definition_of
+from asyncflow.ops.registry import Trait, all_definitions, definition_of
 
 # Each has three threads.
 MAX_DEVICES = 64
@@ -143,8 +143,7 @@ class HostDevice(FusingDevice, kind="stream"):
             results = definition.compute(operands, attributes)
             return results if definition.multiple else [results]
 
-        # An integer's power fails if the exponent is negative.
-        return self._queued(compute, may_fail=op not in UNCHECKED or op == "power")
+        return self._queued(compute, may_fail=Trait.INFALLIBLE not in definition.traits)
 
     def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel:
         """One job, on NumPy: generating native code for each new shape would take longer than it saves."""

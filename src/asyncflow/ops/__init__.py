@@ -45,15 +45,25 @@ from asyncflow.ops.arrays.shapes import (
 from asyncflow.ops.arrays.windows import conv, conv_transpose, pool
 from asyncflow.ops.flow.control import after, call, check, fail, join, loop, python, recover, switch
 from asyncflow.ops.flow.state import table_lookup, variable_assign, variable_read
-from asyncflow.ops.registry import Effects, Form, OpDef, define, definition_of, effects_of
+from asyncflow.ops.registry import (
+    Effects,
+    Form,
+    OpDef,
+    Trait,
+    define,
+    definition_of,
+    effects_of,
+    has_trait,
+    having,
+)
 
 __all__ = [
-    "BEFORE_START", "END", "UFUNCS",
-    "Effects", "Form", "OpDef", "after", "argmax", "argmin", "argsort", "argwhere", "bitcast",
-    "broadcast_to", "call", "cast", "check", "concatenate", "constant", "conv", "conv_transpose", "cumprod",
-    "cumsum", "define", "definition_of", "dim", "effects_of", "ensure_shape", "erf", "erfc", "expand_dims",
-    "fail", "gather", "imag", "iota", "join", "loop", "matmul", "pad", "pool", "python", "real", "recover",
-    "reduce_all", "reduce_any", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reshape",
-    "reshape_to", "scatter", "shape", "slice_axis", "sort", "squeeze", "switch", "table_lookup", "take",
-    "take_along_axis", "transpose", "update_slice", "variable_assign", "variable_read", "where",
+    "BEFORE_START", "END", "UFUNCS", "Effects", "Form", "OpDef", "Trait", "after", "argmax", "argmin",
+    "argsort", "argwhere", "bitcast", "broadcast_to", "call", "cast", "check", "concatenate", "constant",
+    "conv", "conv_transpose", "cumprod", "cumsum", "define", "definition_of", "dim", "effects_of",
+    "ensure_shape", "erf", "erfc", "expand_dims", "fail", "gather", "has_trait", "having", "imag", "iota",
+    "join", "loop", "matmul", "pad", "pool", "python", "real", "recover", "reduce_all", "reduce_any",
+    "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reshape", "reshape_to", "scatter", "shape",
+    "slice_axis", "sort", "squeeze", "switch", "table_lookup", "take", "take_along_axis", "transpose",
+    "update_slice", "variable_assign", "variable_read", "where",
 ]  # fmt: skip

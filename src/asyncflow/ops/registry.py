@@ -30,6 +30,30 @@ class Form(enum.Enum):
     RECOVER = enum.auto()
 
 
+class Trait(enum.Flag):
+    """What passes and back ends may suppose of an op. They ask for these, and keep no lists of names."""
+
+    NONE = 0
+    # Once its operands' shapes fit, it can't fail, whatever their elements.
+    INFALLIBLE = enum.auto()
+    # Its work follows from its types. That of other ops may be set by a number, such as a window's padding.
+    PREDICTABLE = enum.auto()
+    # Each element of a result follows from the operands' elements at its index, after broadcasting.
+    ELEMENTWISE = enum.auto()
+    # It combines elements along its `axes`, by the elementwise op `OpDef.combine`.
+    REDUCTION = enum.auto()
+    # Its result is elements of its first operand, at other strides.
+    VIEW = enum.auto()
+    # A view of all the elements, in the same order.
+    RESHAPE = enum.auto()
+    # It reads its operand's shape alone.
+    READS_SHAPE = enum.auto()
+    # It waits for its operands, and reads nothing of them.
+    ONLY_WAITS = enum.auto()
+
+    SIMPLE = INFALLIBLE | PREDICTABLE
+
+
 class Effects(NamedTuple):
     """The resources that an op touches. A string names one that lives outside, such as a log."""
 
@@ -87,6 +111,10 @@ class OpDef:
     # Only floats and complex numbers have cotangents. That of a holomorphic `f` is `g * f'(z)`.
     gradient: Callable[..., Any] | None = None
     form: Form = Form.KERNEL
+    traits: Trait = Trait.NONE
+    # From this operand on, it takes sizes and bounds, which stay on the host.
+    first_size: int | None = None
+    combine: str = ""
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         recorder = RECORDER.get()
@@ -123,6 +151,15 @@ def lookup(name: str) -> OpDef | None:
 
 def definition_of(op: Op) -> OpDef:
     return _DEFINITIONS.get(op.name) or all_definitions()[op.name]
+
+
+def has_trait(op: Op, trait: Trait) -> bool:
+    return trait in definition_of(op).traits
+
+
+def having(trait: Trait) -> set[OpDef]:
+    """Among the families that have been imported, which always include the core primitives."""
+    return {definition for definition in _DEFINITIONS.values() if trait in definition.traits}
 
 
 @cache

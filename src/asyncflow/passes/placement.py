@@ -17,20 +17,11 @@ from asyncflow import ops
 from asyncflow.ir import DType, Graph, Location, Op, TensorType, Value
 from asyncflow.ir.graph import once_per_graph, symbols_in
 from asyncflow.ops.flow.devices import transfer
-from asyncflow.ops.registry import Form, definition_of
+from asyncflow.ops.registry import Form, Trait, definition_of, has_trait
 
 HOST = "cpu"
 # The most elements that arithmetic on sizes may have.
 MAX_SIZES = 64
-
-# From this operand on, these ops take sizes and bounds, which stay on the host.
-FIRST_SETTING = {
-    "iota": 0,
-    **dict.fromkeys(["broadcast_to", "ensure_shape", "reshape", "reshape_to", "slice", "sum_to"], 1),
-    **dict.fromkeys(["pad", "update_slice"], 2),
-}
-READS_SIZES = (ops.dim.name, ops.shape.name)
-_READS_NOTHING = (ops.after.name, ops.join.name, ops.fail.name)
 
 
 class Target(Protocol):
@@ -76,10 +67,15 @@ def placed(graph: Graph, homes: Sequence[str], targets: Targets, keep_on: str | 
     return placer.finish(placer.kept(graph.results, keep_on))
 
 
+def data_operands(op: Op) -> tuple[Value, ...]:
+    """Those before its sizes and bounds."""
+    return op.operands[: definition_of(op).first_size]
+
+
 def is_size_arithmetic(op: Op) -> bool:
     """Whether a placed op works out sizes for a device."""
-    plain = definition_of(op).form is Form.KERNEL
-    return op.device == HOST and plain and op.name not in (transfer.name, *_READS_NOTHING)
+    plain = definition_of(op).form is Form.KERNEL and op.name != transfer.name
+    return op.device == HOST and plain and not has_trait(op, Trait.ONLY_WAITS)
 
 
 class _Placer:
@@ -137,13 +133,13 @@ class _Placer:
 
     def place(self, op: Op) -> None:
         form, self.location = definition_of(op).form, op.location
-        if op.name in _READS_NOTHING or form is Form.RECOVER:
+        if has_trait(op, Trait.ONLY_WAITS) or form is Form.RECOVER:
             self._pass_through(op, form)
         elif form is Form.SWITCH:
             self._switch(op)
         elif form is Form.LOOP:
             self._loop(op)
-        elif op.name in READS_SIZES:
+        elif has_trait(op, Trait.READS_SHAPE):
             self._size_arithmetic(op, op.operands[0] in self.homes or op.operands[0] in self.device_sizes)
         elif self._follows_from_sizes(op):
             self._size_arithmetic(op, not self.device_sizes.isdisjoint(op.operands))
@@ -182,7 +178,7 @@ class _Placer:
             if op.name == ops.variable_read.name:
                 self.variables.add(op.result)
             return
-        first = FIRST_SETTING.get(op.name, len(op.operands))
+        first = len(data_operands(op))
         # Constants and sizes are no part of a call's data: they go up when the op is compiled.
         data = [
             value if value.constant is not None or value in self.sizes else self.at(value, device)
@@ -206,7 +202,7 @@ class _Placer:
         if all(v.shape == () and v not in self.homes for v in (*op.operands, *results)):
             return False
         # Results are allocated before the kernel runs, so their sizes can't depend on its data.
-        sized = op.name in FIRST_SETTING or symbols_in(*results) <= symbols_in(*op.operands)
+        sized = definition.first_size is not None or symbols_in(*results) <= symbols_in(*op.operands)
         return sized and self.targets(device).runs(op)
 
     def _switch(self, op: Op) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncflow.cli.shared.units import type_name
 from asyncflow.ir import CHAIN, Graph, Op, Resource, TensorType, Value
-from asyncflow.ops.registry import Form, definition_of
+from asyncflow.ops.registry import Form, Trait, definition_of, has_trait
 
 # In a function with more ops than this, arithmetic on sizes would bury the dataflow, so it is left out.
 MAX_OPS_WITH_SIZES = 40
@@ -85,7 +85,7 @@ def _hidden_ops(graph: Graph) -> set[Op]:
     unseen: set[Value] = set()
     for op in graph.ops:
         if definition_of(op).is_pure and results.isdisjoint(op.results):
-            from_sizes = op.name in ("dim", "shape") or unseen.issuperset(op.inputs)
+            from_sizes = has_trait(op, Trait.READS_SHAPE) or unseen.issuperset(op.inputs)
             if op.name == "constant" or (hide_sizes and from_sizes and all(map(_is_small, op.results))):
                 hidden.add(op)
                 unseen.update(op.results)
@@ -109,7 +109,7 @@ def _op_box(op: Op, constants: Mapping[Value, Any], titles: Mapping[Graph, str])
         kind, title = "kernel", op.attributes["kernel"]
     elif definition.effects is not None:
         kind = "state"
-    elif definition.form is not Form.KERNEL or op.name in ("join", "after"):
+    elif definition.form is not Form.KERNEL or has_trait(op, Trait.ONLY_WAITS):
         kind = "control"
     lines = [type_name(value.type) for value in op.results if value.type != CHAIN][:3]
     lines += [

@@ -8,29 +8,17 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import Array, Op, TensorType
-from asyncflow.ops.arrays.searching import top_indices
 
 # What Python takes for a string, beside its text.
 _STRING_BYTES = 64
 _INDEX_BYTES = 8
-
-_VIEWS = {ops.ensure_shape, ops.expand_dims, ops.reshape, ops.reshape_to, ops.squeeze}
-# The ops whose work follows from their types. That of the others may be set by a number in an operand or an
-# attribute: a window's padding, a row's length, a pattern.
-PREDICTABLE = {
-    *_VIEWS, *ops.UFUNCS.values(), ops.argmax, ops.argmin, ops.argsort, ops.argwhere, ops.bitcast,
-    ops.broadcast_to, ops.cast, ops.concatenate, ops.cumprod, ops.cumsum, ops.dim, ops.erf, ops.erfc,
-    ops.gather, ops.imag, ops.iota, ops.matmul, ops.pad, ops.real, ops.reduce_all, ops.reduce_any,
-    ops.reduce_max, ops.reduce_min, ops.reduce_prod, ops.reduce_sum, ops.scatter, ops.shape, ops.slice_axis,
-    ops.sort, ops.take, ops.take_along_axis, ops.transpose, ops.update_slice, ops.where, top_indices,
-}  # fmt: skip
 
 
 def bytes_for(op: Op) -> int:
     """The bytes that an op writes or, if they are more, its arithmetic steps. An unknown size counts as 1."""
     definition = ops.definition_of(op)
     arrays = [value.constant for value in op.operands if value.constant is not None]
-    if definition in _VIEWS:
+    if ops.Trait.RESHAPE in definition.traits:
         return 0
     if definition is ops.UFUNCS[np.add]:
         return broadcast_bytes(arrays)  # Of the predictable ops, only this makes strings longer.

@@ -16,7 +16,7 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.trace.recording import INTERCEPTOR, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
-from asyncflow.importers.common.estimates import PREDICTABLE, broadcast_bytes, broadcast_size, bytes_for
+from asyncflow.importers.common.estimates import broadcast_bytes, broadcast_size, bytes_for
 from asyncflow.importers.common.limits import (
     ITEMS_PER_STEP,
     affords_folding,
@@ -189,7 +189,7 @@ def _record(
 
 
 def _folded(definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Any:
-    if definition not in PREDICTABLE:
+    if ops.Trait.PREDICTABLE not in definition.traits:
         return None
     # An op that fails may be in a branch that never runs, so it fails only if it does.
     with suppress(*RULE_ERRORS, ArithmeticError):
@@ -207,7 +207,7 @@ class _Initialiser:
         given = _paid_operands(operands)
         op = _on_constants(definition, given, attributes)
         spend_bytes(bytes_for(op), f"the result of {definition.name}")
-        if definition not in PREDICTABLE and definition is not ops.variable_assign:
+        if ops.Trait.PREDICTABLE not in definition.traits and definition is not ops.variable_assign:
             # Tables and text are handled in Python, an element at a time.
             spend_steps(0, sum(np.size(operand) for operand in given if isinstance(operand, np.ndarray)))
         return _result(definition.compute(list(map(plain, given)), attributes))

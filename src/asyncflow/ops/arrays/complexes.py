@@ -3,8 +3,8 @@
 import numpy as np
 
 from asyncflow.ir import Array, TensorType, Value
-from asyncflow.ops.registry import define
-from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require, same_dtype
+from asyncflow.ops.arrays.elementwise import define_elementwise
+from asyncflow.ops.rules import broadcast_shapes, require, same_dtype
 
 
 def _from_parts_type(real: Value, imag: Value) -> TensorType:
@@ -19,10 +19,6 @@ def _from_parts(real: Array, imag: Array) -> Array:
     return result
 
 
-from_parts = define(
-    "complex",
-    _from_parts_type,
-    _from_parts,
-    rows=broadcast_rows,
-    gradient=lambda g, result, real, imag: (g.real, -g.imag),
+from_parts = define_elementwise(
+    "complex", _from_parts_type, _from_parts, gradient=lambda g, result, real, imag: (g.real, -g.imag)
 )

@@ -13,7 +13,7 @@ import numpy as np
 
 from asyncflow.ir import BOOL, STRING, Array, Dim, DType, Size, TensorType, Value, dims
 from asyncflow.ir.dtypes import as_dtype, dtype_name, is_float
-from asyncflow.ops.registry import OpDef, define
+from asyncflow.ops.registry import OpDef, Trait, define
 from asyncflow.ops.rules import (
     broadcast_rows,
     broadcast_shapes,
@@ -176,6 +176,13 @@ def _result_dtypes(ufunc: np.ufunc, dtypes: tuple[DType, ...]) -> tuple[DType, .
     raise TypeError(f"{ufunc.__name__} doesn't take ({', '.join(map(dtype_name, dtypes))})")
 
 
+def define_elementwise(
+    name: str, infer: Callable[..., Any], kernel: Callable[..., Any], may_fail: bool = False, **rules: Any
+) -> OpDef:
+    traits = Trait.ELEMENTWISE | (Trait.PREDICTABLE if may_fail else Trait.SIMPLE)
+    return define(name, infer, kernel, traits=traits, rows=broadcast_rows, **rules)
+
+
 def _define_ufunc(name: str) -> OpDef:
     ufunc: np.ufunc = getattr(np, name)
 
@@ -186,15 +193,9 @@ def _define_ufunc(name: str) -> OpDef:
         return types if ufunc.nout > 1 else types[0]
 
     sizes = _ufunc_sizes(_ON_SIZES[name]) if name in _ON_SIZES else None
-    return define(
-        name,
-        infer,
-        ufunc,
-        multiple=ufunc.nout > 1,
-        sizes=sizes,
-        rows=broadcast_rows,
-        gradient=_GRADIENTS.get(name),
-    )
+    rules = {"multiple": ufunc.nout > 1, "sizes": sizes, "gradient": _GRADIENTS.get(name)}
+    # An integer's power fails if the exponent is negative.
+    return define_elementwise(name, infer, ufunc, may_fail=name == "power", **rules)
 
 
 UFUNCS: dict[np.ufunc, OpDef] = {getattr(np, name): _define_ufunc(name) for name in _UFUNC_NAMES.split()}
@@ -214,7 +215,7 @@ def define_real_function(
         results = np.fromiter(map(function, numbers), np.float64, x.size)
         return results.astype(x.dtype).reshape(x.shape)
 
-    return define(name, infer, kernel, rows=broadcast_rows, gradient=gradient)
+    return define_elementwise(name, infer, kernel, gradient=gradient)
 
 
 def _erf_slope(x: Any) -> Any:
@@ -235,13 +236,12 @@ def _choose(condition: Size | None, yes: Size | None, no: Size | None) -> Size |
     return yes if condition == 1 or yes == no else no if condition == 0 else None
 
 
-where = define(
+where = define_elementwise(
     "where",
     _where_type,
     np.where,
     sizes=lambda *operands: _each_size(_choose, *operands),
     gradient=lambda g, y, condition, yes, no: (None, np.where(condition, g, 0), np.where(condition, 0, g)),
-    rows=broadcast_rows,
 )
 
 
@@ -268,7 +268,7 @@ def _cast_sizes(x: Value, *, dtype: DType) -> Array | None:
 
 
 # NumPy's `astype`.
-cast = define("cast", _cast_type, _cast, sizes=_cast_sizes, rows=broadcast_rows, gradient=same_gradient)
+cast = define_elementwise("cast", _cast_type, _cast, sizes=_cast_sizes, gradient=same_gradient)
 
 
 def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
@@ -278,7 +278,7 @@ def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
 
 
 # The same bits as another dtype of the same width.
-bitcast = define("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype), rows=broadcast_rows)
+bitcast = define_elementwise("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype))
 
 
 def _part_type(x: Value) -> TensorType:
@@ -286,5 +286,5 @@ def _part_type(x: Value) -> TensorType:
     return TensorType(x.tensor.shape, np.finfo(x.dtype).dtype)
 
 
-real = define("real", _part_type, np.real, rows=broadcast_rows, gradient=same_gradient)
-imag = define("imag", _part_type, np.imag, rows=broadcast_rows, gradient=lambda g, y, x: g * -1j)
+real = define_elementwise("real", _part_type, np.real, gradient=same_gradient)
+imag = define_elementwise("imag", _part_type, np.imag, gradient=lambda g, y, x: g * -1j)

@@ -1,14 +1,15 @@
 """Ops that pick, place and join elements. Negative indices count from the end; others out of range fail."""
 
 import math
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
 from asyncflow.ir import INT64, Array, Op, Shape, Size, TensorType, Value, dims, tensor
-from asyncflow.ops.arrays.shapes import broadcast_to, dim, expand_dims, iota, reshape
-from asyncflow.ops.registry import OpDef, define
+from asyncflow.ops.arrays.shapes import broadcast_to, define_view, dim, expand_dims, iota, reshape
+from asyncflow.ops.registry import OpDef, Trait, define
 from asyncflow.ops.rules import (
     axis_of,
     broadcast_shapes,
@@ -75,8 +76,14 @@ def _slice_gradient(g: Any, result: Any, x: Any, start: Any, stop: Any, *, axis:
 
 
 # Python's `start:stop:step` along one axis, so bounds are clamped.
-slice_axis = define(
-    "slice", _slice_type, _slice, sizes=moved_sizes(_slice), rows=_slice_rows, gradient=_slice_gradient
+slice_axis = define_view(
+    "slice",
+    _slice_type,
+    _slice,
+    sizes=moved_sizes(_slice),
+    rows=_slice_rows,
+    gradient=_slice_gradient,
+    first_size=1,
 )
 
 
@@ -111,6 +118,7 @@ concatenate = define(
     sizes=moved_sizes(_concatenate, data=None),
     gradient=_concatenate_gradient,
     rows=rows_beside_axis,
+    traits=Trait.SIMPLE,
 )
 
 PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
@@ -155,7 +163,9 @@ def _pad_gradient(g: Any, result: Any, x: Any, fill: Any, *widths: Any, mode: Pa
 
 
 # `np.pad`, with the widths flat: before and after axis 0, before and after axis 1, and so on.
-pad = define("pad", _pad_type, _pad, rows=_pad_rows, gradient=_pad_gradient)
+pad = define(
+    "pad", _pad_type, _pad, rows=_pad_rows, gradient=_pad_gradient, traits=Trait.SIMPLE, first_size=2
+)
 
 
 def _signed(indices: Array) -> Array:
@@ -195,6 +205,9 @@ def _result_elements(op: Op) -> Size:
     return dims.product(op.result.tensor.shape or ())
 
 
+_define_pick = partial(define, cost=_result_elements, traits=Trait.PREDICTABLE)
+
+
 def added_along(taken: Any, indices: Any, shape: tuple[Any, ...], axis: int) -> Any:
     """Zeros of `shape`, with each element of `taken` added where `take` would have found it."""
     axis, rank = axis_of(axis, len(shape)), indices.ndim
@@ -205,14 +218,13 @@ def added_along(taken: Any, indices: Any, shape: tuple[Any, ...], axis: int) -> 
     return np.moveaxis(scatter(zeros, updates, indices, combine="add"), 0, axis)
 
 
-take = define(
+take = _define_pick(
     "take",
     _take_type,
     _take,
     sizes=_take_sizes,
     rows=_take_rows,
     gradient=lambda g, result, x, indices, *, axis: added_along(g, indices, x.shape, axis),
-    cost=_result_elements,
 )
 
 
@@ -232,13 +244,12 @@ def _take_along_axis_gradient(g: Any, result: Any, x: Any, indices: Any, *, axis
     return scatter(broadcast_to(np.zeros((), g.dtype), *shape), g, *grid, combine="add")
 
 
-take_along_axis = define(
+take_along_axis = _define_pick(
     "take_along_axis",
     _take_along_axis_type,
     lambda x, indices, *, axis: np.take_along_axis(x, _signed(indices), axis),
     rows=lambda op, index, axis: axis if index == 1 else rows_beside_axis(op, index, axis),
     gradient=_take_along_axis_gradient,
-    cost=_result_elements,
 )
 
 
@@ -259,13 +270,12 @@ def _gather_rows(op: Op, index: int, axis: int) -> int | None:
 
 
 # `x[i, j, ...]`, for integer arrays that broadcast together and index the leading axes.
-gather: OpDef = define(
+gather: OpDef = _define_pick(
     "gather",
     lambda x, *indices: tensor(_picked_shape(x, indices), x.dtype),
     lambda x, *indices: x[(*map(_signed, indices), ...)],
     rows=_gather_rows,
     gradient=lambda g, result, x, *indices: scatter(np.zeros_like(x), g, *indices, combine="add"),
-    cost=_result_elements,
 )
 
 
@@ -314,7 +324,14 @@ def _scatter_gradient(g: Any, result: Any, x: Any, updates: Any, *indices: Any, 
 
 
 # A copy of `x` with `updates` combined into what `gather` would pick, in order: the last "set" wins.
-scatter: OpDef = define("scatter", _scatter_type, _scatter, rows=_scatter_rows, gradient=_scatter_gradient)
+scatter: OpDef = define(
+    "scatter",
+    _scatter_type,
+    _scatter,
+    rows=_scatter_rows,
+    gradient=_scatter_gradient,
+    traits=Trait.PREDICTABLE,
+)
 
 
 def _update_slice_type(
@@ -347,6 +364,8 @@ update_slice = define(
     _update_slice,
     rows=_update_slice_rows,
     gradient=_update_slice_gradient,
+    traits=Trait.SIMPLE,
+    first_size=2,
 )
 
 # The indices of the true elements, one row each: `np.argwhere`.
@@ -354,4 +373,5 @@ argwhere = define(
     "argwhere",
     lambda x: tensor([None, x.ndim if x.ranked else None], INT64),
     lambda x: np.argwhere(x).astype(np.int64, copy=False),
+    traits=Trait.PREDICTABLE,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.ir import STRING, Array, Op, Size, TensorType, Value, dims
-from asyncflow.ops.registry import define
+from asyncflow.ops.registry import Trait, define
 from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require, same_dtype, same_size
 
 # Vector units do about this many multiply-adds in the time of one elementwise step.
@@ -62,5 +62,11 @@ def _matmul_gradient(g: Any, result: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 matmul = define(
-    "matmul", _matmul_type, _matmul, cost=_matmul_cost, rows=_matmul_rows, gradient=_matmul_gradient
+    "matmul",
+    _matmul_type,
+    _matmul,
+    cost=_matmul_cost,
+    rows=_matmul_rows,
+    gradient=_matmul_gradient,
+    traits=Trait.SIMPLE,
 )

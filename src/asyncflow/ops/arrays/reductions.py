@@ -1,6 +1,7 @@
 """Ops that combine or order the elements along axes."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from asyncflow.ir import BOOL, INT64, Array, Op, Shape, TensorType, Value, dims,
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.ops.arrays.indexing import BEFORE_START, END, concatenate, slice_axis, take_along_axis
 from asyncflow.ops.arrays.shapes import broadcast_to, expand_dims, reshape, transpose
-from asyncflow.ops.registry import OpDef, define
+from asyncflow.ops.registry import OpDef, Trait, define
 from asyncflow.ops.rules import (
     axes_of,
     axis_of,
@@ -52,7 +53,8 @@ def _define_reduction(name: str, ufunc: np.ufunc, **rules: Any) -> OpDef:
     def rows(op: Op, index: int, axis: int) -> int | None:
         return _reduced_rows(op, axis, op.attributes["axes"])
 
-    return define(name, infer, kernel, rows=rows, **rules)
+    traits = Trait.REDUCTION | Trait.SIMPLE
+    return define(name, infer, kernel, rows=rows, traits=traits, combine=ufunc.__name__, **rules)
 
 
 def _product_sizes(x: Value, *, axes: tuple[int, ...] | None, keepdims: bool) -> Array | None:
@@ -140,6 +142,7 @@ sum_to = define(
     _sum_to_type,
     _sum_to,
     rows=_sum_to_rows,
+    first_size=1,
     gradient=lambda g, result, x, sizes: _sum_gradient(g, result, x, axes=None, keepdims=True),
 )
 
@@ -152,7 +155,7 @@ def _define_search(name: str) -> OpDef:
     def rows(op: Op, index: int, axis: int) -> int | None:
         return _reduced_rows(op, axis, (op.attributes["axis"],))
 
-    return define(name, infer, getattr(np, name), rows=rows)
+    return define(name, infer, getattr(np, name), rows=rows, traits=Trait.SIMPLE)
 
 
 # The first of equal extremes, or the first NaN.
@@ -166,11 +169,14 @@ def _along_axis_type(x: Value, *, axis: int) -> TensorType:
     return x.tensor
 
 
+_define_along_axis = partial(define, rows=rows_beside_axis, traits=Trait.PREDICTABLE)
+
+
 def _define_scan(name: str, ufunc: np.ufunc, **rules: Any) -> OpDef:
     def kernel(x: Array, *, axis: int) -> Array:
         return ufunc.accumulate(x, axis=axis, dtype=x.dtype.type)
 
-    return define(name, _along_axis_type, kernel, rows=rows_beside_axis, **rules)
+    return _define_along_axis(name, _along_axis_type, kernel, combine=ufunc.__name__, **rules)
 
 
 def _cumsum_gradient(g: Any, result: Any, x: Any, *, axis: int) -> Any:
@@ -230,13 +236,7 @@ def _sort_gradient(g: Any, result: Any, x: Any, *, axis: int) -> Any:
 
 
 # Both are ascending and stable, with NaN last.
-sort = define(
-    "sort",
-    _along_axis_type,
-    lambda x, *, axis: np.sort(x, axis, stable=True),
-    rows=rows_beside_axis,
-    gradient=_sort_gradient,
+sort = _define_along_axis(
+    "sort", _along_axis_type, lambda x, *, axis: np.sort(x, axis, stable=True), gradient=_sort_gradient
 )
-argsort = define(
-    "argsort", _argsort_type, lambda x, *, axis: np.argsort(x, axis, stable=True), rows=rows_beside_axis
-)
+argsort = _define_along_axis("argsort", _argsort_type, lambda x, *, axis: np.argsort(x, axis, stable=True))

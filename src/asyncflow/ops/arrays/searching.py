@@ -7,7 +7,7 @@ import numpy as np
 from asyncflow.ir import INT64, Array, TensorType, Value, dims, tensor
 from asyncflow.ops.arrays.indexing import take_along_axis
 from asyncflow.ops.arrays.reductions import argsort
-from asyncflow.ops.registry import define
+from asyncflow.ops.registry import Trait, define
 from asyncflow.ops.rules import (
     axis_of,
     require,
@@ -111,7 +111,7 @@ def _top_indices(x: Array, count: Array, *, axis: int, largest: bool) -> Array:
 
 # Where up to `count` of the largest or smallest elements are, best first. NaN is the largest of all, and of
 # equal elements the earlier comes first.
-top_indices = define("top_indices", _top_type, _top_indices, rows=rows_beside_axis)
+top_indices = define("top_indices", _top_type, _top_indices, rows=rows_beside_axis, traits=Trait.PREDICTABLE)
 
 
 def _repeated_indices_type(counts: Value) -> TensorType:

@@ -1,12 +1,13 @@
 """Ops that make arrays, read their sizes, or give the same elements another shape."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from asyncflow.ir import INT64, Array, Op, Size, TensorType, Value, dims, tensor
 from asyncflow.ir.types import differ
-from asyncflow.ops.registry import OpDef, define
+from asyncflow.ops.registry import OpDef, Trait, define
 from asyncflow.ops.rules import (
     axes_of,
     axis_of,
@@ -27,6 +28,11 @@ def _free(op: Op) -> int:
     return 0
 
 
+_define_reader = partial(define, cost=_free, traits=Trait.READS_SHAPE | Trait.SIMPLE)
+define_view = partial(define, traits=Trait.VIEW | Trait.SIMPLE)
+_define_reshape = partial(define, cost=_free, traits=Trait.RESHAPE | Trait.VIEW | Trait.SIMPLE)
+
+
 def _constant_type(*, value: Array) -> TensorType:
     return TensorType(value.shape, value.dtype)
 
@@ -40,20 +46,18 @@ def _dim_type(x: Value, *, axis: int) -> TensorType:
     return TensorType((), INT64)
 
 
-dim = define(
+dim = _define_reader(
     "dim",
     _dim_type,
     lambda x, *, axis: np.int64(x.shape[axis]),
     sizes=lambda x, *, axis: np.array(x.shape[axis], object) if x.ranked else None,
-    cost=_free,
 )
 
-shape = define(
+shape = _define_reader(
     "shape",
     lambda x: tensor([x.ndim if x.ranked else None], INT64),
     lambda x: np.array(x.shape, np.int64),
     sizes=lambda x: np.array(x.shape, object),
-    cost=_free,
 )
 
 
@@ -63,7 +67,9 @@ def _iota_type(count: Value) -> TensorType:
 
 
 # 0, 1, ... up to `count`; empty if that is negative.
-iota = define("iota", _iota_type, lambda count: np.arange(int(count), dtype=np.int64))
+iota = define(
+    "iota", _iota_type, lambda count: np.arange(int(count), dtype=np.int64), traits=Trait.SIMPLE, first_size=0
+)
 
 
 def _ensure_shape_type(x: Value, *sizes: Value) -> TensorType:
@@ -88,14 +94,14 @@ def _ensure_shape(x: Array, *sizes: Array) -> Array:
 
 
 # `x`, checked to have these sizes. A negative size allows any.
-ensure_shape = define(
+ensure_shape = _define_reshape(
     "ensure_shape",
     _ensure_shape_type,
     _ensure_shape,
     sizes=lambda x, *sizes: x.sizes,
     rows=lambda op, index, axis: axis,
     gradient=same_gradient,
-    cost=_free,
+    first_size=1,
 )
 
 
@@ -141,14 +147,14 @@ def _reshape_gradient(g: Any, result: Any, x: Any, *sizes: Any) -> Any:
 
 
 # One size may be -1.
-reshape = define(
+reshape = _define_reshape(
     "reshape",
     lambda x, *sizes: _reshaped(x, [scalar_of(size) for size in sizes]),
     _reshape,
     sizes=moved_sizes(_reshape),
     gradient=_reshape_gradient,
+    first_size=1,
     rows=_reshape_rows,
-    cost=_free,
 )
 
 
@@ -160,13 +166,13 @@ def _reshape_to_type(x: Value, sizes: Value) -> TensorType:
 
 
 # `reshape` with the sizes in one vector, for when even their number is known only at run time.
-reshape_to = define(
+reshape_to = _define_reshape(
     "reshape_to",
     _reshape_to_type,
     lambda x, sizes: _reshape(x, *sizes),
     rows=_reshape_rows,
     gradient=_reshape_gradient,
-    cost=_free,
+    first_size=1,
 )
 
 
@@ -182,14 +188,13 @@ def _expand_dims(x: Array, *, axes: tuple[int, ...]) -> Array:
     return np.expand_dims(x, axes)
 
 
-expand_dims = define(
+expand_dims = _define_reshape(
     "expand_dims",
     _expand_dims_type,
     _expand_dims,
     sizes=moved_sizes(_expand_dims),
     gradient=lambda g, result, x, *, axes: squeeze(g, axes=axes),
     rows=_reshape_rows,
-    cost=_free,
 )
 
 
@@ -206,14 +211,13 @@ def _squeeze(x: Array, *, axes: tuple[int, ...]) -> Array:
     return np.squeeze(x, axes)
 
 
-squeeze: OpDef = define(
+squeeze: OpDef = _define_reshape(
     "squeeze",
     _squeeze_type,
     _squeeze,
     sizes=moved_sizes(_squeeze),
     gradient=lambda g, result, x, *, axes: expand_dims(g, axes=axes),
     rows=_reshape_rows,
-    cost=_free,
 )
 
 
@@ -229,7 +233,7 @@ def _transpose(x: Array, *, axes: tuple[int, ...]) -> Array:
     return x.transpose(axes)
 
 
-transpose: OpDef = define(
+transpose: OpDef = define_view(
     "transpose",
     _transpose_type,
     _transpose,
@@ -253,11 +257,12 @@ def _broadcast_to(x: Array, *sizes: Array) -> Array:
     return np.broadcast_to(x, ints(sizes))
 
 
-broadcast_to = define(
+broadcast_to = define_view(
     "broadcast_to",
     _broadcast_to_type,
     _broadcast_to,
     sizes=moved_sizes(_broadcast_to),
     rows=broadcast_rows,
     gradient=same_gradient,
+    first_size=1,
 )

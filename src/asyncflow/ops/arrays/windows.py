@@ -15,7 +15,7 @@ from asyncflow.ops.arrays.indexing import concatenate, pad, slice_axis
 from asyncflow.ops.arrays.products import MULTIPLY_ADDS_PER_STEP, matmul
 from asyncflow.ops.arrays.reductions import argmax
 from asyncflow.ops.arrays.shapes import reshape
-from asyncflow.ops.registry import define
+from asyncflow.ops.registry import Trait, define
 from asyncflow.ops.rules import ints, leading_rows, require, same_dtype, same_size
 
 Steps = tuple[int, ...]
@@ -163,7 +163,15 @@ def _conv_gradient(g: Any, result: Any, x: Any, filters: Any, *, padding: Paddin
 
 
 # Cross-correlation with filters `[*window, channels / groups, outputs]`.
-conv = define("conv", _conv_type, _conv, cost=_conv_cost, rows=leading_rows, gradient=_conv_gradient)
+conv = define(
+    "conv",
+    _conv_type,
+    _conv,
+    cost=_conv_cost,
+    rows=leading_rows,
+    gradient=_conv_gradient,
+    traits=Trait.INFALLIBLE,
+)
 
 
 def _spread(spatial: Sequence[Size], window: Sequence[Size], strides: Steps, dilations: Steps) -> list[Size]:
@@ -250,4 +258,4 @@ def _pool_gradient(
 
 
 # Padding never wins a maximum, and adds nothing to a sum.
-pool = define("pool", _pool_type, _pool, rows=leading_rows, gradient=_pool_gradient)
+pool = define("pool", _pool_type, _pool, rows=leading_rows, gradient=_pool_gradient, traits=Trait.INFALLIBLE)

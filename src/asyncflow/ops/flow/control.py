@@ -10,7 +10,7 @@ from asyncflow.ir import BOOL, CHAIN, Array, ChainType, Graph, TensorType, Type,
 from asyncflow.ir.types import bind_sizes, conflicts, loosened, substituted
 from asyncflow.ir.types import join as join_types
 from asyncflow.ops.flow.sequences import stacked_type, zeros_like
-from asyncflow.ops.registry import CHECKS, Effects, Form, define
+from asyncflow.ops.registry import CHECKS, Effects, Form, Trait, define
 from asyncflow.ops.rules import require, scalar_of
 
 T = TypeVar("T")
@@ -93,7 +93,9 @@ recover = define(
 )
 
 # A chain that is ready once every operand is.
-join = define("join", lambda *operands: CHAIN, lambda *operands: None, cost=lambda op: 0)
+join = define(
+    "join", lambda *operands: CHAIN, lambda *operands: None, cost=lambda op: 0, traits=Trait.ONLY_WAITS
+)
 
 # The first operand, once the others are ready.
 after = define(
@@ -103,6 +105,7 @@ after = define(
     rows=lambda op, index, axis: axis if index == 0 else None,
     gradient=lambda g, result, value, *others: (g, *[None] * len(others)),
     cost=lambda op: 0,
+    traits=Trait.ONLY_WAITS,
 )
 
 
@@ -129,7 +132,7 @@ def _fail(*operands: Any, message: str, results: tuple[Type, ...], op: str) -> N
 
 # Stands in for an op, named by `op`, that turns out not to fit its operands once their sizes are known.
 # It fails only if it runs.
-fail = define("fail", _fail_types, _fail, multiple=True)
+fail = define("fail", _fail_types, _fail, multiple=True, traits=Trait.ONLY_WAITS)
 
 
 def _python_types(

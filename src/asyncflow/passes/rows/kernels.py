@@ -24,10 +24,10 @@ from asyncflow.passes.rows.facts import (
 )
 from asyncflow.passes.rows.summaries import summary_fact
 
-_RESHAPES = (ops.reshape, ops.reshape_to, ops.expand_dims, ops.squeeze)
 # These keep the values of their first operand, and the rest say where they go.
-_MOVES = (*_RESHAPES, ops.transpose, ops.broadcast_to, ops.ensure_shape, ops.slice_axis)
-_TAKE_SIZES = (*_RESHAPES, ops.broadcast_to, ops.ensure_shape, ops.slice_axis, reductions.sum_to)
+_MOVES = ops.having(ops.Trait.VIEW)
+_RESHAPES = ops.having(ops.Trait.RESHAPE) - {ops.ensure_shape}
+_TAKE_SIZES = _MOVES - {ops.transpose} | {reductions.sum_to}
 
 _MIXES = "mixes the rows of the batch"
 _COUNTS = "uses the number of rows as a number"
