@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import asyncflow as af
-from asyncflow.runtime.waiting.kernels import KERNELS
+from asyncflow.runtime.waiting.kernel_scope import PROCESS
 
 PAIR = af.Spec([2], "float32")
 
@@ -122,10 +122,12 @@ async def test_a_blocking_kernel_that_timed_out_keeps_its_place_until_it_ends():
     f = calling(stuck)
     with pytest.raises(af.OpError, match="timeout"):
         await f.acall(1)
-    with trio.move_on_after(0.05):
+    with pytest.raises(af.OpError, match="calls before it have timed out"):
         await f.acall(2)
     release.set()
-    assert await f.acall(3) == 3
+    while (result := await af.function(lambda x: af.recover(stuck(x), 0)).acall(3)) == 0:
+        await trio.sleep(0.01)
+    assert result == 3
     assert entered == [1, 3]
 
 
@@ -150,7 +152,7 @@ def test_an_asyncio_call_in_a_trio_kernel_says_what_to_declare():
 def test_a_file_names_every_kernel_that_is_missing(tmp_path):
     one, two = (af.op(returns=PAIR, name=name)(lambda x: x) for name in ("one", "two"))
     af.save(tmp_path / "f.afb", af.function(lambda x: one(two(x))).trace(PAIR))
-    del KERNELS["one"], KERNELS["two"]
+    del PROCESS.defined["one"], PROCESS.defined["two"]
     f = af.load(tmp_path / "f.afb")["main"]
     with pytest.raises(af.UnsupportedError, match=r"'one', 'two'.*@af\.op\(name='one'.*--ops"):
         f([1, 2])

@@ -23,7 +23,8 @@ from asyncflow.ir.graph import flat_attributes
 from asyncflow.ir.stored import TensorPool, functions_of, tensor_bytes
 from asyncflow.passes.rows import optimistic_form, prove_rows
 from asyncflow.runtime import Executable
-from asyncflow.runtime.waiting.kernels import kernel_of, python_ops
+from asyncflow.runtime.waiting.kernel_scope import active_scope
+from asyncflow.runtime.waiting.kernels import python_ops
 
 
 @click.command("inspect")
@@ -134,7 +135,10 @@ def _contents(program: Program) -> Iterator[tuple[str, str]]:
     if resources:
         kinds = Counter(resource.kind for resource in resources)
         yield "state", ", ".join(counted(count, kind) for kind, count in kinds.items())
-    kernels = {op.attributes["kernel"]: kernel_of(op) for op in python_ops(graphs)}
+    kernels = {
+        name: active_scope().candidates(name)
+        for name in (op.attributes["kernel"] for op in python_ops(graphs))
+    }
     if kernels:
         yield "kernels", ", ".join(name + ("" if kernels[name] else " (needs --ops)") for name in kernels)
     yield "fingerprint", bytecode.fingerprint(program)

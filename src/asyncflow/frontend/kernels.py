@@ -13,7 +13,8 @@ from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_e
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import CHAIN, Dim, Leaf, TensorType, Tree, Type, dims
 from asyncflow.ir.types import map_dims
-from asyncflow.runtime.waiting.kernels import Kernel, KernelName, register
+from asyncflow.runtime.waiting.kernel_scope import register
+from asyncflow.runtime.waiting.kernels import KernelName, RegisteredKernel
 from asyncflow.runtime.waiting.limits import Limit
 
 
@@ -29,6 +30,8 @@ def op(
     timeout: float | None = None,
     limit: int | None = None,
     per_row: bool = False,
+    needs: Callable[[], Any] | None = None,
+    text: bool = False,
 ) -> Any:
     """Registers a kernel, `def` or `async def`. Outside a traced function it is the function that it was.
 
@@ -36,6 +39,8 @@ def op(
     `effects` names the resources that it writes: such ops keep program order, and always run.
     `blocking` runs it on a thread. `limit` is the most calls in flight, in the whole process.
     `per_row` promises that result row i depends only on argument row i.
+    `needs` makes a context manager, whose value is kept open and passed as the first argument.
+    `text` gives it strings as str, not bytes.
     """
     written = (effects,) if isinstance(effects, str) else tuple(dict.fromkeys(effects or ()))
 
@@ -46,10 +51,25 @@ def op(
         runs_on = _placement(function, blocking, loop)
         for problem in _problems(kernel_name, runs_on, blocking, loop, timeout, limit, returns, written):
             raise Error(f"@af.op {kernel_name!r}: {problem}")
-        cap = None if limit is None else Limit(limit)
+        if needs is not None and (not callable(needs) or _is_context_manager(needs)):
+            raise Error(
+                f"@af.op {kernel_name!r}: needs takes the factory itself, as in needs=store, not store()"
+            )
+        cap = None if limit is None and runs_on != "thread" else Limit(limit)
         splitter = functools.partial(_splitter, returns)
         known = register(
-            Kernel(kernel_name, function, runs_on, written, bool(per_row), timeout, cap, splitter)
+            RegisteredKernel(
+                kernel_name,
+                function,
+                runs_on,
+                written,
+                bool(per_row),
+                timeout,
+                cap,
+                needs,
+                bool(text),
+                splitter,
+            )
         )
 
         @functools.wraps(function)
@@ -68,6 +88,11 @@ def _placement(function: Any, blocking: bool, loop: Any) -> Any:
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
         return loop
     return "thread" if blocking else "caller"
+
+
+def _is_context_manager(value: Any) -> bool:
+    """Those of `contextlib` can be called too, as decorators."""
+    return hasattr(type(value), "__enter__") or hasattr(type(value), "__aenter__")
 
 
 def _problems(
@@ -100,19 +125,20 @@ def _problems(
         yield "with no results and no effects it would never run; give returns=af.Spec(...) or effects='name'"
 
 
-def _by_position(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+def _by_position(kernel: RegisteredKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
     """A file keeps no argument names, so they are resolved now."""
     try:
         signature = inspect.signature(kernel.function)
     except ValueError:  # A built-in function may have none.
         signature = inspect.signature(lambda *args: None)
+    needed = [None] * (kernel.needs is not None)
     try:
-        bound = signature.bind(*args, **kwargs)
+        bound = signature.bind(*needed, *args, **kwargs)
     except TypeError as error:
         raise trace_error(f"{kernel.name}: {error}") from None
     if bound.kwargs:
         raise trace_error(f"{kernel.name}: pass '{next(iter(bound.kwargs))}', and all before it, by position")
-    return bound.args
+    return bound.args[len(needed) :]
 
 
 def _record(tracing: Tracing, name: KernelName, returns: Any, arguments: Sequence[Any]) -> Any:

@@ -1,6 +1,6 @@
 """The three ways to run a plan that needs an event loop: blocking, awaited, and started."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -17,6 +17,7 @@ from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.values import AsyncValue
 from asyncflow.runtime.waiting import event_loops
 from asyncflow.runtime.waiting.awaiting import compute_on_thread, raise_ungrouped
+from asyncflow.runtime.waiting.shares import Share
 
 
 def run_blocking(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
@@ -24,20 +25,18 @@ def run_blocking(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
 
 
 async def run(plan: Plan, arguments: Sequence[Any]) -> Sequence[Any]:
-    return await _under_trio(partial(_collect, plan, arguments))
+    return await event_loops.with_trio(partial(_collect, plan, arguments))
 
 
-async def run_segment(segment: Segment, arguments: Sequence[Any]) -> Sequence[Any]:
+async def run_segment(segment: Segment, arguments: Sequence[Any], share: Share) -> Sequence[Any]:
     """A function that is one segment needs no scheduling."""
     if segment.cost.deserves_thread(arguments):
-        return await _under_trio(partial(compute_on_thread, segment, arguments, new_timeline()))
+        return await event_loops.with_trio(
+            partial(compute_on_thread, segment, arguments, new_timeline(), share)
+        )
     if event_loops.under_trio():
         await trio.lowlevel.checkpoint()  # Trio expects every await to yield, and to notice cancellation.
     return segment.run(arguments, None, new_timeline())
-
-
-def _under_trio(work: Callable[[], Awaitable[Sequence[Any]]]) -> Awaitable[Sequence[Any]]:
-    return work() if event_loops.under_trio() else event_loops.start_from_asyncio(work).join()
 
 
 async def _collect(plan: Plan, arguments: Sequence[Any]) -> list[Any]:

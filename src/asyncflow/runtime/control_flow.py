@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from asyncflow.errors import Error
 from asyncflow.ops.flow.control import chosen_branch
-from asyncflow.runtime.plan import ControlStep
+from asyncflow.runtime.plan import ControlStep, Plan, Step, Targets
 from asyncflow.runtime.stacking import stacked
-
-if TYPE_CHECKING:
-    from asyncflow.runtime.executor import Frame
 
 # Takes a position and the value for it.
 Sink = Callable[[int, Any], None]
+
+
+class Frame(Protocol):
+    """One run of a plan, as the executor keeps it."""
+
+    on_result: Sink
+
+    def child(self, plan: Plan, on_result: Sink, on_done: Callable[[], None]) -> Frame: ...
+    def give(self, position: int, argument: Any) -> None: ...
+    def send(self, targets: Targets, value: Any) -> None: ...
+    def finish(self, step: Step, results: Sequence[Any]) -> None: ...
+    def step_done(self) -> None: ...
 
 
 def _discard(position: int, value: Any) -> None:
@@ -64,7 +73,7 @@ class Control:
 
 class RecoverRun(Control):
     def begin(self, selector: Any) -> None:
-        if isinstance(selector, Error):
+        if isinstance(selector, Error) and self.step.recoveries.accepts(selector):
             self.arguments.connect(lambda _, default: self.frame.finish(self.step, [default]))
         else:
             self.arguments.connect(_discard)

@@ -11,7 +11,7 @@ from typing import Any
 
 from asyncflow.errors import Error
 from asyncflow.ir import Graph
-from asyncflow.ir.graph import reachable
+from asyncflow.ops.registry import Form, definition_of
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
@@ -21,7 +21,7 @@ from asyncflow.runtime.results import exported_all
 from asyncflow.runtime.segments.partition import calls_python
 from asyncflow.runtime.segments.segment import NativeCall, Segment
 from asyncflow.runtime.values import AsyncValue, PendingArgument
-from asyncflow.runtime.waiting.kernels import python_ops, require_kernels
+from asyncflow.runtime.waiting.kernels import python_ops
 
 
 class Executable:
@@ -45,10 +45,10 @@ class Executable:
             return self._lowered
 
     def prepare(self) -> None:
-        """Finds the function's Python kernels. Raises UnsupportedError if any is missing."""
+        """Binds the function's Python kernels. Raises UnsupportedError if any is missing or ambiguous."""
         with self._lock:
             if not self._prepared:
-                kernels = require_kernels(python_ops(reachable([self.lowered])))
+                kernels = self.options.scope.bind(python_ops(_running_graphs(self.lowered)))
                 if not any(kernel.needs_event_loop for kernel in kernels):
                     self._direct = Segment.of_graph(self.lowered, self.options)
                     self._native = self._direct.as_native_call(len(self._types))
@@ -91,7 +91,7 @@ class Executable:
         if direct is None or pending or calls_python(self.lowered):
             results = await _calls().run(self.plan(pending), arguments)
         else:
-            results = await _calls().run_segment(direct, arguments)
+            results = await _calls().run_segment(direct, arguments, self.options.share)
         return self._outcome(results, arguments)
 
     @asynccontextmanager
@@ -114,6 +114,12 @@ class Executable:
         if error is not None:
             raise error
         return exported_all(results, self._types, arguments)
+
+
+def _running_graphs(lowered: Graph) -> list[Graph]:
+    """It and its branches and loop bodies, which are all copies of its own."""
+    controls = [op for op in lowered.ops if definition_of(op).form is not Form.KERNEL]
+    return [lowered, *(each for op in controls for body in op.graphs for each in _running_graphs(body))]
 
 
 def _claim_pending(arguments: Sequence[Any]) -> frozenset[int]:

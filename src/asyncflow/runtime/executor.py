@@ -22,7 +22,7 @@ from asyncflow.runtime.profiling import PROFILE, TASK_LANE, Timeline
 from asyncflow.runtime.values import PendingArgument
 from asyncflow.runtime.waiting import awaiting
 from asyncflow.runtime.waiting.event_loops import wait_for
-from asyncflow.runtime.waiting.kernels import kernel_use
+from asyncflow.runtime.waiting.kernels import WATCH, kernel_use
 
 # How long inline work may hold the event loop before other tasks, and cancellation, get a turn.
 TIME_SLICE = 0.0005
@@ -54,13 +54,14 @@ def execute(plan: Plan, arguments: Sequence[Any], on_result: Sink) -> Awaitable[
 class Call:
     """What the frames of one call share: the work that is ready, and the tasks that do it."""
 
-    __slots__ = ("actions", "cause", "jobs", "nursery", "profile")
+    __slots__ = ("actions", "cause", "jobs", "nursery", "profile", "watch")
 
     def __init__(self) -> None:
         self.actions: deque[tuple[Callable[..., None], tuple[Any, ...], int | None]] = deque()
         self.jobs: list[Job] = []
         self.nursery: trio.Nursery | None = None
         self.profile = PROFILE.get()
+        self.watch = WATCH.get()
         # When profiling, the event that led to what is being done now.
         self.cause: int | None = None
 
@@ -211,8 +212,10 @@ class Frame:
             self.finish(step, step.segment.run(self._take_inputs(step), None, timeline), timeline)
 
     async def _run_on_thread(self, step: SegmentStep, timeline: Timeline | None) -> None:
-        results = await awaiting.compute_on_thread(step.segment, self._take_inputs(step), timeline)
-        self.finish(step, results, timeline)
+        computed = awaiting.compute_on_thread(
+            step.segment, self._take_inputs(step), timeline, self.plan.share
+        )
+        self.finish(step, await computed, timeline)
 
     async def _run_kernel(self, step: KernelStep, timeline: Timeline | None) -> None:
         values = self._take_inputs(step)
@@ -221,11 +224,14 @@ class Frame:
             use = step.use = step.use or kernel_use(step.op)
             start = 0.0 if timeline is None else perf_counter()
             try:
-                values = use.arguments(values)
-                if use.is_plain_async:
+                if self.call.watch is not None:
+                    with self.call.watch(use.kernel.name):
+                        values = await awaiting.call_kernel(use, values)
+                elif use.is_plain_async:
+                    values = use.arguments(values)
                     values = use.results(await use.kernel.function(*values), values)
                 else:
-                    values = use.results(await awaiting.call_kernel(use.kernel, values), values)
+                    values = await awaiting.call_kernel(use, values)
             except Exception as cause:
                 error = op_failure(step.op, cause)
             if timeline is not None:

@@ -6,9 +6,14 @@ from typing import Any
 
 from asyncflow.errors import Error, OpError
 from asyncflow.ir import Op
+from asyncflow.runtime.waiting.kernel_strings import REMEDY
 
 # What asyncio and trio say when asyncio code runs under trio.
 _WRONG_LOOP = re.compile("no (running|current) event loop|unrecognized yield message")
+# What Python says when bytes are used as text.
+_BYTES_FOR_TEXT = re.compile(
+    r"(TypeError|AttributeError): .*([Bb]ytes\b.*\b(str|string)\b|\b(str|string)\b.*[Bb]ytes\b|KernelBytes)"
+)
 
 
 def display_name(op: Op) -> str:
@@ -20,6 +25,8 @@ def op_failure(op: Op, cause: BaseException) -> OpError:
     reason = f"{type(cause).__name__}: {cause}" if str(cause) else type(cause).__name__
     if isinstance(cause, RuntimeError | TypeError) and _WRONG_LOOP.search(str(cause)):
         reason += '. A kernel that uses asyncio must be declared with @af.op(loop="asyncio")'
+    if "kernel" in op.attributes and _BYTES_FOR_TEXT.search(reason) and REMEDY not in reason:
+        reason += f". {REMEDY}"
     error = OpError(display_name(op), op.location, reason)
     error.__cause__ = cause
     return error

@@ -1,10 +1,12 @@
 """How a function is to be run."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asyncflow.backends.names import full_name
 from asyncflow.errors import Error
+from asyncflow.runtime.waiting.kernel_scope import KernelScope, active_scope
+from asyncflow.runtime.waiting.shares import Share
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,10 @@ class Options:
     optimise: bool = True
     # Whether the ops have been through placement, so that their devices are to be obeyed.
     placed: bool = False
+    # Where the names of its Python kernels are looked up.
+    scope: KernelScope = field(default_factory=active_scope, compare=False, repr=False)
+    # The functions that have the same one count as one model when the cores are shared out.
+    share: Share = field(default_factory=Share, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", full_name(self.device))

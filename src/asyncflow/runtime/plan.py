@@ -11,6 +11,7 @@ from asyncflow.ir import Graph, Op, Value
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.runtime.failures import display_name
 from asyncflow.runtime.options import Options
+from asyncflow.runtime.recoveries import Recoveries
 from asyncflow.runtime.segments.instructions import indented
 from asyncflow.runtime.segments.partition import partition
 from asyncflow.runtime.segments.segment import Segment
@@ -51,6 +52,7 @@ class ControlStep(Step):
     op: Op
     form: Form
     bodies: Sequence[Plan]
+    recoveries: Recoveries = field(default_factory=Recoveries)
 
 
 @dataclass(eq=False, slots=True)
@@ -60,6 +62,7 @@ class ResultStep(Step):
 
 class Plan:
     def __init__(self, graph: Graph, pending: Set[int], separate_results: bool, options: Options) -> None:
+        self.share = options.share
         parts = partition(graph, pending, separate_results)
         part_of = {
             value: at

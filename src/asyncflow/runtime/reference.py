@@ -7,6 +7,7 @@ from asyncflow.errors import OpError
 from asyncflow.ir import Graph, Op, Resource
 from asyncflow.ops.registry import CHECKS, Form, definition_of, effects_of
 from asyncflow.runtime.failures import first_failure, op_failure
+from asyncflow.runtime.recoveries import is_mistake
 from asyncflow.runtime.stacking import stacked
 
 
@@ -36,7 +37,7 @@ class Evaluator:
         if form is Form.CALL:
             return self.run(op.attributes["function"], operands)
         if form is Form.RECOVER:
-            return [operands[isinstance(operands[0], OpError)]]
+            return [operands[isinstance(operands[0], OpError) and not is_mistake(operands[0])]]
         if form is Form.LOOP:
             return self._loop(op, *operands)
         if form is not Form.SWITCH:

@@ -25,8 +25,7 @@ from asyncflow.batch.outcomes import JobError, Scored
 from asyncflow.errors import Error
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.module import program_of
-from asyncflow.runtime.waiting import kernels
-from asyncflow.runtime.waiting.limits import Limit
+from asyncflow.runtime.waiting.kernel_scope import register
 
 log = logging.getLogger("asyncflow.batch")
 
@@ -208,15 +207,11 @@ def _divided(job: Job, spans: Sequence[Piece | Gap], tasks: int) -> Iterator[Pie
 
 def _pickled_setup(setup: Callable[[], None] | None, function: Function) -> bytes:
     """By default it registers copies of the function's kernels."""
-    used = kernels.require_kernels(kernels.python_ops(program_of({"main": function}).graphs()))
-    # A limit holds a lock, so each worker makes its own.
-    copies = [
-        (dataclasses.replace(each, limit=None), each.limit and each.limit.capacity) for each in set(used)
-    ]
+    used = function._options.scope.kernels_of(program_of({"main": function}).graphs())
 
     def register_copies() -> None:
-        for kernel, capacity in copies:
-            kernels.register(dataclasses.replace(kernel, limit=Limit(capacity) if capacity else None))
+        for kernel in used.values():
+            register(kernel)
 
     try:
         return bytes(cloudpickle.dumps(setup or register_copies))

@@ -12,6 +12,7 @@ import click
 
 from asyncflow.cli.shared.exits import in_users_code, users_files
 from asyncflow.errors import Error
+from asyncflow.runtime.waiting.kernel_scope import PROCESS, KernelScope, active_scope
 
 ops_option = click.option(
     "--ops",
@@ -27,7 +28,9 @@ def import_ops(sources: Iterable[str]) -> None:
 
 
 def import_source(source: str) -> ModuleType:
-    """Imports a `.py` file or a module by name, at most once. Raises `af.Error` if that fails."""
+    """Imports a `.py` file or a module by name, once for the active kernel scope. May raise `af.Error`."""
+    if (scope := active_scope()) is not PROCESS:
+        return _import_afresh(scope, source)
     try:
         return _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     except Error:
@@ -35,6 +38,17 @@ def import_source(source: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         reason = in_users_code(error) or f"{type(error).__name__}: {error}"
         raise Error(f"can't import {source}: {reason}") from error
+
+
+def _import_afresh(scope: KernelScope, source: str) -> ModuleType:
+    try:
+        return scope.import_source(source)
+    finally:
+        users_files().update(scope.files)
+        # For a neighbour that a kernel asks `importlib` for, later on.
+        folder = os.path.dirname(os.path.realpath(source)) if source.endswith(".py") else os.getcwd()
+        if folder not in sys.path:
+            sys.path.append(folder)
 
 
 def _import_module(name: str) -> ModuleType:

@@ -12,6 +12,7 @@ from asyncflow.ir import STRING, Graph, Op, TensorType, Value
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, boxed, definition_of
 from asyncflow.runtime.failures import display_name, first_failure, op_failure
+from asyncflow.runtime.recoveries import Recoveries
 from asyncflow.runtime.stacking import stacked
 from asyncflow.runtime.waiting.kernels import KernelUse, kernel_use
 
@@ -87,16 +88,19 @@ class PythonKernel(Instruction):
         return kernel_use(self.ops[0])
 
     def _compute(self, operands: Sequence[Any]) -> Sequence[Any]:
-        arguments = self._use.arguments(operands)
-        return self._use.results(self._use.kernel.function(*arguments), arguments)
+        return self._use.call(operands)
 
     def describe(self) -> list[str]:
         return [self._line(f"python {self.name}")]
 
 
 class Recover(Instruction):
+    def __init__(self, op: Op) -> None:
+        super().__init__(op)
+        self._recoveries = Recoveries()
+
     def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
-        return [inputs[isinstance(inputs[0], Error)]]
+        return [inputs[isinstance(inputs[0], Error) and self._recoveries.accepts(inputs[0])]]
 
 
 class Switch(Instruction):

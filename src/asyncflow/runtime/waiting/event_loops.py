@@ -139,6 +139,28 @@ def start_from_asyncio(work: Callable[[], Awaitable[Any]]) -> Job:
     return job
 
 
+def with_trio(work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    """Trio code, from trio or from asyncio."""
+    return work() if under_trio() else start_from_asyncio(work).join()
+
+
+class _NoLimit:
+    """In place of trio's one limiter for every thread. Each kind of work has a cap of its own."""
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+
+def on_thread(work: Callable[[], T], name: str, abandon_on_cancel: bool = False) -> Awaitable[T]:
+    limiter: Any = _NoLimit()
+    return trio.to_thread.run_sync(
+        work, thread_name=f"asyncflow {name}", abandon_on_cancel=abandon_on_cancel, limiter=limiter
+    )
+
+
 def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
     """Runs async work from plain code. Ctrl-C cancels it, and a second one stops waiting for that."""
     if threading.current_thread() in _SHARED[-1].threads:
@@ -181,9 +203,14 @@ async def wait_for(future: Future[T]) -> T:
     return future.result()
 
 
+def asyncio_loop() -> asyncio.AbstractEventLoop:
+    """Where the asyncio kernels of this call run."""
+    return _CALLER_LOOP.get() or _host_loop() or _SHARED[-1].asyncio_loop()
+
+
 async def run_on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Runs an asyncio coroutine from trio. Cancelling this cancels it, and waits until it has stopped."""
-    loop = _CALLER_LOOP.get() or _host_loop() or _SHARED[-1].asyncio_loop()
+    loop = asyncio_loop()
     done: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 

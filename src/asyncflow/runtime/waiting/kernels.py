@@ -2,28 +2,38 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from asyncflow.errors import Error, UnsupportedError
-from asyncflow.ir import STRING, Dim, Graph, Op, TensorType, Type
+from asyncflow.errors import Error
+from asyncflow.ir import STRING, Dim, Graph, Op, SequenceType, TensorType, Type
 from asyncflow.ir.dtypes import conformed
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.runtime.results import exported
+from asyncflow.runtime.waiting import kernel_strings
 from asyncflow.runtime.waiting.limits import Limit
+from asyncflow.scopes import setting
+
+# Converting this many for a kernel holds an event loop up for about a millisecond.
+MANY_STRINGS = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class RegisteredKernel:
     name: str
     function: Callable[..., Any]
     runs_on: Literal["caller", "thread", "trio", "asyncio"]
     effects: tuple[str, ...]
     per_row: bool
     timeout: float | None
+    # A blocking kernel always has one, for its threads.
     limit: Limit | None
+    needs: Callable[[], Any] | None
+    text: bool
     # For arguments of these types, a function that takes apart what the kernel returns.
     splitter: Callable[[Sequence[Type]], Callable[[Any], Sequence[Any]]]
 
@@ -35,66 +45,49 @@ class Kernel:
 class KernelName(str):
     """A name that knows its kernel, so that a trace keeps it when another is registered under that name."""
 
-    kernel: Kernel
+    kernel: RegisteredKernel
+    # The kernel scope that keeps its `needs` open.
+    scope: object
+
+    @classmethod
+    def of(cls, kernel: RegisteredKernel, scope: object) -> Self:
+        name = cls(kernel.name)
+        name.kernel, name.scope = kernel, scope
+        return name
 
 
-KERNELS: dict[str, Kernel] = {}
+# Given a kernel's name, what to enter round its call.
+Watch = Callable[[str], AbstractContextManager[Any]]
+WATCH: ContextVar[Watch | None] = ContextVar("watch on kernels", default=None)
 
 
-def register(kernel: Kernel) -> KernelName:
-    KERNELS[kernel.name] = kernel
-    name = KernelName(kernel.name)
-    name.kernel = kernel
-    return name
+def observing_kernels(watch: Watch) -> AbstractContextManager[None]:
+    """For the calls made inside the block. The watch sees each kernel's waits, and its exception."""
+    return setting(WATCH, watch)
 
 
 def python_ops(graphs: Iterable[Graph]) -> list[Op]:
     return [op for graph in graphs for op in graph.ops if definition_of(op).form is Form.PYTHON]
 
 
-def kernel_of(op: Op) -> Kernel | None:
-    name = op.attributes["kernel"]
-    return name.kernel if isinstance(name, KernelName) else KERNELS.get(name)
-
-
-def require_kernels(ops: Sequence[Op]) -> list[Kernel]:
-    """The kernel of each op. Raises one error for all that are missing."""
-    missing = sorted({op.attributes["kernel"] for op in ops if kernel_of(op) is None})
-    if missing:
-        raise UnsupportedError(
-            f"this function needs Python kernels that are not registered: {', '.join(map(repr, missing))}. "
-            f"Define each with @af.op(name={missing[0]!r}, returns=...) before the call, "
-            "or give the command --ops FILE.py"
-        )
-    kernels = [kernel for kernel in map(kernel_of, ops) if kernel is not None]
-    for op, kernel in zip(ops, kernels):
-        # The function's order of effects, and its batching, rest on what was declared when it was traced.
-        if set(kernel.effects) - set(op.attributes["effects"]) or op.attributes["per_row"] > kernel.per_row:
-            raise UnsupportedError(
-                f"this function was traced with kernel {kernel.name!r} declared effects="
-                f"{list(op.attributes['effects'])}, per_row={op.attributes['per_row']}. "
-                "Register it in the same way, or trace and save the function again"
-            )
-    return kernels
-
-
 def require_distinct_names(ops: Sequence[Op]) -> None:
     """A file stores only names, so two kernels that share one would come back as the same."""
-    kernels: dict[str, Kernel | None] = {}
-    for op in ops:
-        if kernels.setdefault(op.attributes["kernel"], kernel_of(op)) is not kernel_of(op):
-            raise Error(
-                f"two different kernels are named {op.attributes['kernel']!r}; "
-                "give each its own with @af.op(name=...)"
-            )
+    kernels: dict[str, RegisteredKernel] = {}
+    for name in (op.attributes["kernel"] for op in ops):
+        if isinstance(name, KernelName) and kernels.setdefault(name, name.kernel) is not name.kernel:
+            raise Error(f"two different kernels are named {name!r}; give each its own with @af.op(name=...)")
 
 
 class KernelUse:
     """A kernel used with certain types: what it is handed, and what it must hand back."""
 
-    def __init__(self, kernel: Kernel, parameters: tuple[Type, ...], results: tuple[Type, ...]) -> None:
-        self.kernel, self._parameters, self._results = kernel, parameters, results
-        self.is_plain_async = kernel.runs_on == "trio" and kernel.limit is None and kernel.timeout is None
+    def __init__(
+        self, kernel: RegisteredKernel, scope: object, parameters: tuple[Type, ...], results: tuple[Type, ...]
+    ) -> None:
+        self.kernel, self.scope, self._parameters, self._results = kernel, scope, parameters, results
+        self._strings = [at for at, type in enumerate(parameters) if _holds_strings(type)]
+        is_bare = kernel.limit is None and kernel.timeout is None and kernel.needs is None
+        self.is_plain_async = kernel.runs_on == "trio" and is_bare and not self._strings
         self._split = kernel.splitter(parameters)
         self._size_sources = {
             size.key: (index, axis)
@@ -108,6 +101,24 @@ class KernelUse:
         if len(self._results) == 1 and isinstance(result := self._results[0], TensorType):
             self._usual = None if result.dtype == STRING else (result.shape, result.dtype)
 
+    def call(self, inputs: Sequence[Any]) -> list[Any]:
+        """Runs a plain kernel on this thread."""
+        if (watch := WATCH.get()) is not None:
+            with watch(self.kernel.name):
+                return self._call(inputs)
+        return self._call(inputs)
+
+    def _call(self, inputs: Sequence[Any]) -> list[Any]:
+        arguments = self.arguments(inputs)
+        if self.kernel.needs is None:
+            return self.results(self.kernel.function(*arguments), arguments)
+        from asyncflow.runtime.waiting.needs import value_now  # trio is slow to import.
+
+        return self.results(self.kernel.function(value_now(self.kernel, self.scope), *arguments), arguments)
+
+    def has_many_strings(self, inputs: Sequence[Any]) -> bool:
+        return sum([getattr(inputs[at], "size", 0) for at in self._strings]) > MANY_STRINGS
+
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """Read-only views, because other ops may be reading the same arrays."""
         arguments: list[Any] = []
@@ -119,7 +130,16 @@ class KernelUse:
             else:
                 value = exported(value, type)
             arguments.append(value)
+        for at in self._strings:
+            arguments[at] = self._converted(arguments[at])
         return arguments
+
+    def _converted(self, strings: Any) -> Any:
+        if not isinstance(strings, np.ndarray):
+            return strings and [self._converted(item) for item in strings]
+        strings = kernel_strings.for_kernel(strings, self.kernel.text)
+        strings.flags.writeable = False
+        return strings
 
     def results(self, returned: Any, arguments: Sequence[Any]) -> list[Any]:
         """Checked copies, because the kernel may keep its arrays and change them."""
@@ -154,10 +174,17 @@ class KernelUse:
         return array.copy()
 
 
+def _holds_strings(type: Type) -> bool:
+    if isinstance(type, SequenceType):
+        return _holds_strings(type.item)
+    return isinstance(type, TensorType) and type.dtype == STRING
+
+
 _USES: weakref.WeakValueDictionary[tuple[Any, ...], KernelUse] = weakref.WeakValueDictionary()
 
 
 def kernel_use(op: Op) -> KernelUse:
     """Ops that are alike share one, which keeps a wide function's working set small."""
-    key = require_kernels([op])[0], op.attributes["parameters"], op.attributes["results"]
+    name: KernelName = op.attributes["kernel"]
+    key = name.kernel, name.scope, op.attributes["parameters"], op.attributes["results"]
     return _USES.get(key) or _USES.setdefault(key, KernelUse(*key))

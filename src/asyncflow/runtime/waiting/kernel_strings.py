@@ -1,0 +1,83 @@
+"""The strings that a kernel gets: `str` under `text=True`, and otherwise bytes that don't mislead.
+
+`b"a" == "a"` is quietly False, so a kernel that passed its unit test on `str` would give other answers in a
+function. These bytes equal the text that they spell. Python hashes ASCII text and its bytes alike, so sets
+and dicts find those too. Other text can't share a hash with its bytes, so that lookup is refused if seen.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from asyncflow.ir import Array
+
+REMEDY = "A kernel gets strings as bytes. For str, declare it with @af.op(text=True)"
+# How many attributes deep a table is looked for, as in `self.words.stop`.
+_MAX_DEPTH = 2
+
+
+class MixedStrings(TypeError):
+    pass
+
+
+class KernelBytes(bytes):
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> Any:
+        return _text(self) == other if isinstance(other, str) else bytes.__eq__(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _text(self) != other if isinstance(other, str) else bytes.__ne__(self, other)
+
+    def __hash__(self) -> int:
+        if not self.isascii() and _is_text_key(_text(self), sys._getframe(1)):
+            raise MixedStrings(f"it looks up bytes in a set or dict of str. {REMEDY}")
+        return bytes.__hash__(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+def _keeping_kind(method: Callable[..., Any]) -> Callable[..., Any]:
+    def derived(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        if isinstance(result, list | tuple):
+            return type(result)(map(KernelBytes, result))
+        return KernelBytes(result) if type(result) is bytes else result
+
+    return derived
+
+
+_DERIVING = """__getitem__ capitalize lower lstrip partition removeprefix removesuffix replace rpartition
+    rsplit rstrip split splitlines strip swapcase title upper zfill"""
+for _method in _DERIVING.split():
+    setattr(KernelBytes, _method, _keeping_kind(getattr(bytes, _method)))
+
+
+def for_kernel(strings: Array, as_text: bool) -> Array:
+    items = map(_text if as_text else KernelBytes, strings.flat)
+    return np.fromiter(items, object, strings.size).reshape(strings.shape)
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def _is_text_key(text: str, frame: FrameType) -> bool:
+    """Whether the code that is running names a table with this key, and never decodes anything."""
+    names = frame.f_code.co_names
+    if "decode" in names or "str" in names:
+        return False
+    named = [*frame.f_code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    return any(text in table for table in _tables(named, names, _MAX_DEPTH))
+
+
+def _tables(values: list[Any], names: tuple[str, ...], depth: int) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, dict | set | frozenset):
+            yield value
+        elif depth and (attributes := getattr(value, "__dict__", None)):
+            yield from _tables([*map(attributes.get, names)], names, depth - 1)
