@@ -136,6 +136,7 @@ class OpDef:
 
 
 _DEFINITIONS: dict[str, OpDef] = {}
+_INTERNAL: dict[str, OpDef] = {}
 
 
 def define(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **rules: Any) -> OpDef:
@@ -145,12 +146,17 @@ def define(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **r
     return definition
 
 
+def define_internal(name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> OpDef:
+    """An op that only a rewrite makes. It is no part of the file format, so it may change."""
+    return _INTERNAL.setdefault(name, OpDef(name, infer, kernel))
+
+
 def lookup(name: str) -> OpDef | None:
     return _DEFINITIONS.get(name) or all_definitions().get(name)
 
 
 def definition_of(op: Op) -> OpDef:
-    return _DEFINITIONS.get(op.name) or all_definitions()[op.name]
+    return _DEFINITIONS.get(op.name) or _INTERNAL.get(op.name) or all_definitions()[op.name]
 
 
 def has_trait(op: Op, trait: Trait) -> bool:

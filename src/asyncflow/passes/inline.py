@@ -18,7 +18,7 @@ from asyncflow.ops.builder import RULE_ERRORS, Builder
 from asyncflow.ops.flow.control import chosen_branch, steady_part
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
 from asyncflow.passes.composites import implementation
-from asyncflow.passes.simplify import is_worth_folding, without_dead_code
+from asyncflow.passes.simplify import folded, without_dead_code
 
 # Functions that each call the next twice make a small file inline to an enormous one.
 MAX_INLINED_OPS = 5_000_000
@@ -87,7 +87,9 @@ class _Inliner:
             return self._add(op, operands, op.attributes, device)
         key = (op.name, device, *operands, *((name, _key(item)) for name, item in op.attributes.items()))
         if key not in self.seen:
-            self.seen[key] = self._folded(op, operands, self._add(op, operands, op.attributes, device))
+            results = self._add(op, operands, op.attributes, device)
+            arrays = folded(self.builder.ops[-1])
+            self.seen[key] = results if arrays is None else [*map(self.constant, arrays)]
         return self.seen[key]
 
     def _switch(self, op: Op, operands: list[Value], device: str | None) -> Sequence[Value]:
@@ -120,16 +122,6 @@ class _Inliner:
             results = tuple(map(Value, types))
             self.builder.ops.append(Op(op.name, tuple(operands), attributes, results, op.location, device))
             return results
-
-    def _folded(self, op: Op, operands: list[Value], results: Sequence[Value]) -> Sequence[Value]:
-        if not is_worth_folding(operands, results):
-            return results
-        definition = definition_of(op)
-        try:
-            arrays = definition.compute([operand.constant for operand in operands], op.attributes)
-        except Exception:
-            return results
-        return [self.constant(array) for array in (arrays if definition.multiple else [arrays])]
 
 
 def _key(attribute: Any) -> Any:

@@ -15,6 +15,7 @@ from asyncflow.importers.common.operands import astype, product
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.arrays.searching import top_indices
+from asyncflow.passes.rewrite.normalisation import log_sum_exp_from_peak
 
 Pairs = Sequence[tuple[Any, Any]]
 # How a depth axis holds a block of pixels: (row, column, channel) or (channel, row, column).
@@ -76,17 +77,6 @@ def softmax(x: Any, axis: int = -1) -> Any:
 def log_softmax(x: Any, axis: int = -1) -> Any:
     shifted = _less_its_maximum(widened(x), axis)
     return astype(shifted - log_sum_exp_from_peak(shifted, (axis,)), x.dtype)
-
-
-def log_sum_exp_from_peak(shifted: Any, axes: tuple[int, ...]) -> Any:
-    """`log(sum(exp(shifted)))` of values whose maximum is zero, with the axes kept.
-
-    The peak's own 1 stays out of the sum, where it would swallow the small terms.
-    """
-    is_peak = shifted == 0
-    others = ops.reduce_sum(np.where(is_peak, 0, np.exp(shifted)), axes=axes, keepdims=True)
-    peaks = ops.reduce_sum(astype(is_peak, shifted.dtype), axes=axes, keepdims=True)
-    return np.log1p(others + (peaks - 1))
 
 
 def mean(x: Any, axes: Sequence[int], keepdims: bool = True) -> Any:

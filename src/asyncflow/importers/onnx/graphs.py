@@ -30,7 +30,6 @@ from asyncflow.importers.onnx.functions import (
     require_attribute_types,
     subgraphs_of,
 )
-from asyncflow.importers.onnx.fusions import fused
 from asyncflow.importers.onnx.registry import Converter, Node, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
 from asyncflow.ir import TensorType
@@ -89,7 +88,7 @@ def trace_graph(graph: onnx.GraphProto, outer: Scope, given: dict[str, Any]) -> 
 
 
 def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope) -> list[Any]:
-    for node in _in_order(list(fused(nodes))):
+    for node in _in_order(nodes):
         name = scope.caller or f"{node.op_type} {node.name or next(iter(node.output), '')}"
         location = Location(scope.file, 0, name)
         try:

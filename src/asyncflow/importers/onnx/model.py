@@ -16,7 +16,6 @@ from asyncflow.importers.common.files import read_file
 from asyncflow.importers.common.folding import importing
 from asyncflow.importers.common.limits import count_file
 from asyncflow.importers.common.operands import is_unranked
-from asyncflow.importers.layout import with_fewer_transposes
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
@@ -38,6 +37,8 @@ from asyncflow.ir import (
 )
 from asyncflow.ir.stored import MAX_SIZE_NAME
 from asyncflow.ir.types import conflicts, map_dims
+from asyncflow.passes.rewrite.normalisation import NORMALISATION
+from asyncflow.passes.rewrite.rewriter import rewritten
 
 # What exporters write as a `dim_param` to mean "any size".
 _PLACEHOLDERS = ("", "?", "*", "-1", "None", "unknown")
@@ -179,7 +180,7 @@ def _graph(
             if isinstance(result, Entries):
                 raise UnsupportedError(f"the output '{output}' is a map, which only an input can be")
         traced = tracing.finish([runnable(result) for result in results.values()])
-    return with_fewer_transposes(traced)
+    return rewritten(traced, NORMALISATION)
 
 
 def _argument(first: Any, values: Any = None) -> Any:

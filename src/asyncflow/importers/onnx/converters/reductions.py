@@ -15,6 +15,7 @@ from asyncflow.importers.onnx.registry import converts
 from asyncflow.importers.onnx.values import filled, integers, part
 from asyncflow.ir import BOOL
 from asyncflow.ir.dtypes import is_float
+from asyncflow.passes.rewrite.normalisation import log_sum_exp_from_peak
 
 Axes = tuple[int, ...]
 Reduction = Callable[[Any, Axes, bool], Any]
@@ -66,7 +67,7 @@ def _in_floats(reduction: Reduction) -> Reduction:
 def _log_sum_exp(x: Any, axes: Axes, keepdims: bool) -> Any:
     peak = _maximum(x, axes, True)
     peak = np.where(np.isfinite(peak), peak, 0)
-    total = layers.log_sum_exp_from_peak(x - peak, axes) + peak
+    total = log_sum_exp_from_peak(x - peak, axes) + peak
     return total if keepdims else ops.squeeze(total, axes=axes)
 
 
