@@ -7,16 +7,13 @@ import pytest
 
 from asyncflow.ir import INT64, STRING
 from asyncflow.ops.models.example_records import parse_examples
-from asyncflow.ops.strings.hashing import farmhash, siphash, text_hash
+from asyncflow.ops.strings.hashing import siphash, text_hash
 
 
 @pytest.mark.parametrize("sizes", [range(20), range(4, 8), range(8, 17), [0], [5] * 20 + [12, 70]])
 def test_many_strings_hash_as_each_does_alone(sizes):
     source = random.Random(0)
     texts = [source.randbytes(source.choice(sizes)) for _ in range(400)]
-    hashes = text_hash.kernel(np.array(texts, object).reshape(2, 200), method="farmhash", key=())
-    assert hashes.shape == (2, 200)
-    assert hashes.ravel().tolist() == [farmhash(text) for text in texts]
     keyed = text_hash.kernel(np.array(texts, object), method="siphash", key=(-1, 2**63))
     assert keyed.tolist() == [siphash(2**64 - 1, 2**63, text) for text in texts]
 

@@ -1,15 +1,34 @@
-"""Matching and replacing with regular expressions in RE2's syntax."""
+"""Matching and replacing with RE2, whose time is linear in the text whatever the pattern."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
 
 from asyncflow.ir import BOOL, Array, TensorType, Value
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import require
-from asyncflow.ops.strings.re2_syntax import compiled
 from asyncflow.ops.strings.text import array_like, items_of, require_strings, text_type
 
-_ESCAPED = ("utf-8", "surrogateescape")
+
+@lru_cache(maxsize=256)
+def compiled(pattern: bytes, longest: bool = False) -> Any:
+    """An expression over UTF-8 bytes. `longest` prefers the longest match to the first alternative."""
+    import re2  # Few programs need it, and it takes time to import.
+
+    options = re2.Options()
+    options.longest_match, options.log_errors = longest, False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise ValueError(f"can't use the regular expression {pattern!r:.200}: {error!s:.200}") from None
+
+
+def after_character(text: bytes, at: int) -> int:
+    """Where the next character starts. A byte that is not UTF-8 counts as one."""
+    first = text[at : at + 4].decode("utf-8", "surrogateescape")[:1]
+    return at + (len(first.encode("utf-8", "surrogateescape")) or 1)
 
 
 def _match_type(x: Value, pattern: Value) -> TensorType:
@@ -19,7 +38,7 @@ def _match_type(x: Value, pattern: Value) -> TensorType:
 
 def _match(x: Array, pattern: Array) -> Array:
     matches = compiled(*items_of(pattern)).fullmatch
-    return array_like(x, (matches(text.decode(*_ESCAPED)) is not None for text in items_of(x)), BOOL)
+    return array_like(x, (matches(text) is not None for text in items_of(x)), BOOL)
 
 
 # Whether the whole of each string matches.
@@ -31,40 +50,44 @@ def _replace_type(x: Value, pattern: Value, rewrite: Value, *, every: bool) -> T
     return text_type(x)
 
 
-def _rewriter(rewrite: str, groups: int) -> Callable[[re.Match[str]], str]:
-    pieces = re.split(r"\\(.?)", rewrite, flags=re.DOTALL)
+def _rewriter(rewrite: bytes, groups: int) -> Callable[[Any], bytes]:
+    pieces = re.split(rb"\\(.?)", rewrite, flags=re.DOTALL)
     if len(pieces) == 1:
         return lambda found: rewrite
     for escape in pieces[1::2]:
-        fits = escape == "\\" or (escape.isdecimal() and int(escape) <= groups)
-        require(fits, f"'\\{escape}' in a replacement is neither a backslash nor one of {groups} groups")
-    return lambda found: "".join(
-        found[int(piece)] or "" if at % 2 and piece != "\\" else piece for at, piece in enumerate(pieces)
+        fits = escape == b"\\" or (escape.isdigit() and int(escape) <= groups)
+        shown = escape.decode(errors="replace")
+        require(fits, f"'\\{shown}' in a replacement is neither a backslash nor one of {groups} groups")
+    return lambda found: b"".join(
+        found[int(piece)] or b"" if at % 2 and piece != b"\\" else piece for at, piece in enumerate(pieces)
     )
 
 
-def _replaced(
-    text: str, pattern: re.Pattern[str], rewritten: Callable[[re.Match[str]], str], every: bool
-) -> str:
-    """Unlike Python, RE2 skips an empty match right after another match."""
-    parts: list[str] = []
-    done = start = 0
-    while start <= len(text) and (found := pattern.search(text, start)):
-        if parts and found.end() == done:
-            start += 1
-            continue
-        parts += text[done : found.start()], rewritten(found)
-        done = start = found.end()
-        if not every:
-            break
-    return "".join(parts) + text[done:]
+def _matches(text: bytes, expression: Any) -> Iterator[Any]:
+    """Those that RE2 replaces. Unlike `finditer`, it skips an empty one right after another."""
+    start, last_end = 0, None
+    while start <= len(text) and (found := expression.search(text, start)):
+        if found.end() == last_end:
+            start = after_character(text, start)
+        else:
+            yield found
+            start = last_end = found.end()
 
 
 def _replace(x: Array, pattern: Array, rewrite: Array, *, every: bool) -> Array:
     expression, (template,) = compiled(*items_of(pattern)), items_of(rewrite)
-    rewritten = _rewriter(template.decode(*_ESCAPED), expression.groups)
-    texts = (_replaced(text.decode(*_ESCAPED), expression, rewritten, every) for text in items_of(x))
-    return array_like(x, (text.encode(*_ESCAPED) for text in texts))
+    rewritten = _rewriter(template, expression.groups)
+
+    def replaced(text: bytes) -> bytes:
+        parts: list[bytes] = []
+        done = 0
+        for found in islice(_matches(text, expression), None if every else 1):
+            start, end = found.span()
+            parts += text[done:start], rewritten(found)
+            done = end
+        return b"".join([*parts, text[done:]])
+
+    return array_like(x, map(replaced, items_of(x)))
 
 
 # Replaces the first match, or every one. In `rewrite`, \0 is the match and \1 to \9 are its groups.

@@ -20,7 +20,6 @@ from asyncflow.ir.dtypes import as_array
 from asyncflow.ops.rules import axes_of
 from asyncflow.ops.strings import encodings, regex, text
 from asyncflow.ops.strings.number_text import format_array, format_number, parse_number
-from asyncflow.ops.strings.re2_syntax import compiled
 
 _UNITS = {"BYTE": "byte", "UTF8_CHAR": "character"}
 _REPLACEMENT_CHARACTER = 0xFFFD
@@ -118,7 +117,7 @@ def _pattern(pattern: Tensor) -> Tensor:
     """A constant one is checked now, not at the first call."""
     if is_constant(pattern):
         try:
-            compiled(as_array(pattern).item())
+            regex.compiled(as_array(pattern).item())
         except ValueError as error:
             raise Unsupported(str(error)) from None
     return pattern
