@@ -22,7 +22,7 @@ FAMILIES = {
     "Recurrent cells": "cells",
     "Simulated quantisation": "fake_quantisation",
     "Random numbers": "random",
-    "Gradients": "gradients",
+    "Gradients and optimisers": "gradients optimisers",
     "Sparse and ragged tensors": "sparse ragged sets",
     "Strings and hashing": "strings hashing",
     "Parsing": "parsing",

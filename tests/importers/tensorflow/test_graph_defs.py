@@ -171,7 +171,7 @@ def test_a_failure_at_run_time_names_the_node(load):
     main = load(X, index, node("pick", "Gather", "x", "i"))
     for bad in (-1, 2):
         with pytest.raises(af.OpError, match=r"model\.pbtxt.*pick"):
-            main(np.float32([1, 2]), np.int32(bad))
+            main(**{"x:0": np.float32([1, 2]), "i:0": np.int32(bad)})
 
 
 def test_leftovers_inside_a_loop_are_not_fetched():

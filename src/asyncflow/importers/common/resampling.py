@@ -20,24 +20,24 @@ MAX_UNROLLED_TAPS = 4
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Filter:
     """The weight of a pixel at a distance, which is zero from `radius` on."""
 
     radius: int
     weight: Callable[[Any], Any]
 
 
-LINEAR = Kernel(1, lambda distance: np.maximum(1 - distance, 0))
+LINEAR = Filter(1, lambda distance: np.maximum(1 - distance, 0))
 
 
-def cubic(a: float) -> Kernel:
+def cubic(a: float) -> Filter:
     """Keys's cubic convolution. `a` is the slope at distance 1."""
 
     def weight(d: Any) -> Any:
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a
         return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
-    return Kernel(2, weight)
+    return Filter(2, weight)
 
 
 def nearest(x: Any, axis: int, coordinates: Any, rounding: Rounding) -> Any:
@@ -49,7 +49,7 @@ def nearest(x: Any, axis: int, coordinates: Any, rounding: Rounding) -> Any:
 
 
 def interpolate(
-    x: Any, axis: int, coordinates: Any, kernel: Kernel, stretch: Any = None, exclude_outside: bool = False
+    x: Any, axis: int, coordinates: Any, kernel: Filter, stretch: Any = None, exclude_outside: bool = False
 ) -> Any:
     """Resamples floats. Taps beyond an edge take the edge's value, or with `exclude_outside` no weight.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.errors import FormatError, UnsupportedError, needs_extra
 from asyncflow.importers.common.files import read_file
 from asyncflow.importers.common.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
@@ -19,6 +19,7 @@ from asyncflow.protos.tensorflow import cut_strings, dtype_of, read_varints
 
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
+_PLAIN, _SNAPPY = 0, 1
 _REMEDY = "copy the whole model again"
 
 # A start and a length along each axis. A length of -1 takes the whole axis.
@@ -37,7 +38,7 @@ class Checkpoint:
         except (ValueError, KeyError, DecodeError) as error:
             raise FormatError(f"{self._index}: it is damaged or cut short ({error}); {_REMEDY}") from None
         if header.endianness:
-            raise UnsupportedError(f"{self._index}: it was saved on a big-endian machine")
+            raise UnsupportedError(f"{self._index}: it is big-endian; export it on a little-endian machine")
         ends: dict[int, int] = {}
         for entry in self._entries.values():
             if not entry.slices:
@@ -148,17 +149,30 @@ def _table_records(table: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield from _block_records(table, *read_varints(handle, 0, 2)[0])
 
 
+def _unpacked(block: bytes, compression: int) -> bytes:
+    if compression not in (_PLAIN, _SNAPPY):
+        raise ValueError(f"a block has the unknown compression {compression}")
+    if compression == _PLAIN:
+        return block
+    with needs_extra("tensorflow", "A compressed checkpoint"):
+        import cramjam
+    try:
+        spend_bytes(cramjam.snappy.decompress_raw_len(block), "the checkpoint's index")
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise ValueError(str(error)) from None
+
+
 def _block_records(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-    """A block holds records, then restart points and their count. A flag and a checksum follow it."""
+    """A block holds records, then restart points and their count. A codec and a checksum follow it."""
     block, checksum = table[offset : offset + size + 1], table[offset + size + 1 : offset + size + 5]
     # Blocks may overlap, and each key may repeat most of the one before it.
     spend_bytes(len(block), "the checkpoint's index")
     spend_steps()
     if len(checksum) < 4 or masked_crc32c(block) != int.from_bytes(checksum, "little"):
         raise ValueError("a checksum is wrong")
-    if block[-1]:
-        raise ValueError("it is compressed, which TensorFlow never does")
-    end = size - 4 * (int.from_bytes(block[-5:-1], "little") + 1)
+    block = _unpacked(block[:-1], block[-1])
+    end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
     at, key = 0, b""
     while at < end:
         (shared, own, length), at = read_varints(block, at, 3)

@@ -70,7 +70,8 @@ def _program(path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | 
         types = {name: _feed_type(conversion, nodes, edge, is_old) for name, edge in feeds.items()}
         defaults = {name: placeholder_default(nodes, edge) for name, edge in feeds.items()}
     given = {name: value for name, value in defaults.items() if value is not None}
-    return build_program(conversion, {"main": Entry(function, types, tuple(fetches), given)})
+    entry = Entry(function, types, tuple(fetches), given, is_ordered=inputs is not None)
+    return build_program(conversion, {"main": entry})
 
 
 def placeholder_default(nodes: Mapping[str, Node], feed: Edge) -> Array | None:

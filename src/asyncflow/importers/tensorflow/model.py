@@ -70,3 +70,5 @@ class Entry:
     defaults: Mapping[str, Array] = field(default_factory=dict)
     # These become the signature's.
     attributes: Attributes = field(default_factory=dict)
+    # Whether the format, or the user, put the inputs in this order.
+    is_ordered: bool = True

@@ -7,14 +7,14 @@ import numpy as np
 from asyncflow.errors import Error, UnsupportedError
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer
-from asyncflow.importers.common.folding import stored
 from asyncflow.importers.common.limits import bounded
-from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
+from asyncflow.importers.common.signatures import imported_program, parameters_of
+from asyncflow.importers.tensorflow.conversion import BadNode, Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Entry, Function
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
-from asyncflow.importers.tensorflow.resources import dereferenced
+from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import needed, roots
-from asyncflow.ir import Array, Container, Leaf, Parameter, Program, Signature, Trace
+from asyncflow.ir import Container, Leaf, Program, Signature, Trace
 from asyncflow.ir.types import MAX_RANK
 
 # Attributes that hold functions which run when their node does.
@@ -27,27 +27,50 @@ _OUTSIDE_WORLD = frozenset({
 _INITIALISERS_ONLY = frozenset({"ReadFile", "RestoreV2"})
 
 
-def build_program(conversion: Conversion, entries: Mapping[str, Entry]) -> Program:
-    """Traces each entry. Variables and tables that none of them writes are constants."""
+def build_program(
+    conversion: Conversion, entries: Mapping[str, Entry], refused: Mapping[str, Error] | None = None
+) -> Program:
+    """Traces each entry. Variables and tables that none of them writes are constants.
+
+    An entry that can't be converted joins those already `refused`. That is an error only if none is left.
+    """
     while True:
         written = _written(conversion)
         signatures: dict[str, Signature] = {}
-        failures: list[Error] = []
+        failures = dict(refused or {})
         for name, entry in entries.items():
             try:
-                signatures[name] = Signature((_traced(conversion, name, entry),), entry.attributes)
-            except Error as error:
-                failures.append(error)
+                signatures[name] = _signature(conversion, name, entry)
+            except (UnsupportedError, BadNode) as error:
+                failures[name] = error
         # Otherwise something that was folded as a constant has turned out not to be one.
-        if _written(conversion) == written:
+        if _written(conversion) <= written:
             break
-    if failures:
-        raise _explained(conversion, entries.values(), failures)
-    return Program(signatures)
+    if not signatures:
+        raise _explained(conversion, entries.values(), list(failures.values()))
+    reasons = {
+        name: _explained(conversion, [entries[name]] if name in entries else [], [error])
+        for name, error in failures.items()
+    }
+    return imported_program(signatures, reasons, conversion.file)
 
 
-def _written(conversion: Conversion) -> int:
-    return sum(handle.is_written for handle in conversion.handles.values())
+def _written(conversion: Conversion) -> set[Handle]:
+    return {handle for handle in conversion.handles.values() if handle.is_written}
+
+
+def _signature(conversion: Conversion, name: str, entry: Entry) -> Signature:
+    """If it fails, what it would have written stays constant for the others."""
+    before = seen = _written(conversion)
+    while True:
+        try:
+            return Signature((_traced(conversion, name, entry),), entry.attributes)
+        except Error:
+            # It may have failed on a value that it took for a constant, and then wrote.
+            if seen == (seen := _written(conversion)):
+                for handle in seen - before:
+                    handle.is_written = False
+                raise
 
 
 def _traced(conversion: Conversion, name: str, entry: Entry) -> Trace:
@@ -55,18 +78,15 @@ def _traced(conversion: Conversion, name: str, entry: Entry) -> Trace:
     with tracing.active(), conversion.blaming(f"the signature '{name}'"):
         for key, type in entry.inputs.items():
             bounded(len(type.shape or ()), f"the rank of '{key}'", MAX_RANK)
-        arguments = [tracing.parameter(type) for type in entry.inputs.values()]
-        results = [dereferenced(result) for result in conversion.call(entry.function, arguments)]
+        parameters = parameters_of({key: entry.defaults.get(key) for key in entry.inputs}, entry.is_ordered)
+        arguments = {each.name: tracing.parameter(entry.inputs[each.name]) for each in parameters}
+        returned = conversion.call(entry.function, [arguments[key] for key in entry.inputs])
+        results = [dereferenced(result) for result in returned]
         for output, result in zip(entry.outputs, results):
             if not isinstance(result, Tracer | np.ndarray):
                 raise Unsupported(f"its output '{output}' is a resource or a variant, not an array")
         graph = tracing.finish(results)
-    parameters = tuple(Parameter(key, default=_default(entry.defaults.get(key))) for key in entry.inputs)
     return Trace(graph, parameters, Container("dict", (Leaf(),) * len(entry.outputs), entry.outputs))
-
-
-def _default(value: Array | None) -> tuple[Array] | None:
-    return None if value is None else (stored(value),)
 
 
 def _explained(conversion: Conversion, entries: Iterable[Entry], failures: list[Error]) -> Error:

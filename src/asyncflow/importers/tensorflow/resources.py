@@ -37,9 +37,13 @@ class Handle:
         self.resource = resource
         # The steps that restore and initialise it. They run only if a signature uses it.
         self.steps: deque[Callable[[], Any]] = deque()
-        self.has_value = False
+        self.is_initialised = False
         # Until a signature is seen to write it, it is taken to be constant.
         self.is_written = False
+
+    @property
+    def has_value(self) -> bool:
+        return self.is_initialised or self.is_written
 
     def settled(self) -> Self:
         """This handle, initialised."""
@@ -56,8 +60,10 @@ class Handle:
 
     def for_writing(self) -> Resource:
         resource = self.settled().resource
-        self.has_value = True
-        self.is_written |= current_tracing() is not None
+        if current_tracing() is None:
+            self.is_initialised = True
+        else:
+            self.is_written = True
         return resource
 
     def for_reading(self) -> Resource:
@@ -111,7 +117,7 @@ class Table(Handle):
         row = [size for size in values.shape or () if isinstance(size, int)]
         empty = frozen(np.empty(0, keys.dtype)), frozen(np.empty((0, *row), values.dtype))
         super().__init__(Resource("table", (keys, values), empty, name))
-        self.has_value = self.is_mutable = is_mutable
+        self.is_initialised = self.is_mutable = is_mutable
         # The keys that mark the free slots of a dense table's saved form.
         self.reserved_keys: list[Any] = []
 

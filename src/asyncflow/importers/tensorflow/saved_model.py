@@ -50,14 +50,20 @@ def _program(folder: Path, path: Path, tags: Sequence[str] | None) -> Program:
             _restore_from_copies(conversion, nodes)
         defer(conversion, _running(nodes, assets, _init_ops(meta_graph)), list(assets.values()))
 
-    entries = {}
+    entries, refused = {}, {}
     for name, signature in sorted(meta_graph.signature_def.items()):
         if not name.startswith("__saved_model_"):
-            with conversion.blaming(f"the signature '{name}'"):
-                entries[name] = _entry(name, signature, nodes)
-    if not entries:
-        raise UnsupportedError(f"{path}: it has no signature; pass `signatures=` to tf.saved_model.save")
-    return build_program(conversion, entries)
+            try:
+                with conversion.blaming(f"the signature '{name}'"):
+                    entries[name] = _entry(name, signature, nodes)
+            except UnsupportedError as error:
+                refused[name] = error
+    if not entries and not refused:
+        raise UnsupportedError(
+            f"{path}: it has no signature. In TensorFlow, load it with tf.saved_model.load, "
+            "and pass the function to call as `signatures=` to tf.saved_model.save"
+        )
+    return build_program(conversion, entries, refused)
 
 
 def _model_file(folder: Path) -> Path:
@@ -161,7 +167,7 @@ def _entry(name: str, signature: Message, nodes: Mapping[str, Node]) -> Entry:
         "output_tensors": tuple((key, info.name) for key, info in outputs.items()),
     }
     types = {key: _input_type(key, info) for key, info in inputs.items()}
-    return Entry(function, types, tuple(outputs), defaults, attributes)
+    return Entry(function, types, tuple(outputs), defaults, attributes, is_ordered=False)
 
 
 def _flattened(infos: Mapping[str, Message]) -> Iterator[tuple[str, Message]]:

@@ -346,3 +346,37 @@ def tables(n):
     makers |= {f"{maker}V2": shape for maker, shape in makers.items()} | {"MutableDenseHashTableV2": (4, 2)}
     for maker, shape in makers.items():
         yield graph(maker, partial(mutable, maker), i64([3, 1, 4, 1]), n(*shape)).never_empty()
+
+
+def optimisers(n):
+    def case(name, slots, settings, gradient_at, **attributes):
+        """Gives the variable and each slot after a step."""
+
+        def build(g, *starts):
+            if name.startswith("Resource"):
+                state = [raw.VarHandleOp(dtype=g.dtype, shape=[4, 2], shared_name=x.name) for x in starts]
+                filled = [raw.AssignVariableOp(resource=v, value=x + 0) for v, x in zip(state, starts)]
+            else:
+                state = [raw.VariableV2(shape=[4, 2], dtype=g.dtype) for _ in starts]
+                filled = [raw.Assign(ref=v, value=x + 0) for v, x in zip(state, starts)]
+            with tf.control_dependencies(filled):
+                step = apply(name, *state, *settings[:gradient_at], g, *settings[gradient_at:], **attributes)
+            with tf.control_dependencies([step]):
+                if name.startswith("Resource"):
+                    return [raw.ReadVariableOp(resource=v, dtype=g.dtype) for v in state]
+                return [v + 0 for v in state]
+
+        starts = [n.between(0.5, 2, 4, 2) for _ in range(1 + slots)]
+        return graph(name, build, n(4, 2), *starts).never_empty()
+
+    for kind in ("ResourceApply", "Apply"):
+        yield case(f"{kind}GradientDescent", 0, [0.1], 1)
+        yield case(f"{kind}Adadelta", 2, [0.1, 0.9, 0.01], 3)
+        yield case(f"{kind}RMSProp", 2, [0.1, 0.9, 0.5, 0.01], 4)
+        for flag in (False, True):
+            yield case(f"{kind}Momentum", 1, [0.1, 0.9], 1, use_nesterov=flag)
+            yield case(f"{kind}Adagrad", 1, [0.1], 1, update_slots=flag)
+            yield case(f"{kind}AdagradV2", 1, [0.1, 0.01], 2, update_slots=flag)
+            yield case(f"{kind}Adam", 2, [0.81, 0.64, 0.1, 0.9, 0.8, 0.01], 6, use_nesterov=flag)
+    for flag in (False, True):
+        yield case("ResourceApplyKerasMomentum", 1, [0.1, 0.9], 1, use_nesterov=flag)

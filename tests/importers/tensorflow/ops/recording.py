@@ -36,6 +36,7 @@ def recorded():
 
 
 def record():
+    from tests.importers.tensorflow import conftest  # noqa: F401 (it chooses TensorFlow's kernels)
     from tests.importers.tensorflow.ops.catalogue import all_cases
 
     graphs = {name: case.answered() for name, case in all_cases().items()}

@@ -13,7 +13,7 @@ from asyncflow.importers.common import layers, resampling
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, product, scalar
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
-from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
+from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import along, elements, integers, moved, part
 from asyncflow.ir import INT64
 from asyncflow.ops.models import boxes as suppression
@@ -24,7 +24,7 @@ Taps = list[tuple[Any, Any]]
 _FAR = 2.0**24
 
 
-def _taps(coordinate: Any, kernel: resampling.Kernel | None) -> Taps:
+def _taps(coordinate: Any, kernel: resampling.Filter | None) -> Taps:
     coordinate = np.minimum(np.maximum(coordinate, -_FAR), _FAR)
     if kernel is None:
         return [(astype(np.rint(coordinate), INT64), 1)]
@@ -152,7 +152,7 @@ def _for_each_region(pool: Callable[..., Any], x: Any, regions: Any, images: Any
 
 @converts("RoiAlign", widens=True)
 def roi_align(
-    node: Node,
+    node: NodeUse,
     x: Any,
     regions: Any,
     images: Any,

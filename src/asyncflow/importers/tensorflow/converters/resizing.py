@@ -8,7 +8,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common import resampling
 from asyncflow.importers.common.operands import cast
-from asyncflow.importers.common.resampling import Kernel
+from asyncflow.importers.common.resampling import Filter
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts
@@ -94,13 +94,13 @@ def resize_area(images: Tensor, size: Tensor, *, align_corners: bool = False) ->
     return resized(cast(images, FLOAT32), size, along)
 
 
-def _lanczos(radius: int) -> Kernel:
+def _lanczos(radius: int) -> Filter:
     def weight(distance: Tensor) -> Tensor:
         angle = np.pi * distance
         curve = radius * np.sin(angle) * np.sin(angle / radius) / (angle * angle)
         return np.where(distance > radius, 0, np.where(distance <= 1e-3, 1, curve))
 
-    return Kernel(radius, weight)
+    return Filter(radius, weight)
 
 
 def _mitchell(d: Tensor) -> Tensor:
@@ -109,10 +109,10 @@ def _mitchell(d: Tensor) -> Tensor:
 
 
 _KERNELS = {
-    "box": Kernel(1, lambda d: 0.5 - 0.5 * np.sign(d - 0.5)),
-    "gaussian": Kernel(2, lambda d: np.where(d < 1.5, np.exp(-2 * d * d), 0)),
+    "box": Filter(1, lambda d: 0.5 - 0.5 * np.sign(d - 0.5)),
+    "gaussian": Filter(2, lambda d: np.where(d < 1.5, np.exp(-2 * d * d), 0)),
     "keyscubic": resampling.cubic(-0.5),
-    "mitchellcubic": Kernel(2, _mitchell),
+    "mitchellcubic": Filter(2, _mitchell),
     "triangle": resampling.LINEAR,
     **{f"lanczos{radius}": _lanczos(radius) for radius in (1, 3, 5)},
 }
