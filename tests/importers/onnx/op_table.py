@@ -7,7 +7,7 @@ import onnx
 
 from asyncflow.importers.onnx.functions import schema_with_body
 from asyncflow.importers.onnx.registry import CONVERTERS, NEWEST_OPSETS
-from tests.importers.onnx.standard_cases import RANDOM, REFUSED, node_cases
+from tests.importers.onnx.standard_cases import RANDOM, node_cases
 
 PAGE = Path(__file__).parents[3] / "docs/onnx.md"
 MARK = "<!-- The rest is written by `python -m tests.importers.onnx.op_table`. -->\n"
@@ -23,12 +23,8 @@ def cases_by_op():
 
 
 def tally(names):
-    misses = [
-        f"{len(names & kind)} {why}"
-        for kind, why in ((RANDOM, "random"), (REFUSED, "refused"))
-        if names & kind
-    ]
-    return f"{len(names - RANDOM - REFUSED):,} of {len(names):,}" + f" ({', '.join(misses)})" * bool(misses)
+    random = len(names & RANDOM)
+    return f"{len(names) - random:,} of {len(names):,}" + f" ({random} random)" * bool(random)
 
 
 def route(domain, name):

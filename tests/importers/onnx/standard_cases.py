@@ -11,14 +11,6 @@ from onnx.backend.test.loader import load_model_tests
 from asyncflow.importers.onnx.cases import MAX_OPEN_RANK
 from asyncflow.ir.dtypes import as_array, is_float
 
-# They raise UnsupportedError.
-REFUSED = {
-    f"test_image_decoder_decode_{kind}"
-    for kind in (
-        "bmp_rgb", "jpeg2k_rgb", "jpeg_bgr", "jpeg_grayscale", "jpeg_rgb", "png_rgb", "pnm_rgb", "tiff_rgb",
-        "webp_rgb",
-    )
-}  # fmt: skip
 # Their expected values are one generator's draws, so only the dtypes and shapes can match.
 RANDOM = {
     *(f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")),

@@ -158,3 +158,23 @@ def test_random_ops_follow_their_distributions_and_differ_from_call_to_call():
     np.testing.assert_allclose([(dropped == 0).mean(), dropped.max()], [0.2, 1.25], atol=0.02)
     np.testing.assert_allclose(np.bincount(classes[0]) / 20_000, [0.1, 0.6, 0.3], atol=0.02)
     np.testing.assert_allclose(draws("Bernoulli", ones * 0.3).mean(), 0.3, atol=0.02)
+
+
+@pytest.mark.parametrize("axes", ["", ", axes", ", axes, steps", ", last"])
+def test_a_slice_whose_starts_have_a_length_known_only_at_run_time(axes):
+    model = parsed(f"""
+        g (float[n, 4, 5] x, int64[a] starts, int64[b] ends, int64[c] axes, int64[d] steps) => (float y)
+        <int64[1] last = {{-1}}> {{ y = Slice(x, starts, ends{axes}) }}""")
+    calls = [[[1], [9], [-1], [2]], [[1, -1], [3, -9], [2, 0], [1, -2]]][: 1 if "last" in axes else 2]
+    names = "starts", "ends", "axes", "steps"
+    assert_agrees(model, *({"x": floats(3, 4, 5), **dict(zip(names, np.array(call)))} for call in calls))
+
+
+def test_a_steady_signals_spectrum_has_no_bin_that_rounds_to_zero():
+    """A vocoder divides each imaginary part by the real one."""
+    window, x = np.hanning(21)[:20].astype(np.float32), np.linspace(0.01, 1, 200, dtype=np.float32)
+    signals = np.repeat(x[:, None], 20, axis=1)
+    model, inputs = one_node("STFT", signals[..., None], np.int64(5), window)
+    (got,) = onnx_backend.run_model(model, inputs, jit=False)
+    assert got.dtype == np.float32 and got[..., 0].all()
+    np.testing.assert_allclose(got[:, 0, :, 0], np.fft.rfft(signals.astype(float) * window).real, rtol=1e-5)

@@ -1,4 +1,4 @@
-"""Every node case of the standard gives its expected values, except those listed as refused or random."""
+"""Every node case of the standard gives its expected values, except those listed as random."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import asyncflow as af
 from asyncflow import onnx_backend
 from tests.importers.onnx import op_table, standard_cases
-from tests.importers.onnx.standard_cases import RANDOM, REFUSED, assert_matches, node_cases, plain
+from tests.importers.onnx.standard_cases import RANDOM, assert_matches, node_cases, plain
 
 # Making the cases takes seconds, so tests are named for a share of them and collect without it.
 SHARES = 8
@@ -21,20 +21,15 @@ def share(request):
 
 def assert_all_pass(share, run):
     """`run(model, inputs)` gives the outputs in order."""
-    failures, refused, cases = {}, set(), dict(sorted(node_cases().items())[share::SHARES])
+    failures, cases = {}, dict(sorted(node_cases().items())[share::SHARES])
     for name, case in cases.items():
         try:
             for inputs, outputs in case.data_sets:
                 got = list(run(case.model, plain(list(inputs))))
                 assert_matches(got, plain(list(outputs)), case.rtol, case.atol, values=name not in RANDOM)
-        except af.UnsupportedError as error:
-            refused.add(name)
-            if name not in REFUSED:
-                failures[name] = error
         except (af.Error, AssertionError) as error:
             failures[name] = error
     assert cases and not failures, "\n".join(f"{name}: {error!s:.600}" for name, error in failures.items())
-    assert refused >= REFUSED & cases.keys()
 
 
 @pytest.mark.parametrize("share", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(1, SHARES))])

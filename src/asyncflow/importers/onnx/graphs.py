@@ -30,7 +30,7 @@ from asyncflow.importers.onnx.functions import (
     require_attribute_types,
     subgraphs_of,
 )
-from asyncflow.importers.onnx.registry import Converter, Node, converter_for
+from asyncflow.importers.onnx.registry import Converter, NodeUse, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
 from asyncflow.ir import TensorType
 from asyncflow.ir.dtypes import as_array
@@ -149,7 +149,7 @@ def _trace_node(node: onnx.NodeProto, inputs: list[Any], scope: Scope, name: str
     function = scope.functions.local(node)
     if function is not None and converter is None:
         return _trace_function(function, inputs, attributes, scope, scope.caller)
-    used = Node(opset, tuple(map(bool, node.output)), next(scope.numbers))
+    used = NodeUse(opset, tuple(map(bool, node.output)), next(scope.numbers))
     if converter is not None:
         known = attributes.keys() if converter.attributes is None else converter.attributes
         for unknown in attributes.keys() - known:
@@ -196,7 +196,7 @@ def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
     return copy
 
 
-def _apply(converter: Converter, node: Node, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
+def _apply(converter: Converter, node: NodeUse, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
     while inputs and inputs[-1] is None:
         inputs = inputs[:-1]
     narrow = inputs[0].dtype if converter.widens and layers.is_narrow_float(inputs[0].dtype) else None

@@ -1,7 +1,7 @@
 """A model as a program: its inputs, its outputs, and the forms in which it can be called."""
 
-from collections import ChainMap
-from contextlib import suppress
+from collections import ChainMap, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from asyncflow.importers.common.files import read_file
 from asyncflow.importers.common.folding import importing
 from asyncflow.importers.common.limits import count_file
 from asyncflow.importers.common.operands import is_unranked
+from asyncflow.importers.common.signatures import imported_program
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
 from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
 from asyncflow.importers.onnx.values import Entries, runnable
 from asyncflow.ir import (
+    Array,
     Container,
     Dim,
     Graph,
@@ -35,6 +37,7 @@ from asyncflow.ir import (
     dims,
     tensor,
 )
+from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.stored import MAX_SIZE_NAME
 from asyncflow.ir.types import conflicts, map_dims
 from asyncflow.passes.rewrite.normalisation import NORMALISATION
@@ -44,6 +47,8 @@ from asyncflow.passes.rewrite.rewriter import rewritten
 _PLACEHOLDERS = ("", "?", "*", "-1", "None", "unknown")
 # Before this version of the format, every initialiser had to be listed as an input.
 _FIRST_IR_WITH_DEFAULTS = 4
+# Each try traces the model again.
+_MAX_TRIES_AT_DEFAULTS = 12
 # Each one multiplies the cases in which the whole graph may have to be traced.
 _MAX_UNRANKED_INPUTS = 2
 # A map is passed as its keys and its values.
@@ -84,7 +89,7 @@ def _program(model: onnx.ModelProto, path: Path | None) -> Program:
         functions = Functions(model)
         scope = Scope(file, path, functions, opsets_of(model), ChainMap())
         functions.require_supported(model.graph, scope.opsets)
-        return Program({"main": Signature(_traces(model, scope))})
+        return imported_program({"main": Signature(_traces(model, scope))}, {}, file)
     except (FormatError, UnsupportedError) as error:
         kind = FormatError if isinstance(error, FormatError) else UnsupportedError
         raise kind(str(error) if str(error).startswith(file) else f"{file}: {error}") from error.__cause__
@@ -110,15 +115,39 @@ def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
     if untied != named:
         traces.insert(0, Trace(_specialised(general, named), parameters, results))
 
-    listed = [name for name in declared if name in constants]
-    if listed and model.ir_version >= _FIRST_IR_WITH_DEFAULTS:
-        # If an op needs one of them to be a constant, they all stay so, and a call that gives one is refused.
-        with suppress(UnsupportedError, FormatError):
-            types = untied | {name: (_default_type(declared[name], constants[name]),) for name in listed}
-            defaults = (Parameter(name, kind="keyword", default=(constants[name],)) for name in listed)
-            overridable = _graph("with_initialisers", graph, scope, constants, types)
-            traces.append(Trace(overridable, (*parameters, *defaults), results))
+    def with_defaults(names: list[str]) -> Trace:
+        types = untied | {name: (_default_type(declared[name], constants[name]),) for name in names}
+        defaults = (Parameter(name, kind="keyword", default=(constants[name],)) for name in names)
+        return Trace(
+            _graph("with_initialisers", graph, scope, constants, types), (*parameters, *defaults), results
+        )
+
+    if model.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+        listed = {name: constants[name] for name in declared if name in constants}
+        traces += _with_most_defaults(listed, with_defaults)
     return tuple(traces)
+
+
+def _with_most_defaults(listed: dict[str, Array], trace: Callable[[list[str]], Trace]) -> list[Trace]:
+    """A trace in which the initialisers can be set, but for any that an op needs to be constant.
+
+    Those are found by halving. They are most often integers, so the first cut is between those and the rest.
+    """
+    found: list[Trace] = []
+    settable: list[str] = []
+    groups = deque([list(listed)] if listed else [])
+    for _ in range(_MAX_TRIES_AT_DEFAULTS):
+        if not groups:
+            break
+        group = groups.popleft()
+        try:
+            found = [trace([*settable, *group])]
+            settable += group
+        except (UnsupportedError, FormatError):
+            floats = [name for name in group if is_float(listed[name].dtype)]
+            first = floats if 0 < len(floats) < len(group) else group[: len(group) // 2]
+            groups += [first, [name for name in group if name not in first]] if first else []
+    return found
 
 
 def _input_types(name: str, proto: onnx.TypeProto) -> tuple[Type, ...]:

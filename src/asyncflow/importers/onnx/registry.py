@@ -1,7 +1,7 @@
 """The table of converters.
 
 A converter takes a node's inputs by position, None for one left out, and its attributes by keyword. It
-returns an output, or a tuple of them. If its first parameter is `node`, it gets a `Node` there.
+returns an output, or a tuple of them. If its first parameter is `node`, it gets a `NodeUse` there.
 """
 
 import inspect
@@ -20,7 +20,7 @@ TRAINING = "ai.onnx.preview.training"
 NEWEST_OPSETS = {"": 29, ML: 5, MICROSOFT: 1, TRAINING: 1}
 
 
-class Node(NamedTuple):
+class NodeUse(NamedTuple):
     opset: int
     # One flag per output: whether the model uses it.
     outputs: tuple[bool, ...]

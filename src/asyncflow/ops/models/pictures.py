@@ -1,4 +1,4 @@
-"""Decodes JPEG, PNG, GIF, BMP and WebP files. The codecs come with the `images` extra."""
+"""Decodes image files. The codecs come with the `images` extra."""
 
 import io
 from typing import Any
@@ -15,6 +15,7 @@ from asyncflow.ops.strings.text import items_of, require_strings
 # Over all frames. A file of a few kilobytes may claim billions.
 MAX_PIXELS = 2**26
 _FORMATS = ("PNG", "GIF", "BMP", "WEBP")
+_RARER_FORMATS = ("TIFF", "JPEG2000", "PPM")
 # libpng's weights of red, green and blue in grey, out of 2**15.
 _GREY = np.array([9797, 19234, 3737])
 
@@ -28,7 +29,13 @@ def codecs() -> tuple[Any, Any]:
 
 
 def _decode_type(
-    data: Value, *, channels: int, every_frame: bool, fast_transform: bool, fast_upsampling: bool
+    data: Value,
+    *,
+    channels: int,
+    every_frame: bool,
+    fast_transform: bool,
+    fast_upsampling: bool,
+    rarer_formats: bool = False,
 ) -> TensorType:
     require_strings(data)
     require(not data.ranked or data.ndim == 0, f"expected one file, not {data.type}")
@@ -67,16 +74,22 @@ def _frame(image: Any, channels: int) -> Array:
 
 
 def _decode(
-    data: Array, *, channels: int, every_frame: bool, fast_transform: bool, fast_upsampling: bool
+    data: Array,
+    *,
+    channels: int,
+    every_frame: bool,
+    fast_transform: bool,
+    fast_upsampling: bool,
+    rarer_formats: bool = False,
 ) -> Array:
     (content,) = items_of(data)
     if content.startswith(b"\xff\xd8\xff"):
         return _jpeg(content, channels, fast_transform, fast_upsampling)[None]
-    library = codecs()[1]
+    library, formats = codecs()[1], _FORMATS + _RARER_FORMATS * rarer_formats
     try:
-        image = library.open(io.BytesIO(content), formats=_FORMATS)
+        image = library.open(io.BytesIO(content), formats=formats)
     except library.UnidentifiedImageError:
-        raise ValueError(f"{content[:16]!r}… is not a JPEG, PNG, GIF, BMP or WebP image") from None
+        raise ValueError(f"{content[:16]!r}… is not an image in JPEG, {', '.join(formats)}") from None
     with image:
         count, frames = getattr(image, "n_frames", 1) if every_frame and image.format != "PNG" else 1, []
         for at in range(count):
@@ -86,5 +99,6 @@ def _decode(
     return np.stack(frames)
 
 
+# JPEG, PNG, GIF, BMP or WebP; and with `rarer_formats` TIFF, JPEG 2000 or PNM. The result is
 # `[frames, height, width, channels]`, eight bits deep. With `channels` 0, as many as the file has.
 decode_image = define("decode_image", _decode_type, _decode)

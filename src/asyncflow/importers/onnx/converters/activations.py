@@ -9,7 +9,7 @@ from asyncflow import ops
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.shapes import flatten
-from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import positions
 
 converts("Sigmoid")(layers.sigmoid)
@@ -85,7 +85,7 @@ def _hardmax(x: Any, axis: int) -> Any:
 
 
 def _along_an_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
-    def convert(node: Node, x: Any, *, axis: int | None = None) -> Any:
+    def convert(node: NodeUse, x: Any, *, axis: int | None = None) -> Any:
         if node.opset >= 13:
             return function(x, -1 if axis is None else axis)
         # Until then, `axis` split the array into the rows and the columns of a matrix.

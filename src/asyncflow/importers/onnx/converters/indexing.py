@@ -9,7 +9,7 @@ from asyncflow.frontend import control
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, integer, is_constant, product, same
-from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, part, positions, static
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import is_float
@@ -109,7 +109,7 @@ def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
 
 
 @converts("OneHot")
-def one_hot(node: Node, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+def one_hot(node: NodeUse, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
     indices, depth = astype(indices, INT64), integer(depth)
     if node.opset >= 11:
         indices = np.where(indices < 0, indices + depth, indices)

@@ -8,7 +8,7 @@ from asyncflow import ops
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, product
-from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import moved, part
 from asyncflow.ops.rules import axis_of
@@ -24,7 +24,7 @@ def _axes_from(axis: int, x: Any) -> tuple[int, ...]:
 
 @converts("BatchNormalization")
 def batch_norm(
-    node: Node,
+    node: NodeUse,
     x: Any,
     scale: Any,
     bias: Any,
@@ -63,7 +63,14 @@ def instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> An
 
 @converts("GroupNormalization", widens=True)
 def group_norm(
-    node: Node, x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    node: NodeUse,
+    x: Any,
+    scale: Any,
+    bias: Any,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Any:
     if node.opset < 21:
         # Until then there was one scale and one bias per group, not per channel.
@@ -79,7 +86,7 @@ def channels_last_group_norm(x: Any, scale: Any, bias: Any, groups: int, epsilon
 
 @converts("LayerNormalization")
 def layer_norm(
-    node: Node,
+    node: NodeUse,
     x: Any,
     scale: Any,
     bias: Any = None,
@@ -99,7 +106,7 @@ def layer_norm(
 # ONNX Runtime's optimiser writes the second name, in the default domain.
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(
-    node: Node, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    node: NodeUse, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     axes = _axes_from(axis, x)
     result = layers.rms_norm(x, axes, epsilon, scale, dtype=scale.dtype)

@@ -8,14 +8,14 @@ from asyncflow import ops
 from asyncflow.frontend import random
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import astype, is_constant, scalar
-from asyncflow.importers.onnx.registry import Node, converts
+from asyncflow.importers.onnx.registry import NodeUse, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import filled
 from asyncflow.ir import BOOL, INT64, Resource, TensorType
 from asyncflow.ir.dtypes import frozen
 
 
-def _next_seed(node: Node, seed: float | None) -> Any:
+def _next_seed(node: NodeUse, seed: float | None) -> Any:
     """A node without a seed has a stream of its own."""
     draws = Resource("variable", (TensorType((), INT64),), (frozen(np.array(0)),), f"draws_{node.number}")
     stream = [0, node.number] if seed is None else [1, np.float64(seed).view(np.int64)]
@@ -25,40 +25,40 @@ def _next_seed(node: Node, seed: float | None) -> Any:
 
 @converts("RandomNormal")
 def normal(
-    node: Node, *, shape: Any, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+    node: NodeUse, *, shape: Any, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Any = None
 ) -> Any:
     return random.normal(_next_seed(node, seed), shape, mean, scale, dtype_of(dtype))
 
 
 @converts("RandomNormalLike")
 def normal_like(
-    node: Node, x: Any, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+    node: NodeUse, x: Any, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: Any = None
 ) -> Any:
     return random.normal(_next_seed(node, seed), x.shape, mean, scale, dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("RandomUniform")
 def uniform(
-    node: Node, *, shape: Any, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: Any = None
+    node: NodeUse, *, shape: Any, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: Any = None
 ) -> Any:
     return random.uniform(_next_seed(node, seed), shape, low, high, dtype_of(dtype))
 
 
 @converts("RandomUniformLike")
 def uniform_like(
-    node: Node, x: Any, *, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: Any = None
+    node: NodeUse, x: Any, *, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: Any = None
 ) -> Any:
     return random.uniform(_next_seed(node, seed), x.shape, low, high, dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Bernoulli")
-def bernoulli(node: Node, chances: Any, *, dtype: int = 0, seed: Any = None) -> Any:
+def bernoulli(node: NodeUse, chances: Any, *, dtype: int = 0, seed: Any = None) -> Any:
     drawn = random.uniform(_next_seed(node, seed), chances.shape) < astype(chances, np.float64)
     return astype(drawn, dtype_of(dtype) if dtype else chances.dtype)
 
 
 @converts("Multinomial")
-def multinomial(node: Node, logits: Any, *, dtype: int = 6, sample_size: int = 1, seed: Any = None) -> Any:
+def multinomial(node: NodeUse, logits: Any, *, dtype: int = 6, sample_size: int = 1, seed: Any = None) -> Any:
     rows, classes = logits.shape
     repeated = ops.broadcast_to(
         ops.expand_dims(layers.widened(logits), axes=(1,)), rows, sample_size, classes
@@ -68,7 +68,7 @@ def multinomial(node: Node, logits: Any, *, dtype: int = 6, sample_size: int = 1
 
 @converts("Dropout", widens=True)
 def dropout(
-    node: Node,
+    node: NodeUse,
     x: Any,
     rate: Any = None,
     training: Any = False,

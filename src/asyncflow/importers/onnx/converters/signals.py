@@ -8,7 +8,7 @@ from asyncflow import ops
 from asyncflow.importers.common.operands import astype, integer, same, scalar
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.converters.slicing import padded
-from asyncflow.importers.onnx.registry import Node, converts
+from asyncflow.importers.onnx.registry import NodeUse, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import along, moved, part
 from asyncflow.ops.arrays.complexes import from_parts
@@ -50,7 +50,7 @@ def _forward(x: Any, onesided: int) -> Any:
 
 @converts("DFT", widens=True)
 def transform(
-    node: Node,
+    node: NodeUse,
     x: Any,
     length: Any = None,
     given_axis: Any = None,
@@ -80,8 +80,11 @@ def short_time_transform(
     signal, step = x if x.ndim == 2 else _numbers(x), integer(step)
     length = window.shape[0] if window is not None else signal.shape[1] if length is None else integer(length)
     starts = ops.iota((signal.shape[1] - length) // step + 1) * step
-    frames = ops.take(signal, along(starts, 0, 2) + ops.iota(length), axis=1)
-    return _parts(_forward(frames if window is None else frames * window, onesided))
+    # In single precision a steady signal cancels to exact zeros in some bins, where the true values are tiny.
+    # Exported vocoders then find the phase as atan(0 / 0), and all their audio is NaN.
+    precise = astype(signal, np.promote_types(signal.dtype, np.float64))
+    frames = ops.take(precise, along(starts, 0, 2) + ops.iota(length), axis=1)
+    return astype(_parts(_forward(frames if window is None else frames * window, onesided)), x.dtype)
 
 
 @converts("MelWeightMatrix")

@@ -12,12 +12,14 @@ from asyncflow.importers.common.operands import (
     is_constant,
     is_nonnegative,
     is_unranked,
+    length_is_known,
+    product,
     same,
     scalar,
     vector,
     zero,
 )
-from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import integers, is_empty, part
 from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.rules import axis_of, require
@@ -42,6 +44,7 @@ def slice_by_attributes(x: Any, *, starts: Any, ends: Any, axes: Any = None) -> 
 
 @converts("Slice", since=10)
 def slice_axes(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    starts, ends, axes, steps = _of_known_length(x, starts, ends, axes, steps)
     starts, ends = integers(starts, "the starts"), integers(ends, "the ends")
     axes = list(range(len(starts))) if axes is None else integers(axes, "the axes")
     steps = [1] * len(starts) if steps is None else integers(steps, "the steps")
@@ -60,6 +63,23 @@ def slice_axes(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = No
         elif not (same(start, 0) and same(end, END) and step == 1):
             x = ops.slice_axis(x, start, end, axis=axis, step=step)
     return x
+
+
+def _of_known_length(x: Any, *vectors: Any) -> list[Any]:
+    """A slice's starts, ends, axes and steps. They are equally long, so any one may tell the length."""
+    unknown = [not is_constant(each) and not length_is_known(each) for each in vectors]
+    if not any(unknown):
+        return list(vectors)
+    for known in (each for each, is_unknown in zip(vectors, unknown) if each is not None and not is_unknown):
+        count = product(np.shape(known))
+        return [ops.reshape(each, count) if flag else each for each, flag in zip(vectors, unknown)]
+    starts, ends, axes, steps = (None if each is None else ops.reshape(each, -1) for each in vectors)
+    axes = ops.iota(ops.dim(starts, axis=0)) if axes is None else axes
+
+    def spread(values: Any, default: int) -> Any:
+        return ops.scatter(np.full(x.ndim, default), astype(values, np.int64), axes, combine="set")
+
+    return [spread(starts, 0), spread(ends, END), None, None if steps is None else spread(steps, 1)]
 
 
 def _stepped(size: Any, start: Any, end: Any, step: Any) -> Any:
@@ -81,7 +101,13 @@ def concatenate(*parts: Any, axis: int) -> Any:
 
 @converts("Split")
 def split(
-    node: Node, x: Any, given: Any = None, *, axis: int = 0, split: Any = None, num_outputs: int | None = None
+    node: NodeUse,
+    x: Any,
+    given: Any = None,
+    *,
+    axis: int = 0,
+    split: Any = None,
+    num_outputs: int | None = None,
 ) -> Any:
     total, count = integer(ops.dim(x, axis=axis)), num_outputs or len(node.outputs)
     lengths = split if given is None else given

@@ -12,7 +12,7 @@ from asyncflow.importers.common import layers
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, product
 from asyncflow.importers.onnx.converters.slicing import padded
-from asyncflow.importers.onnx.registry import Node, chosen, converts
+from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import along, filled, integers, moved, positions, static
 from asyncflow.ops.rules import require
 
@@ -122,7 +122,7 @@ def _pooled(x: Any, reduce: Any, shape: Geometry) -> Any:
 
 
 @converts("MaxPool")
-def max_pool(node: Node, x: Any, *, storage_order: int = 0, **attributes: Any) -> Any:
+def max_pool(node: NodeUse, x: Any, *, storage_order: int = 0, **attributes: Any) -> Any:
     shape = geometry(x.shape[2:], **attributes)
     maxima = _pooled(x, "max", shape)
     return (maxima, _places_of(maxima, x, shape, storage_order)) if node.wants(1) else maxima

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncflow.importers.common import layers
 from asyncflow.importers.onnx.converters.slicing import slice_axes
-from asyncflow.importers.onnx.registry import Node, converts
+from asyncflow.importers.onnx.registry import NodeUse, converts
 from asyncflow.importers.onnx.values import along, part
 
 converts("DynamicSlice")(slice_axes)
@@ -42,7 +42,7 @@ def crop(x: Any, *, border: tuple[int, ...], scale: tuple[int, ...] = ()) -> Any
 
 @converts("MeanVarianceNormalization", widens=True)
 def standardise(
-    node: Node,
+    node: NodeUse,
     x: Any,
     *,
     axes: tuple[int, ...] = (0, 2, 3),

@@ -9,6 +9,7 @@ from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import astype, product, same
+from asyncflow.importers.onnx.converters.attention import as_heads, merged_heads, rotated
 from asyncflow.importers.onnx.converters.microsoft.quantised import scaled_matmul
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.values import along, moved, part
@@ -21,15 +22,6 @@ def _refuse(**features: Any) -> None:
     for name, value in features.items():
         if value is not None and not (isinstance(value, int | str) and value in (0, "NONE")):
             raise UnsupportedError(f"'{name}' is not supported; export the model without it")
-
-
-def _heads(x: Any, count: int) -> Any:
-    return moved(ops.reshape(x, *x.shape[:2], count, x.shape[2] // count), 2, 1)
-
-
-def _merged(x: Any) -> Any:
-    batch, count, length, size = x.shape
-    return ops.reshape(moved(x, 1, 2), batch, length, count * size)
 
 
 def _scores(query: Any, key: Any, scale: float) -> Any:
@@ -72,7 +64,7 @@ def _attend(
         # A lone query sees every key, even when they aren't its own past.
         seen = (ops.iota(total) <= along(ops.iota(query.shape[2]) + past, 0, 2)) | (query.shape[2] == 1)
         scores = np.where(seen, scores, np.finfo(scores.dtype).min)
-    return _merged(ops.matmul(layers.softmax(scores), value)), scores
+    return merged_heads(ops.matmul(layers.softmax(scores), value)), scores
 
 
 def _self_attention(
@@ -91,7 +83,7 @@ def _self_attention(
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     sizes = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
     query, key, value = (
-        _heads(part(projected, sum(sizes[:at]), sum(sizes[: at + 1])), num_heads) for at in range(3)
+        as_heads(part(projected, sum(sizes[:at]), sum(sizes[: at + 1])), num_heads) for at in range(3)
     )
     if past is not None:
         key, value = (
@@ -155,9 +147,9 @@ def multi_head_attention(
     if key is None:
         parts = [moved(ops.take(query, at, axis=3), 2, 1) for at in range(3)]
     elif value is None:
-        parts = [_heads(query, num_heads), *(moved(ops.take(key, at, axis=3), 2, 1) for at in range(2))]
+        parts = [as_heads(query, num_heads), *(moved(ops.take(key, at, axis=3), 2, 1) for at in range(2))]
     else:
-        parts = [x if x.ndim == 4 else _heads(x, num_heads) for x in (query, key, value)]
+        parts = [x if x.ndim == 4 else as_heads(x, num_heads) for x in (query, key, value)]
     start = 0
     for at in range(shifted if shift is not None else 0):
         size = parts[at].shape[3]
@@ -174,19 +166,8 @@ def multi_head_attention(
 
 def _rotated(heads: Any, positions: Any, cosines: Any, sines: Any, interleaved: int, width: Any = 0) -> Any:
     """`positions` is `[batch, position]`. Only the first `width` of each head's elements turn."""
-    half = width // 2 if width else cosines.shape[1]
-    cos, sin = (
-        ops.expand_dims(part(ops.take(t, positions, axis=0), 0, half), axes=(1,)) for t in (cosines, sines)
-    )
-    if interleaved:
-        a, b = (ops.slice_axis(heads, start, 2 * half, axis=3, step=2) for start in (0, 1))
-    else:
-        a, b = part(heads, 0, half), part(heads, half, 2 * half)
-    turned = np.stack([a * cos - b * sin, b * cos + a * sin], axis=4 if interleaved else 3)
-    turned = ops.reshape(turned, *heads.shape[:3], 2 * half)
-    if same(heads.shape[3] == 2 * half, 1):
-        return turned
-    return ops.concatenate(turned, part(heads, 2 * half, heads.shape[3]), axis=3)
+    cos, sin = (ops.take(table, positions, axis=0) for table in (cosines, sines))
+    return rotated(heads, cos, sin, interleaved, width // 2 if width else cosines.shape[1])
 
 
 @converts("RotaryEmbedding", domain=MICROSOFT, widens=True)
@@ -203,12 +184,12 @@ def rotary_embedding(
     scale: float = 1.0,
 ) -> Any:
     _refuse(is_packed_batching=is_packed_batching, scale=int(scale != 1))
-    heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cosines.shape[1]))
+    heads = x if x.ndim == 4 else as_heads(x, num_heads or x.shape[2] // (2 * cosines.shape[1]))
     # A single position is the first token's.
     steps = ops.iota(heads.shape[2]) * astype(product(positions.shape) == 1, INT64)
     positions = (ops.reshape(positions, 1, -1) if positions.ndim < 2 else positions) + steps
     result = _rotated(heads, positions, cosines, sines, interleaved, rotary_embedding_dim)
-    return result if x.ndim == 4 else _merged(result)
+    return result if x.ndim == 4 else merged_heads(result)
 
 
 @converts("GroupQueryAttention", domain=MICROSOFT, widens=True)
@@ -240,11 +221,15 @@ def group_query_attention(
     _refuse(**{name: given for name, given in others.items() if not name.endswith("epsilon")})
     _refuse(**{f"input {12 + at}": given for at, given in enumerate(later_inputs)})
     if key is None:
-        packed = _heads(query, num_heads + 2 * kv_num_heads)
+        packed = as_heads(query, num_heads + 2 * kv_num_heads)
         edges = np.cumsum([0, num_heads, kv_num_heads, kv_num_heads])
         query, key, value = (part(packed, start, stop, 1) for start, stop in pairwise(edges))
     else:
-        query, key, value = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+        query, key, value = (
+            as_heads(query, num_heads),
+            as_heads(key, kv_num_heads),
+            as_heads(value, kv_num_heads),
+        )
     batch, _, length, size = query.shape
     total, ends = (
         ops.reshape(astype(total_length, INT64)),
@@ -279,7 +264,7 @@ def group_query_attention(
         np.where(seen, scores, np.finfo(scores.dtype).min), head_sink, smooth_softmax > 0
     )
     result = ops.matmul(ops.reshape(weights, *grouped.shape[:3], key.shape[2]), value)
-    return _merged(ops.reshape(result, batch, num_heads, length, value.shape[3])), key, value
+    return merged_heads(ops.reshape(result, batch, num_heads, length, value.shape[3])), key, value
 
 
 def _cached(past: Any, new: Any, places: Any, total: Any) -> Any:

@@ -17,7 +17,7 @@ from asyncflow.importers.onnx.converters import (
     windows,
 )
 from asyncflow.importers.onnx.converters.ml.linear import squared_distances
-from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
+from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
 
 # By name: the function, and the keywords that its parameters go to.
@@ -133,7 +133,7 @@ def channels_last_conv(x: Any, weights: Any, bias: Any = None, **attributes: Any
 
 
 @converts("NhwcMaxPool", domain=MICROSOFT)
-def channels_last_max_pool(node: Node, x: Any, **attributes: Any) -> Any:
+def channels_last_max_pool(node: NodeUse, x: Any, **attributes: Any) -> Any:
     return moved(windows.max_pool(node, moved(x, -1, 1), **attributes), 1, -1)
 
 

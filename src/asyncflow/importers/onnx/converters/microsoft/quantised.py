@@ -13,7 +13,7 @@ from asyncflow.importers.common.operands import astype, scalar
 from asyncflow.importers.onnx.converters import activations, products, quantised, recurrent, windows
 from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
-from asyncflow.importers.onnx.registry import MICROSOFT, Node, chosen, converts
+from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
 from asyncflow.ir.dtypes import is_float
 
@@ -63,7 +63,7 @@ def _binary(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 def _softmax(x: Any, *, opset: int, axis: int = -1) -> Any:
-    return activations.softmax(Node(opset, (True,)), x, axis=axis)
+    return activations.softmax(NodeUse(opset, (True,)), x, axis=axis)
 
 
 converts("QLinearAdd", domain=MICROSOFT)(_binary(np.add))
