@@ -10,11 +10,17 @@ from pathlib import Path
 import numpy as np
 
 import asyncflow as af
-from tests.importers.tflite import cases_arithmetic, cases_arrays, cases_layers
+from tests.importers.tflite import cases_arithmetic, cases_arrays, cases_layers, cases_recurrent
 from tests.importers.tflite.building import Numbers
 from tests.importers.tflite.writer import write
 
 RECORDED = Path(__file__).with_name("litert_answers.npz")
+# The families for which LiteRT has no reference kernels, or wrong ones.
+KERNELS = {
+    "default_kernels": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
+    "block_wise": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
+    "segmenters": "AUTO",
+}
 
 
 @dataclass
@@ -38,19 +44,41 @@ class Case:
             tensor.dynamic = tuple(range(len(tensor.shape) - 1)) if dynamic else ()
         return write(self.subgraphs)
 
-    def run(self, folder, dynamic=False, **options):
+    def load(self, folder, dynamic=False, **options):
         (folder / "model.tflite").write_bytes(self.file(dynamic))
-        return list(af.load(folder / "model.tflite", **options)["main"](*self.examples).values())
+        return af.load(folder / "model.tflite", **options)["main"]
+
+    def run(self, folder, dynamic=False, **options):
+        return list(self.load(folder, dynamic, **options)(*self.examples).values())
+
+    def litert(self):
+        """A function from a list of inputs to LiteRT's outputs."""
+        interpreter = reference_interpreter(self.file(), KERNELS.get(self.family, "BUILTIN_REF"))
+        interpreter.allocate_tensors()
+
+        def run(inputs):
+            interpreter.reset_all_variables()
+            for detail, example in zip(interpreter.get_input_details(), inputs, strict=True):
+                if example.size:
+                    interpreter.set_tensor(detail["index"], example)
+            interpreter.invoke()
+            return [_output(interpreter, detail) for detail in interpreter.get_output_details()]
+
+        return run
 
     def run_in_litert(self):
-        kernels = "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if self.family == "default_kernels" else "BUILTIN_REF"
-        interpreter = reference_interpreter(self.file(), kernels)
-        interpreter.allocate_tensors()
-        for detail, example in zip(interpreter.get_input_details(), self.examples, strict=True):
-            if example.size:
-                interpreter.set_tensor(detail["index"], example)
-        interpreter.invoke()
-        return [_output(interpreter, detail) for detail in interpreter.get_output_details()]
+        return self.litert()(self.examples)
+
+    @property
+    def is_quantised(self):
+        return any(tensor.scale is not None for tensor in self.subgraphs[0].inputs)
+
+    def other_examples(self, numbers):
+        """The inputs, with new numbers from the whole range of each one that is quantised."""
+        return [
+            tensor.example if tensor.scale is None else numbers.stored(tensor.type, *tensor.shape)
+            for tensor in self.subgraphs[0].inputs
+        ]
 
 
 def reference_interpreter(content, kernels="BUILTIN_REF"):
@@ -80,7 +108,7 @@ def assert_same(results, answers, slack=0):
 
 def all_cases(seed=""):
     cases = []
-    for module in (cases_arithmetic, cases_arrays, cases_layers):
+    for module in (cases_arithmetic, cases_arrays, cases_layers, cases_recurrent):
         for family, make in inspect.getmembers(module, inspect.isgeneratorfunction):
             for at, subgraphs in enumerate(() if family.startswith("_") else make(Numbers(family + seed))):
                 name = f"{family}-{at}-{subgraphs[0].operators[-1].name.removeprefix('CUSTOM:')}"

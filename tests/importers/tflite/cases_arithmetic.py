@@ -123,13 +123,30 @@ def quantised_arithmetic(n):
     )
 
 
+def quantised_normalisations(n):
+    for dtype in ("int8", "uint8"):
+        for scale, beta, length in [(0.031, 1.0, 10), (0.3, 1.0, 3), (0.004, 0.5, 100)]:
+            x = n.quantised(dtype, 16, length, scale=scale)
+            yield one("SOFTMAX", x, out=steps(dtype, 1 / 256, -128), beta=beta)
+        yield one("L2_NORMALIZATION", n.quantised(dtype, 16, 10), out=steps(dtype, 1 / 128, 0))
+    yield one("SOFTMAX", n.quantised("int8", 16, 10), out=Tensor("int16", None, 2**-16, -(2**15)), beta=1.0)
+    yield one("EXP", n.quantised("int16", 16, 16), out=steps("int16", 0.3))
+    for name in ("SQRT", "RSQRT"):
+        yield one(name, fixed(n.integers(1, 2**15, 16, 16, dtype="int16"), 1e-4), out=steps("int16"))
+    yield one("SQRT", n.quantised("int8", 16, 16, shift=-128), out=steps("int8", 0.012, -128))
+    for scale in (0.031, 1e-4):
+        x = n.quantised("int8", 16, 16, scale=scale, shift=-128)
+        yield one("RSQRT", x, out=steps("int8", 0.003 / scale**0.5, -128))
+
+
 def within_a_step(n):
     """LiteRT approximates these in fixed point."""
     for dtype in ("int8", "uint8"):
-        yield one("SOFTMAX", n.quantised(dtype, 16, 10), out=steps(dtype, 1 / 256, -128), beta=1.0)
         yield one("LOG_SOFTMAX", n.quantised(dtype, 16, 10), out=steps(dtype, 1 / 16, 127))
-        yield one("L2_NORMALIZATION", n.quantised(dtype, 16, 10), out=steps(dtype, 1 / 128, 0))
-    yield one("RSQRT", n.quantised("int8", 16, 16, shift=-128), out=steps("int8", 0.02, -128))
+    yield one("SOFTMAX", n.quantised("int16", 16, 10), out=Tensor("int16", None, 2**-15), beta=0.7)
+    for name in ("GELU", "LOG"):
+        yield one(name, n.quantised("int16", 16, 16), out=steps("int16"))
+    yield one("LOGISTIC", n.quantised("int16", 16, 16), out=Tensor("int16", None, 2**-15))
     yield one("REDUCE_PROD", n.quantised("int8", 16, 2), [1], out=steps("int8", 0.1))
 
 

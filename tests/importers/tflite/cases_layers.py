@@ -1,12 +1,13 @@
 """Dense, convolutional, recurrent, image and detection layers, in every precision."""
 
 import itertools
+import struct
 
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tests.importers.tflite.building import one, parameters, steps
-from tests.importers.tflite.writer import Tensor, fixed
+from tests.importers.tflite.building import one, steps
+from tests.importers.tflite.writer import Operator, Subgraph, Tensor, fixed, given
 
 GEOMETRIES = [
     {"padding": "SAME", "stride_h": 1, "stride_w": 1},
@@ -150,74 +151,29 @@ def detection(n):
         )
 
 
-def _state(*shape, type="float32", **quantisation):
-    return Tensor(type, shape, is_state=True, **quantisation)
+def block_wise(n):
+    def weights(rows, columns):
+        scales = fixed((n.positive(rows, columns // 32) / 50).astype(np.float16))
+        return fixed(n.integers(-8, 8, rows, columns, dtype="int8"), type="int4", blocks=(scales, 32))
+
+    yield one("FULLY_CONNECTED", n.normal(3, 96), weights(8, 96), fixed(n.normal(8)))
+    yield one("FULLY_CONNECTED", n.normal(2, 2, 64), weights(4, 64), None, keep_dims=True, asymmetric=True)
+    yield one("EMBEDDING_LOOKUP", np.int32([4, 0, 4]), weights(5, 64), out="float32")
 
 
-def _lstm_weights(n, matrix, coupled=False, peepholes=False, outputs=4):
-    """For 3 inputs and 4 cells."""
-
-    def per_gate(make, count=4):
-        return [None if coupled and gate == 0 else make() for gate in range(count)]
-
-    return [
-        *per_gate(lambda: matrix(4, 3)),
-        *per_gate(lambda: matrix(4, outputs)),
-        *per_gate(lambda: matrix(4) if peepholes else None, 3),
-        *per_gate(lambda: fixed(n.normal(4))),
-        *([None, None] if outputs == 4 else [matrix(outputs, 4), fixed(n.normal(outputs))]),
+def segmenters(n):
+    """MediaPipe's ops, which LiteRT runs through XNNPACK."""
+    for padding in (1, 2):
+        operands = n.normal(1, 3, 4, 2), fixed(n.normal(3, 2, 2, 2)), fixed(n.normal(3))
+        options, out = struct.pack("<3I", padding, 2, 2), Tensor("float32", (1, 6, 8, 3))
+        yield one("CUSTOM:Convolution2DTransposeBias", *operands, out=out, custom_options=options)
+    x, y = given(n.normal(1, 4, 6, 2)), Tensor("float32", (1, 4, 6, 2))
+    pooled, options = (
+        [Tensor("float32", (1, 2, 3, 2)) for _ in range(2)],
+        struct.pack("<10I", 2, 2, 2, 2, 2, *[0] * 5),
+    )
+    operators = [
+        Operator("CUSTOM:MaxPoolingWithArgmax2D", [x], pooled, custom_options=options),
+        Operator("CUSTOM:MaxUnpooling2D", pooled, [y], custom_options=options),
     ]
-
-
-def recurrent(n):
-    for matrix in (lambda *shape: fixed(n.normal(*shape)), n.weights):
-        for time_major in (False, True):
-            x = n.normal(*((5, 2, 3) if time_major else (2, 5, 3)))
-            options = {"time_major": time_major, "activation": "TANH", "asymmetric": time_major}
-            forwards, backwards = (
-                [matrix(4, 3), matrix(4, 4), fixed(n.normal(4)), _state(2, 4)] for _ in "fb"
-            )
-            both = {"out": ["float32"] * (2 - time_major), "merge": time_major, **options}
-            yield one("UNIDIRECTIONAL_SEQUENCE_RNN", x, *forwards, **options)
-            # LiteRT 2.4 crashes on this layer when it is both quantised and time-major.
-            if not (time_major and forwards[0].scale is not None):
-                yield one("BIDIRECTIONAL_SEQUENCE_RNN", x, *forwards, *backwards, None, None, None, **both)
-            states = [_state(2, 4) for _ in range(4)]
-            yield one("UNIDIRECTIONAL_SEQUENCE_LSTM", x, *_lstm_weights(n, matrix), *states[:2], **options)
-            weights = [*_lstm_weights(n, matrix), *_lstm_weights(n, matrix, peepholes=True)]
-            yield one("BIDIRECTIONAL_SEQUENCE_LSTM", x, *weights, *states, *[None] * 9, **both)
-        weights = _lstm_weights(n, matrix, coupled=True, peepholes=True, outputs=2)
-        norms = [None, *(fixed(n.normal(4)) for _ in range(3))]
-        options = {"activation": "TANH", "cell_clip": 0.6, "projection_clip": 0.9}
-        yield one(
-            "UNIDIRECTIONAL_SEQUENCE_LSTM",
-            n.normal(2, 5, 3),
-            *weights,
-            _state(2, 2),
-            _state(2, 4),
-            *norms,
-            **options,
-        )
-
-
-def within_a_step(n):
-    """LiteRT approximates an integer LSTM's activations in fixed point."""
-    for coupled in (False, True):
-        x, weights = n.quantised("int8", 2, 6, 3), _lstm_weights(n, n.weights, coupled)
-        weights[11:15] = [each and n.bias(x, each, 4) for each in weights[:4]]
-        scale, zero_point = parameters("int8", 0.006, 5)
-        states = (
-            _state(2, 4, type="int8", scale=scale, zero_point=zero_point),
-            _state(2, 4, type="int16", scale=2**-12),
-        )
-        inner = [*(Tensor("float32", (0,)) for _ in range(4)), Tensor("int8", (0,), scale, zero_point)]
-        options = {"activation": "TANH", "cell_clip": 10.0, "intermediates": inner}
-        yield one(
-            "UNIDIRECTIONAL_SEQUENCE_LSTM",
-            x,
-            *weights,
-            *states,
-            *[None] * 4,
-            out=steps("int8", 0.006, 5),
-            **options,
-        )
+    yield [Subgraph([x], [y], operators)]

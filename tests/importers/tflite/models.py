@@ -80,7 +80,9 @@ def temporal_convolutions():
 
 
 def fused_lstm():
-    network = keras.Sequential([layers.LSTM(40, return_sequences=True), layers.LSTM(8), layers.Dense(2)])
+    # LiteRT mishandles an integer cell that stays below a half, so a bias keeps the second one large.
+    second = layers.LSTM(8, bias_initializer="ones")
+    network = keras.Sequential([layers.LSTM(40, return_sequences=True), second, layers.Dense(2)])
     return _on_floats(network, 6, 30, batches=(1, 1))
 
 

@@ -1,10 +1,11 @@
 """Models from TensorFlow's own converter agree with LiteRT's reference kernels."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.importers.tflite.model import parse
 from tests.importers.tflite.cases import reference_interpreter
 
 pytestmark = pytest.mark.tensorflow
@@ -62,10 +63,11 @@ def answers(content, module, calls, form):
                 interpreter.reset_all_variables()
 
 
-def last_step(content, form):
-    """The step of a quantised model's result, which may be off by one."""
-    last = parse(content).subgraphs[0].operators[-1]
-    return last.inputs[0].scale if form in ("int8", "int16") else 0
+def shuffled(arguments, count):
+    """Other inputs from the same distribution, as the model's scales were fitted to it."""
+    random = np.random.default_rng(0)
+    for given in itertools.islice(itertools.cycle(arguments), count):
+        yield {key: random.permutation(x.ravel()).reshape(x.shape) for key, x in given.items()}
 
 
 @pytest.mark.parametrize(("name", "form"), [(name, form) for name in MODELS for form in MODELS[name]])
@@ -77,6 +79,8 @@ def test_a_converted_model_agrees_with_litert(name, form, tmp_path):
     content = converted(tmp_path / "source", module, calls, form)
     (tmp_path / "model.tflite").write_bytes(content)
     loaded = af.load(tmp_path / "model.tflite")
+    if form in ("dynamic", "int8", "int16"):
+        calls = {signature: list(shuffled(arguments, 200)) for signature, arguments in calls.items()}
     differences = []
     for signature, arguments, wanted in answers(content, module, calls, form):
         results = loaded[signature](**arguments)
@@ -84,7 +88,7 @@ def test_a_converted_model_agrees_with_litert(name, form, tmp_path):
         for key, want in wanted.items():
             want = np.asarray(want)
             assert (results[key].dtype, results[key].shape) == (want.dtype, want.shape)
-            slack = last_step(content, form)
+            slack = 0
             if form == "dynamic":
                 # A last bit can move an activation by a whole step. In a few rows, that is allowed to
                 # matter as much as quantising does.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from tests.importers.tflite import cases_arrays, cases_layers
+from tests.importers.tflite import cases_arrays, cases_recurrent
 from tests.importers.tflite.building import Numbers, one
 from tests.importers.tflite.writer import Operator, Subgraph, Tensor, fixed, given, write
 
@@ -38,12 +38,34 @@ def test_without_signatures_the_tensors_give_the_names(load):
     assert module["main"](**{"x:0": np.float32([1, -2])})["y"].tolist() == [-1, 2]
 
 
-def test_a_signature_names_its_inputs_in_its_own_order(load):
+def test_a_signatures_inputs_must_be_named(load):
     (graph,) = one("SUB", np.zeros(1, np.float32), np.zeros(1, np.float32))
     module = load(
         write([graph], {"take": (0, dict(zip("ba", graph.inputs[::-1])), {"rest": graph.outputs[0]})})
     )
     assert module["take"](a=[5.0], b=[1.0])["rest"].tolist() == [4]
+    with pytest.raises(af.SignatureError, match="by name: b=, a="):
+        module["take"]([5.0], [1.0])
+
+
+def test_a_signature_that_cannot_run_fails_alone(load):
+    (good,), (bad,) = (one(name, np.zeros(1, np.float32)) for name in ("NEG", "CUSTOM:Mine"))
+    entries = {
+        name: (at, {"x": graph.inputs[0]}, {"y": graph.outputs[0]})
+        for at, (name, graph) in enumerate({"infer": good, "train": bad}.items())
+    }
+    module = load(write([good, bad], entries))
+    assert list(module) == ["infer"] and only(module["infer"]([2.0])) == [-2]
+    with pytest.raises(af.UnsupportedError, match=r"'train' can't run: .*CUSTOM:Mine"):
+        module["train"]
+
+
+def test_a_sum_has_its_operands_type_whatever_the_file_declares(load):
+    x, wrong = given(np.uint8([100, 200]), 0.5), Tensor("float32", None, 1.0)
+    assert only(load(write(one("ADD", x, given(x.example, 0.5), out=wrong)))["main"](*[x.example] * 2)) == [
+        100,
+        200,
+    ]
 
 
 def test_only_the_sizes_that_the_file_leaves_open_may_vary(load):
@@ -78,13 +100,13 @@ def test_a_variable_keeps_its_value_between_calls_and_through_a_save(load, tmp_p
 
 
 def test_a_recurrent_layers_state_does_not_leak_into_the_next_call(load):
-    for subgraphs in cases_layers.recurrent(Numbers("")):
+    for subgraphs in cases_recurrent.recurrent(Numbers("")):
         main, x = load(write(subgraphs))["main"], subgraphs[0].inputs[0].example
         np.testing.assert_equal(main(x), main(x))
 
 
 def test_a_recurrent_layer_takes_any_batch_although_its_state_is_declared_for_one(load):
-    (graph,) = next(cases_layers.recurrent(Numbers("")))
+    (graph,) = next(cases_recurrent.recurrent(Numbers("")))
     x = graph.inputs[0].example
     (whole,) = load(write([graph]))["main"](x).values()
     graph.inputs[0].dynamic, graph.operators[0].inputs[-1].shape = (0, 1), (1, 4)
@@ -136,8 +158,17 @@ def test_every_missing_op_is_listed_unless_no_signature_reaches_it(load):
     def using(*names):
         return Subgraph([x], [x], [Operator(name, [x], [Tensor("float32")]) for name in names])
 
-    with pytest.raises(af.UnsupportedError, match=r"CUSTOM:FlexWriteFile, CUSTOM:Mine, SVDF, builtin 999\."):
-        load(write([using("SVDF", "NEG", "CUSTOM:Mine", "999", "CUSTOM:FlexWriteFile"), using("SKIP_GRAM")]))
+    with pytest.raises(
+        af.UnsupportedError, match=r"CUSTOM:FlexWriteFile, CUSTOM:Mine, LSH_PROJECTION, builtin 999\."
+    ):
+        load(
+            write(
+                [
+                    using("LSH_PROJECTION", "NEG", "CUSTOM:Mine", "999", "CUSTOM:FlexWriteFile"),
+                    using("SKIP_GRAM"),
+                ]
+            )
+        )
 
 
 def test_a_form_that_cannot_be_imported_names_the_operator_and_the_reason(load):

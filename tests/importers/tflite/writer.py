@@ -28,6 +28,8 @@ class Tensor:
     is_state: bool = False
     sparsity: dict | None = None
     name: str = ""
+    # For block-wise quantisation: the tensor of scales, and the length of a block.
+    blocks: tuple | None = None
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Subgraph:
     @property
     def tensors(self):
         used = [tensor for op in self.operators for tensor in (*op.inputs, *op.outputs, *op.intermediates)]
+        used += [tensor.blocks[0] for tensor in used if tensor and tensor.blocks]
         return [tensor for tensor in dict.fromkeys([*self.inputs, *used, *self.outputs]) if tensor]
 
 
@@ -73,7 +76,7 @@ def write(subgraphs, signatures=None, marks_ranks=True):
     """`signatures` maps a name to a subgraph's index, and to its inputs and its outputs by name."""
     buffers, codes = [{}], {}
 
-    def tensor_table(tensor, fallback_name):
+    def tensor_table(tensor, fallback_name, others):
         table = {
             0: np.int32([1 if at in tensor.dynamic else size for at, size in enumerate(tensor.shape or ())]),
             1: ("int8", schema.TENSOR_TYPES.index(tensor.type)),
@@ -93,6 +96,9 @@ def write(subgraphs, signatures=None, marks_ranks=True):
             scales = np.float32(tensor.scale).reshape(-1)
             zero_points = np.full(scales.shape, tensor.zero_point, np.int64)
             table[4] = {2: scales, 3: zero_points, 6: ("int32", tensor.axis)}
+        if tensor.blocks:
+            details = others.index(tensor.blocks[0]), -1, tensor.blocks[1]
+            table[4] = {4: ("uint8", 2), 5: {at: ("int32", value) for at, value in enumerate(details)}}
         return table
 
     def subgraph_table(subgraph):
@@ -112,7 +118,7 @@ def write(subgraphs, signatures=None, marks_ranks=True):
             }
             for op in subgraph.operators
         ]
-        tables = [tensor_table(tensor, f"t{at}") for at, tensor in enumerate(tensors)]
+        tables = [tensor_table(tensor, f"t{at}", tensors) for at, tensor in enumerate(tensors)]
         return {0: tables, 1: indices(subgraph.inputs), 2: indices(subgraph.outputs), 3: operators}
 
     def signature_table(name, index, *sides):

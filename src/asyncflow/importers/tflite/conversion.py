@@ -15,14 +15,15 @@ from asyncflow.frontend.trace.recording import Tracing, located
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import Constant, metered, untraced
 from asyncflow.importers.common.limits import spend_steps
+from asyncflow.importers.common.signatures import imported_program, parameters_of
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.flatbuffer import Damage
 from asyncflow.importers.tflite.flex import flex_builtin
 from asyncflow.importers.tflite.model import Entry, Model, Subgraph
-from asyncflow.importers.tflite.registry import BUILTINS, INTEGER_FORMS, Builtin, Node
+from asyncflow.importers.tflite.registry import BUILTINS, Builtin, Invocation, integer_form_of
 from asyncflow.importers.tflite.tensors import Tensor
-from asyncflow.ir import Container, Leaf, Parameter, Program, Resource, Signature, TensorType, Trace
+from asyncflow.ir import Container, Leaf, Program, Resource, Signature, TensorType, Trace
 
 # What a converter raises when an operator's operands or options make no sense.
 _MISFITS = (
@@ -44,11 +45,17 @@ class Conversion:
         self._initialised: set[int] = set()
 
     def program(self) -> Program:
-        self._require_support()
-        signatures = {
-            name: Signature((self._trace(name, entry),)) for name, entry in self.model.entries.items()
-        }
-        return Program(signatures)
+        signatures: dict[str, Signature] = {}
+        refused: dict[str, UnsupportedError] = {}
+        for name, entry in self.model.entries.items():
+            try:
+                self._require_support(entry)
+                signatures[name] = Signature((self._trace(name, entry),))
+            except UnsupportedError as error:
+                refused[name] = error
+        if not signatures:
+            raise UnsupportedError(".\n".join(dict.fromkeys(map(str, refused.values()))))
+        return imported_program(signatures, refused, str(self.path))
 
     def call(self, index: int, operands: Sequence[Any]) -> list[Any]:
         """Traces a subgraph in place."""
@@ -60,13 +67,13 @@ class Conversion:
 
     def call_at_load(self, index: int) -> None:
         if index not in self._initialised:
-            self._initialised.add(index)
             with untraced():
                 self.call(index, [])
+            self._initialised.add(index)
 
-    def _require_support(self) -> None:
+    def _require_support(self, entry: Entry) -> None:
         missing: set[str] = set()
-        for subgraph in self.model.reachable():
+        for subgraph in self.model.reachable(entry):
             missing.update(tensor.unsupported for tensor in subgraph.tensors if tensor.unsupported)
             missing.update(operator.name for operator in subgraph.operators if not _builtin(operator.name))
         if missing:
@@ -75,11 +82,12 @@ class Conversion:
     def _unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(
             f"{self.path}: the model needs what asyncflow can't import: {what}. "
-            "Load the SavedModel that it was converted from, or convert it with other options"
+            "If you have the model that it was converted from, load that as a SavedModel or as ONNX"
         )
 
     def _trace(self, name: str, entry: Entry) -> Trace:
         with Tracing(name).active() as tracing:
+            parameters = parameters_of(dict.fromkeys(entry.inputs), entry.is_ordered)
             values = {tensor: tracing.parameter(tensor.type) for tensor in entry.inputs.values()}
             if len(values) != len(entry.inputs):
                 raise Damage(f"signature '{name}' has two names for one input")
@@ -88,7 +96,7 @@ class Conversion:
                 raise self._unsupported(f"a resource among the outputs of signature '{name}'")
             graph = tracing.finish(results)
         outputs = Container("dict", (Leaf(),) * len(results), tuple(entry.outputs))
-        return Trace(graph, tuple(map(Parameter, entry.inputs)), outputs)
+        return Trace(graph, parameters, outputs)
 
     def _run(self, subgraph: Subgraph, values: dict[Tensor, Any], outputs: Sequence[Tensor]) -> list[Any]:
         spend_steps(1, len(values) + len(outputs))
@@ -99,7 +107,7 @@ class Conversion:
                 with located(Location(self.path.name, 0, place)):
                     spend_steps(1, len(operator.inputs) + len(operator.outputs))
                     operands = [tensor and _value(tensor, values) for tensor in operator.inputs]
-                    values.update(zip(operator.outputs, _apply(Node(operator, self, values), operands)))
+                    values.update(zip(operator.outputs, _apply(Invocation(operator, self, values), operands)))
             except Unsupported as error:
                 raise self._unsupported(f"{place} ({error})") from error
             except _Located:
@@ -116,13 +124,13 @@ def _builtin(name: str) -> Builtin | None:
     return BUILTINS.get(name) or flex_builtin(name)
 
 
-def _apply(node: Node, operands: list[Any]) -> list[Any]:
+def _apply(node: Invocation, operands: list[Any]) -> list[Any]:
     operator = node.operator
     found = _builtin(operator.name)
     assert found is not None
     convert, stored = found
-    if operator.name in INTEGER_FORMS and operator.outputs[0].quantisation:
-        convert, stored = INTEGER_FORMS[operator.name], True
+    if exact := integer_form_of(operator):
+        convert, stored = exact, True
     if not stored:
         operands = [
             quantisation.dequantise(operand, tensor) if tensor and tensor.quantisation else operand

@@ -6,7 +6,7 @@ from asyncflow.errors import needs_extra
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
 from asyncflow.importers.tflite.flatbuffer import Damage
-from asyncflow.importers.tflite.registry import Builtin, Node
+from asyncflow.importers.tflite.registry import Builtin, Invocation
 
 PREFIX = "CUSTOM:Flex"
 
@@ -16,7 +16,7 @@ def flex_builtin(name: str) -> Builtin | None:
     return Builtin(_convert, takes_stored=True) if is_known else None
 
 
-def _convert(node: Node, *operands: Any) -> list[Any]:
+def _convert(node: Invocation, *operands: Any) -> list[Any]:
     # Most models have no such op, and start sooner without protobuf.
     with needs_extra("tensorflow", "A Flex op"):
         from flatbuffers import flexbuffers

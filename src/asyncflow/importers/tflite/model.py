@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.importers.tflite import flatbuffer, schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
-from asyncflow.importers.tflite.tensors import Tensor, read_tensor
+from asyncflow.importers.tflite.tensors import Tensor, read_tensor, with_block_scales
 from asyncflow.ir import Array
 
 T = TypeVar("T")
 
 # The index of an optional operand that is left out.
 ABSENT = -1
+_TYPE_SETTERS = ("ADD", "SUB", "DIV")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Entry:
     subgraph: Subgraph
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    # A subgraph lists its inputs. A signature's are in the order of their names, which is none of the user's.
+    is_ordered: bool
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Model:
     subgraphs: tuple[Subgraph, ...]
     entries: dict[str, Entry]
 
-    def reachable(self) -> list[Subgraph]:
+    def reachable(self, entry: Entry) -> list[Subgraph]:
         """The subgraphs that a signature may run."""
         found: dict[int, Subgraph] = {}
         # How many operators each has once its calls are inlined.
@@ -77,10 +80,9 @@ class Model:
                     visit(callee, (*callers, id(subgraph)))
                 sizes[id(subgraph)] = len(subgraph.operators) + sum(sizes[id(callee)] for callee in callees)
 
-        for entry in self.entries.values():
-            visit(entry.subgraph, ())
-            # Calls that expand too far are refused before any is traced.
-            spend_steps(sizes[id(entry.subgraph)])
+        visit(entry.subgraph, ())
+        # Calls that expand too far are refused before any is traced.
+        spend_steps(sizes[id(entry.subgraph)])
         return list(found.values())
 
 
@@ -100,7 +102,7 @@ def parse(data: bytes) -> Model:
     entries = {table.text(2): _entry(table, subgraphs) for table in root.tables(7)}
     if not entries:
         main = _item(subgraphs, 0, "subgraph")
-        entries["main"] = Entry(main, _by_name(main.inputs, "input"), _by_name(main.outputs, "output"))
+        entries["main"] = Entry(main, _by_name(main.inputs, "input"), _by_name(main.outputs, "output"), True)
     return Model(subgraphs, entries)
 
 
@@ -131,10 +133,13 @@ def _stored_bytes(table: Table, inline: int, offset: int) -> Array | memoryview:
 def _subgraph(
     table: Table, names: list[str], buffers: list[Array | memoryview], marks_ranks: bool
 ) -> Subgraph:
-    tensors = []
-    for tensor in table.tables(0):
+    tables, plain = table.tables(0), []
+    for tensor, code in zip(tables, _type_codes(tables, table.tables(3), names)):
         index = tensor.scalar(2, "uint32")
-        tensors.append(read_tensor(tensor, _item(buffers, index, "buffer") if index else b"", marks_ranks))
+        plain.append(
+            read_tensor(tensor, code, _item(buffers, index, "buffer") if index else b"", marks_ranks)
+        )
+    tensors = [with_block_scales(tensor, source, plain) for tensor, source in zip(plain, tables)]
 
     def picked(owner: Table, slot: int) -> tuple[Tensor, ...]:
         return tuple(_item(tensors, index, "tensor") for index in owner.ints(slot))
@@ -147,6 +152,17 @@ def _subgraph(
         options = _options(operator, schema.OPTIONS.get(name))
         operators.append(Operator(name, inputs, picked(operator, 2), picked(operator, 8), options, custom))
     return Subgraph(table.text(4), picked(table, 1), picked(table, 2), tuple(operators), tuple(tensors))
+
+
+def _type_codes(tensors: list[Table], operators: list[Table], names: list[str]) -> list[int]:
+    """Some kernels give their result the type of their operands, so old files got away with a wrong one."""
+    codes = [tensor.scalar(1, "int8") for tensor in tensors]
+    for operator in operators:
+        if _item(names, operator.scalar(0, "uint32"), "operator code") in _TYPE_SETTERS:
+            for source, target in zip(operator.ints(1)[-1:], operator.ints(2)):
+                if 0 <= source < len(codes) and 0 <= target < len(codes):
+                    codes[target] = codes[source]
+    return codes
 
 
 def _options(operator: Table, layout: schema.Options | None) -> SimpleNamespace:
@@ -175,14 +191,14 @@ def _entry(table: Table, subgraphs: tuple[Subgraph, ...]) -> Entry:
         {pair.text(0): _item(subgraph.tensors, pair.scalar(1, "uint32"), "tensor") for pair in pairs}
         for pairs in (table.tables(0), table.tables(1))
     )
-    return Entry(subgraph, inputs, outputs)
+    return Entry(subgraph, inputs, outputs, False)
 
 
 def _by_name(tensors: Sequence[Tensor], stem: str) -> dict[str, Tensor]:
-    """Names may be stripped from a file, or repeat."""
+    """Names may repeat, or be stripped from a file. A lone tensor keeps even an empty one, as in LiteRT."""
     named: dict[str, Tensor] = {}
     for at, tensor in enumerate(tensors):
-        name = tensor.name or f"{stem}_{at}"
+        name = tensor.name if tensor.name or len(tensors) == 1 else f"{stem}_{at}"
         while name in named:
             name += f"_{at}"
         named[name] = tensor

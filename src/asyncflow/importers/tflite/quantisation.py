@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow import ops
+from asyncflow.importers.common.folding import metered
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.tensors import Tensor
 from asyncflow.ir import Array
@@ -43,8 +45,19 @@ def _along_axis(parameters: Array, tensor: Tensor) -> Any:
     if tensor.quantisation is None:
         raise ValueError(f"tensor '{tensor.name}' is not quantised")
     if parameters.size == 1:
-        return parameters[0]
+        return parameters.flat[0]
+    if tensor.quantisation.block:
+        return by_element(metered(parameters), tensor)
     return parameters.reshape(-1, *[1] * (len(tensor.shape or ()) - 1 - tensor.quantisation.axis))
+
+
+def by_element(parameters: Any, tensor: Tensor, first_axis: int = 0) -> Any:
+    """A block-wise tensor's scales or zero points, with one for each element along the later axes."""
+    assert tensor.quantisation is not None and tensor.shape is not None
+    for axis, (size, step) in enumerate(zip(tensor.shape, tensor.quantisation.block)):
+        if step > 1 and axis >= first_axis:
+            parameters = ops.take(parameters, ops.iota(size) // step, axis=axis)
+    return parameters
 
 
 def centred(stored: Any, tensor: Tensor, dtype: Any = np.int64) -> Any:

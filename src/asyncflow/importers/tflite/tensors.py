@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,17 +19,23 @@ from asyncflow.ir.types import MAX_RANK
 
 # Elements narrower than a byte are packed, lowest bits first. They are widened to 8 bits on reading.
 _PACKED = {"int4": (4, "int8"), "int2": (2, "int8"), "uint4": (4, "uint8")}
+# In `QuantizationDetails`.
+_BLOCKWISE = 2
 # By `SparseIndexVector`.
 _SPARSE_INDEX_TYPES = {1: "int32", 2: "uint16", 3: "uint8"}
 
 
 @dataclass(frozen=True)
 class Quantisation:
-    """`real = scales * (stored - zero_points)`, with one entry, or one for each index along `axis`."""
+    """`real = scales * (stored - zero_points)`, with one entry, or one for each index along `axis`.
+
+    With a `block`, there is an entry for each block of that shape instead, in an array of the tensor's rank.
+    """
 
     scales: Array
     zero_points: Array
     axis: int
+    block: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,15 +74,15 @@ class Tensor:
     def scale(self) -> np.float32:
         if self.scales.size != 1:
             raise Damage(f"tensor '{self.name}' has a scale for each channel where one scale is needed")
-        return np.float32(self.scales[0])
+        return np.float32(self.scales.flat[0])
 
     @property
     def zero_point(self) -> int:
-        return 0 if self.quantisation is None else int(self.quantisation.zero_points[0])
+        return 0 if self.quantisation is None else int(self.quantisation.zero_points.flat[0])
 
 
-def read_tensor(table: Table, stored: Any, marks_ranks: bool) -> Tensor:
-    name, code, sizes = table.text(3), table.scalar(1, "int8"), table.ints(0)
+def read_tensor(table: Table, code: int, stored: Any, marks_ranks: bool) -> Tensor:
+    name, sizes = table.text(3), table.ints(0)
     known = 0 <= code < len(schema.TENSOR_TYPES)
     type_name = schema.TENSOR_TYPES[code] if known else f"type {code}"
     parameters = table.table(4)
@@ -84,8 +91,8 @@ def read_tensor(table: Table, stored: Any, marks_ranks: bool) -> Tensor:
         unsupported = f"tensors of {type_name}"
     elif table.scalar(10, "uint32"):
         unsupported = "weights in an external file"
-    elif parameters and parameters.scalar(4, "uint8"):
-        unsupported = "block-wise or custom quantisation"
+    elif parameters and parameters.scalar(4, "uint8") not in (0, _BLOCKWISE):
+        unsupported = "custom or multi-axis quantisation"
 
     has_rank, is_state = bool(table.scalar(8, "bool")), bool(table.scalar(5, "bool"))
     if max(len(sizes), len(table.ints(7))) > MAX_RANK:
@@ -113,6 +120,30 @@ def _quantisation(name: str, table: Table, shape: tuple[int, ...]) -> Quantisati
         raise Damage(f"tensor '{name}' has impossible quantisation parameters")
     zero_points = np.broadcast_to(zero_points if zero_points.size else 0, scales.shape)
     return Quantisation(scales.copy(), zero_points.astype(np.int64), axis)
+
+
+def with_block_scales(tensor: Tensor, table: Table, others: Sequence[Tensor]) -> Tensor:
+    """A block-wise tensor's scales and zero points are other tensors of its subgraph."""
+    parameters = table.table(4)
+    details = parameters.table(5) if parameters and parameters.scalar(4, "uint8") == _BLOCKWISE else None
+    if details is None:
+        return tensor
+    sizes = table.ints(0)
+    block = details.ints(3) or (*[1] * (len(sizes) - 1), details.scalar(2, "int32"))
+    if len(block) != len(sizes) or min(block) < 1:
+        raise Damage(f"tensor '{tensor.name}' has blocks of shape {block}, which don't fit {sizes}")
+    grid = [-(-size // step) for size, step in zip(sizes, block)]
+
+    def entries(index: int, dtype: Any) -> Array:
+        array = others[index].constant if 0 <= index < len(others) else None
+        if array is None or array.size != math.prod(grid) or min(grid) < 0 or array.dtype.kind in "Oc":
+            raise Damage(f"tensor '{tensor.name}' lacks a scale and a zero point for each of {grid} blocks")
+        spend_bytes(array.size * np.dtype(dtype).itemsize, f"the scales of '{tensor.name}'")
+        return frozen(array.reshape(grid).astype(dtype))
+
+    scales, zeros_at = entries(details.scalar(0, "int32"), np.float32), details.scalar(1, "int32")
+    zero_points = np.zeros(1, np.int64) if zeros_at < 0 else entries(zeros_at, np.int64)
+    return replace(tensor, quantisation=Quantisation(scales, zero_points, 0, block))
 
 
 def _constant(name: str, type_name: str, shape: tuple[int, ...], raw: Array, sparsity: Table | None) -> Array:

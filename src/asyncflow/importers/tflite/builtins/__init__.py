@@ -1,22 +1,7 @@
 """The converters, by family. Importing this package registers them."""
 
-from asyncflow.importers.tflite.builtins import (
-    activations,
-    arithmetic,
-    arrays,
-    control,
-    convolution,
-    detection,
-    elements,
-    images,
-    indexing,
-    products,
-    recurrent,
-    reductions,
-    state,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations", "arithmetic", "arrays", "control", "convolution", "detection", "elements", "images",
-    "indexing", "products", "recurrent", "reductions", "state",
-]  # fmt: skip
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -15,7 +15,7 @@ from asyncflow.importers.tflite.quantisation import (
     saturate,
     shift_right,
 )
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, integer_form
 
 _RELUS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
 # L2_NORMALIZATION never divides by less.
@@ -31,50 +31,50 @@ def activate(x: Any, activation: str) -> Any:
 
 
 @builtin(*_RELUS)
-def relu(node: Node, x: Any) -> Any:
+def relu(node: Invocation, x: Any) -> Any:
     return activate(x, node.operator.name)
 
 
 @integer_form(*_RELUS)
-def quantised_relu(node: Node, x: Any) -> Any:
-    steps = rescale(centred(x, node.input(0)), node.input(0).scale / node.output.scale)
+def quantised_relu(node: Invocation, x: Any) -> Any:
+    steps = rescale(centred(x, node.input(0)), float(node.input(0).scale) / float(node.output.scale))
     return saturate(steps, node.output, node.operator.name)
 
 
 @builtin("LEAKY_RELU")
-def leaky_relu(node: Node, x: Any) -> Any:
+def leaky_relu(node: Invocation, x: Any) -> Any:
     return np.where(x > 0, x, x * node.options.alpha)
 
 
 @integer_form("LEAKY_RELU")
-def quantised_leaky_relu(node: Node, x: Any) -> Any:
+def quantised_leaky_relu(node: Invocation, x: Any) -> Any:
     return _quantised_slopes(node, centred(x, node.input(0)), 1, np.float32(node.options.alpha))
 
 
 @builtin("PRELU")
-def prelu(node: Node, x: Any, slopes: Any) -> Any:
+def prelu(node: Invocation, x: Any, slopes: Any) -> Any:
     return np.where(x >= 0, x, x * slopes)
 
 
 @integer_form("PRELU")
-def quantised_prelu(node: Node, x: Any, slopes: Any) -> Any:
+def quantised_prelu(node: Invocation, x: Any, slopes: Any) -> Any:
     steps, slope_steps = centred(x, node.input(0)), centred(slopes, node.input(1))
     return _quantised_slopes(node, steps, slope_steps, node.input(1).scale)
 
 
-def _quantised_slopes(node: Node, steps: Any, slope_steps: Any, slope_scale: np.float32) -> Any:
-    given, wanted = node.input(0).scale, node.output.scale
-    below = rescale(steps * slope_steps, given * slope_scale / wanted)
+def _quantised_slopes(node: Invocation, steps: Any, slope_steps: Any, slope_scale: np.float32) -> Any:
+    given, wanted = float(node.input(0).scale), float(node.output.scale)
+    below = rescale(steps * slope_steps, given * float(slope_scale) / wanted)
     return saturate(np.where(steps >= 0, rescale(steps, given / wanted), below), node.output)
 
 
 @builtin("HARD_SWISH")
-def hard_swish(node: Node, x: Any) -> Any:
+def hard_swish(node: Invocation, x: Any) -> Any:
     return x * np.clip(x + 3, 0, 6) / 6
 
 
 @integer_form("HARD_SWISH")
-def quantised_hard_swish(node: Node, x: Any) -> Any:
+def quantised_hard_swish(node: Invocation, x: Any) -> Any:
     """A table of the 256 answers, which LiteRT computes in 16-bit fixed point."""
     source = node.input(0)
     if source.dtype.itemsize != 1:
@@ -101,38 +101,38 @@ def quantised_hard_swish(node: Node, x: Any) -> Any:
 
 
 @builtin("ELU")
-def elu(node: Node, x: Any) -> Any:
+def elu(node: Invocation, x: Any) -> Any:
     return np.where(x < 0, np.expm1(x), x)
 
 
 @builtin("GELU")
-def gelu(node: Node, x: Any) -> Any:
+def gelu(node: Invocation, x: Any) -> Any:
     return layers.gelu(x, node.options.approximate)
 
 
 @builtin("LOGISTIC")
-def logistic(node: Node, x: Any) -> Any:
+def logistic(node: Invocation, x: Any) -> Any:
     return layers.sigmoid(x)
 
 
 @builtin("SOFTMAX")
-def softmax(node: Node, x: Any) -> Any:
+def softmax(node: Invocation, x: Any) -> Any:
     return layers.softmax(x if node.options.beta == 1 else x * node.options.beta)
 
 
 @builtin("LOG_SOFTMAX")
-def log_softmax(node: Node, x: Any) -> Any:
+def log_softmax(node: Invocation, x: Any) -> Any:
     return layers.log_softmax(x)
 
 
 @builtin("L2_NORMALIZATION")
-def l2_normalisation(node: Node, x: Any) -> Any:
+def l2_normalisation(node: Invocation, x: Any) -> Any:
     norm = np.sqrt(ops.reduce_sum(x * x, axes=(-1,), keepdims=True))
     return activate(x / np.maximum(norm, _SMALLEST_NORM), node.options.activation)
 
 
 @builtin("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalisation(node: Node, x: Any) -> Any:
+def local_response_normalisation(node: Invocation, x: Any) -> Any:
     options = node.options
     return as_tensorflow(
         "LRN", x, depth_radius=options.radius, bias=options.bias, alpha=options.alpha, beta=options.beta

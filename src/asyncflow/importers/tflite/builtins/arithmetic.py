@@ -8,8 +8,14 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.tflite.builtins.activations import activate
-from asyncflow.importers.tflite.quantisation import centred, rescale, saturate
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form, same_as_tensorflow
+from asyncflow.importers.tflite.quantisation import centred, dequantise, rescale, saturate
+from asyncflow.importers.tflite.registry import (
+    Invocation,
+    as_tensorflow,
+    builtin,
+    integer_form,
+    same_as_tensorflow,
+)
 
 _UFUNCS: dict[str, np.ufunc] = {
     "ABS": np.absolute, "ATAN2": np.arctan2, "BITWISE_XOR": np.bitwise_xor, "CEIL": np.ceil,
@@ -26,16 +32,16 @@ same_as_tensorflow({"FLOOR_MOD": "FloorMod", "RIGHT_SHIFT": "RightShift", "SELEC
 
 
 @builtin(*_UFUNCS)
-def ufunc(node: Node, *operands: Any) -> Any:
+def ufunc(node: Invocation, *operands: Any) -> Any:
     return ops.UFUNCS[_UFUNCS[node.operator.name]](*operands)
 
 
 @builtin(*_FUSING)
-def with_activation(node: Node, a: Any, b: Any) -> Any:
+def with_activation(node: Invocation, a: Any, b: Any) -> Any:
     return activate(ops.UFUNCS[_FUSING[node.operator.name]](a, b), node.options.activation)
 
 
-def _on_common_scale(node: Node, a: Any, b: Any, headroom: int) -> tuple[Any, Any, float]:
+def _on_common_scale(node: Invocation, a: Any, b: Any, headroom: int) -> tuple[Any, Any, float]:
     """Both operands in one finer step, and twice the larger of their scales."""
     common = 2 * float(max(node.input(0).scale, node.input(1).scale))
     a, b = (
@@ -46,27 +52,36 @@ def _on_common_scale(node: Node, a: Any, b: Any, headroom: int) -> tuple[Any, An
 
 
 @integer_form("ADD", "SUB")
-def quantised_sum(node: Node, a: Any, b: Any) -> Any:
+def quantised_sum(node: Invocation, a: Any, b: Any) -> Any:
     headroom = 20 if node.output.dtype.itemsize == 1 else 15
     a, b, common = _on_common_scale(node, a, b, headroom)
     steps = rescale(_FUSING[node.operator.name](a, b), common / (2**headroom * float(node.output.scale)))
     return saturate(steps, node.output, node.options.activation)
 
 
+@integer_form("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", bits=8)
+def quantised_comparison(node: Invocation, a: Any, b: Any) -> Any:
+    a, b = (rescale(centred(x, node.input(at)) << 8, node.input(at).scale) for at, x in enumerate((a, b)))
+    return ufunc(node, a, b)
+
+
 @integer_form("MUL")
-def quantised_product(node: Node, a: Any, b: Any) -> Any:
+def quantised_product(node: Invocation, a: Any, b: Any) -> Any:
     first, second = node.input(0), node.input(1)
-    steps = rescale(centred(a, first) * centred(b, second), first.scale * second.scale / node.output.scale)
+    steps = rescale(
+        centred(a, first) * centred(b, second),
+        float(first.scale) * float(second.scale) / float(node.output.scale),
+    )
     return saturate(steps, node.output, node.options.activation)
 
 
 @builtin("SQUARED_DIFFERENCE")
-def squared_difference(node: Node, a: Any, b: Any) -> Any:
+def squared_difference(node: Invocation, a: Any, b: Any) -> Any:
     return np.square(a - b)
 
 
 @integer_form("SQUARED_DIFFERENCE")
-def quantised_squared_difference(node: Node, a: Any, b: Any) -> Any:
+def quantised_squared_difference(node: Invocation, a: Any, b: Any) -> Any:
     headroom = 7 if node.output.dtype.itemsize == 1 else 0
     a, b, common = _on_common_scale(node, a, b, headroom)
     factor = common * common / (4**headroom * float(node.output.scale))
@@ -74,18 +89,25 @@ def quantised_squared_difference(node: Node, a: Any, b: Any) -> Any:
 
 
 @integer_form("ABS")
-def quantised_absolute(node: Node, x: Any) -> Any:
+def quantised_absolute(node: Invocation, x: Any) -> Any:
     steps = np.absolute(centred(x, node.input(0)))
-    return saturate(rescale(steps, node.input(0).scale / node.output.scale), node.output)
+    return saturate(rescale(steps, float(node.input(0).scale) / float(node.output.scale)), node.output)
+
+
+@integer_form("SQRT")
+def quantised_root(node: Invocation, x: Any) -> Any:
+    """LiteRT rounds it down."""
+    real = np.maximum(dequantise(x, node.input(0)), 0)
+    return saturate(np.floor(np.sqrt(real) / node.output.scale), node.output)
 
 
 @builtin("DIV")
-def divide(node: Node, a: Any, b: Any) -> Any:
+def divide(node: Invocation, a: Any, b: Any) -> Any:
     return activate(as_tensorflow("Div", a, b), node.options.activation)
 
 
 @builtin("FLOOR_DIV")
-def floor_divide(node: Node, a: Any, b: Any) -> Any:
+def floor_divide(node: Invocation, a: Any, b: Any) -> Any:
     return (
         as_tensorflow("FloorDiv", a, b)
         if a.dtype.kind in "iu"
@@ -94,15 +116,15 @@ def floor_divide(node: Node, a: Any, b: Any) -> Any:
 
 
 @builtin("RSQRT")
-def reciprocal_root(node: Node, x: Any) -> Any:
+def reciprocal_root(node: Invocation, x: Any) -> Any:
     return np.reciprocal(np.sqrt(x))
 
 
 @builtin("ADD_N")
-def add_all(node: Node, *operands: Any) -> Any:
+def add_all(node: Invocation, *operands: Any) -> Any:
     return reduce(operator.add, operands)
 
 
 @builtin("SELECT_V2")
-def where(node: Node, condition: Any, yes: Any, no: Any) -> Any:
+def where(node: Invocation, condition: Any, yes: Any, no: Any) -> Any:
     return ops.where(condition, yes, no)

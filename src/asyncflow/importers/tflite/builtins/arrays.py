@@ -9,7 +9,7 @@ from asyncflow.importers.common.operands import cast, length_is_known, scalar, z
 from asyncflow.importers.tensorflow.operands import integers, is_ranked
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import dequantise, quantise
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, same_as_tensorflow
 
 same_as_tensorflow(
     {
@@ -23,12 +23,12 @@ same_as_tensorflow({"MATRIX_DIAG": "MatrixDiag", "MATRIX_SET_DIAG": "MatrixSetDi
 
 
 @builtin("SHAPE", stored=True)
-def shape_of(node: Node, x: Any) -> Any:
+def shape_of(node: Invocation, x: Any) -> Any:
     return cast(ops.shape(x), node.output.dtype)
 
 
 @builtin("RESHAPE", stored=True)
-def reshape(node: Node, x: Any, shape: Any = None) -> Any:
+def reshape(node: Invocation, x: Any, shape: Any = None) -> Any:
     if shape is not None and not length_is_known(shape):
         return ops.reshape_to(x, shape)
     if shape is not None and shape.ndim == 1:
@@ -38,12 +38,12 @@ def reshape(node: Node, x: Any, shape: Any = None) -> Any:
 
 
 @builtin("SQUEEZE", stored=True)
-def squeeze(node: Node, x: Any) -> Any:
+def squeeze(node: Invocation, x: Any) -> Any:
     axes = {axis % x.ndim if is_ranked(x) else axis for axis in node.options.axes}
     return as_tensorflow("Squeeze", x, squeeze_dims=tuple(sorted(axes)))
 
 
-def _in_output_steps(node: Node, operands: tuple[Any, ...]) -> list[Any]:
+def _in_output_steps(node: Invocation, operands: tuple[Any, ...]) -> list[Any]:
     """Old uint8 models join arrays of different scales."""
     target = node.output
     if target.quantisation is None:
@@ -56,7 +56,7 @@ def _in_output_steps(node: Node, operands: tuple[Any, ...]) -> list[Any]:
 
 
 @builtin("CONCATENATION", stored=True)
-def concatenate(node: Node, *operands: Any) -> Any:
+def concatenate(node: Invocation, *operands: Any) -> Any:
     joined = ops.concatenate(*_in_output_steps(node, operands), axis=node.options.axis)
     if node.output.quantisation is None or node.options.activation == "NONE":
         return activate(joined, node.options.activation)
@@ -64,50 +64,50 @@ def concatenate(node: Node, *operands: Any) -> Any:
 
 
 @builtin("PACK", stored=True)
-def pack(node: Node, *operands: Any) -> Any:
+def pack(node: Invocation, *operands: Any) -> Any:
     axis = node.options.axis
     return ops.concatenate(*(ops.expand_dims(x, axes=(axis,)) for x in operands), axis=axis)
 
 
 @builtin("UNPACK", stored=True)
-def unpack(node: Node, x: Any) -> Any:
+def unpack(node: Invocation, x: Any) -> Any:
     return as_tensorflow("Unpack", x, num=len(node.operator.outputs), axis=node.options.axis)
 
 
 @builtin("SPLIT", stored=True)
-def split(node: Node, axis: Any, x: Any) -> Any:
+def split(node: Invocation, axis: Any, x: Any) -> Any:
     return as_tensorflow("Split", axis, x, num_split=len(node.operator.outputs))
 
 
 @builtin("SPLIT_V", stored=True)
-def split_unevenly(node: Node, x: Any, sizes: Any, axis: Any) -> Any:
+def split_unevenly(node: Invocation, x: Any, sizes: Any, axis: Any) -> Any:
     return as_tensorflow("SplitV", x, sizes, axis, num_split=len(node.operator.outputs))
 
 
-def stored_zero(node: Node) -> Any:
+def stored_zero(node: Invocation) -> Any:
     target = node.output
     return np.array(target.zero_point, target.dtype) if target.quantisation else zero(target.dtype)
 
 
 @builtin("PAD", "PADV2", stored=True)
-def pad(node: Node, x: Any, widths: Any, fill: Any = None) -> Any:
+def pad(node: Invocation, x: Any, widths: Any, fill: Any = None) -> Any:
     fill = stored_zero(node) if fill is None else scalar(fill)
     return ops.pad(x, fill, *integers(widths, 2 * x.ndim if is_ranked(x) else None), mode="constant")
 
 
 @builtin("MIRROR_PAD", stored=True)
-def mirror_pad(node: Node, x: Any, widths: Any) -> Any:
+def mirror_pad(node: Invocation, x: Any, widths: Any) -> Any:
     return as_tensorflow("MirrorPad", x, widths, mode=node.options.mode.upper())
 
 
 @builtin("ONE_HOT", stored=True)
-def one_hot(node: Node, *operands: Any) -> Any:
+def one_hot(node: Invocation, *operands: Any) -> Any:
     indices, *scalars = operands
     return as_tensorflow("OneHot", indices, *map(scalar, scalars), axis=node.options.axis)
 
 
 @builtin("DILATE", stored=True)
-def dilate(node: Node, x: Any, dilations: Any, fill: Any) -> Any:
+def dilate(node: Invocation, x: Any, dilations: Any, fill: Any) -> Any:
     for axis, gap in enumerate(integers(dilations)):
         sizes, widths = list(x.shape), [0] * (2 * x.ndim + 2)
         widths[2 * axis + 3] = gap - 1

@@ -5,14 +5,14 @@ from typing import Any
 
 from asyncflow.importers.common.operands import cast, scalar
 from asyncflow.importers.tensorflow.model import Edge, Function
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin
 from asyncflow.ir import BOOL
 
 
 class _Subgraphs:
     """Shows subgraphs to those converters as functions, and traces them when they are called."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Invocation) -> None:
         self._conversion = node.conversion
         self._calls: dict[Function, tuple[int, bool]] = {}
 
@@ -33,26 +33,26 @@ class _Subgraphs:
         return list(map(scalar, results)) if is_condition else results
 
 
-def _switch(node: Node, index: Any, indices: Sequence[int], operands: Sequence[Any]) -> Any:
+def _switch(node: Invocation, index: Any, indices: Sequence[int], operands: Sequence[Any]) -> Any:
     subgraphs = _Subgraphs(node)
     branches = [subgraphs.function(each) for each in indices]
     return as_tensorflow("Case", index, *operands, branches=branches, conversion=subgraphs)
 
 
 @builtin("IF", stored=True)
-def choose(node: Node, condition: Any, *operands: Any) -> Any:
+def choose(node: Invocation, condition: Any, *operands: Any) -> Any:
     return _switch(
         node, cast(condition, BOOL), (node.options.else_subgraph, node.options.then_subgraph), operands
     )
 
 
 @builtin("STABLEHLO_CASE", stored=True)
-def switch(node: Node, index: Any, *operands: Any) -> Any:
+def switch(node: Invocation, index: Any, *operands: Any) -> Any:
     return _switch(node, index, node.options.subgraphs, operands)
 
 
 @builtin("WHILE", stored=True)
-def repeat(node: Node, *operands: Any) -> Any:
+def repeat(node: Invocation, *operands: Any) -> Any:
     subgraphs = _Subgraphs(node)
     condition = subgraphs.function(node.options.cond_subgraph, is_condition=True)
     body = subgraphs.function(node.options.body_subgraph)
@@ -60,11 +60,11 @@ def repeat(node: Node, *operands: Any) -> Any:
 
 
 @builtin("CALL_ONCE", stored=True)
-def call_once(node: Node) -> list[Any]:
+def call_once(node: Invocation) -> list[Any]:
     node.conversion.call_at_load(node.options.subgraph)
     return []
 
 
 @builtin("STABLEHLO_COMPOSITE", stored=True)
-def composite(node: Node, *operands: Any) -> list[Any]:
+def composite(node: Invocation, *operands: Any) -> list[Any]:
     return node.conversion.call(node.options.subgraph, operands)

@@ -11,29 +11,29 @@ from asyncflow.importers.tensorflow.operands import constant, with_rank
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.builtins.products import Product, factors, integer_sums, real_sums, with_bias
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, integer_form
 
 _NO_DILATION = (1, 1)
 
 
-def _steps(node: Node, name: str, axes: str = "hw") -> tuple[int, ...]:
+def _steps(node: Invocation, name: str, axes: str = "hw") -> tuple[int, ...]:
     return tuple(getattr(node.options, f"{name}_{axis}") for axis in axes)
 
 
-def _padding(node: Node, x: Any, window: Any, strides: Any, dilations: Any) -> layers.Pairs:
+def _padding(node: Invocation, x: Any, window: Any, strides: Any, dilations: Any) -> layers.Pairs:
     if node.options.padding == "VALID":
         return [(0, 0)] * len(window)
     return layers.same_padding(x.shape[1:-1], window, strides, dilations)
 
 
-def _convolved(node: Node, x: Any, filters: Any, groups: int, axes: str = "hw") -> Any:
+def _convolved(node: Invocation, x: Any, filters: Any, groups: int, axes: str = "hw") -> Any:
     strides, dilations = _steps(node, "stride", axes), _steps(node, "dilation", axes)
     padding = _padding(node, x, filters.shape[:-2], strides, dilations)
     return layers.conv(x, filters, strides, dilations, padding, groups)
 
 
 def _layer(
-    node: Node, product: Product, x: Any, filters: Any, bias: Any, asymmetric: bool, at: int = 0
+    node: Invocation, product: Product, x: Any, filters: Any, bias: Any, asymmetric: bool, at: int = 0
 ) -> Any:
     """A convolution with its bias and activation. The image is operand `at`, and the filters operand 1."""
     source, weights, target = node.input(at), node.input(1), node.output
@@ -51,7 +51,7 @@ def _layer(
 
 
 @builtin("CONV_2D", stored=True)
-def conv_2d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
+def conv_2d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
     """Filters are `[outputs, height, width, channels / groups]`."""
     x, weights = with_rank(x, 4), node.input(1)
     groups = x.shape[3] // filters.shape[3]
@@ -66,7 +66,7 @@ def conv_2d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
 
 
 @builtin("DEPTHWISE_CONV_2D", stored=True)
-def depthwise_conv_2d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
+def depthwise_conv_2d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
     """Filters are `[1, height, width, outputs]`."""
 
     def product(image: Any, taps: Any) -> Any:
@@ -81,13 +81,13 @@ def depthwise_conv_2d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any
 
 
 @builtin("CONV_3D")
-def conv_3d(node: Node, x: Any, filters: Any, bias: Any = None) -> Any:
+def conv_3d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
     sums = _convolved(node, with_rank(x, 5), filters, 1, "dhw")
     return activate(with_bias(sums, bias), node.options.activation)
 
 
 @builtin("TRANSPOSE_CONV", stored=True)
-def transpose_conv(node: Node, shape: Any, filters: Any, x: Any, bias: Any = None) -> Any:
+def transpose_conv(node: Invocation, shape: Any, filters: Any, x: Any, bias: Any = None) -> Any:
     """Filters are `[outputs, height, width, channels]`."""
     geometry = {"strides": (1, *_steps(node, "stride"), 1), "padding": node.options.padding}
 
@@ -99,37 +99,37 @@ def transpose_conv(node: Node, shape: Any, filters: Any, x: Any, bias: Any = Non
 
 
 @builtin("CONV_3D_TRANSPOSE")
-def conv_3d_transpose(node: Node, shape: Any, filters: Any, x: Any, bias: Any = None) -> Any:
+def conv_3d_transpose(node: Invocation, shape: Any, filters: Any, x: Any, bias: Any = None) -> Any:
     steps = {f"{name}s": (1, *_steps(node, name, "dhw"), 1) for name in ("stride", "dilation")}
     sums = as_tensorflow("Conv3DBackpropInputV2", shape, filters, x, padding=node.options.padding, **steps)
     return activate(with_bias(sums, bias), node.options.activation)
 
 
-def _windows(node: Node, x: Any) -> tuple[Any, Any, Any, layers.Pairs]:
+def _windows(node: Invocation, x: Any) -> tuple[Any, Any, Any, layers.Pairs]:
     window, strides = _steps(node, "window"), _steps(node, "stride")
     return window, strides, _NO_DILATION, _padding(node, x, window, strides, _NO_DILATION)
 
 
 @builtin("MAX_POOL_2D")
-def max_pool(node: Node, x: Any) -> Any:
+def max_pool(node: Invocation, x: Any) -> Any:
     x = with_rank(x, 4)
     return activate(layers.pool(x, "max", *_windows(node, x)), node.options.activation)
 
 
 @builtin("AVERAGE_POOL_2D")
-def average_pool(node: Node, x: Any) -> Any:
+def average_pool(node: Invocation, x: Any) -> Any:
     x = with_rank(x, 4)
     return activate(layers.average_pool(x, *_windows(node, x)), node.options.activation)
 
 
 @builtin("L2_POOL_2D")
-def l2_pool(node: Node, x: Any) -> Any:
+def l2_pool(node: Invocation, x: Any) -> Any:
     x = with_rank(x, 4)
     return activate(np.sqrt(layers.average_pool(x * x, *_windows(node, x))), node.options.activation)
 
 
 @integer_form("MAX_POOL_2D", "AVERAGE_POOL_2D")
-def quantised_pool(node: Node, x: Any) -> Any:
+def quantised_pool(node: Invocation, x: Any) -> Any:
     """The stored integers are pooled as they are: the result has the operand's scale and zero point."""
     x = with_rank(x, 4)
     if node.operator.name == "MAX_POOL_2D":

@@ -15,7 +15,7 @@ from asyncflow.importers.tensorflow.converters.boxes import (
     selected_boxes,
 )
 from asyncflow.importers.tensorflow.operands import sliced, with_shape
-from asyncflow.importers.tflite.registry import Node, builtin
+from asyncflow.importers.tflite.registry import Invocation, builtin
 
 
 def _just_below(threshold: Any) -> Any:
@@ -25,7 +25,7 @@ def _just_below(threshold: Any) -> Any:
 
 @builtin("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def suppress(
-    node: Node, boxes: Any, scores: Any, limit: Any, overlap: Any, floor: Any, *sigma: Any
+    node: Invocation, boxes: Any, scores: Any, limit: Any, overlap: Any, floor: Any, *sigma: Any
 ) -> list[Any]:
     indices, kept = selected_boxes(boxes, scores, limit, _just_below(overlap), floor, *sigma)
     columns = [indices, kept] if sigma else [indices]
@@ -33,7 +33,7 @@ def suppress(
 
 
 @builtin("CUSTOM:TFLite_Detection_PostProcess")
-def detect(node: Node, encodings: Any, scores: Any, anchors: Any) -> list[Any]:
+def detect(node: Invocation, encodings: Any, scores: Any, anchors: Any) -> list[Any]:
     """Gives the boxes, classes, scores and count of one image's detections."""
     options = node.custom_options()
     encodings, scores = (ops.squeeze(with_shape(x, (1, None, None)), axes=(0,)) for x in (encodings, scores))

@@ -8,27 +8,27 @@ from asyncflow import ops
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import cast
 from asyncflow.importers.tflite.quantisation import centred, quantise, rescale, round_away, saturate
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin
 
 
 @builtin("CAST", stored=True)
-def convert(node: Node, x: Any) -> Any:
+def convert(node: Invocation, x: Any) -> Any:
     return cast(x, node.output.dtype)
 
 
 @builtin("BITCAST", stored=True)
-def bitcast(node: Node, x: Any) -> Any:
+def bitcast(node: Invocation, x: Any) -> Any:
     return as_tensorflow("Bitcast", x, type=node.output.dtype)
 
 
 @builtin("DEQUANTIZE")
-def dequantise(node: Node, x: Any) -> Any:
+def dequantise(node: Invocation, x: Any) -> Any:
     """Also widens float16 weights."""
     return cast(x, node.output.dtype)
 
 
 @builtin("QUANTIZE", stored=True)
-def quantise_or_requantise(node: Node, x: Any) -> Any:
+def quantise_or_requantise(node: Invocation, x: Any) -> Any:
     source, target = node.input(0), node.output
     if source.quantisation is None:
         return quantise(x, target)
@@ -36,13 +36,13 @@ def quantise_or_requantise(node: Node, x: Any) -> Any:
 
 
 @builtin("DENSIFY", stored=True)
-def densify(node: Node, x: Any) -> Any:
+def densify(node: Invocation, x: Any) -> Any:
     """A sparse constant is made dense when it is read."""
     return x
 
 
 @builtin("FAKE_QUANT")
-def fake_quantise(node: Node, x: Any) -> Any:
+def fake_quantise(node: Invocation, x: Any) -> Any:
     options = node.options
     lowest, highest = (
         np.float32(options.narrow_range),
@@ -55,15 +55,15 @@ def fake_quantise(node: Node, x: Any) -> Any:
 
 
 @builtin("REAL")
-def real(node: Node, x: Any) -> Any:
+def real(node: Invocation, x: Any) -> Any:
     return ops.real(x)
 
 
 @builtin("IMAG")
-def imaginary(node: Node, x: Any) -> Any:
+def imaginary(node: Invocation, x: Any) -> Any:
     return ops.imag(x)
 
 
 @builtin("BUCKETIZE")
-def bucketise(node: Node, x: Any) -> Any:
+def bucketise(node: Invocation, x: Any) -> Any:
     return as_tensorflow("Bucketize", x, boundaries=node.options.boundaries)

@@ -10,30 +10,30 @@ from asyncflow.importers.tensorflow.converters import blocks, resizing
 from asyncflow.importers.tensorflow.operands import constant_ints
 from asyncflow.importers.tflite.builtins.arrays import stored_zero
 from asyncflow.importers.tflite.quantisation import shift_right
-from asyncflow.importers.tflite.registry import Node, builtin
+from asyncflow.importers.tflite.registry import Invocation, builtin
 
 # Signed integers are interpolated at positions that have this many fractional bits.
 _POSITION_BITS = 10
 
 
-def _alignment(node: Node) -> dict[str, bool]:
+def _alignment(node: Invocation) -> dict[str, bool]:
     return {name: getattr(node.options, name) for name in ("align_corners", "half_pixel_centers")}
 
 
 @builtin("RESIZE_NEAREST_NEIGHBOR", stored=True)
-def resize_nearest(node: Node, x: Any, size: Any) -> Any:
+def resize_nearest(node: Invocation, x: Any, size: Any) -> Any:
     return resizing.resize_nearest(x, size, **_alignment(node))
 
 
 @builtin("RESIZE_BILINEAR", stored=True)
-def resize_bilinear(node: Node, x: Any, size: Any) -> Any:
+def resize_bilinear(node: Invocation, x: Any, size: Any) -> Any:
     if x.dtype.kind == "i":
         return _resize_integers(node, x, size)
     smooth = resizing.resize_bilinear(x, size, **_alignment(node))
     return (smooth + 0.5).astype(x.dtype) if x.dtype.kind == "u" else smooth
 
 
-def _resize_integers(node: Node, x: Any, size: Any) -> Any:
+def _resize_integers(node: Invocation, x: Any, size: Any) -> Any:
     one = 1 << _POSITION_BITS
 
     def along(image: Any, axis: int, new: Any) -> Any:
@@ -49,20 +49,20 @@ def _resize_integers(node: Node, x: Any, size: Any) -> Any:
 
 
 @builtin("SPACE_TO_DEPTH", stored=True)
-def space_to_depth(node: Node, x: Any) -> Any:
+def space_to_depth(node: Invocation, x: Any) -> Any:
     return blocks.space_to_depth(x, block_size=node.options.block_size)
 
 
 @builtin("DEPTH_TO_SPACE", stored=True)
-def depth_to_space(node: Node, x: Any) -> Any:
+def depth_to_space(node: Invocation, x: Any) -> Any:
     return blocks.depth_to_space(x, block_size=node.options.block_size)
 
 
 @builtin("SPACE_TO_BATCH_ND", stored=True)
-def space_to_batch(node: Node, x: Any, block: Any, paddings: Any) -> Any:
+def space_to_batch(node: Invocation, x: Any, block: Any, paddings: Any) -> Any:
     return blocks.blocks_to_batch(x, constant_ints(block, "the block's shape"), paddings, stored_zero(node))
 
 
 @builtin("BATCH_TO_SPACE_ND", stored=True)
-def batch_to_space(node: Node, x: Any, block: Any, crops: Any) -> Any:
+def batch_to_space(node: Invocation, x: Any, block: Any, crops: Any) -> Any:
     return blocks.batch_to_space_nd(x, block, crops)

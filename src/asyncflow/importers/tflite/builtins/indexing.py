@@ -7,7 +7,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, is_constant, scalar, vector
 from asyncflow.importers.tensorflow.operands import integers, nonnegative
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, same_as_tensorflow
+from asyncflow.importers.tflite.quantisation import by_element
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, same_as_tensorflow
 
 same_as_tensorflow(
     {
@@ -30,7 +31,7 @@ def _merges_sizes(x: Any, ids: Any, count: Any) -> bool:
 
 
 @builtin(*_UNSORTED)
-def unsorted_segments(node: Node, x: Any, ids: Any, count: Any) -> Any:
+def unsorted_segments(node: Invocation, x: Any, ids: Any, count: Any) -> Any:
     if node.operator.name.endswith("PROD") and _merges_sizes(x, ids, count):
         # A converted einsum merges the sizes of a shape this way. As plain products, they stay symbolic.
         members = (ops.take(x, np.flatnonzero(ids == at), axis=0) for at in range(count.item()))
@@ -39,32 +40,40 @@ def unsorted_segments(node: Node, x: Any, ids: Any, count: Any) -> Any:
 
 
 @builtin("STRIDED_SLICE", stored=True)
-def strided_slice(node: Node, x: Any, begin: Any, end: Any, strides: Any) -> Any:
+def strided_slice(node: Invocation, x: Any, begin: Any, end: Any, strides: Any) -> Any:
     masks = dict(vars(node.options))
     end = begin + end if masks.pop("offset") else end
     return as_tensorflow("StridedSlice", x, begin, end, strides, **masks)
 
 
 @builtin("GATHER", stored=True)
-def gather(node: Node, x: Any, indices: Any) -> Any:
+def gather(node: Invocation, x: Any, indices: Any) -> Any:
     axis, batch_dims = np.array(node.options.axis, np.int32), node.options.batch_dims
     return as_tensorflow("GatherV2", x, indices, axis, batch_dims=batch_dims)
 
 
 @builtin("EMBEDDING_LOOKUP", stored=True)
-def embedding_lookup(node: Node, indices: Any, table: Any) -> Any:
+def embedding_lookup(node: Invocation, indices: Any, table: Any) -> Any:
     """A quantised table stays small: only the rows that are picked become floats."""
     indices, tensor = nonnegative(indices), node.input(1)
     rows = ops.take(table, indices, axis=0)
     if tensor.dtype == node.output.dtype:
         return rows
+    if tensor.quantisation and tensor.quantisation.block:
+        blocks, offsets = indices // tensor.quantisation.block[0], tensor.quantisation.zero_points
+
+        def picked(parameters: Any) -> Any:
+            return by_element(ops.take(parameters.astype(np.float32), blocks, axis=0), tensor, first_axis=1)
+
+        rows = cast(rows, np.dtype(np.float32))
+        return (rows - picked(offsets) if offsets.any() else rows) * picked(tensor.scales)
     scales = tensor.scales.reshape(-1, *[1] * (table.ndim - 1))
     scales = scales[0] if scales.size == 1 else ops.take(scales, indices, axis=0)
     return cast(rows, np.dtype(np.float32)) * scales
 
 
 @builtin("REVERSE_SEQUENCE", stored=True)
-def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
+def reverse_sequence(node: Invocation, x: Any, lengths: Any) -> Any:
     options = node.options
     return as_tensorflow(
         "ReverseSequence", x, lengths, seq_dim=options.sequence_axis, batch_dim=options.batch_axis
@@ -72,12 +81,12 @@ def reverse_sequence(node: Node, x: Any, lengths: Any) -> Any:
 
 
 @builtin("SPARSE_TO_DENSE", stored=True)
-def sparse_to_dense(node: Node, indices: Any, shape: Any, values: Any, default: Any) -> Any:
+def sparse_to_dense(node: Invocation, indices: Any, shape: Any, values: Any, default: Any) -> Any:
     return as_tensorflow("SparseToDense", indices, shape, values, scalar(default), validate_indices=False)
 
 
 @builtin("DYNAMIC_UPDATE_SLICE", stored=True)
-def update_slice(node: Node, x: Any, update: Any, starts: Any) -> Any:
+def update_slice(node: Invocation, x: Any, update: Any, starts: Any) -> Any:
     """A start is moved back until the update fits."""
 
     def placed(target: Any, axis: int) -> Any:

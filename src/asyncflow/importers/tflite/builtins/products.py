@@ -12,7 +12,7 @@ from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import centred, dequantise, round_away, saturate
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin
 from asyncflow.importers.tflite.tensors import Tensor
 
 # (inputs, weights) -> the sums, with the output channels last.
@@ -25,6 +25,9 @@ def real_sums(
     """For float inputs. With quantised weights, each sample, which spans `axes`, is quantised as it comes."""
     if tensor.quantisation is None:
         return product(x, cast(weights, x.dtype))
+    if tensor.quantisation.block:
+        steps, scale = quantisation.quantise_samples(x, axes, asymmetric=True)
+        return product(steps, dequantise(weights, tensor)) * scale
     steps, scale = quantisation.quantise_samples(x, axes, asymmetric)
     return product(steps, centred(weights, tensor, np.float32)) * (scale * tensor.scales)
 
@@ -53,7 +56,7 @@ def by_rows(x: Any, weights: Any) -> Any:
 
 
 @builtin("FULLY_CONNECTED", stored=True)
-def fully_connected(node: Node, x: Any, weights: Any, bias: Any = None) -> Any:
+def fully_connected(node: Invocation, x: Any, weights: Any, bias: Any = None) -> Any:
     options, source, tensor = node.options, node.input(0), node.input(1)
     if options.weights_format:
         raise Unsupported("shuffled weights")
@@ -73,7 +76,7 @@ def fully_connected(node: Node, x: Any, weights: Any, bias: Any = None) -> Any:
 
 
 @builtin("BATCH_MATMUL", stored=True)
-def batch_matmul(node: Node, x: Any, y: Any) -> Any:
+def batch_matmul(node: Invocation, x: Any, y: Any) -> Any:
     options, first, second, target = node.options, node.input(0), node.input(1), node.output
 
     def product(a: Any, b: Any) -> Any:
@@ -90,5 +93,5 @@ def batch_matmul(node: Node, x: Any, y: Any) -> Any:
 
 
 @builtin("RFFT2D")
-def real_fourier_transform(node: Node, x: Any, lengths: Any) -> Any:
+def real_fourier_transform(node: Invocation, x: Any, lengths: Any) -> Any:
     return as_tensorflow("RFFT2D", x, lengths)

@@ -16,7 +16,7 @@ from asyncflow.importers.tensorflow.operands import (
     with_shape,
 )
 from asyncflow.importers.tflite.quantisation import centred, fixed_point, multiply, saturate
-from asyncflow.importers.tflite.registry import Node, as_tensorflow, builtin, integer_form
+from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, integer_form
 from asyncflow.ops.rules import axis_of
 
 _TENSORFLOW_NAMES = {
@@ -31,7 +31,7 @@ def _distinct(axes: Any, x: Any) -> tuple[int, ...]:
 
 
 @builtin(*_TENSORFLOW_NAMES)
-def reduce(node: Node, x: Any, axes: Any) -> Any:
+def reduce(node: Invocation, x: Any, axes: Any) -> Any:
     if is_constant(axes):
         axes = np.array(_distinct(axes, x), np.int32)
     elif not (is_ranked(x) or node.options.keep_dims):
@@ -43,7 +43,7 @@ def reduce(node: Node, x: Any, axes: Any) -> Any:
 
 
 @integer_form("SUM", "MEAN")
-def quantised_sum(node: Node, x: Any, axes: Any) -> Any:
+def quantised_sum(node: Invocation, x: Any, axes: Any) -> Any:
     source, axes = node.input(0), _distinct(axes, x)
     total = ops.reduce_sum(centred(x, source), axes=axes, keepdims=node.options.keep_dims)
     multiplier, shift = fixed_point(float(source.scale) / float(node.output.scale))
@@ -56,18 +56,18 @@ def quantised_sum(node: Node, x: Any, axes: Any) -> Any:
 
 
 @builtin("ARG_MAX", "ARG_MIN", stored=True)
-def search(node: Node, x: Any, axis: Any) -> Any:
+def search(node: Invocation, x: Any, axis: Any) -> Any:
     find = ops.argmax if node.operator.name == "ARG_MAX" else ops.argmin
     return cast(find(x, axis=constant_int(axis, "the axis"), keepdims=False), node.output.dtype)
 
 
 @builtin("CUMSUM")
-def cumulative_sum(node: Node, x: Any, axis: Any) -> Any:
+def cumulative_sum(node: Invocation, x: Any, axis: Any) -> Any:
     return as_tensorflow("Cumsum", x, axis, exclusive=node.options.exclusive, reverse=node.options.reverse)
 
 
 @builtin("TOPK_V2", stored=True)
-def top_k(node: Node, x: Any, k: Any) -> list[Any]:
+def top_k(node: Invocation, x: Any, k: Any) -> list[Any]:
     k = integer(k)
     x = checked(x, (k >= 0) & (k <= size_along(x, -1)), "k must lie between 0 and the size of the last axis")
     values, indices = layers.top_k(x, k)
@@ -75,5 +75,5 @@ def top_k(node: Node, x: Any, k: Any) -> list[Any]:
 
 
 @builtin("UNIQUE", stored=True)
-def unique(node: Node, x: Any) -> Any:
+def unique(node: Invocation, x: Any) -> Any:
     return as_tensorflow("Unique", x, out_idx=node.operator.outputs[1].dtype)

@@ -11,7 +11,7 @@ from asyncflow.importers.common.operands import zero
 from asyncflow.importers.tensorflow.operands import constant
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import schema
-from asyncflow.importers.tflite.registry import Node, builtin
+from asyncflow.importers.tflite.registry import Invocation, builtin
 from asyncflow.importers.tflite.tensors import Tensor
 from asyncflow.ir import Resource, TensorType, Value, tensor
 from asyncflow.ir.dtypes import DTYPES, frozen
@@ -19,7 +19,7 @@ from asyncflow.ir.types import join
 
 
 @builtin("VAR_HANDLE", stored=True)
-def variable_handle(node: Node) -> Resource:
+def variable_handle(node: Invocation) -> Resource:
     key, resources = ("variable", node.options.container, node.options.name), node.conversion.resources
     if key not in resources:
         type = _variable_type(node)
@@ -29,7 +29,7 @@ def variable_handle(node: Node) -> Resource:
     return resources[key]
 
 
-def _variable_type(node: Node) -> TensorType:
+def _variable_type(node: Invocation) -> TensorType:
     """A handle has no type of its own: this one covers all that is assigned to it, and read from it."""
     assigned: list[Tensor] = []
     read: list[Tensor] = []
@@ -48,18 +48,18 @@ def _variable_type(node: Node) -> TensorType:
 
 
 @builtin("READ_VARIABLE", stored=True)
-def read_variable(node: Node, variable: Resource) -> Any:
+def read_variable(node: Invocation, variable: Resource) -> Any:
     return ops.variable_read(resource=variable)
 
 
 @builtin("ASSIGN_VARIABLE", stored=True)
-def assign_variable(node: Node, variable: Resource, value: Any) -> list[Any]:
+def assign_variable(node: Invocation, variable: Resource, value: Any) -> list[Any]:
     ops.variable_assign(value, resource=variable, combine="set")
     return []
 
 
 @builtin("HASHTABLE", stored=True)
-def table_handle(node: Node) -> Resource:
+def table_handle(node: Invocation) -> Resource:
     options = node.options
     dtypes = [DTYPES[schema.TENSOR_TYPES[code]] for code in (options.key_type, options.value_type)]
     types = tuple(tensor([None], dtype) for dtype in dtypes)
@@ -68,7 +68,7 @@ def table_handle(node: Node) -> Resource:
 
 
 @builtin("HASHTABLE_IMPORT", stored=True)
-def fill_table(node: Node, table: Resource, keys: Any, values: Any) -> list[Any]:
+def fill_table(node: Invocation, table: Resource, keys: Any, values: Any) -> list[Any]:
     """A table is filled once, and the first of equal keys counts."""
     keys, values = constant(keys, "a table's keys").ravel(), constant(values, "a table's values").ravel()
     if keys.shape != values.shape or [keys.dtype, values.dtype] != [type.dtype for type in table.types]:
@@ -80,10 +80,10 @@ def fill_table(node: Node, table: Resource, keys: Any, values: Any) -> list[Any]
 
 
 @builtin("HASHTABLE_FIND", stored=True)
-def look_up(node: Node, table: Resource, keys: Any, default: Any) -> Any:
+def look_up(node: Invocation, table: Resource, keys: Any, default: Any) -> Any:
     return ops.table_lookup(keys, ops.take(ops.reshape(default, -1), 0, axis=0), resource=table)
 
 
 @builtin("HASHTABLE_SIZE", stored=True)
-def table_size(node: Node, table: Resource) -> Any:
+def table_size(node: Invocation, table: Resource) -> Any:
     return np.array([table.state[0].size], np.int64)
