@@ -72,7 +72,12 @@ def connect(server):
 
 
 def raw_post(path, body, headers=b""):
-    return b"POST %b HTTP/1.1\r\nHost: x\r\n%bContent-Length: %d\r\n\r\n%b" % (path, headers, len(body), body)
+    return b"POST %b HTTP/1.1\r\nHost: localhost\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        path,
+        headers,
+        len(body),
+        body,
+    )
 
 
 def read_to_end(connection):

@@ -184,11 +184,13 @@ def _handler(method):
 def grpc_messages(data: bytes) -> None:
     method, codes = list(_GRPC_REQUESTS)[sum(data[:1]) % len(_GRPC_REQUESTS)], []
 
-    async def abort(code, message):
+    async def abort(code, *_):
         codes.append(code.name)
         raise _Aborted
 
-    context = SimpleNamespace(abort=abort, time_remaining=lambda: None)
+    context = SimpleNamespace(
+        abort=abort, time_remaining=lambda: None, invocation_metadata=tuple, set_trailing_metadata=len
+    )
     with suppress(_Aborted):
         _server()[0].run_until_complete(_handler(method).unary_unary(data[1:], context))
     assert codes != ["INTERNAL"], (method, data[1:])

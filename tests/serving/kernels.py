@@ -1,13 +1,15 @@
 """Kernels for the daemons under test, which import this file with --ops."""
 
 import os
+import sys
 
 import numpy as np
 import trio
 
 import asyncflow as af
 
-_naps = {"started": 0, "cancelled": 0}
+# Each model imports this file afresh, so what two of them count together is kept outside it.
+_naps = vars(sys).setdefault("serving_naps", {"started": 0, "cancelled": 0})
 
 
 @af.op(returns=lambda seconds: seconds, name="serving_nap")

@@ -55,7 +55,7 @@ def nappers(tmp_path):
 def command(monkeypatch, tmp_path):
     """Runs `serve` in this process, up to the point where it would start serving."""
     daemons = []
-    monkeypatch.setattr(logs, "to_stderr", lambda as_json: None)
+    monkeypatch.setattr(logs, "to_stderr", lambda *_: None)
     monkeypatch.setattr(daemon_module.Daemon, "run", lambda self: daemons.append(self))
     monkeypatch.chdir(tmp_path)
     af.save("m.afb", adder(1))

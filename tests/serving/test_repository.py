@@ -10,6 +10,7 @@ from starlette.routing import Mount
 
 import asyncflow as af
 from asyncflow.backends.cpu.clusters import Cluster
+from asyncflow.frontend.interface import Interface
 from asyncflow.serving import App
 from asyncflow.serving.models import model as models
 from asyncflow.serving.models.sources import source_of
@@ -133,14 +134,13 @@ async def test_a_lone_file_is_reloaded_when_replaced_and_outlives_a_bad_copy(tmp
 
 @under_asyncio
 async def test_a_request_finishes_on_its_version_which_is_then_freed(tmp_path, monkeypatch):
-    loaded, load = [], af.load
+    loaded, compile = [], Interface.compile
 
-    def noting(path):
-        module = load(path)
-        loaded.extend(map(weakref.ref, module.values()))
-        return module
+    def noting(interface):
+        loaded.append(weakref.ref(interface._function))
+        compile(interface)
 
-    monkeypatch.setattr(af, "load", noting)
+    monkeypatch.setattr(Interface, "compile", noting)
     store = Store()
     put(tmp_path, "m", 1, store.models["m"])
     async with serving(tmp_path, **QUICKLY) as client:
@@ -164,13 +164,15 @@ async def test_removing_a_models_folder_unloads_it_but_losing_the_repository_doe
         os.rename(root, tmp_path / "away")
         await until(lambda: "not applied" in caplog.text)
         assert await outputs(predict(client, [0])) == [[1]]
-        root.mkdir()
+        (root / "lost+found").mkdir(parents=True)
+        await until(lambda: "holds no model any more" in caplog.text)
+        assert await outputs(predict(client, [0])) == [[1]]
+        put(root, "other", 1, adder(2))
 
         async def gone():
             return await outputs(predict(client, [0])) == [404]
 
         await until(gone)
-        assert (await client.get("/v2/health/ready")).status_code == 400
 
 
 @pytest.mark.parametrize("kind", ["lookup", "effect", "branch"])

@@ -13,7 +13,7 @@ import click
 import asyncflow as af
 from asyncflow.backends.cores import usable_cores
 from asyncflow.cli.shared import tf_serving_flags
-from asyncflow.cli.shared.imports import import_ops, ops_option
+from asyncflow.cli.shared.imports import ops_option
 from asyncflow.cli.shared.model import Model
 from asyncflow.errors import needs_extra
 from asyncflow.ir.text import decode_text
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0, 10**6, min_open=True)
 _COUNT = click.IntRange(min=1)
+_LEVEL = click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False)
 
 
 class _Port(click.IntRange):
@@ -53,18 +54,26 @@ def _option(name: str, type: Any, metavar: str, help: str, **more: Any) -> Calla
 )
 @_option("--timeout", _SECONDS, "SECONDS", "The longest that a request may take, by default 30.")
 @_option("--idle-timeout", _SECONDS, "SECONDS", "Close a connection after this, by default 75.", default=75)
+@_option(
+    "--drain-timeout", _SECONDS, "SECONDS", "For requests to finish after SIGTERM, by default 20.", default=20
+)
 @_option("--max-request-bytes", _COUNT, "N", "By default 100 MiB, for a body and for its tensors.")
+@_option("--max-reply-bytes", _COUNT, "N", "By default 256 MiB. A number in JSON counts as 16.")
 @_option(
     "--poll-interval", click.FloatRange(0), "SECONDS", "Look for new versions, by default each 1. 0: once."
 )
 @_option("--token-file", _FILE, "FILE", "Require the bearer token that this file holds.")
 @_option("--tls-cert", _FILE, "FILE", "A PEM certificate chain, for both ports.")
 @_option("--tls-key", _FILE, "FILE", "Its private key.")
+@_option("--allow-host", str, "NAME", "A proxy's name, for Host and Origin. May be repeated.", multiple=True)
+@click.option("--allow-code", is_flag=True, help="Import the kernels.py in a version's folder.")
 @click.option("--allow-model-control", is_flag=True, help="Let requests load and unload models.")
 @_option(
     "--log-format", click.Choice(["text", "json"]), "text|json", "By default JSON, or text on a terminal."
 )
 @click.option("--log-requests", is_flag=True, help="Log each inference request.")
+@_option("--log-slow", click.FloatRange(0), "SECONDS", "Log where a slower request's time went.")
+@_option("--log-level", _LEVEL, "LEVEL", "debug, info (the default), warning or error.", default="info")
 @ops_option
 @_option("--device", str, "NAME", "cpu (the default), cuda:N or stream:N.")
 @_option("--threads", _COUNT, "N", "For each worker. By default they share the cores.")
@@ -77,9 +86,10 @@ def command(**given: Any) -> None:
     """
     with needs_extra("serve", "Serving"):
         from asyncflow.serving import daemon, logs, settings, workers
+        from asyncflow.serving.transport import listening, origins
 
     json_logs = given["log_format"] == "json" if given["log_format"] else not sys.stderr.isatty()
-    logs.to_stderr(json_logs)
+    logs.to_stderr(json_logs, given["log_level"])
     # An option of our own wins over TF Serving's for the same thing.
     chosen = tf_serving_flags.translated(given) | {name: x for name, x in given.items() if x is not None}
     if "token_file" in chosen:
@@ -100,23 +110,30 @@ def command(**given: Any) -> None:
     )
     Options(model.device or "cpu")  # Refuses a device that the machine lacks, before any model is tried.
     source, is_one_model = _source(model, chosen)
+    ports = _ports(chosen)
+    if not origins.is_local(chosen["host"]) and ports.http and listening.is_loopback(ports.http):
+        chosen["allow_host"] += (chosen["host"],)
     names = {field.name for field in dataclasses.fields(settings.Settings)} & chosen.keys()
     server = daemon.Daemon(
-        prepare=partial(_prepare, model, source),
+        source=source,
         open=partial(_open, model),
+        ops=model.ops,
         settings=settings.Settings(**{name: chosen[name] for name in names}),
-        ports=_ports(chosen),
+        ports=ports,
+        workers=count,
+        drain_timeout=chosen["drain_timeout"],
         json_logs=json_logs,
+        log_level=chosen["log_level"],
         needs_a_model=is_one_model,
     )
     if count == 1:
         server.run()
     else:
-        workers.supervise(server, count)
+        workers.supervise(server)
 
 
-def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source | None, bool]":
-    """Where the models are, or None for a Python function; and whether it is a single model."""
+def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source, bool]":
+    """Where the models are, and whether it is a single model."""
     from asyncflow.serving.models import sources
 
     path = chosen.get("path")
@@ -125,15 +142,8 @@ def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source | None, bool]
     if path is None:
         return chosen["source"], False
     if model.python:
-        return None, True
+        return [sources.Entry(model.python[1], model.open)].copy, True
     return sources.source_of(path), sources.is_one_model(Path(os.path.abspath(path)))
-
-
-def _prepare(model: Model, source: "Source | None") -> "Source":
-    from asyncflow.serving.models import sources
-
-    import_ops(model.ops)
-    return source or sources.source_of({model.source.rpartition(":")[2]: model.open()})
 
 
 def _open(model: Model, path: Path) -> "Functions":

@@ -143,6 +143,14 @@ class Interface:
         return Interface(Function(self.name, Signature((trace,), self.attributes), self._function._options))
 
     @property
+    def needs_trio(self) -> bool:
+        """Whether it has a Python kernel that isn't declared for asyncio."""
+        graphs = reachable([each.trace.graph for each in self._function._compiled])
+        return any(
+            each.runs_on != "asyncio" for each in self._function._options.scope.kernels_of(graphs).values()
+        )
+
+    @property
     def why_not_per_row(self) -> str | None:
         """None if each result row is proved to depend on its own input row alone, with no effects."""
         return self._proof[0]

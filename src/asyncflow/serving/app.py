@@ -1,22 +1,31 @@
 """The ASGI application: both protocols' REST routes, the metrics and the status page."""
 
-import asyncio
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
 import asyncflow as af
-from asyncflow.serving import metrics, status_page
+from asyncflow.serving import logs, metrics, status_page
+from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.alarms import Alarms
+from asyncflow.serving.models.loader import Loader
 from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.models.sources import source_of
-from asyncflow.serving.models.versions import Loader
 from asyncflow.serving.open_inference import rest as open_inference
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
 from asyncflow.serving.settings import Settings
 from asyncflow.serving.tf_serving import rest as tf_serving
-from asyncflow.serving.transport.http import Event, Receive, Request, Response, Send, refusal_response
+from asyncflow.serving.transport.http import (
+    PIECE_BYTES,
+    Event,
+    Receive,
+    Request,
+    Response,
+    Send,
+    refusal_response,
+)
+from asyncflow.serving.transport.origins import Origins
 
 # These tell nothing about the models, so they need no token.
 _OPEN_PATHS = frozenset({"/v2/health/live", "/v2/health/ready", *status_page.FILES})
@@ -36,50 +45,57 @@ class App:
     """
 
     def __init__(self, models: str | os.PathLike[str] | Mapping[str, Any], **settings: Any) -> None:
-        self._attach(Repository(source_of(models), Loader(af.load, Settings(**settings), metrics.Metrics())))
+        loader = Loader(af.load, Facilities(Settings(**settings)))
+        self._attach(Repository(source_of(models), loader), checks_host=False)
 
     @classmethod
-    def _of(cls, repository: Repository) -> Self:
+    def _of(cls, repository: Repository, checks_host: bool) -> Self:
         app = cls.__new__(cls)
-        app._attach(repository)
+        app._attach(repository, checks_host)
         return app
 
-    def _attach(self, repository: Repository) -> None:
+    def _attach(self, repository: Repository, checks_host: bool) -> None:
         self._repository, self._settings = repository, repository.settings
-        self._watcher: asyncio.Task[None] | None = None
+        self._origins = Origins(self._settings.allow_host, self._settings.cors, checks_host)
         self._watches = Alarms(Request.start_watching)
 
     async def __aenter__(self) -> Self:
-        if self._watcher is None:
-            self._repository.draining = False
-            await self._repository.refresh()
-            self._watcher = self._watcher or asyncio.create_task(self._repository.watch())
+        await self._repository.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._repository.draining = True
-        watcher, self._watcher = self._watcher, None
-        if watcher is not None:
-            watcher.cancel()
-            await asyncio.wait([watcher])
+        await self._repository.close()
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._lifespan(receive, send) if scope["type"] == "lifespan" else None
+        facilities, held = self._repository.facilities, 0
         request = Request(
-            scope, receive, self._settings.max_request_bytes, self._repository.budget, self._watches
+            scope, receive, self._settings.max_request_bytes, facilities.requests, self._watches
         )
+        id = logs.request_id(request.headers.get(b"x-request-id", b"").decode("latin-1"))
+        token = logs.REQUEST.set(id)
         try:
-            if self._watcher is None:
-                await self.__aenter__()
+            if not self._repository.is_open:
+                await self._repository.open()
             with request:
                 response = await self._respond(request)
+            # A slow reader keeps a large reply in memory.
+            if len(response.body) > PIECE_BYTES:
+                facilities.replies.take(len(response.body))
+                held = len(response.body)
         except Exception as error:
             response = refusal_response(as_refusal(error))
+        finally:
+            logs.REQUEST.reset(token)
+        response.headers.append((b"x-request-id", id.encode()))
         if self._settings.cors:
             response.headers += _CORS_HEADERS
-        with suppress(OSError):  # Some servers say so if the client has gone.
-            await response.send(send)
+        try:
+            with suppress(OSError):  # Some servers say so if the client has gone.
+                await response.send(send)
+        finally:
+            facilities.replies.give_back(held)
 
     async def _respond(self, request: Request) -> Response:
         path, settings, repository = request.path, self._settings, self._repository
@@ -87,12 +103,13 @@ class App:
             if not request.headers.get(b"origin", b"").startswith((b"http://", b"https://")):
                 raise Refusal("an OPTIONS request needs an http or https Origin")
             return Response(b"{}")
+        self._origins.require_own(request.headers)
         if settings.token is not None and path not in _OPEN_PATHS:
             require_token(settings.token, request.headers.get(b"authorization", b""))
         if path in ("/metrics", settings.tf_metrics_path):
-            text = repository.metrics.exposition(tf_names=path == settings.tf_metrics_path)
+            text = repository.facilities.metrics.exposition(tf_names=path == settings.tf_metrics_path)
             return Response(text, content_type=metrics.CONTENT_TYPE.encode())
-        if path.startswith("/v1/"):
+        if path.startswith(("/v1/", "/V1/")):
             return await tf_serving.respond(repository, request)
         if path.startswith("/v2"):
             return await open_inference.respond(repository, request)

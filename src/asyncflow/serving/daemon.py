@@ -21,58 +21,85 @@ import uvloop
 from asyncflow.errors import Error
 from asyncflow.serving import logs
 from asyncflow.serving.app import App
-from asyncflow.serving.metrics import Metrics
-from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.facilities import Facilities
+from asyncflow.serving.models.loader import Loader
+from asyncflow.serving.models.repository import CLOSING_SECONDS, Repository
 from asyncflow.serving.models.sources import Functions, Source
-from asyncflow.serving.models.versions import Loader
 from asyncflow.serving.open_inference import rpc as open_inference
 from asyncflow.serving.settings import Settings
 from asyncflow.serving.tf_serving import rpc as tf_serving
 from asyncflow.serving.transport import services
 from asyncflow.serving.transport.connections import Connection
 from asyncflow.serving.transport.guest import Guest
-from asyncflow.serving.transport.listening import Ports, address_of
+from asyncflow.serving.transport.listening import (
+    Ports,
+    address_of,
+    descriptor_limit,
+    is_loopback,
+    raise_descriptor_limit,
+)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 MAX_CONCURRENT_RPCS = 4096
 # How long after its deadline a request may take to be sent, and a thread to notice that it is cancelled.
 GRACE_SECONDS = 2.0
+# How long the event loop waits for the GIL while a thread runs Python, as a load does. Python's own 5 ms
+# would be paid several times by each request.
+SWITCH_SECONDS = 0.0002
+# With fewer descriptors than this to spare, the log is told.
+SPARE_DESCRIPTORS = 64
 
 
 @dataclass(frozen=True)
 class Daemon:
     """All that a process needs in order to serve. It pickles, so that a worker can be handed it."""
 
-    # Imports the user's code, and says where the models are.
-    prepare: Callable[[], Source]
+    source: Source
     open: Callable[[Path], Functions]
+    # The files and modules that define the Python kernels.
+    ops: tuple[str, ...]
     settings: Settings
     ports: Ports
+    workers: int
+    # After a signal to stop, requests have this many seconds to finish.
+    drain_timeout: float
     json_logs: bool
+    log_level: str
     # One model was named, so there is nothing to do if it doesn't load.
     needs_a_model: bool
+
+    @property
+    def longest_exit(self) -> float:
+        """The seconds from a signal to stop until the process is gone, whatever it is doing."""
+        return self._drain + GRACE_SECONDS + CLOSING_SECONDS
+
+    @property
+    def _drain(self) -> float:
+        return min(self.drain_timeout, self.settings.timeout + GRACE_SECONDS)
 
     def run(
         self, shared_metrics: Path | None = None, on_listening: Callable[[], None] = lambda: None
     ) -> None:
-        logs.to_stderr(self.json_logs)
-        metrics = Metrics()
+        logs.to_stderr(self.json_logs, self.log_level)
+        raise_descriptor_limit()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        facilities = Facilities(self.settings)
         if shared_metrics is not None:
-            metrics.include_workers(shared_metrics)
-        repository = Repository(self.prepare(), Loader(self.open, self.settings, metrics))
+            facilities.metrics.include_workers(shared_metrics)
         # What is imported stays for good, so the collection after each version's release can skip it.
         gc.freeze()
-        uvloop.run(self._serve(repository, shared_metrics is not None, on_listening))
+        loader = Loader(self.open, facilities, self.ops, self.workers)
+        loader.try_ops()
+        uvloop.run(self._serve(Repository(self.source, loader), on_listening))
 
-    async def _serve(self, repository: Repository, is_worker: bool, on_listening: Callable[[], None]) -> None:
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    async def _serve(self, repository: Repository, on_listening: Callable[[], None]) -> None:
         for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, _exit_now)  # Until the ports open, there is nothing to drain.
-        async with Guest() as repository.loader.guest, App._of(repository) as app:
+            signal.signal(number, lambda *_: _exit_now())  # Until the ports open, there is nothing to drain.
+        is_local = self.ports.http is not None and is_loopback(self.ports.http)
+        async with Guest() as repository.facilities.guest, App._of(repository, is_local) as app:
             self._require_models(repository)
-            rpc = await self._start_grpc(repository, is_worker)
-            for number in STOP_SIGNALS:
-                loop.add_signal_handler(number, _on_signal, stop, number)
+            rpc = await self._start_grpc(repository, self.workers > 1)
+            stop = self._stop_event()
             http = self._start_http(app)
             on_listening()
             self._announce(repository)
@@ -80,19 +107,36 @@ class Daemon:
             await stop.wait()
             repository.draining = True
             logs.info("draining")
-            drain = self.settings.timeout + GRACE_SECONDS
-            _exit_after(drain + GRACE_SECONDS)
-            await asyncio.gather(*([rpc.stop(drain)] if rpc else []), *([http.stop()] if http else []))
+            asyncio.get_running_loop().call_later(self._drain, repository.refuse_all)
+            grace = self._drain + GRACE_SECONDS
+            await asyncio.gather(*([rpc.stop(grace)] if rpc else []), *([http.stop()] if http else []))
         logs.info("stopped")
         _exit_after(GRACE_SECONDS)
+
+    def _stop_event(self) -> asyncio.Event:
+        """The handler is not the loop's, as a kernel may be blocking that. A second Ctrl-C doesn't wait."""
+        loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), list[int]()
+
+        def on_signal(number: int, _: object) -> None:
+            if not signals:
+                _exit_after(self.longest_exit)
+                loop.call_soon_threadsafe(stop.set)
+            elif number == signal.SIGINT:
+                _exit_now()
+            signals.append(number)
+
+        for number in STOP_SIGNALS:
+            signal.signal(number, on_signal)
+        return stop
 
     def _require_models(self, repository: Repository) -> None:
         models = repository.models.values()
         if not any(model.versions for model in models):
-            errors = [status.error for model in models for status in model.statuses() if status.error]
-            if self.needs_a_model:
-                raise Error(errors[0] if errors else "the model can't be read")
-            logs.warning("no model is available yet; waiting for one, as PATH/NAME/VERSION/model.afb")
+            failures = [failure for model in models for failure in model.failed.values()]
+            if self.needs_a_model and not any(failure.may_pass for failure in failures):
+                raise Error(failures[0].detail if failures else "the model can't be read")
+            layout = "" if failures else ", as PATH/NAME/VERSION/model.afb"
+            logs.warning(f"no model is available yet; waiting for one{layout}")
 
     async def _start_grpc(self, repository: Repository, is_worker: bool) -> Any:
         if self.ports.grpc is None:
@@ -138,7 +182,7 @@ class Daemon:
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=self.ports.idle_timeout,  # type: ignore[arg-type]
-            timeout_graceful_shutdown=self.settings.timeout + GRACE_SECONDS,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=self._drain + GRACE_SECONDS,  # type: ignore[arg-type]
             ssl_certfile=tls.certificate if tls else None,
             ssl_keyfile=tls.key if tls else None,
         )
@@ -174,6 +218,10 @@ class _HttpServer(uvicorn.Server):
         yield
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 100 == 0 and len(self.server_state.connections) > descriptor_limit() - SPARE_DESCRIPTORS:
+            logs.warning(
+                "new connections are dropped; raise the hard limit on files", limit=descriptor_limit()
+            )
         if counter % 5 == 0:
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):

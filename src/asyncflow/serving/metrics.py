@@ -39,6 +39,16 @@ class Metrics:
         self.batch_seconds = declare(histogram, "batch_seconds", "Time of a call.", buckets=_SECONDS)
         self.queued_rows = declare(gauge, "queued_rows", "Rows left waiting.", multiprocess_mode="livesum")
         self.reruns = declare(counter, "reruns", "Requests run again, alone, after their batch failed.")
+        self.kernel_failures = declare(
+            counter,
+            "kernel_failures",
+            "Calls of a kernel that raised or timed out.",
+            "kernel",
+            "error",
+        )
+        self.recoveries = declare(
+            counter, "recoveries", "Failures that af.recover replaced with its default.", "kernel", "error"
+        )
         self.loads = declare(counter, "loads", "Attempts to load a version.", "outcome")
         self.version = declare(gauge, "version", "The highest version served.", multiprocess_mode="livemax")
 

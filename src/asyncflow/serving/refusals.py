@@ -3,11 +3,15 @@
 import asyncio
 import enum
 import hmac
+import re
+from typing import Any
 
 from asyncflow.errors import Error, SignatureError
 from asyncflow.serving import logs
 
 MAX_MESSAGE_LENGTH = 1024
+# The folders before the name of a source file.
+_SOURCE_FOLDERS = re.compile(r"(?<![^\s('\"])[./]*/[^:\n]*?(?=(?<=/)[^/:\n]+\.(?:py|ipynb)\b)")
 
 
 class Code(enum.Enum):
@@ -37,6 +41,23 @@ class Refusal(Error):
         super().__init__(message[:MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode())
         self.code, self.status = code, status or code.status
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refusal, (str(self), self.code, self.status)
+
+
+def withheld(what: str, code: Code = Code.INTERNAL) -> Refusal:
+    """For a failure whose cause is no business of the client's."""
+    under = f", under request id {logs.REQUEST.get()}" if logs.REQUEST.get() else ""
+    return Refusal(f"{what}; the server's log has the cause{under}", code)
+
+
+def without_source_folders(text: str) -> str:
+    return _SOURCE_FOLDERS.sub("", text[: 4 * MAX_MESSAGE_LENGTH])
+
+
+def late() -> Refusal:
+    return Refusal("the request's deadline passed, and its work was cancelled", Code.DEADLINE_EXCEEDED)
+
 
 def code_of(error: BaseException) -> Code:
     if isinstance(error, Refusal):
@@ -55,13 +76,13 @@ def as_refusal(error: Exception) -> Refusal:
     code = code_of(error)
     if code is Code.INTERNAL:
         logs.fault("internal error", error)
-        return Refusal("internal error; the server's log has the cause", code)
+        return withheld("internal error")
     is_memory = code is Code.RESOURCE_EXHAUSTED
     return Refusal("the server ran out of memory; send less at once" if is_memory else str(error), code)
 
 
-def too_large(what: str, limit: int) -> Refusal:
-    message = f"{what} is over the limit of {limit} bytes. Send less, or raise --max-request-bytes"
+def too_large(what: str, limit: int, flag: str = "--max-request-bytes") -> Refusal:
+    message = f"{what} is over the limit of {limit} bytes. Send less, or raise {flag}"
     return Refusal(message, Code.RESOURCE_EXHAUSTED, 413)
 
 

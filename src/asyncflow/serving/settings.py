@@ -12,10 +12,18 @@ class Settings:
     timeout: float = 30.0
     # Bounds a body, the same body inflated, and the tensors that it describes.
     max_request_bytes: int = 100 * 2**20
+    # Bounds a reply's tensors. A value that is written out singly, as in JSON, counts as 16 bytes.
+    max_reply_bytes: int = 256 * 2**20
     token: str | None = field(default=None, repr=False)
     allow_model_control: bool = False
+    # Import the `kernels.py` of a version's folder.
+    allow_code: bool = False
     cors: bool = False
+    # Names that this server goes by besides the one in `Host`, as behind a proxy.
+    allow_host: Collection[str] = ()
     log_requests: bool = False
+    # A request that takes more seconds than this is logged, with where they went.
+    log_slow: float | None = None
     # Where to serve the metrics under TF Serving's names too.
     tf_metrics_path: str | None = None
     # Reply to TF Serving's Predict with raw bytes, not typed lists.
@@ -38,13 +46,14 @@ class Settings:
     allow_labels_for_unavailable: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("timeout", "max_request_bytes", "max_queued_rows", "concurrency"):
+        for name in ("timeout", "max_request_bytes", "max_reply_bytes", "max_queued_rows", "concurrency"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise Error(f"{name} must be more than 0, not {value!r}")
-        for name in ("max_batch_size", "batch_wait", "poll_interval", "warmup_rounds"):
-            if not (value := getattr(self, name)) >= 0:
+        for name in ("max_batch_size", "batch_wait", "poll_interval", "warmup_rounds", "log_slow"):
+            if (value := getattr(self, name)) is not None and not value >= 0:
                 raise Error(f"{name} must be 0 or more, not {value!r}")
         if self.token is not None and not (self.token and all("!" <= letter <= "~" for letter in self.token)):
             raise Error("the token must be one word of printable ASCII")
-        if isinstance(self.force_batching, str):
-            raise Error(f"force_batching is a list of names: write [{self.force_batching!r}]")
+        for name in ("force_batching", "allow_host"):
+            if isinstance(value := getattr(self, name), str):
+                raise Error(f"{name} is a list of names: write [{value!r}]")

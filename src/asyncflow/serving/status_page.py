@@ -8,6 +8,7 @@ from asyncflow.frontend.interface import Port
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.serving.models.model import Model
 from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.refusals import without_source_folders
 from asyncflow.serving.transport.http import Response, json_response
 
 FILES = {
@@ -20,7 +21,7 @@ _POLICY = b"default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 def respond(repository: Repository, path: str) -> Response | None:
     if path == "/status.json":
-        traffic = repository.metrics.summary()
+        traffic = repository.facilities.metrics.summary()
         models = [
             _described(model) | traffic.get(name, {}) for name, model in sorted(repository.models.items())
         ]
@@ -58,7 +59,7 @@ def _described(model: Model) -> dict[str, Any]:
                 "outputs": [_port(port) for port in batcher.interface.outputs.values()],
                 "batched": batcher.merges,
                 "optimistic": batcher.is_optimistic,
-                "obstacle": batcher.interface.why_not_per_row,
+                "obstacle": without_source_folders(batcher.interface.why_not_per_row or "") or None,
             }
             for name, batcher in signatures.items()
         ],

@@ -32,21 +32,21 @@ class _Worker:
     report: Connection
 
 
-def supervise(daemon: Daemon, count: int) -> None:
+def supervise(daemon: Daemon) -> None:
     stop = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: stop.set())
     with tempfile.TemporaryDirectory(prefix="asyncflow-metrics-") as folder:
         # This is the only way to tell prometheus-client to keep its values where all can read them.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        workers = [_start(daemon, Path(folder)) for _ in range(count)]
+        workers = [_start(daemon, Path(folder)) for _ in range(daemon.workers)]
         try:
             for worker in workers:
                 _await_listening(worker, stop)
             logs.info("all workers are listening", pids=[worker.process.pid for worker in workers])
             _replace_the_dead(workers, lambda: _start(daemon, Path(folder)), stop)
         finally:
-            _stop(workers, daemon.ports.http)
+            _stop(workers, daemon.ports.http, daemon.longest_exit + RETRY_SECONDS)
 
 
 def _await_listening(worker: _Worker, stop: threading.Event) -> None:
@@ -83,13 +83,16 @@ def _replace_the_dead(workers: list[_Worker], start: Callable[[], _Worker], stop
             replacements.add(at)
 
 
-def _stop(workers: list[_Worker], http: socket.socket | None) -> None:
+def _stop(workers: list[_Worker], http: socket.socket | None, seconds: float) -> None:
     # While any copy of the socket is open, clients can connect, and would wait for an answer in vain.
     if http is not None:
         http.close()
     for worker in workers:
         worker.process.terminate()
+    deadline = time.monotonic() + seconds
     for worker in workers:
+        worker.process.join(max(0, deadline - time.monotonic()))
+        worker.process.kill()
         worker.process.join()
 
 

@@ -6,26 +6,23 @@ Nothing waits for company: a batch is whatever has queued up by the time that a 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import time
-from collections.abc import Awaitable, Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import TypeAlias
-
-import numpy as np
+from functools import partial
 
 from asyncflow.backends.cores import usable_cores
-from asyncflow.errors import OpError
 from asyncflow.frontend.interface import Interface
-from asyncflow.ir import Array
-from asyncflow.ir.dtypes import contents_key
 from asyncflow.serving import logs
-from asyncflow.serving.metrics import Metrics
+from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.alarms import Alarms
-from asyncflow.serving.refusals import Code, Refusal, as_refusal
+from asyncflow.serving.models.failures import Failures
+from asyncflow.serving.models.merging import Tensors, joined, merge_key, rows_of, size_of
+from asyncflow.serving.models.timing import Timing
+from asyncflow.serving.models.watching import watching_kernels
+from asyncflow.serving.refusals import Code, Refusal, late, too_large
 from asyncflow.serving.settings import Settings
-from asyncflow.serving.transport.budget import Budget
-
-Tensors: TypeAlias = Mapping[str, Array]
 
 # Calls with Python kernels mostly wait, and their kernels have limits of their own.
 WAITING_CALLS = 256
@@ -40,9 +37,13 @@ class _Ticket:
 
     inputs: Tensors
     rows: int
+    size: int
     key: Hashable
+    timing: Timing
+    context: contextvars.Context
     result: asyncio.Future[Tensors]
-    arrived: float
+    # When it began to wait, or to run.
+    since: float
     batch: _Batch | None = None
 
 
@@ -61,22 +62,22 @@ class Batcher:
         model: str,
         interface: Interface,
         merged: Interface | None,
-        caller: Callable[[Interface], Callable[[Tensors], Awaitable[Tensors]]],
         settings: Settings,
-        metrics: Metrics,
-        budget: Budget,
+        shared: Facilities,
     ) -> None:
         self.interface, self.merges = interface, merged is not None
         self.is_optimistic = merged not in (None, interface)
-        self._call_alone, self._call_merged = caller(interface), caller(merged or interface)
+        self._call_alone, self._call_merged = _caller(interface, shared), _caller(merged or interface, shared)
         self._apart_until = 0.0
-        self._model, self._settings, self._budget = model, settings, budget
+        self._model, self._settings, self._budget = model, settings, shared.requests
+        self._failures = Failures(model, interface.kernels, metrics := shared.metrics)
+        self._building = asyncio.Lock()
         self._concurrency = settings.concurrency or _default_concurrency(interface, self.merges)
         self._loop = asyncio.get_running_loop()
         # The inner dicts are ordered sets, so that a cancelled ticket leaves at once.
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
         self._queued_rows = self._reported_rows = 0
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: dict[asyncio.Task[None], list[_Ticket]] = {}
         self._deadlines = Alarms(_expire)
         self._dispatch_due = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -90,34 +91,51 @@ class Batcher:
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
-    async def run(self, inputs: Tensors, timeout: float | None = None) -> Tensors:
+    async def run(self, inputs: Tensors, timing: Timing) -> Tensors:
         """One request's outputs. Cancelling this stops its work, unless another request shares that."""
-        seconds = self._settings.timeout if timeout is None else min(timeout, self._settings.timeout)
-        size = sum([array.nbytes for array in inputs.values()])
-        self._budget.take(size)
+        self._budget.take(size := size_of(inputs))
         try:
-            return await self._run(inputs, time.monotonic() + seconds)
+            return await self._run(inputs, size, timing)
         finally:
             self._budget.give_back(size)
 
-    async def _run(self, inputs: Tensors, deadline: float) -> Tensors:
+    def refuse_all(self, refusal: Refusal) -> None:
+        """Answers the requests that are waiting or running. Their work then stops."""
+        for tickets in (*self._waiting.values(), *self._running.values()):
+            for ticket in tickets:
+                if not ticket.result.done():
+                    ticket.result.set_exception(refusal)
+
+    async def _run(self, inputs: Tensors, size: int, timing: Timing) -> Tensors:
+        context = contextvars.copy_context()
         rows = self.interface.rows_in(inputs) if self.merges else None
         if not rows or (self.is_optimistic and self._must_run_alone(rows)):
+            if rows is None and self.interface.unbuilt(inputs):
+                await timing.within(self._build(inputs))
             rows = max([1, *(len(array) for array in inputs.values() if array.ndim)])
             self._admit(rows)
-            return await self._submit(inputs, rows, object(), deadline)
+            return await self._submit(inputs, rows, size, object(), timing, context)
 
-        most, key = self._settings.max_batch_size, self._key(inputs)
+        most, key = self._settings.max_batch_size, merge_key(self.interface, inputs, context)
         self._admit(min(rows, most))
         if rows <= most:
-            return await self._submit(inputs, rows, key, deadline)
+            return await self._submit(inputs, rows, size, key, timing, context)
         # One piece at a time, so that other requests get their turns in between.
-        shared = self.interface.shared_inputs
-        pieces = [
-            await self._submit(_rows_of(inputs, at, most, shared), min(most, rows - at), key, deadline)
-            for at in range(0, rows, most)
-        ]
-        return _joined(pieces)
+        pieces, made, limit = [], 0, self._settings.max_reply_bytes
+        for at in range(0, rows, most):
+            piece = rows_of(inputs, at, most, self.interface.shared_inputs)
+            pieces.append(
+                await self._submit(piece, min(most, rows - at), size_of(piece), key, timing, context)
+            )
+            made += size_of(pieces[-1])
+            if made * rows > limit * min(at + most, rows):
+                raise too_large(f"the reply for {rows} rows", limit, "--max-reply-bytes")
+        return await joined(pieces, made)
+
+    async def _build(self, inputs: Tensors) -> None:
+        async with self._building:
+            if build := self.interface.unbuilt(inputs):
+                await asyncio.to_thread(build)
 
     def _must_run_alone(self, rows: int) -> bool:
         """A request recovers as a whole, so it can't be split."""
@@ -128,22 +146,23 @@ class Batcher:
             message = f"model '{self._model}' is overloaded, with {self._queued_rows} rows queued. Try later"
             raise Refusal(message, Code.UNAVAILABLE)
 
-    def _key(self, inputs: Tensors) -> Hashable:
-        shared = self.interface.shared_inputs
-        return frozenset(
-            (name, array.shape, contents_key(array)) if name in shared else (name, array.shape[1:])
-            for name, array in inputs.items()
-        )
-
-    async def _submit(self, inputs: Tensors, rows: int, key: Hashable, deadline: float) -> Tensors:
+    async def _submit(
+        self,
+        inputs: Tensors,
+        rows: int,
+        size: int,
+        key: Hashable,
+        timing: Timing,
+        context: contextvars.Context,
+    ) -> Tensors:
         now = time.monotonic()
-        if now >= deadline:
-            raise _late()
-        ticket = _Ticket(inputs, rows, key, self._loop.create_future(), now)
+        if now >= timing.deadline:
+            raise late()
+        ticket = _Ticket(inputs, rows, size, key, timing, context, self._loop.create_future(), now)
         self._waiting.setdefault(key, {})[ticket] = None
         self._queued_rows += rows
         self._dispatch_soon()
-        self._deadlines.set(ticket, deadline)
+        self._deadlines.set(ticket, timing.deadline)
         try:
             return await ticket.result
         except BaseException:
@@ -151,6 +170,7 @@ class Batcher:
             raise
         finally:
             self._deadlines.cancel(ticket)
+            _note_stage(ticket, "wait" if ticket.batch is None else "batch", time.monotonic())
 
     def _withdraw(self, ticket: _Ticket) -> None:
         if ticket.batch is not None:
@@ -177,10 +197,13 @@ class Batcher:
             if key is None:
                 break
             if tickets := self._take(key):
-                batch = _Batch(self._loop.create_task(self._execute(tickets)), len(tickets))
+                task = self._loop.create_task(self._execute(tickets), context=tickets[0].context.copy())
+                batch = _Batch(task, len(tickets))
+                now = time.monotonic()
                 for ticket in tickets:
                     ticket.batch = batch
-                self._running.add(batch.task)
+                    _note_stage(ticket, "wait", now)
+                self._running[batch.task] = tickets
                 batch.task.add_done_callback(self._finished)
         if self._queued_rows != self._reported_rows:
             self._queue_gauge.inc(self._queued_rows - self._reported_rows)
@@ -190,7 +213,7 @@ class Batcher:
         """The first group that is full or has waited long enough. If there is none, sets an alarm."""
         delays = []
         for key, group in self._waiting.items():
-            delays.append(next(iter(group)).arrived + self._settings.batch_wait - time.monotonic())
+            delays.append(next(iter(group)).since + self._settings.batch_wait - time.monotonic())
             full = sum(ticket.rows for ticket in group) >= self._settings.max_batch_size
             if full or delays[-1] <= 0 or not isinstance(key, frozenset):
                 return key
@@ -214,15 +237,20 @@ class Batcher:
         return [ticket for ticket in tickets if not ticket.result.done()]
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        self._running.discard(task)
+        del self._running[task]
         if self._waiting:
             self._dispatch_soon()
 
     async def _execute(self, tickets: list[_Ticket]) -> None:
         rows, start = sum(ticket.rows for ticket in tickets), time.perf_counter()
         call = self._call_alone if len(tickets) == 1 else self._call_merged
+        if len(tickets) > 1:
+            logs.REQUEST.set(",".join([ticket.context.get(logs.REQUEST, "") for ticket in tickets]))
         try:
-            outputs = await call(_joined([t.inputs for t in tickets], self.interface.shared_inputs))
+            size = sum([ticket.size for ticket in tickets])
+            inputs = await joined([ticket.inputs for ticket in tickets], size, self.interface.shared_inputs)
+            with watching_kernels([ticket.timing for ticket in tickets], self._failures):
+                outputs = await call(inputs)
             if isinstance(tickets[0].key, frozenset):
                 self._require_rows(outputs, rows)
         except Exception as error:
@@ -230,7 +258,7 @@ class Batcher:
             if len(tickets) > 1:
                 self._rerun_apart(waiting, error)
             elif waiting:
-                waiting[0].result.set_exception(self._explained(error))
+                waiting[0].result.set_exception(self._failures.explained(error))
             return
         finally:
             self._batch_rows.observe(rows)
@@ -238,7 +266,7 @@ class Batcher:
         at = 0
         for ticket in tickets:
             if not ticket.result.done():
-                ticket.result.set_result(outputs if len(tickets) == 1 else _rows_of(outputs, at, ticket.rows))
+                ticket.result.set_result(outputs if len(tickets) == 1 else rows_of(outputs, at, ticket.rows))
             at += ticket.rows
 
     def _require_rows(self, outputs: Tensors, rows: int) -> None:
@@ -263,20 +291,16 @@ class Batcher:
         )
         for ticket in tickets:
             ticket.batch, ticket.key = None, object()
+            _note_stage(ticket, "batch", time.monotonic())
             self._queued_rows += ticket.rows
         self._waiting = {ticket.key: {ticket: None} for ticket in tickets} | self._waiting
 
-    def _explained(self, error: Exception) -> Refusal:
-        """A built-in op fails for its inputs' sake, but a Python kernel may fail for any reason."""
-        if not isinstance(error, OpError):
-            return as_refusal(error)
-        if isinstance(error.__cause__, MemoryError):
-            return Refusal(str(error), Code.RESOURCE_EXHAUSTED)
-        if error.op not in self.interface.kernels:
-            return Refusal(str(error))
-        logs.warning("a kernel failed", model=self._model, error=str(error))
-        timed_out = isinstance(error.__cause__, TimeoutError)
-        return Refusal(str(error), Code.DEADLINE_EXCEEDED if timed_out else Code.INTERNAL)
+
+def _caller(interface: Interface, shared: Facilities) -> Callable[[Tensors], Awaitable[Tensors]]:
+    """Other functions run on this loop as they are, or on a thread."""
+    if shared.guest is not None and interface.needs_trio:
+        return partial(shared.guest.run, interface.acall)
+    return interface.acall
 
 
 def _default_concurrency(interface: Interface, merges: bool) -> int:
@@ -292,23 +316,9 @@ def _default_concurrency(interface: Interface, merges: bool) -> int:
 
 def _expire(ticket: _Ticket) -> None:
     if not ticket.result.done():
-        ticket.result.set_exception(_late())
+        ticket.result.set_exception(late())
 
 
-def _late() -> Refusal:
-    return Refusal("the request's deadline passed, and its work was cancelled", Code.DEADLINE_EXCEEDED)
-
-
-def _rows_of(tensors: Tensors, start: int, count: int, shared: Container[str] = ()) -> Tensors:
-    return {
-        name: array if name in shared else array[start : start + count] for name, array in tensors.items()
-    }
-
-
-def _joined(parts: Sequence[Tensors], shared: Container[str] = ()) -> Tensors:
-    if len(parts) == 1:
-        return parts[0]
-    return {
-        name: array if name in shared else np.concatenate([part[name] for part in parts])
-        for name, array in parts[0].items()
-    }
+def _note_stage(ticket: _Ticket, stage: str, now: float) -> None:
+    ticket.timing.add(stage, now - ticket.since)
+    ticket.since = now

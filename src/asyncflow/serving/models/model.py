@@ -10,15 +10,30 @@ from typing import Literal
 
 from asyncflow.errors import Error
 from asyncflow.serving import logs
-from asyncflow.serving.models.sources import Entry, Functions, Stamp, versions_at
-from asyncflow.serving.models.versions import Loader, Version
-from asyncflow.serving.refusals import Code, Refusal
-from asyncflow.serving.tf_serving.warmup import replay_warmup
+from asyncflow.serving.models.files import Contents, Survey, survey
+from asyncflow.serving.models.loader import CodeFailure, Loader, public_text
+from asyncflow.serving.models.sources import Entry, Opener, versions_at
+from asyncflow.serving.models.versions import Version
+from asyncflow.serving.refusals import Code, Refusal, withheld
 
 # Files must stand unchanged for this many seconds before they are worth loading.
 SETTLE_SECONDS = 0.1
 REMEMBERED_VERSIONS = 8
 RELEASE_POLL_SECONDS = 0.05
+# A failed load is tried again after the first, and then after twice as long each time, up to the second.
+RETRY_SECONDS = 1.0, 60.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    files: Survey
+    # For clients, and for the operator.
+    reason: str
+    detail: str
+    # Whether the fault lies outside the version, as with a store that is down.
+    may_pass: bool
+    delay: float
+    retry_at: float
 
 
 @dataclass(frozen=True)
@@ -39,11 +54,19 @@ class Model:
         self.enabled = True
         self.versions: dict[int, Version] = {}
         self.labels: Mapping[str, int] = {}
-        self._loader = loader
+        # Why the entry's labels are not in use, if they aren't.
+        self.refused_labels: str | None = None
+        self.failed: dict[int, Failure] = {}
+        self._loader, self._settings, self._metrics = loader, loader.settings, loader.facilities.metrics
+        self._on_disk: Mapping[int, Path | Opener] = {}
         self._loading: int | None = None
-        self._failed: dict[int, tuple[Stamp, str]] = {}
-        self._retiring: dict[asyncio.Task[None], int] = {}
+        self._retiring: dict[asyncio.Task[None], Version] = {}
         self._ended: list[int] = []
+
+    @property
+    def held(self) -> list[Version]:
+        """The versions that serve, and those that are finishing their requests."""
+        return [*self.versions.values(), *self._retiring.values()]
 
     def find(self, number: int | None = None, label: str | None = None) -> Version:
         name = self.entry.name
@@ -58,16 +81,16 @@ class Model:
             return self.versions[number]
         if self._loading is not None and number in (None, self._loading):
             raise Refusal(f"version {self._loading} of model '{name}' is still loading", Code.UNAVAILABLE)
-        failures = [f"; version {n} failed to load: {why}" for n, (_, why) in self._failed.items()]
+        failures = [f"; version {n} failed to load: {each.reason}" for n, each in self.failed.items()]
         serving = ", ".join(map(str, sorted(self.versions))) or "none"
         problem = "no version available" if number is None else f"no version {number} (available: {serving})"
         raise Refusal(f"model '{name}' has {problem}{''.join(failures[:1])}", Code.NOT_FOUND)
 
     def statuses(self) -> list[Status]:
         """Highest version first."""
-        errors = {number: error for number, (_, error) in self._failed.items()}
+        errors = {number: failure.reason for number, failure in self.failed.items()}
         found = {number: Status(number, "END", errors.get(number, "")) for number in (*self._ended, *errors)}
-        found |= {number: Status(number, "UNLOADING") for number in self._retiring.values()}
+        found |= {each.number: Status(each.number, "UNLOADING") for each in self._retiring.values()}
         if self._loading is not None:
             found[self._loading] = Status(self._loading, "LOADING")
         found |= {number: Status(number, "AVAILABLE", errors.get(number, "")) for number in self.versions}
@@ -82,34 +105,37 @@ class Model:
             self.find(number)
         return statuses
 
-    async def refresh(self, retry: bool = False) -> None:
+    async def refresh(self, looks: bool = True) -> None:
         """Loads what the policy wants, and only then lets go of the rest. A broken version is passed over."""
-        on_disk = await self._look()
-        self._failed = {n: failure for n, failure in self._failed.items() if n in on_disk and not retry}
         entry, kept = self.entry, list[int]()
-        for number in sorted(on_disk, reverse=True):
+        if not isinstance(entry.origin, Path):
+            self._on_disk = {1: entry.origin}
+        elif looks:
+            self._on_disk = await asyncio.to_thread(versions_at, entry.origin)
+        self.failed = {number: each for number, each in self.failed.items() if number in self._on_disk}
+        for number in sorted(self._on_disk, reverse=True):
             if len(kept) == entry.latest:
                 break
             if entry.only is not None and number not in entry.only:
                 continue
-            origin, stamp = on_disk[number]
-            is_loaded = number in self.versions and self.versions[number].stamp == stamp
-            has_failed = number in self._failed and self._failed[number][0] == stamp
-            if not (is_loaded or has_failed) and not await self._load(number, origin, stamp):
+            if (looks or number in self.failed or number not in self.versions) and not await self._update(
+                number
+            ):
                 return  # Its files are still changing. The next poll looks again.
             if number in self.versions:
                 kept.append(number)
-        if not self.label_problem():
+        self.refused_labels = self._label_problem(entry)
+        if not self.refused_labels:
             self.labels = entry.labels
         if kept:
             for number in self.versions.keys() - {*kept, *self.labels.values()}:
                 self._retire(self.versions.pop(number))
-            self._loader.metrics.version.labels(entry.name).set(max(self.versions))
+            self._metrics.version.labels(entry.name).set(max(self.versions))
 
-    def label_problem(self) -> str | None:
+    def _label_problem(self, entry: Entry) -> str | None:
         """Why the entry's labels can't be used: a label in use never moves to a version that can't answer."""
-        lenient = self._loader.settings.allow_labels_for_unavailable
-        for label, number in self.entry.labels.items():
+        lenient = self._settings.allow_labels_for_unavailable
+        for label, number in entry.labels.items():
             unchanged_or_new = self.labels.get(label) == number or (lenient and label not in self.labels)
             if number not in self.versions and not unchanged_or_new:
                 return (
@@ -121,58 +147,99 @@ class Model:
     def unload(self) -> None:
         while self.versions:
             self._retire(self.versions.popitem()[1])
-        self._loader.metrics.version.labels(self.entry.name).set(0)
+        self._metrics.version.labels(self.entry.name).set(0)
 
-    async def _look(self) -> Mapping[int, tuple[Path | Functions, Stamp]]:
-        if isinstance(self.entry.origin, Path):
-            return await asyncio.to_thread(versions_at, self.entry.origin)
-        return {1: (self.entry.origin, frozenset())}
+    async def wait_until_released(self) -> None:
+        await asyncio.gather(*self._retiring)
 
-    async def _load(self, number: int, origin: Path | Functions, stamp: Stamp) -> bool:
-        """Returns False, having changed nothing, if the files changed meanwhile."""
+    async def _survey(self, origin: Path | Opener) -> Survey:
+        if isinstance(origin, Path):
+            return await asyncio.to_thread(survey, origin, self._settings.allow_code)
+        return Survey()
 
-        async def unchanged() -> bool:
-            return (await self._look()).get(number) == (origin, stamp)
-
-        name, loads = self.entry.name, self._loader.metrics.loads
-        if self.versions:
+    async def _update(self, number: int) -> bool:
+        """Loads a version, if it is new or has changed. Returns False if its files changed meanwhile."""
+        origin, loaded, failure = self._on_disk[number], self.versions.get(number), self.failed.get(number)
+        files = await self._survey(origin)
+        if failure is not None and failure.files != files:
+            failure = None
+        if failure is not None and asyncio.get_running_loop().time() < failure.retry_at:
+            return True
+        if loaded is not None and await _is_current(loaded, files):
+            self.failed.pop(number, None)
+            return True
+        if self.versions and failure is None:
             await asyncio.sleep(SETTLE_SECONDS)
-            if not await unchanged():
+            if await self._survey(origin) != files:
                 return False
-        self._loading, start = number, time.perf_counter()
+        # While a version is tried again, its error stays in view.
+        self._loading = None if failure else number
         try:
-            version = await self._loader.load(name, number, origin, stamp)
-            await replay_warmup(version)
-            if not await unchanged():
-                return False
+            return await self._load(number, origin, files)
         except Exception as error:
-            reason = str(
-                Refusal(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
-            )
-            self._failed[number] = stamp, reason
-            loads.labels(name, "failed").inc()
-            logs.warning("a version failed to load", model=name, version=number, error=reason)
+            self._note_failure(number, error, files, failure)
             return True
         finally:
             self._loading = None
-        if number in self.versions:
-            self._retire(self.versions[number])
-        self.versions[number] = version
-        self._failed.pop(number, None)
-        loads.labels(name, "ok").inc()
-        logs.info("loaded", model=name, version=number, seconds=round(time.perf_counter() - start, 3))
+
+    async def _load(self, number: int, origin: Path | Opener, files: Survey) -> bool:
+        start, stamps = time.perf_counter(), files.watched(files.beside)
+        contents = await asyncio.to_thread(Contents().updated, stamps)
+        version = await self._loader.load(self.entry.name, number, origin)
+        version.contents = contents
+        try:
+            if (await self._survey(origin)).watched(stamps) != stamps:
+                return False
+            if number in self.versions:
+                self._retire(self.versions[number])
+            self.versions[number] = version
+        finally:
+            if self.versions.get(number) is not version:
+                await self._loader.close(version)
+        self.failed.pop(number, None)
+        self._metrics.loads.labels(version.name, "ok").inc()
+        logs.info("loaded", model=version.name, version=number, seconds=round(time.perf_counter() - start, 3))
         return True
+
+    def _note_failure(self, number: int, error: Exception, files: Survey, last: Failure | None) -> None:
+        detail = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        cause, may_pass = None, False
+        if isinstance(error, CodeFailure):
+            reason, cause, may_pass = withheld(error.summary), error.__cause__, error.may_pass
+        elif isinstance(error, Error):
+            reason = Refusal(public_text(detail, self._on_disk[number]))
+        else:
+            reason, cause = withheld(type(error).__name__), error
+        delay = min(2 * last.delay, RETRY_SECONDS[1]) if last else RETRY_SECONDS[0]
+        retry_at = asyncio.get_running_loop().time() + delay
+        self.failed[number] = Failure(files, str(reason), detail, may_pass, delay, retry_at)
+        self._metrics.loads.labels(self.entry.name, "failed").inc()
+        if last is None or last.detail != detail:
+            logs.warning(
+                "a version failed to load", cause, model=self.entry.name, version=number, error=detail
+            )
 
     def _retire(self, version: Version) -> None:
         task = asyncio.create_task(self._release(version))
-        self._retiring[task] = version.number
+        self._retiring[task] = version
         task.add_done_callback(self._retiring.pop)
 
     async def _release(self, version: Version) -> None:
         while version.busy:
             await asyncio.sleep(RELEASE_POLL_SECONDS)
-        # A compiled function has cycles, and a quiet server might not collect them for a long time.
-        version.signatures.clear()
-        gc.collect()
+        await self._loader.close(version)
+        if self._loader.is_serving:
+            # A compiled function has cycles, and a quiet server might not collect them for a long time.
+            gc.collect()
+            logs.info("unloaded", model=version.name, version=version.number)
         self._ended = [*self._ended, version.number][-REMEMBERED_VERSIONS:]
-        logs.info("unloaded", model=version.name, version=version.number)
+
+
+async def _is_current(version: Version, files: Survey) -> bool:
+    stamps = files.watched(version.contents.stamps)
+    if stamps != version.contents.stamps:
+        contents = await asyncio.to_thread(version.contents.updated, stamps)
+        if contents.digests != version.contents.digests:
+            return False
+        version.contents = contents
+    return True

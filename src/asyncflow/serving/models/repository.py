@@ -1,21 +1,25 @@
 """The models that a server holds, kept in step with their source."""
 
 import asyncio
-import time
+import contextvars
+from collections.abc import Coroutine
 from pathlib import Path
+from typing import Any
 
 from asyncflow.errors import Error
 from asyncflow.serving import logs
-from asyncflow.serving.models.model import Model
+from asyncflow.serving.models.loader import Loader
+from asyncflow.serving.models.model import RETRY_SECONDS, Model
 from asyncflow.serving.models.sources import Entry, Source
-from asyncflow.serving.models.versions import Loader, Version
-from asyncflow.serving.refusals import Code, Refusal, code_of
+from asyncflow.serving.refusals import Code, Refusal
+
+# When the server stops, cancelled calls have this long to end, and connections to close.
+CLOSING_SECONDS = 7.0
 
 
 class Repository:
     def __init__(self, source: Source, loader: Loader) -> None:
-        self.loader, self.settings, self.metrics = loader, loader.settings, loader.metrics
-        self.budget = loader.budget
+        self.loader, self.facilities, self.settings = loader, loader.facilities, loader.settings
         self.models: dict[str, Model] = {}
         self.draining = False
         self._source = source
@@ -23,6 +27,11 @@ class Repository:
         # The only paths that a request may name: those that the operator did.
         self._trusted_paths: set[Path] = set()
         self._changing = asyncio.Lock()
+        # Each model changes in a task of its own, so one that waits for its store holds no other back.
+        self._refreshes: dict[Model, asyncio.Task[None]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._removed: list[Model] = []
+        self._complaint: str | None = None
 
     @property
     def ready(self) -> bool:
@@ -30,39 +39,48 @@ class Repository:
         has_work = self.settings.allow_model_control or any(model.versions for model in self.models.values())
         return has_work and not self.draining
 
+    @property
+    def is_open(self) -> bool:
+        return self._watcher is not None
+
     def model(self, name: str) -> Model:
         if name not in self.models:
             known = ", ".join(name for name, model in self.models.items() if model.versions) or "none"
             raise Refusal(f"there is no model {name!r:.80}. The models are: {known}", Code.NOT_FOUND)
         return self.models[name]
 
-    def request(self, protocol: str, name: str, number: int | None, label: str | None = None) -> "_Request":
-        """`with` this, for the version that is to answer an inference request."""
-        return _Request(self, protocol, name, number, label)
-
-    async def refresh(self) -> None:
+    async def open(self) -> None:
+        """Loads the models that are there, and from then on watches for changes."""
         async with self._changing:
-            listed = await asyncio.to_thread(self._source)
-            if listed != self._listed:
-                self._listed = listed
-                self._trusted_paths |= {entry.origin for entry in listed if isinstance(entry.origin, Path)}
-                self._adopt(listed)
-            await self._refresh_models()
+            if self._watcher is None:
+                self.draining = False
+                await self._list()
+                await self._refresh_all()
+                await self.loader.start_serving()
+                self._watcher = _detached(self._watch())
 
-    async def watch(self) -> None:
-        """Refreshes at each poll, for ever. A source that can't be read changes nothing."""
-        complaint = None
-        while self.settings.poll_interval:
-            await asyncio.sleep(self.settings.poll_interval)
-            try:
-                await self.refresh()
-                complaint = None
-            except (Error, OSError) as error:
-                if complaint != str(error):
-                    logs.warning("a change was not applied", error=str(error))
-                complaint = str(error)
-            except Exception as error:
-                logs.fault("a change was not applied", error)
+    async def close(self) -> None:
+        """Refuses the requests that are left, and closes every version's connections."""
+        self.draining = True
+        self.loader.stop_serving()
+        watcher, self._watcher = self._watcher, None
+        tasks = [*self._refreshes.values(), *filter(None, [watcher])]
+        for task in tasks:
+            task.cancel()
+        self.refuse_all()
+        models = [*self.models.values(), *self._removed]
+        for model in models:
+            model.unload()
+        if tasks := [*tasks, *(_detached(model.wait_until_released()) for model in models)]:
+            await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
+        self.facilities.children.close()
+
+    def refuse_all(self) -> None:
+        for version in (
+            version for model in (*self.models.values(), *self._removed) for version in model.held
+        ):
+            for batcher in version.signatures.values():
+                batcher.refuse_all(Refusal("the server is stopping. Try another", Code.UNAVAILABLE))
 
     async def load(self, name: str) -> None:
         self._require_control()
@@ -72,14 +90,13 @@ class Repository:
                 self.models |= {each.name: Model(each, self.loader) for each in listed if each.name == name}
             model = self.model(name)
             model.enabled = True
-            await model.refresh(retry=True)
-            _require_loaded(model)
+        await self._refresh_anew(model, forgets_failures=True)
+        _require_loaded(model)
 
     async def unload(self, name: str) -> None:
         self._require_control()
         async with self._changing:
-            self.model(name).enabled = False
-            self.model(name).unload()
+            self._disable(self.model(name))
 
     async def reconfigure(self, entries: list[Entry]) -> None:
         """Replaces the set of models, until the source next changes."""
@@ -92,27 +109,92 @@ class Repository:
                 raise Refusal(message, Code.PERMISSION_DENIED)
         async with self._changing:
             self._adopt(entries)
-            await self._refresh_models()
+            await self._refresh_all()
             for model in self.models.values():
                 _require_loaded(model)
 
+    async def _watch(self) -> None:
+        """A source that can't be read changes nothing. Failed loads are retried even without polling."""
+        looks = bool(self.settings.poll_interval)
+        while True:
+            await asyncio.sleep(self.settings.poll_interval or RETRY_SECONDS[0])
+            try:
+                async with self._changing:
+                    if looks:
+                        await self._list()
+                    for model in self.models.values():
+                        if model.enabled and (looks or model.failed):
+                            self._refresh(model, looks)
+                    self._require_labels()
+                self._complaint = None
+            except (Error, OSError) as error:
+                if self._complaint != str(error):
+                    logs.warning("a change was not applied", error=str(error))
+                self._complaint = str(error)
+            except Exception as error:
+                logs.fault("a change was not applied", error)
+
+    async def _list(self) -> None:
+        listed = await asyncio.to_thread(self._source)
+        if listed != self._listed:
+            self._listed = listed
+            self._trusted_paths |= {entry.origin for entry in listed if isinstance(entry.origin, Path)}
+            self._adopt(listed)
+
     def _adopt(self, entries: list[Entry]) -> None:
         for name in self.models.keys() - {entry.name for entry in entries}:
-            self.models.pop(name).unload()
+            self._removed.append(self.models.pop(name))
+            self._disable(self._removed[-1])
+        self._removed = [model for model in self._removed if model.held]
         for entry in entries:
             self.models.setdefault(entry.name, Model(entry, self.loader)).entry = entry
 
-    async def _refresh_models(self) -> None:
-        enabled = [model for model in self.models.values() if model.enabled]
-        for model in enabled:
-            await model.refresh()
-        for problem in filter(None, (model.label_problem() for model in enabled)):
-            raise Refusal(problem, Code.FAILED_PRECONDITION)
+    def _disable(self, model: Model) -> None:
+        model.enabled = False
+        if model in self._refreshes:
+            self._refreshes[model].cancel()
+        model.unload()
+
+    def _refresh(self, model: Model, looks: bool = True) -> asyncio.Task[None]:
+        """The one that is under way, or a new one."""
+
+        def finished(task: asyncio.Task[None]) -> None:
+            del self._refreshes[model]
+            if not task.cancelled() and (error := task.exception()):
+                logs.fault("a change was not applied", error, model=model.entry.name)
+
+        if model not in self._refreshes:
+            self._refreshes[model] = _detached(model.refresh(looks))
+            self._refreshes[model].add_done_callback(finished)
+        return self._refreshes[model]
+
+    async def _refresh_anew(self, model: Model, forgets_failures: bool = False) -> None:
+        """One that is under way may have looked too early."""
+        if model in self._refreshes:
+            await asyncio.wait([self._refreshes[model]])
+        if forgets_failures:
+            model.failed.clear()
+        if model.enabled:
+            await asyncio.wait([self._refresh(model)])
+
+    async def _refresh_all(self) -> None:
+        await asyncio.gather(*map(self._refresh_anew, self.models.values()))
+        self._require_labels()
+
+    def _require_labels(self) -> None:
+        for model in self.models.values():
+            if model.enabled and model.refused_labels:
+                raise Refusal(model.refused_labels, Code.FAILED_PRECONDITION)
 
     def _require_control(self) -> None:
         if not self.settings.allow_model_control:
             message = "requests can't load or unload models, unless the server has --allow-model-control"
             raise Refusal(message, Code.PERMISSION_DENIED)
+
+
+def _detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A load may be set off by a request, whose context variables are none of its business."""
+    return asyncio.create_task(work, context=contextvars.Context())
 
 
 def _require_loaded(model: Model) -> None:
@@ -123,36 +205,3 @@ def _require_loaded(model: Model) -> None:
             raise Refusal(message, Code.FAILED_PRECONDITION)
     if model.enabled:
         model.find()
-
-
-class _Request:
-    """Holds a version for as long as a request needs it, and then counts the request."""
-
-    __slots__ = ("_label", "_name", "_number", "_protocol", "_repository", "_start", "_version")
-
-    def __init__(
-        self, repository: Repository, protocol: str, name: str, number: int | None, label: str | None
-    ) -> None:
-        self._repository, self._protocol = repository, protocol
-        self._name, self._number, self._label = name, number, label
-
-    def __enter__(self) -> Version:
-        self._start = time.perf_counter()
-        try:
-            self._version = self._repository.model(self._name).find(self._number, self._label)
-        except Refusal as refusal:
-            self._count(self._name if self._name in self._repository.models else "", None, refusal.code)
-            raise
-        self._version.requests_in_flight += 1
-        return self._version
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._version.requests_in_flight -= 1
-        self._count(self._name, self._version.number, Code.OK if error is None else code_of(error))
-
-    def _count(self, model: str, version: int | None, code: Code) -> None:
-        seconds = time.perf_counter() - self._start
-        self._repository.metrics.count_request(model, self._protocol, code, seconds)
-        if self._repository.settings.log_requests:
-            fields = {"model": model, "version": version, "protocol": self._protocol, "code": code.name}
-            logs.info("request", **fields, seconds=round(seconds, 6))

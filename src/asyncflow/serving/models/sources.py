@@ -2,10 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,12 +13,11 @@ from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.loading import SAVED_MODEL_FILES
 
 Functions: TypeAlias = Mapping[str, Function]
-# Changes whenever one of a version's files does.
-Stamp: TypeAlias = frozenset[tuple[str, int, int, int]]
+# Gives functions that are in no model file. It may import the user's code.
+Opener: TypeAlias = Callable[[], Functions]
 
 _SUFFIXES = (".afb", ".aft", ".onnx", ".tflite", ".mlir")
 _MODEL_NAMES = (*(f"model{suffix}" for suffix in _SUFFIXES), "model.savedmodel")
-_SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Entry:
     """A model to serve: a file, a folder of versions, or functions that are in memory already."""
 
     name: str
-    origin: Path | Functions
+    origin: Path | Opener
     # Serve this many of the highest versions, or all if None; and only those in `only`, if that is given.
     latest: int | None = 1
     only: frozenset[int] | None = None
@@ -48,16 +46,31 @@ def source_of(models: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     path = _existing(models)
     if is_one_model(path):
         return [Entry(path.name if path.is_dir() else path.stem, path)].copy
-    return partial(entries_at, path)
+    return _Folder(path)
 
 
-def _origin(name: str, model: Any) -> Path | Functions:
+class _Folder:
+    """A folder of models. One that has lost them all is more likely unmounted than emptied on purpose."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._had_models = path, False
+
+    def __call__(self) -> list[Entry]:
+        entries = entries_at(self._path)
+        has_models = any(isinstance(each.origin, Path) and versions_at(each.origin) for each in entries)
+        if self._had_models and not has_models:
+            raise Error(f"{self._path} holds no model any more, so those that are loaded go on serving")
+        self._had_models = has_models
+        return entries
+
+
+def _origin(name: str, model: Any) -> Path | Opener:
     if isinstance(model, str | os.PathLike):
         return _existing(model)
     if isinstance(model, Function):
-        return {"main": model}
+        return lambda: {"main": model}
     if isinstance(model, Mapping) and all(isinstance(each, Function) for each in model.values()):
-        return model
+        return lambda: model
     raise Error(f"model {name!r} must be a path, an @af.function or a module, not {model!r:.80}")
 
 
@@ -90,13 +103,10 @@ def entries_at(path: Path) -> list[Entry]:
     return [Entry(name, found[name]) for name in sorted(found) if is_name(name)]
 
 
-def versions_at(path: Path) -> dict[int, tuple[Path, Stamp]]:
+def versions_at(path: Path) -> dict[int, Path]:
     """Each version's file or folder. Whatever can't be read just now is left out."""
     with suppress(OSError):
-        model = path if path.is_file() else _model_in(path)
-        if model is not None:
-            return {1: (path, _stamp(_parts_of(model)))}
-        return {number: (folder, _stamp([folder])) for number, folder in _numbered(path).items()}
+        return {1: path} if path.is_file() or _model_in(path) else _numbered(path)
     return {}
 
 
@@ -107,40 +117,22 @@ def model_file(version: Path) -> Path:
         files = [child for child in version.iterdir() if child.suffix.lower() in _SUFFIXES]
         if len(files) != 1 or files[0].name.startswith("."):
             raise Error(f"{version}: expected a SavedModel, or model.afb, model.onnx or model.tflite")
-        return files[0]
+        return main_file(files[0])
     return found
 
 
 def _model_in(folder: Path) -> Path | None:
     if any((folder / name).is_file() for name in SAVED_MODEL_FILES):
         return folder
-    return next((folder / name for name in _MODEL_NAMES if (folder / name).exists()), None)
+    found = next((folder / name for name in _MODEL_NAMES if (folder / name).exists()), None)
+    return found and main_file(found)
+
+
+def main_file(path: Path) -> Path:
+    """Triton keeps an ONNX model of several files in a folder called model.onnx."""
+    return path / "model.onnx" if path.suffix == ".onnx" and path.is_dir() else path
 
 
 def _numbered(folder: Path) -> dict[int, Path]:
     children = (child for child in sorted(folder.iterdir()) if re.fullmatch("[0-9]+", child.name))
     return {int(child.name): child for child in children if int(child.name) < 2**63 and child.is_dir()}
-
-
-def _parts_of(model: Path) -> list[Path]:
-    """A model that has no version folder may lie among unrelated files, such as this server's log."""
-    if model.is_dir():
-        return [model / name for name in _SAVED_MODEL_PARTS]
-    weights = (f"{model.name}.data", f"{model.name}_data", f"{model.stem}.data")
-    return [model, *map(model.with_name, weights)]
-
-
-def _stamp(paths: list[Path]) -> Stamp:
-    files = []
-    for file in (file for path in paths for file in _files_under(path)):
-        with suppress(OSError):
-            stat = os.stat(file)
-            files.append((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return frozenset(files)
-
-
-def _files_under(path: Path) -> Iterator[str]:
-    if not path.is_dir():
-        yield str(path)
-    for folder, _, names in os.walk(path):
-        yield from (os.path.join(folder, name) for name in names if not name.startswith("."))

@@ -63,7 +63,10 @@ messages: Schema = declare(
       repeated InferTensor outputs = 5;
       repeated bytes raw_output_contents = 6;
     }
-    message ModelStreamInferResponse { string error_message = 1; ModelInferResponse infer_response = 2; }
+    // A ModelInferRequest with only what chooses the model.
+    message InferOutline { string model_name = 1; string model_version = 2; string id = 3; }
+    // It holds a ModelInferResponse that is serialized already, which looks the same on the wire.
+    message ModelStreamInferResponse { string error_message = 1; bytes infer_response = 2; }
 
     enum DataType {
       TYPE_INVALID = 0; TYPE_BOOL = 1; TYPE_UINT8 = 2; TYPE_UINT16 = 3; TYPE_UINT32 = 4; TYPE_UINT64 = 5;

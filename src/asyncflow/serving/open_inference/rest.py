@@ -4,11 +4,13 @@ import math
 import re
 from typing import Any
 
-from asyncflow.frontend.interface import Interface
 from asyncflow.ir import STRING, Array
+from asyncflow.serving.children import COPY_DISCOUNT, LIGHT
+from asyncflow.serving.models.contract import Contract, Ports
+from asyncflow.serving.models.inference import Inference
 from asyncflow.serving.models.repository import Repository
-from asyncflow.serving.models.versions import Version
-from asyncflow.serving.open_inference import calls, tensors
+from asyncflow.serving.models.requests import Answering
+from asyncflow.serving.open_inference import calls, inferring, tensors
 from asyncflow.serving.refusals import Code, Refusal
 from asyncflow.serving.transport.http import Request, Response, json_response
 from asyncflow.serving.transport.json_tensors import array_from_json, describe, dump, json_ready, parse_object
@@ -35,7 +37,7 @@ async def respond(repository: Repository, request: Request) -> Response:
         ready = repository.ready
         return json_response({"live": True, "ready": ready}, 200 if ready or path.endswith("live") else 400)
     if path == "/v2/repository/index":
-        only_ready = calls.parameter(await _optional_body(request), "ready", bool)
+        only_ready = inferring.parameter(await _optional_body(request), "ready", bool)
         return json_response(calls.index(repository, only_ready))
     if match := _CONTROL_ROUTE.fullmatch(path):
         parameters = _parameters(await _optional_body(request))
@@ -55,8 +57,9 @@ async def _about_model(repository: Repository, request: Request, *route: Any) ->
     _require_method(request, "POST" if action == "/infer" else "GET")
     if action == "/infer":
         body = await request.read()
-        with repository.request("v2-rest", name, calls.version_number(version)) as found:
-            return await request.compressed(await _infer(found, body, request.headers.get(_JSON_LENGTH)))
+        with Answering(repository, "v2-rest", name, calls.version_number(version)) as inference:
+            response = await _infer(inference, body, request.headers.get(_JSON_LENGTH))
+            return await request.compressed(response)
     if action == "/ready":
         ready = calls.is_ready(repository, name, version)
         return json_response({"name": name, "ready": ready}, 200 if ready else 400)
@@ -73,27 +76,40 @@ async def _optional_body(request: Request) -> dict[str, Any]:
     return parse_object((await request.read()).strip() or b"{}")
 
 
-async def _infer(version: Version, body: bytes, json_length: bytes | None) -> Response:
-    fields, binary = _split(body, json_length, version)
-    parameters, identifier = _parameters(fields), _field(fields, "id", str, "")
-    all_binary = calls.parameter(parameters, "binary_data_output", bool)
-    inputs = _read_inputs(_objects(fields, "inputs", None), binary, version.settings.max_request_bytes)
-    wanted = [(_field(each, "name", str), _parameters(each)) for each in _objects(fields, "outputs", [])]
-    is_binary = {name: calls.parameter(options, "binary_data", bool) for name, options in wanted}
-    del fields, binary  # A queued request should hold its arrays only.
+async def _infer(inference: Inference, body: bytes, header: bytes | None) -> Response:
+    if header is not None and (not re.fullmatch(b"[0-9]{1,19}", header) or int(header) > len(body)):
+        raise Refusal(
+            f"Inference-Header-Content-Length must be a number from 0 to the body's {len(body)} bytes"
+        )
+    length = None if header is None else int(header)
+    weight: float = len(body)
+    if length is not None and length <= LIGHT and not re.search(rb"BYTES|\\u", body[:length]):
+        weight = length + (len(body) - length) / COPY_DISCOUNT
+    return await inferring.infer(inference, await inference.read(weight, _read, body, length), _write)
 
-    reply: dict[str, Any] = {"model_name": version.name, "model_version": str(version.number), "outputs": []}
-    if identifier:
-        reply["id"] = identifier.encode(errors="replace").decode()
-    raw: list[bytes] = []
-    for name, array, _ in await calls.infer(version, inputs, wanted, parameters):
-        output = {"name": name, "datatype": tensors.datatype_of(name, array), "shape": array.shape}
-        if all_binary if is_binary.get(name) is None else is_binary[name]:
+
+def _read(contract: Contract, body: bytes, json_length: int | None) -> inferring.Asked:
+    if json_length == 0:
+        fields, binary = _bare_tensor(contract.ports(None), body)
+    else:
+        fields, binary = parse_object(body[:json_length]), memoryview(body)[json_length or len(body) :]
+    parameters, id = _parameters(fields), _field(fields, "id", str, "").encode(errors="replace").decode()
+    inputs = _read_inputs(_objects(fields, "inputs", None), binary, contract.max_request_bytes)
+    wanted = [(_field(each, "name", str), _parameters(each)) for each in _objects(fields, "outputs", [])]
+    return inferring.asked(contract, inputs, wanted, parameters, id, is_always_raw=False)
+
+
+def _write(head: dict[str, str], outputs: list[inferring.Output]) -> Response:
+    described, raw = list[dict[str, Any]](), list[bytes]()
+    for output in outputs:
+        name, array = output.name, output.tensor()
+        described.append({"name": name, "datatype": tensors.datatype_of(name, array), "shape": array.shape})
+        if output.wanted.is_raw:
             raw.append(tensors.to_raw(array))
-            reply["outputs"].append(output | {"parameters": {"binary_data_size": len(raw[-1])}})
+            described[-1]["parameters"] = {"binary_data_size": len(raw[-1])}
         else:
-            reply["outputs"].append(output | {"data": _json_data(name, array)})
-    text = dump(reply)
+            described[-1]["data"] = _json_data(name, array)
+    text = dump({**head, "outputs": described})
     if not raw:
         return Response(text)
     return Response(
@@ -101,22 +117,9 @@ async def _infer(version: Version, body: bytes, json_length: bytes | None) -> Re
     )
 
 
-def _split(body: bytes, json_length: bytes | None, version: Version) -> tuple[dict[str, Any], memoryview]:
-    if json_length is None:
-        return parse_object(body), memoryview(b"")
-    if not re.fullmatch(b"[0-9]{1,19}", json_length) or int(json_length) > len(body):
-        raise Refusal(
-            f"Inference-Header-Content-Length must be a number from 0 to the body's {len(body)} bytes"
-        )
-    length = int(json_length)
-    if length == 0:
-        return _bare_tensor(version.batcher(None).interface, body)
-    return parse_object(body[:length]), memoryview(body)[length:]
-
-
-def _bare_tensor(interface: Interface, body: bytes) -> tuple[dict[str, Any], memoryview]:
+def _bare_tensor(signature: Ports, body: bytes) -> tuple[dict[str, Any], memoryview]:
     """The request that a body of one tensor's bytes stands for."""
-    ports = list(interface.inputs.values())
+    ports = signature.required or list(signature.inputs.values())
     if len(ports) != 1 or ports[0].spec.shape is None:
         raise Refusal("a body without JSON needs a model with one input, of known rank")
     name, dtype = ports[0].name, ports[0].spec.dtype
@@ -141,8 +144,8 @@ def _read_inputs(listed: list[dict[str, Any]], binary: memoryview, limit: int) -
         if any(type(size) is not int for size in shape):
             raise Refusal(f"the shape of input {name!r:.80} must be a list of integers")
         allowance.spend(name, shape, dtype.itemsize)
-        calls.refuse_shared_memory(parameters)
-        size = calls.parameter(parameters, "binary_data_size", int)
+        inferring.refuse_shared_memory(parameters)
+        size = inferring.parameter(parameters, "binary_data_size", int)
         if (size is None) == (input.get("data") is None):
             raise Refusal(f"input {name!r:.80} needs exactly one of 'data' and 'binary_data_size'")
         if size is None:

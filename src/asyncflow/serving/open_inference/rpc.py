@@ -6,12 +6,16 @@ import numpy as np
 
 from asyncflow.ir import STRING, Array
 from asyncflow.protos import Message
+from asyncflow.serving.children import COPY_DISCOUNT, LIGHT
+from asyncflow.serving.models.contract import Contract
 from asyncflow.serving.models.repository import Repository
-from asyncflow.serving.open_inference import calls, tensors
+from asyncflow.serving.models.requests import Answering
+from asyncflow.serving.open_inference import calls, inferring, tensors
 from asyncflow.serving.open_inference.messages import messages
 from asyncflow.serving.refusals import Refusal, as_refusal
 from asyncflow.serving.transport.json_tensors import numbers_as
-from asyncflow.serving.transport.services import Method, Service
+from asyncflow.serving.transport.messages import parsed
+from asyncflow.serving.transport.services import Call, Method, Service
 from asyncflow.serving.transport.shapes import Allowance
 
 _CONTENTS = {
@@ -21,67 +25,85 @@ _CONTENTS = {
 }
 
 
-async def _live(repository: Repository, request: Message, _: float | None) -> Message:
+async def _live(repository: Repository, request: Message, _: Call) -> Message:
     return messages.Answer(yes=True)
 
 
-async def _ready(repository: Repository, request: Message, _: float | None) -> Message:
+async def _ready(repository: Repository, request: Message, _: Call) -> Message:
     return messages.Answer(yes=repository.ready)
 
 
-async def _model_ready(repository: Repository, request: Message, _: float | None) -> Message:
+async def _model_ready(repository: Repository, request: Message, _: Call) -> Message:
     return messages.Answer(yes=calls.is_ready(repository, request.name, request.version))
 
 
-async def _server_metadata(repository: Repository, request: Message, _: float | None) -> Message:
+async def _server_metadata(repository: Repository, request: Message, _: Call) -> Message:
     return messages.ServerMetadataResponse(**calls.server_metadata())
 
 
-async def _model_metadata(repository: Repository, request: Message, _: float | None) -> Message:
+async def _model_metadata(repository: Repository, request: Message, _: Call) -> Message:
     return messages.ModelMetadataResponse(**calls.model_metadata(repository, request.name, request.version))
 
 
-async def _model_config(repository: Repository, request: Message, _: float | None) -> Message:
+async def _model_config(repository: Repository, request: Message, _: Call) -> Message:
     return messages.ModelConfigResponse(config=calls.model_config(repository, request.name, request.version))
 
 
-async def _index(repository: Repository, request: Message, _: float | None) -> Message:
+async def _index(repository: Repository, request: Message, _: Call) -> Message:
     return messages.RepositoryIndexResponse(models=calls.index(repository, request.ready))
 
 
-async def _load(repository: Repository, request: Message, _: float | None) -> Message:
+async def _load(repository: Repository, request: Message, _: Call) -> Message:
     await calls.load(repository, request.model_name, request.parameters)
     return messages.Empty()
 
 
-async def _unload(repository: Repository, request: Message, _: float | None) -> Message:
+async def _unload(repository: Repository, request: Message, _: Call) -> Message:
     await repository.unload(request.model_name)
     return messages.Empty()
 
 
-async def _infer(repository: Repository, request: Message, timeout: float | None) -> Message:
-    with repository.request(
-        "v2-grpc", request.model_name, calls.version_number(request.model_version)
-    ) as version:
-        inputs = _read_inputs(request, Allowance(version.settings.max_request_bytes))
-        wanted = [(output.name, _parameters(output)) for output in request.outputs]
-        reply = messages.ModelInferResponse(
-            model_name=version.name, model_version=str(version.number), id=request.id
-        )
-        # Always in raw form, which is the only one that tritonclient reads numbers from.
-        for name, array, _ in await calls.infer(version, inputs, wanted, _parameters(request), timeout):
-            reply.outputs.add(name=name, datatype=tensors.datatype_of(name, array), shape=array.shape)
-            reply.raw_output_contents.append(tensors.to_raw(array))
-        return reply
+async def _infer(repository: Repository, request: Message, call: Call) -> bytes:
+    number = calls.version_number(request.model_version)
+    with Answering(repository, "v2-grpc", request.model_name, number) as inference:
+        inference.timing.shorten(call.timeout)
+        asked = await inference.read(_weight(request, call), _read, call.data)
+        return await inferring.infer(inference, asked, _write)
 
 
-async def _infer_in_stream(repository: Repository, request: Message, timeout: float | None) -> Message:
+async def _infer_in_stream(repository: Repository, request: Message, call: Call) -> Message:
     """A request's failure doesn't end the stream."""
     try:
-        return messages.ModelStreamInferResponse(infer_response=await _infer(repository, request, timeout))
+        return messages.ModelStreamInferResponse(infer_response=await _infer(repository, request, call))
     except Exception as error:
-        message = str(as_refusal(error))
-        return messages.ModelStreamInferResponse(error_message=message, infer_response={"id": request.id})
+        reply = messages.ModelInferResponse(id=request.id).SerializeToString()
+        return messages.ModelStreamInferResponse(error_message=str(as_refusal(error)), infer_response=reply)
+
+
+def _weight(request: Message, call: Call) -> float:
+    """Raw numbers are only copied."""
+    size = len(call.data)
+    if size <= LIGHT or call.is_long or any(each.datatype == "BYTES" for each in request.inputs[:1024]):
+        return size
+    copied = sum(map(len, request.raw_input_contents[:1024]))
+    return size - copied + copied / COPY_DISCOUNT
+
+
+def _read(contract: Contract, data: bytes) -> inferring.Asked:
+    request = parsed(messages.ModelInferRequest, data)
+    inputs = _read_inputs(request, Allowance(contract.max_request_bytes))
+    wanted = [(output.name, _parameters(output)) for output in request.outputs]
+    # tritonclient reads numbers from the raw form alone.
+    return inferring.asked(contract, inputs, wanted, _parameters(request), request.id, is_always_raw=True)
+
+
+def _write(head: dict[str, str], outputs: list[inferring.Output]) -> bytes:
+    reply = messages.ModelInferResponse(**head)
+    for output in outputs:
+        name, array = output.name, output.tensor()
+        reply.outputs.add(name=name, datatype=tensors.datatype_of(name, array), shape=array.shape)
+        reply.raw_output_contents.append(tensors.to_raw(array))
+    return bytes(reply.SerializeToString())
 
 
 def _parameters(message: Message) -> dict[str, Any]:
@@ -98,7 +120,7 @@ def _read_inputs(request: Message, allowance: Allowance) -> list[tuple[str, Arra
         name, shape = tensor.name, list(tensor.shape)
         dtype = tensors.dtype_of(name, tensor.datatype)
         allowance.spend(name, shape, dtype.itemsize)
-        calls.refuse_shared_memory(tensor.parameters)
+        inferring.refuse_shared_memory(tensor.parameters)
         if raw:
             inputs.append((name, tensors.from_raw(name, raw[at], dtype, shape)))
         elif tensor.datatype in _CONTENTS:
@@ -118,8 +140,10 @@ SERVICE = Service(
     Method("ServerMetadata", messages.Empty, _server_metadata),
     Method("ModelMetadata", messages.ModelRequest, _model_metadata),
     Method("ModelConfig", messages.ModelRequest, _model_config),
-    Method("ModelInfer", messages.ModelInferRequest, _infer),
-    Method("ModelStreamInfer", messages.ModelInferRequest, _infer_in_stream, streams=True),
+    Method("ModelInfer", messages.ModelInferRequest, _infer, messages.InferOutline),
+    Method(
+        "ModelStreamInfer", messages.ModelInferRequest, _infer_in_stream, messages.InferOutline, streams=True
+    ),
     Method("RepositoryIndex", messages.RepositoryIndexRequest, _index),
     Method("RepositoryModelLoad", messages.RepositoryModelRequest, _load),
     Method("RepositoryModelUnload", messages.RepositoryModelRequest, _unload),

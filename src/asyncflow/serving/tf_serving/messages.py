@@ -51,6 +51,10 @@ messages: Schema = declare(
     message MultiInferenceRequest { repeated InferenceTask tasks = 1; Input input = 2; }
     message MultiInferenceResponse { repeated InferenceResult results = 1; }
 
+    // Any of the requests above, with only what chooses the model.
+    message RequestOutline { ModelSpec model_spec = 1; }
+    message MultiInferenceOutline { repeated InferenceTask tasks = 1; }
+
     message SignatureDefMap { map<string, SignatureDef> signature_def = 1; }
     message GetModelMetadataRequest { ModelSpec model_spec = 1; repeated string metadata_field = 2; }
     message GetModelMetadataResponse {

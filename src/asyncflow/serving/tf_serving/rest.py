@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 from google.protobuf import json_format
 
-from asyncflow.frontend.interface import Interface, Port, check_names
+from asyncflow.frontend.interface import Port, check_names
 from asyncflow.ir import Array
 from asyncflow.protos import Message
-from asyncflow.serving.models.batching import Tensors
+from asyncflow.serving.models.contract import Contract, Ports
+from asyncflow.serving.models.merging import Tensors
 from asyncflow.serving.models.repository import Repository
+from asyncflow.serving.models.requests import Answering
 from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import Refusal
-from asyncflow.serving.tf_serving import calls
+from asyncflow.serving.tf_serving import calls, examples
 from asyncflow.serving.tf_serving.messages import messages
 from asyncflow.serving.transport.http import Request, Response, json_response
 from asyncflow.serving.transport.json_tensors import (
     array_from_json,
     describe,
+    dump,
     is_base64,
     json_ready,
     numbers_as,
@@ -27,8 +30,10 @@ from asyncflow.serving.transport.json_tensors import (
     string_from_json,
 )
 
+# As in TF Serving, only the model's name and the label heed letter case.
 _ROUTE = re.compile(
-    r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(|/metadata|:predict|:classify|:regress)"
+    r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(|/metadata|:predict|:classify|:regress)",
+    re.IGNORECASE | re.ASCII,
 )
 
 
@@ -40,21 +45,22 @@ async def respond(repository: Repository, request: Request) -> Response:
             "/v1/models/NAME:predict, :classify or :regress, where /versions/N or /labels/L may follow NAME"
         )
     name, digits, label, action = match.groups()
-    number = None if digits is None else int(digits)
+    number, action = None if digits is None else int(digits), action.lower()
     if not action:
         return json_response(_status(repository, name, number, label))
     if action == "/metadata":
         return json_response(_metadata(repository.model(name).find(number, label)))
     body = await request.read()
-    with repository.request("tf-rest", name, number, label) as version:
-        fields = parse_object(body)
-        signature = fields.get("signature_name", "")
-        if type(signature) is not str:
-            raise Refusal(f"signature_name must be text, not {describe(signature)}")
-        signature = version.signature_name(signature)
+    with Answering(repository, "tf-rest", name, number, label) as inference:
         if action == ":predict":
-            return json_response(await _predict(version, signature, fields))
-        return json_response({"results": await _on_examples(version, signature, action, fields)})
+            signature, inputs, by_row = await inference.read(len(body), _read_predict, body)
+            outputs = await inference.run(signature, inputs)
+            return Response(await inference.write(outputs.values(), (), _write_predict, outputs, by_row))
+        signature, serialized = await inference.read(len(body), _read_examples, body)
+        outputs = await examples.run(inference, signature, serialized)
+        return Response(
+            await inference.write(outputs.values(), (), _write_results, action, outputs, len(serialized))
+        )
 
 
 def _status(repository: Repository, name: str, number: int | None, label: str | None) -> dict[str, Any]:
@@ -79,18 +85,23 @@ def _metadata(version: Version) -> dict[str, Any]:
     return {"model_spec": spec, "metadata": {"signature_def": signatures}}
 
 
-async def _predict(version: Version, signature: str, fields: dict[str, Any]) -> dict[str, Any]:
-    batcher, by_row = version.signatures[signature], "instances" in fields
+def _ports(contract: Contract, fields: dict[str, Any]) -> Ports:
+    signature = fields.get("signature_name", "")
+    if type(signature) is not str:
+        raise Refusal(f"signature_name must be text, not {describe(signature)}")
+    return contract.ports(signature)
+
+
+def _read_predict(contract: Contract, body: bytes) -> tuple[str, Tensors, bool]:
+    fields = parse_object(body)
+    ports, by_row = _ports(contract, fields), "instances" in fields
     if by_row == ("inputs" in fields):
         raise Refusal("the body must have exactly one of 'instances' and 'inputs'")
-    interface = batcher.interface
-    values = (
-        _from_rows(interface, fields["instances"]) if by_row else _from_columns(interface, fields["inputs"])
-    )
-    inputs = {name: _array(value, interface.inputs[name]) for name, value in values.items()}
-    del values
-    fields.clear()  # A queued request should hold its arrays only.
-    outputs = await batcher.run(inputs)
+    values = _from_rows(ports, fields["instances"]) if by_row else _from_columns(ports, fields["inputs"])
+    return ports.signature, {name: _array(values[name], ports.inputs[name]) for name in values}, by_row
+
+
+def _write_predict(outputs: Tensors, by_row: bool) -> bytes:
     written = {
         name: json_ready(array, name, _as_base64 if name.endswith("_bytes") else _as_text)
         for name, array in outputs.items()
@@ -98,10 +109,10 @@ async def _predict(version: Version, signature: str, fields: dict[str, Any]) -> 
     if by_row:
         _require_rows(outputs)
     if len(written) == 1:
-        return {"predictions" if by_row else "outputs": written.popitem()[1]}
+        return dump({"predictions" if by_row else "outputs": written.popitem()[1]})
     if by_row:
-        return {"predictions": [dict(zip(written, row)) for row in zip(*written.values())]}
-    return {"outputs": written}
+        return dump({"predictions": [dict(zip(written, row)) for row in zip(*written.values())]})
+    return dump({"outputs": written})
 
 
 def _array(value: Any, port: Port) -> Array:
@@ -117,36 +128,34 @@ def _is_named(value: Any) -> bool:
     return type(value) is dict and not is_base64(value)
 
 
-def _sole_input(interface: Interface) -> str:
-    names = [port.name for port in interface.inputs.values() if not port.optional] or list(interface.inputs)
+def _sole_input(ports: Ports) -> str:
+    names = [port.name for port in ports.required] or list(ports.inputs)
     if len(names) != 1:
-        raise Refusal(
-            f"send objects that name the inputs, which are: {', '.join(interface.inputs) or 'none'}"
-        )
+        raise Refusal(f"send objects that name the inputs, which are: {', '.join(ports.inputs) or 'none'}")
     return names[0]
 
 
-def _from_rows(interface: Interface, rows: Any) -> dict[str, Any]:
+def _from_rows(ports: Ports, rows: Any) -> dict[str, Any]:
     if type(rows) is not list or not rows:
         raise Refusal("'instances' must be a list with at least one item")
     if not _is_named(rows[0]):
-        return {_sole_input(interface): rows}
-    check_names(interface.inputs, rows[0])
+        return {_sole_input(ports): rows}
+    check_names(ports.inputs, rows[0])
     for at, row in enumerate(rows):
         if type(row) is not dict or row.keys() != rows[0].keys():
             raise Refusal(f"instance {at} must be an object with the first one's keys: {', '.join(rows[0])}")
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def _from_columns(interface: Interface, columns: Any) -> dict[str, Any]:
+def _from_columns(ports: Ports, columns: Any) -> dict[str, Any]:
     if not _is_named(columns):
-        return {_sole_input(interface): columns}
-    if columns.keys() == interface.inputs.keys():
+        return {_sole_input(ports): columns}
+    if columns.keys() == ports.inputs.keys():
         return dict(columns)
     # As in TF Serving, other names are ignored; but beside an input that is left out, one may be a slip.
-    if not columns.keys() > interface.inputs.keys():
-        check_names(interface.inputs, columns)
-    return {name: value for name, value in columns.items() if name in interface.inputs}
+    if not columns.keys() > ports.inputs.keys():
+        check_names(ports.inputs, columns)
+    return {name: value for name, value in columns.items() if name in ports.inputs}
 
 
 def _require_rows(outputs: Tensors) -> None:
@@ -167,20 +176,24 @@ def _as_text(string: bytes) -> Any:
         return _as_base64(string)
 
 
-async def _on_examples(version: Version, signature: str, action: str, fields: dict[str, Any]) -> Any:
-    request = (messages.ClassificationRequest if action == ":classify" else messages.RegressionRequest)()
-    request.model_spec.signature_name = signature
-    given = request.input.example_list_with_context
+def _read_examples(contract: Contract, body: bytes) -> tuple[str, Array]:
+    fields, input = parse_object(body), messages.Input()
+    signature, given = _ports(contract, fields).signature, input.example_list_with_context
     if type(fields.get("examples")) is not list:
         raise Refusal("'examples' must be a list of objects")
     _fill_example(given.context, fields.get("context", {}))
     for features in fields["examples"]:
         _fill_example(given.examples.add(), features)
+    return signature, examples.serialized(input, contract.max_request_bytes)
+
+
+def _write_results(action: str, outputs: Tensors, count: int) -> bytes:
     if action == ":regress":
-        result = (await calls.regress(version, request, None)).result
-        return [np.float32(each.value) for each in result.regressions]
-    result = (await calls.classify(version, request, None)).result
-    return [[[each.label, np.float32(each.score)] for each in row.classes] for row in result.classifications]
+        return dump(
+            {"results": [np.float32(each.value) for each in examples.regression(outputs, count).regressions]}
+        )
+    rows = examples.classification(outputs, count).classifications
+    return dump({"results": [[[each.label, np.float32(each.score)] for each in row.classes] for row in rows]})
 
 
 def _fill_example(example: Message, features: Any) -> None:

@@ -5,13 +5,14 @@ from functools import partial
 
 from asyncflow.errors import Error
 from asyncflow.protos import Message
+from asyncflow.serving.models.inference import Inference
 from asyncflow.serving.models.repository import Repository
-from asyncflow.serving.models.versions import Version
+from asyncflow.serving.models.requests import Answering
 from asyncflow.serving.refusals import Refusal
 from asyncflow.serving.tf_serving import calls
 from asyncflow.serving.tf_serving.config import entries_of
 from asyncflow.serving.tf_serving.messages import messages
-from asyncflow.serving.transport.services import Method, Service
+from asyncflow.serving.transport.services import Call, Method, Service
 
 
 def _address(spec: Message) -> tuple[str, int | None, str | None]:
@@ -21,19 +22,25 @@ def _address(spec: Message) -> tuple[str, int | None, str | None]:
 
 
 async def _infer(
-    call: Callable[[Version, Message, float | None], Awaitable[Message]],
+    answer: Callable[[Inference, Message, bytes], Awaitable[bytes]],
     repository: Repository,
     request: Message,
-    timeout: float | None,
-) -> Message:
-    if call is calls.multi_inference and not request.tasks:
+    call: Call,
+) -> bytes:
+    tasks = getattr(request, "tasks", [request])
+    if not tasks:
         raise Refusal("there must be at least one task")
-    spec = (request.tasks[0] if call is calls.multi_inference else request).model_spec
-    with repository.request("tf-grpc", *_address(spec)) as version:
-        return await call(version, request, timeout)
+    with Answering(repository, "tf-grpc", *_address(tasks[0].model_spec)) as inference:
+        inference.timing.shorten(call.timeout)
+        return await answer(inference, request, call.data)
 
 
-async def _metadata(repository: Repository, request: Message, _: float | None) -> Message:
+def _on_examples(name: str, kind: str, outline: Message) -> Method:
+    answer = partial(_infer, partial(calls.on_examples, kind))
+    return Method(name, getattr(messages, f"{kind}Request"), answer, outline)
+
+
+async def _metadata(repository: Repository, request: Message, _: Call) -> Message:
     if set(request.metadata_field) != {"signature_def"}:
         raise Refusal("metadata_field must be ['signature_def']")
     name, number, label = _address(request.model_spec)
@@ -46,7 +53,7 @@ async def _metadata(repository: Repository, request: Message, _: float | None) -
     return response
 
 
-async def _status(repository: Repository, request: Message, _: float | None) -> Message:
+async def _status(repository: Repository, request: Message, _: Call) -> Message:
     name, number, label = _address(request.model_spec)
     response = messages.GetModelStatusResponse()
     for status in repository.model(name).statuses_of(number, label):
@@ -55,7 +62,7 @@ async def _status(repository: Repository, request: Message, _: float | None) -> 
     return response
 
 
-async def _reload(repository: Repository, request: Message, _: float | None) -> Message:
+async def _reload(repository: Repository, request: Message, _: Call) -> Message:
     try:
         entries = entries_of(request.config)
     except Error as error:
@@ -67,10 +74,10 @@ async def _reload(repository: Repository, request: Message, _: float | None) -> 
 SERVICES = [
     Service(
         "tensorflow.serving.PredictionService",
-        Method("Predict", messages.PredictRequest, partial(_infer, calls.predict)),
-        Method("Classify", messages.ClassificationRequest, partial(_infer, calls.classify)),
-        Method("Regress", messages.RegressionRequest, partial(_infer, calls.regress)),
-        Method("MultiInference", messages.MultiInferenceRequest, partial(_infer, calls.multi_inference)),
+        Method("Predict", messages.PredictRequest, partial(_infer, calls.predict), messages.RequestOutline),
+        _on_examples("Classify", "Classification", messages.RequestOutline),
+        _on_examples("Regress", "Regression", messages.RequestOutline),
+        _on_examples("MultiInference", "MultiInference", messages.MultiInferenceOutline),
         Method("GetModelMetadata", messages.GetModelMetadataRequest, _metadata),
     ),
     Service(

@@ -2,6 +2,8 @@
 
 import asyncio
 import struct
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -10,6 +12,8 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.protos import Message
 from asyncflow.serving import logs
+from asyncflow.serving.models.inference import Inference
+from asyncflow.serving.models.timing import Timing
 from asyncflow.serving.models.versions import Version
 from asyncflow.serving.tf_serving import calls
 from asyncflow.serving.tf_serving.messages import messages
@@ -17,11 +21,11 @@ from asyncflow.serving.tf_serving.messages import messages
 MAX_RECORDS = 1000
 
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
-_CALLS = {
+_CALLS: dict[str, Callable[[Inference, Message, bytes], Awaitable[bytes]]] = {
     "predict_log": calls.predict,
-    "classify_log": calls.classify,
-    "regress_log": calls.regress,
-    "multi_inference_log": calls.multi_inference,
+    "classify_log": partial(calls.on_examples, "Classification"),
+    "regress_log": partial(calls.on_examples, "Regression"),
+    "multi_inference_log": partial(calls.on_examples, "MultiInference"),
 }
 
 
@@ -38,8 +42,10 @@ async def replay_warmup(version: Version) -> None:
         try:
             if kind is None:
                 raise Error("it is not a predict, classify, regress or multi-inference log")
+            request = getattr(record, kind).request
             for _ in range(version.settings.warmup_rounds):
-                await _CALLS[kind](version, getattr(record, kind).request, None)
+                inference = Inference(version, Timing(version.settings.timeout))
+                await _CALLS[kind](inference, request, request.SerializeToString())
         except Error as error:
             raise Error(f"{file}: warm-up record {number} failed: {error}") from None
     logs.info("replayed warm-up records", model=version.name, version=version.number, records=len(records))

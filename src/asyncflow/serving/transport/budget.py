@@ -1,15 +1,16 @@
-"""The bound on the memory that all of a server's requests hold at once."""
+"""The bounds on the memory that all of a server's requests, and all of its replies, hold at once."""
 
 from asyncflow.serving.refusals import Code, Refusal
 
-# Bodies and input tensors may add up to this many times the largest request, but no less than the floor.
+# Each may add up to this many times the largest one, but no less than the floor.
 REQUESTS_AT_ONCE = 8
+REPLIES_AT_ONCE = 4
 FLOOR_BYTES = 256 * 2**20
 
 
 class Budget:
-    def __init__(self, max_request_bytes: int) -> None:
-        self._free = max(REQUESTS_AT_ONCE * max_request_bytes, FLOOR_BYTES)
+    def __init__(self, largest: int, at_once: int) -> None:
+        self._free = max(at_once * largest, FLOOR_BYTES)
 
     def take(self, size: int) -> None:
         if size > self._free:

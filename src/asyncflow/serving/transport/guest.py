@@ -1,6 +1,7 @@
 """Trio as a guest on the server's asyncio loop, so that a call's async kernels need no other thread."""
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self, TypeVar
@@ -39,7 +40,7 @@ class Guest:
                 results.append(await outcome.acapture(work, *args))
             done.set()
 
-        trio.lowlevel.spawn_system_task(task)
+        trio.lowlevel.spawn_system_task(task, context=contextvars.copy_context())
         try:
             await done.wait()
         except asyncio.CancelledError:

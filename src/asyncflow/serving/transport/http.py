@@ -20,6 +20,8 @@ Send: TypeAlias = Callable[[Event], Awaitable[None]]
 WATCH_AFTER_SECONDS = 0.02
 # Above this, zlib runs on a thread.
 INLINE_ZLIB_BYTES = 2**16
+# A larger body is put together on a thread, and a larger reply is sent in pieces of this size.
+PIECE_BYTES = 2**20
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
@@ -34,7 +36,14 @@ class Response:
     async def send(self, send: Send) -> None:
         headers = [(b"content-type", self.content_type), (b"content-length", b"%d" % len(self.body))]
         await send({"type": "http.response.start", "status": self.status, "headers": headers + self.headers})
-        await send({"type": "http.response.body", "body": self.body})
+        at = 0
+        while len(self.body) - at > PIECE_BYTES:
+            await send(
+                {"type": "http.response.body", "body": self.body[at : at + PIECE_BYTES], "more_body": True}
+            )
+            await asyncio.sleep(0)
+            at += PIECE_BYTES
+        await send({"type": "http.response.body", "body": self.body[at:]})
 
 
 def json_response(value: Any, status: int = 200) -> Response:
@@ -92,7 +101,8 @@ class Request:
             self._hold(len(parts[-1]))
             if self._held > limit:
                 raise too_large("the body", limit)
-        body = b"".join(parts)
+        body = b"".join(parts) if self._held <= PIECE_BYTES else await asyncio.to_thread(b"".join, parts)
+        del parts
         if b"content-encoding" in self.headers:
             body = await self._decoded(body)
         self._handler = asyncio.current_task()

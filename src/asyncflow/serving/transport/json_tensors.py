@@ -2,8 +2,9 @@
 
 import base64
 import binascii
-import codecs
 import json
+import math
+import re
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -18,6 +19,10 @@ from asyncflow.serving.refusals import Code, Refusal
 
 # Parsed, a value of two bytes takes tens of them.
 MAX_JSON_VALUES = 2**24
+
+# A string, which is passed over, or a spelling that TF Serving and Triton read and Python doesn't.
+_OTHER_SPELLINGS = re.compile(rb'"(?:[^"\\]|\\.)*+"?|-NaN|Inf\b', re.DOTALL)
+_RESPELT = {b"-NaN": b"NaN", b"Inf": b"Infinity"}
 
 _KIND_NAMES = {
     int: "an integer",
@@ -42,24 +47,29 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise Refusal(message, Code.RESOURCE_EXHAUSTED, 413)
     try:
         value = orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        value = _parse_leniently(body, error)
+    except orjson.JSONDecodeError:
+        value = _parse_leniently(body)
     if type(value) is not dict:
         raise Refusal(f"the body must be a JSON object, not {describe(value)}")
     return value
 
 
-def _parse_leniently(body: bytes, strict_error: ValueError) -> Any:
-    """Only Python's slower parser reads NaN, Infinity, and what Windows saves."""
-    marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+def _parse_leniently(body: bytes) -> Any:
+    """Only Python's slower parser reads NaN and Infinity."""
+    if b"Inf" in body or b"-NaN" in body:
+        body = _OTHER_SPELLINGS.sub(lambda match: _RESPELT.get(match[0], match[0]), body)
     try:
-        if b"NaN" in body or b"Infinity" in body or body.startswith(marks):
-            return json.loads(body)
-        raise strict_error
+        return json.loads(body, parse_float=_finite)
     except RecursionError:
         raise Refusal("the body's JSON is nested too deeply") from None
     except ValueError as error:
         raise Refusal(f"the body is not valid JSON: {error}") from None
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text:.40} is out of range")
+    return number
 
 
 def describe(value: Any) -> str:

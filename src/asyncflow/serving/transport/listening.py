@@ -1,7 +1,10 @@
 """The daemon's ports. They are claimed before any model loads, so that a clash is reported at once."""
 
+import ipaddress
+import resource
 import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +50,24 @@ def claim(host: str, port: int, option: str) -> socket.socket:
             f"can't listen on {host}:{port}: {error.strerror}. Choose another with {option}"
         ) from None
     return bound
+
+
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+
+
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def raise_descriptor_limit() -> None:
+    """Each connection takes one, and the usual soft limit is 1,024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # macOS has no hard limit, yet refuses a soft one that is too high.
+    for soft in (hard, 10240):
+        with suppress(ValueError, OSError):
+            if soft > descriptor_limit():
+                return resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def address_of(bound: socket.socket) -> str:

@@ -1,45 +1,60 @@
 """gRPC services from plain async functions, with the token check and the errors in one place."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
-from google.protobuf.message import DecodeError
 
 from asyncflow.protos import Message, declare
+from asyncflow.serving import logs
+from asyncflow.serving.children import COPY_DISCOUNT, LIGHT
 from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
+from asyncflow.serving.transport.messages import parsed
+
+# A longer message isn't parsed on the event loop.
+MAX_PARSED_BYTES = LIGHT * COPY_DISCOUNT
 
 _STATUS_CODES = {code: getattr(grpc.StatusCode, code.name) for code in Code}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    data: bytes
+    # The seconds that the client allows.
+    timeout: float | None
+    metadata: Mapping[str, Any]
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.data) > MAX_PARSED_BYTES
 
 
 @dataclass(frozen=True)
 class Method:
     name: str
     request_type: Any
-    # (repository, request, the seconds that the client allows) -> the reply.
-    answer: Callable[[Repository, Message, float | None], Awaitable[Message]]
+    # Gives the reply, as a message or as its bytes.
+    answer: Callable[[Repository, Message, Call], Awaitable[Message]]
+    # What a long request is parsed as: a message with only the fields that choose the model.
+    outline_type: Any = None
     needs_token: bool = True
     # A stream of requests, each with its reply.
     streams: bool = False
 
     def handler(self, repository: Repository) -> Any:
         async def unary(data: bytes, context: Any) -> bytes:
+            call = Call(data, context.time_remaining(), dict(context.invocation_metadata() or ()))
+            logs.REQUEST.set(request_id := logs.request_id(call.metadata.get("x-request-id", "")))
+            trailer = (("x-request-id", request_id),)
             try:
-                if self.needs_token and repository.settings.token is not None:
-                    headers = dict(context.invocation_metadata() or ())
-                    require_token(repository.settings.token, headers.get("authorization", "").encode())
-                repository.budget.take(len(data))
-                try:
-                    reply = await self.answer(repository, self._parsed(data), context.time_remaining())
-                finally:
-                    repository.budget.give_back(len(data))
-                serialized: bytes = reply.SerializeToString()
-                return serialized
+                reply = await self._answer(repository, call)
+                context.set_trailing_metadata(trailer)
+                return reply if isinstance(reply, bytes) else reply.SerializeToString()
             except Exception as error:
                 refusal = as_refusal(error)
-            await context.abort(_STATUS_CODES[refusal.code], str(refusal))
+            await context.abort(_STATUS_CODES[refusal.code], str(refusal), trailer)
             raise refusal
 
         async def stream(requests: AsyncIterator[bytes], context: Any) -> None:
@@ -50,11 +65,19 @@ class Method:
             return grpc.stream_stream_rpc_method_handler(stream)
         return grpc.unary_unary_rpc_method_handler(unary)
 
-    def _parsed(self, data: bytes) -> Message:
+    async def _answer(self, repository: Repository, call: Call) -> Message:
+        if self.needs_token and repository.settings.token is not None:
+            require_token(repository.settings.token, call.metadata.get("authorization", "").encode())
+        type = self.outline_type if call.is_long else self.request_type
+        if type is None:
+            raise Refusal(
+                f"a request to {self.name} may have {MAX_PARSED_BYTES} bytes", Code.RESOURCE_EXHAUSTED
+            )
+        repository.facilities.requests.take(len(call.data))
         try:
-            return self.request_type.FromString(data)
-        except DecodeError:
-            raise Refusal(f"the request is not a {self.request_type.DESCRIPTOR.full_name}") from None
+            return await self.answer(repository, parsed(type, call.data), call)
+        finally:
+            repository.facilities.requests.give_back(len(call.data))
 
 
 class Service:
@@ -78,7 +101,7 @@ _health = declare(
 )
 
 
-async def _check_health(repository: Repository, request: Message, _: float | None) -> Message:
+async def _check_health(repository: Repository, request: Message, _: Call) -> Message:
     return _health.HealthCheckResponse(status="SERVING" if repository.ready else "NOT_SERVING")
 
 

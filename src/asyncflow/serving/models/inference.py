@@ -1,0 +1,79 @@
+"""The three steps of every inference request, whatever its protocol: read it, run it, write the reply.
+
+Reading and writing are plain functions of their arguments, so a heavy one can go to a child process.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from asyncflow.ir import STRING, Array
+from asyncflow.serving.children import COPY_DISCOUNT, LIGHT
+from asyncflow.serving.models.merging import Tensors
+from asyncflow.serving.models.timing import Timing
+from asyncflow.serving.models.versions import Version
+from asyncflow.serving.refusals import too_large
+
+T = TypeVar("T")
+
+# What a value that is written out singly counts as: towards a reply's limit, and towards a job's weight.
+LISTED_BYTES = 16
+LISTED_WEIGHT = 8
+
+
+class Inference:
+    __slots__ = ("timing", "version")
+
+    def __init__(self, version: Version, timing: Timing) -> None:
+        self.version, self.timing = version, timing
+
+    async def read(self, weight: float, read: Callable[..., T], *args: Any) -> T:
+        """`read(contract, *args)`."""
+        return await self._step("read", weight, read, self.version.contract, *args)
+
+    async def run(self, signature: str, inputs: Tensors) -> Tensors:
+        return await self.version.signatures[signature].run(inputs, self.timing)
+
+    async def write(
+        self, listed: Iterable[Array], raw: Iterable[Array], write: Callable[..., T], *args: Any
+    ) -> T:
+        """`write(*args)`, which writes the `listed` arrays value by value, and copies the `raw` ones."""
+        values = text = copied = 0
+        for arrays, is_listed in ((listed, True), (raw, False)):
+            for array in arrays:
+                if array.dtype == STRING:
+                    text += await _text_bytes(array)
+                if is_listed or array.dtype == STRING:
+                    # An empty tensor is still a list for each of its rows.
+                    values += array.size or math.prod(size or 1 for size in array.shape)
+                else:
+                    copied += array.nbytes
+        facilities, size = self.version.facilities, values * LISTED_BYTES + text + copied
+        if size > (limit := facilities.settings.max_reply_bytes):
+            counted = f", at {LISTED_BYTES} bytes for each of its {values} values," if values else ""
+            raise too_large(f"the reply{counted}", limit, "--max-reply-bytes")
+        facilities.replies.take(size)
+        try:
+            return await self._step(
+                "write", values * LISTED_WEIGHT + text + copied / COPY_DISCOUNT, write, *args
+            )
+        finally:
+            facilities.replies.give_back(size)
+
+    async def _step(self, stage: str, weight: float, work: Callable[..., T], *args: Any) -> T:
+        start = time.monotonic()
+        try:
+            if weight <= LIGHT:
+                return work(*args)
+            return await self.timing.within(self.version.facilities.children.run(weight, work, *args))
+        finally:
+            self.timing.add(stage, time.monotonic() - start)
+
+
+async def _text_bytes(strings: Array) -> int:
+    if strings.size * LISTED_WEIGHT <= LIGHT:
+        return sum(map(len, strings.flat))
+    # Unlike `map`, a generator lets go of the GIL as it runs.
+    return await asyncio.to_thread(sum, (len(each) for each in strings.flat))
