@@ -110,10 +110,9 @@ def test_regions_use_the_values_around_them(load):
     [
         NEWTON.replace("\n", "\r\n"),
         NEWTON.encode("utf-8-sig"),
-        NEWTON.encode("utf-16"),
         f"// Saved\n{NEWTON}\n\n",
     ],
-    ids=["crlf", "bom", "utf-16", "comment"],
+    ids=["crlf", "bom", "comment"],
 )
 def test_text_as_editors_save_it_gives_the_same_answer(load, text):
     np.testing.assert_allclose(load(text)["main"](x=np.float32([9]))["identity_RetVal"], [3], rtol=1e-4)

@@ -140,7 +140,7 @@ def test_a_model_may_be_over_2_gb(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"<!DOCTYPE html>", b"\x08\x0a", bytes(100)],
+    [b"", b"some notes", b"\x08\x0a", bytes(100)],
 )
 def test_another_kind_of_file_is_a_format_error(tmp_path, content):
     (tmp_path / "m.onnx").write_bytes(content)

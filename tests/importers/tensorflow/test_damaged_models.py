@@ -57,7 +57,7 @@ def test_one_changed_bit_in_a_checkpoint(model, name):
     assert_blamed(model, model / name, "checksum")
 
 
-@pytest.mark.parametrize("name", [GRAPH, INDEX, ASSET])
+@pytest.mark.parametrize("name", [GRAPH, INDEX, DATA, ASSET])
 def test_a_git_lfs_pointer(model, name):
     (model / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
     assert_blamed(model, model / name, "git lfs pull")

@@ -129,3 +129,11 @@ def test_a_checkpoint_index_may_be_compressed(tmp_path):
     index.write_bytes(compressed(plain, lambda content: varint(2**32 - 1) + content))
     with pytest.raises(af.UnsupportedError, match="index takes 4294967295 bytes"):
         case.load()
+
+
+def test_a_meta_graph_loads_as_the_graph_inside_it(tmp_path):
+    meta = messages.MetaGraphDef(meta_info_def={"tags": ["serve"]})
+    text_format.Parse(GRAPH, meta.graph_def)
+    for name, content in [("m.pb", meta.SerializeToString()), ("m.pbtxt", str(meta).encode())]:
+        (tmp_path / name).write_bytes(content)
+        assert af.load(tmp_path / name, outputs=["less"], jit=False)["main"](3.0)["less"] == 2

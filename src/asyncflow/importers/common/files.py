@@ -1,6 +1,6 @@
 """Reads a model's files, with the same errors in every format."""
 
-import codecs
+import io
 from pathlib import Path
 
 from asyncflow.errors import FormatError
@@ -14,16 +14,19 @@ def read_file(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise FormatError(
-            f"{path}: it can't be read ({error.strerror}); copy the whole model again"
-        ) from None
-    if data.startswith(_GIT_LFS_POINTER):
-        raise FormatError(f"{path}: it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        remedy = (
+            "let this user read it" if isinstance(error, PermissionError) else "copy the whole model again"
+        )
+        raise FormatError(f"{path}: it can't be read ({error.strerror}); {remedy}") from None
+    refuse_pointer(path, data)
     return data
 
 
+def refuse_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_GIT_LFS_POINTER):
+        raise FormatError(f"{path}: it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def text_of(data: bytes) -> str:
-    """Text however an editor saved it. Raises UnicodeDecodeError."""
-    # PowerShell's redirection writes UTF-16.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    """UTF-8, with or without a byte order mark, and any line ending. Raises UnicodeDecodeError."""
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()

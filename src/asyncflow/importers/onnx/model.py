@@ -69,7 +69,7 @@ def parse(source: Any) -> onnx.ModelProto:
     try:
         model.ParseFromString(read_file(source) if isinstance(source, Path) else source)
     except DecodeError as error:
-        raise FormatError(f"{name}: it is damaged, cut short, or not an ONNX model") from error
+        raise FormatError(f"{name}: it is not an ONNX model, or is damaged or cut short") from error
     return model
 
 

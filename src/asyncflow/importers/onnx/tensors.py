@@ -11,6 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.importers.common.files import refuse_pointer
 from asyncflow.importers.common.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.ir import BOOL, STRING, Array, DType, SequenceType, Size, Type, tensor
 from asyncflow.ir.dtypes import DTYPES, frozen, is_float
@@ -132,12 +133,14 @@ def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
         file = _external_file(location, model_path)
         count_file(file)
         with file.open("rb") as stream:
+            refuse_pointer(file, stream.read(64))
             offset, available = int(entries.get("offset", 0)), stream.seek(0, os.SEEK_END)
             expected = -(-math.prod(proto.dims) * _bits(dtype_of(proto.data_type)) // 8)
             length = int(entries.get("length", 0)) or expected
             if min(offset, length) < 0 or offset + length > available:
                 raise ValueError(
-                    f"it takes {length} bytes from offset {offset}, but '{location}' has {available}"
+                    f"it takes {length} bytes from offset {offset}, but '{location}' has {available}; "
+                    "copy that file again"
                 )
             stream.seek(offset)
             return stream.read(length)

@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncflow.errors import FormatError, UnsupportedError, needs_extra
-from asyncflow.importers.common.files import read_file
+from asyncflow.importers.common.files import read_file, refuse_pointer
 from asyncflow.importers.common.limits import bounded, count_file, spend_bytes, spend_steps
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.importers.tensorflow.messages import messages
@@ -52,6 +52,8 @@ class Checkpoint:
                 raise FormatError(f"{path}: it is missing; {_REMEDY}")
             count_file(path)
             if (size := path.stat().st_size) < ends[shard]:
+                with path.open("rb") as file:
+                    refuse_pointer(path, file.read(64))
                 raise FormatError(f"{path}: it is cut short, at {size} of {ends[shard]} bytes; {_REMEDY}")
 
     def read(self, name: bytes, part: bytes = b"") -> Array:

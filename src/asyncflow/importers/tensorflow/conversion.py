@@ -169,7 +169,7 @@ class Conversion:
             raise UnsupportedError(f"{self.file}: {subject}: {error}") from None
         except _NODE_ERRORS as error:
             reason = error.__cause__ if isinstance(error, TraceError) and error.__cause__ else error
-            bad = BadNode(f"{self.file}: {subject} is not valid: {reason}")
+            bad = BadNode(f"{self.file}: {subject} is not valid, or not in a supported form: {reason}")
             bad.reason = f"{subject}: {reason}"
             raise bad from error
 

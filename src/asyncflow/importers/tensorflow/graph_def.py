@@ -25,6 +25,7 @@ from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import in_order, needed, roots, sources
 from asyncflow.ir import Array, DType, Program, TensorType, Value, tensor
 from asyncflow.ir.types import loosened
+from asyncflow.protos import Message
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _TABLE_INITIALISERS = ("InitializeTable", "LookupTableImport")
@@ -44,12 +45,12 @@ def read(path: Path, inputs: Sequence[str] | None = None, outputs: Sequence[str]
 
 
 def _program(path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Program:
-    graph = read_message(path, "GraphDef")
+    graph = _graph_in(path)
     conversion = Conversion(path.name, path)
     with conversion.blaming("the graph"):
         nodes = Library(graph.library).nodes(graph.node)
         if not nodes or not all(node.name and node.op for node in nodes.values()):
-            raise FormatError(f"{path}: it is damaged, cut short or not a GraphDef (it has no proper nodes)")
+            raise FormatError(f"{path}: it is not a GraphDef, or is damaged (it has no proper nodes)")
         needed(nodes, nodes, frozenset())  # A file cut between two nodes still parses.
 
         outputs = _unused(path, nodes) if outputs is None else outputs
@@ -72,6 +73,17 @@ def _program(path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | 
     given = {name: value for name, value in defaults.items() if value is not None}
     entry = Entry(function, types, tuple(fetches), given, is_ordered=inputs is not None)
     return build_program(conversion, {"main": entry})
+
+
+def _graph_in(path: Path) -> Message:
+    """A MetaGraphDef has the same suffixes, and a GraphDef inside it."""
+    try:
+        return read_message(path, "GraphDef")
+    except FormatError:
+        with suppress(FormatError):
+            if (graph := read_message(path, "MetaGraphDef").graph_def).node:
+                return graph
+        raise
 
 
 def placeholder_default(nodes: Mapping[str, Node], feed: Edge) -> Array | None:

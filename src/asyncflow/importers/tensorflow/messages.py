@@ -139,7 +139,7 @@ def read_message(path: Path, kind: str) -> Message:
             if message.ListFields():
                 return message
             reasons.append("it holds nothing of one")
-    raise FormatError(f"{path}: it is damaged, cut short or not a {kind} ({reasons[0]})")
+    raise FormatError(f"{path}: it is not a {kind}, or is damaged or cut short ({reasons[0]})")
 
 
 def _parse_binary(data: bytes, message: Message) -> Message:
@@ -150,8 +150,9 @@ def _parse_binary(data: bytes, message: Message) -> Message:
 def _parse_text(data: bytes, message: Message) -> Message:
     from google.protobuf import text_format  # Slow to import, and seldom needed.
 
-    text = text_of(data)
     try:
-        return text_format.Parse(text, message, allow_unknown_field=True)
+        return text_format.Parse(text_of(data), message, allow_unknown_field=True)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8; if it is text, save it as UTF-8") from None
     except text_format.Error as error:
         raise ValueError(str(error)) from None

@@ -71,7 +71,7 @@ class Handle:
         if not self.has_value:
             raise Unsupported(
                 f"the {resource.kind} '{resource.name}' has no value in this file; "
-                "export a SavedModel, or freeze the graph"
+                "export a SavedModel in which it is saved or initialised, or freeze the graph"
             )
         return resource
 

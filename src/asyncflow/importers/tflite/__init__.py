@@ -18,4 +18,4 @@ def read(path: Path) -> Program:
         with importing(path):
             return Conversion(path, model.parse(read_file(path))).program()
     except Damage as error:
-        raise FormatError(f"{path}: not a sound TFLite model: {error}. Copy or convert it again") from error
+        raise FormatError(f"{path}: it is not a TFLite model, or is damaged or cut short: {error}") from error

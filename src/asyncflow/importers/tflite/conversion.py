@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.errors import Location, TraceError, UnsupportedError
+from asyncflow.errors import FormatError, Location, TraceError, UnsupportedError
 from asyncflow.frontend.trace.recording import Tracing, located
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import Constant, metered, untraced
@@ -29,10 +29,6 @@ from asyncflow.ir import Container, Leaf, Program, Resource, Signature, TensorTy
 _MISFITS = (
     TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error,
 )  # fmt: skip
-
-
-class _Located(Damage):
-    """Damage whose message already names the operator."""
 
 
 class Conversion:
@@ -110,10 +106,9 @@ class Conversion:
                     values.update(zip(operator.outputs, _apply(Invocation(operator, self, values), operands)))
             except Unsupported as error:
                 raise self._unsupported(f"{place} ({error})") from error
-            except _Located:
-                raise
             except _MISFITS as error:
-                raise _Located(f"{place} doesn't fit its operands ({error})") from error
+                message = f"{self.path}: {place} is not valid, or not in a supported form: {error}"
+                raise FormatError(message) from error
         try:
             return [_value(tensor, values) for tensor in outputs]
         except (ValueError, OverflowError) as error:
