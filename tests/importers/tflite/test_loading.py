@@ -8,6 +8,7 @@ import pytest
 import asyncflow as af
 from tests.importers.tflite import cases_arrays, cases_recurrent
 from tests.importers.tflite.building import Numbers, one
+from tests.importers.tflite.cases import all_cases
 from tests.importers.tflite.writer import Operator, Subgraph, Tensor, fixed, given, write
 
 INT8_MODEL = Path(__file__).with_name("corpus") / "tflite_int8" / "model.tflite"
@@ -103,6 +104,21 @@ def test_a_recurrent_layers_state_does_not_leak_into_the_next_call(load):
     for subgraphs in cases_recurrent.recurrent(Numbers("")):
         main, x = load(write(subgraphs))["main"], subgraphs[0].inputs[0].example
         np.testing.assert_equal(main(x), main(x))
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases() if case.family == "single_steps"], ids=lambda case: case.name
+)
+def test_kept_state_makes_two_calls_of_a_step_equal_two_steps(case, tmp_path):
+    (graph,), (first, second) = case.subgraphs, case.examples
+    step = Subgraph(graph.inputs[:1], graph.operators[0].outputs, graph.operators[:1])
+    (tmp_path / "step.tflite").write_bytes(write([step]))
+    module = af.load(tmp_path / "step.tflite", keep_state=True, jit=False)
+    module["main"](first)
+    af.save(tmp_path / "step.afb", module)
+    (want,) = case.run(tmp_path, jit=False)
+    for each in (module, af.load(tmp_path / "step.afb", jit=False)):
+        assert only(each["main"](second)) == want.tolist()
 
 
 def test_a_recurrent_layer_takes_any_batch_although_its_state_is_declared_for_one(load):

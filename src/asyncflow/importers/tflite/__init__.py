@@ -13,9 +13,9 @@ from asyncflow.ir import Program
 __all__ = ["builtins", "read"]
 
 
-def read(path: Path) -> Program:
+def read(path: Path, keep_state: bool = False) -> Program:
     try:
         with importing(path):
-            return Conversion(path, model.parse(read_file(path))).program()
+            return Conversion(path, model.parse(read_file(path)), keep_state).program()
     except Damage as error:
         raise FormatError(f"{path}: it is not a TFLite model, or is damaged or cut short: {error}") from error

@@ -13,7 +13,7 @@ from asyncflow import ops
 from asyncflow.errors import FormatError, Location, TraceError, UnsupportedError
 from asyncflow.frontend.trace.recording import Tracing, located
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
-from asyncflow.importers.common.folding import Constant, metered, untraced
+from asyncflow.importers.common.folding import Constant, metered, stored, untraced
 from asyncflow.importers.common.limits import spend_steps
 from asyncflow.importers.common.signatures import imported_program, parameters_of
 from asyncflow.importers.tensorflow.registry import Unsupported
@@ -34,9 +34,10 @@ _MISFITS = (
 class Conversion:
     """One model's import. Resources are shared by its signatures."""
 
-    def __init__(self, path: Path, model: Model) -> None:
+    def __init__(self, path: Path, model: Model, keep_state: bool) -> None:
         self.path = path
         self.model = model
+        self._keep_state = keep_state
         self.resources: dict[object, Resource] = {}
         self._initialised: set[int] = set()
 
@@ -94,6 +95,15 @@ class Conversion:
         outputs = Container("dict", (Leaf(),) * len(results), tuple(entry.outputs))
         return Trace(graph, parameters, outputs)
 
+    def _variable(self, state: Tensor) -> Resource:
+        """What carries a recurrent op's state from call to call."""
+        if state not in self.resources:
+            first = stored(_value(state, {}))
+            self.resources[state] = Resource(
+                "variable", (TensorType(first.shape, first.dtype),), (first,), state.name
+            )
+        return self.resources[state]
+
     def _run(self, subgraph: Subgraph, values: dict[Tensor, Any], outputs: Sequence[Tensor]) -> list[Any]:
         spend_steps(1, len(values) + len(outputs))
         for index, operator in enumerate(subgraph.operators):
@@ -102,8 +112,12 @@ class Conversion:
             try:
                 with located(Location(self.path.name, 0, place)):
                     spend_steps(1, len(operator.inputs) + len(operator.outputs))
+                    state = [each for each in operator.inputs if self._keep_state and each and each.is_state]
+                    values.update((each, ops.variable_read(resource=self._variable(each))) for each in state)
                     operands = [tensor and _value(tensor, values) for tensor in operator.inputs]
                     values.update(zip(operator.outputs, _apply(Invocation(operator, self, values), operands)))
+                    for each in state:
+                        ops.variable_assign(values[each], resource=self._variable(each), combine="set")
             except Unsupported as error:
                 raise self._unsupported(f"{place} ({error})") from error
             except _MISFITS as error:
@@ -123,10 +137,10 @@ def _apply(node: Invocation, operands: list[Any]) -> list[Any]:
     operator = node.operator
     found = _builtin(operator.name)
     assert found is not None
-    convert, stored = found
+    convert, takes_stored = found
     if exact := integer_form_of(operator):
-        convert, stored = exact, True
-    if not stored:
+        convert, takes_stored = exact, True
+    if not takes_stored:
         operands = [
             quantisation.dequantise(operand, tensor) if tensor and tensor.quantisation else operand
             for operand, tensor in zip(operands, operator.inputs)
@@ -134,7 +148,7 @@ def _apply(node: Invocation, operands: list[Any]) -> list[Any]:
     with np.errstate(all="ignore"):
         returned = convert(node, *operands)
     results = list(returned) if isinstance(returned, list | tuple) else [returned]
-    if not stored:
+    if not takes_stored:
         results = [
             quantisation.quantise(result, tensor) if tensor.quantisation else result
             for result, tensor in zip(results, operator.outputs, strict=True)
@@ -147,7 +161,7 @@ def _value(tensor: Tensor, values: dict[Tensor, Any]) -> Any:
         return values[tensor]
     if tensor.constant is not None:
         return metered(tensor.constant)
-    # Recurrent state starts afresh in every call. An empty constant has no buffer.
+    # Recurrent state starts at zero. An empty constant has no buffer.
     if tensor.is_state or 0 in (tensor.shape or ()):
         fill = b"" if tensor.type_name == "string" else tensor.zero_point
         sizes = [1 if size is None else size for size in tensor.shape or ()]

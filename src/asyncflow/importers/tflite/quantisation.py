@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.common.folding import metered
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.tensors import Tensor
 from asyncflow.ir import Array
@@ -47,17 +46,8 @@ def _along_axis(parameters: Array, tensor: Tensor) -> Any:
     if parameters.size == 1:
         return parameters.flat[0]
     if tensor.quantisation.block:
-        return by_element(metered(parameters), tensor)
+        raise Unsupported(f"block-wise zero points, in '{tensor.name}'")
     return parameters.reshape(-1, *[1] * (len(tensor.shape or ()) - 1 - tensor.quantisation.axis))
-
-
-def by_element(parameters: Any, tensor: Tensor, first_axis: int = 0) -> Any:
-    """A block-wise tensor's scales or zero points, with one for each element along the later axes."""
-    assert tensor.quantisation is not None and tensor.shape is not None
-    for axis, (size, step) in enumerate(zip(tensor.shape, tensor.quantisation.block)):
-        if step > 1 and axis >= first_axis:
-            parameters = ops.take(parameters, ops.iota(size) // step, axis=axis)
-    return parameters
 
 
 def centred(stored: Any, tensor: Tensor, dtype: Any = np.int64) -> Any:
@@ -67,7 +57,19 @@ def centred(stored: Any, tensor: Tensor, dtype: Any = np.int64) -> Any:
     return stored.astype(dtype) - _along_axis(tensor.quantisation.zero_points.astype(dtype), tensor)
 
 
+def dequantise_blocks(stored: Any, scales: Any, zero_points: Any, block: tuple[int, ...]) -> Any:
+    """`scales`, and `zero_points` unless it is None, have an entry for each block."""
+    split = [size for pair in zip(scales.shape, block) for size in pair]
+    steps, inner = ops.reshape(stored.astype(np.float32), *split), tuple(range(1, len(split), 2))
+    if zero_points is not None:
+        steps = steps - ops.expand_dims(zero_points.astype(np.float32), axes=inner)
+    return ops.reshape(steps * ops.expand_dims(scales, axes=inner), *stored.shape)
+
+
 def dequantise(stored: Any, tensor: Tensor) -> Any:
+    if (given := tensor.quantisation) and given.block:
+        zero_points = given.zero_points if given.zero_points.any() else None
+        return dequantise_blocks(stored, given.scales, zero_points, given.block)
     return centred(stored, tensor, np.float32) * _along_axis(tensor.scales, tensor)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
+from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.ir import STRING, Array, DType, TensorType, tensor
@@ -68,6 +69,8 @@ class Tensor:
     def scales(self) -> Array:
         if self.quantisation is None:
             raise Damage(f"tensor '{self.name}' has no scale")
+        if self.quantisation.block:
+            raise Unsupported(f"block-wise scales, in '{self.name}'")
         return self.quantisation.scales
 
     @property
@@ -132,7 +135,9 @@ def with_block_scales(tensor: Tensor, table: Table, others: Sequence[Tensor]) ->
     block = details.ints(3) or (*[1] * (len(sizes) - 1), details.scalar(2, "int32"))
     if len(block) != len(sizes) or min(block) < 1:
         raise Damage(f"tensor '{tensor.name}' has blocks of shape {block}, which don't fit {sizes}")
-    grid = [-(-size // step) for size, step in zip(sizes, block)]
+    if any(size % step for size, step in zip(sizes, block)):
+        return replace(tensor, unsupported="quantisation in blocks that don't fill their tensor")
+    grid = [size // step for size, step in zip(sizes, block)]
 
     def entries(index: int, dtype: Any) -> Array:
         array = others[index].constant if 0 <= index < len(others) else None

@@ -7,7 +7,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, is_constant, scalar, vector
 from asyncflow.importers.tensorflow.operands import integers, nonnegative
-from asyncflow.importers.tflite.quantisation import by_element
+from asyncflow.importers.tflite.quantisation import dequantise_blocks
 from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, same_as_tensorflow
 
 same_as_tensorflow(
@@ -59,14 +59,12 @@ def embedding_lookup(node: Invocation, indices: Any, table: Any) -> Any:
     rows = ops.take(table, indices, axis=0)
     if tensor.dtype == node.output.dtype:
         return rows
-    if tensor.quantisation and tensor.quantisation.block:
-        blocks, offsets = indices // tensor.quantisation.block[0], tensor.quantisation.zero_points
-
-        def picked(parameters: Any) -> Any:
-            return by_element(ops.take(parameters.astype(np.float32), blocks, axis=0), tensor, first_axis=1)
-
-        rows = cast(rows, np.dtype(np.float32))
-        return (rows - picked(offsets) if offsets.any() else rows) * picked(tensor.scales)
+    if (given := tensor.quantisation) and given.block:
+        blocks = indices // given.block[0]
+        zero_points = ops.take(given.zero_points, blocks, axis=0) if given.zero_points.any() else None
+        return dequantise_blocks(
+            rows, ops.take(given.scales, blocks, axis=0), zero_points, (1, *given.block[1:])
+        )
     scales = tensor.scales.reshape(-1, *[1] * (table.ndim - 1))
     scales = scales[0] if scales.size == 1 else ops.take(scales, indices, axis=0)
     return cast(rows, np.dtype(np.float32)) * scales

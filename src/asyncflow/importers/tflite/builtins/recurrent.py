@@ -1,4 +1,4 @@
-"""What recurrent layers share; and the plain RNN and SVDF. Their state starts at zero in every call."""
+"""What recurrent layers share; and the plain RNN and SVDF."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
