@@ -24,16 +24,16 @@ def run_blocking(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
     return event_loops.run_blocking(partial(_collect, plan, arguments))
 
 
-async def run(plan: Plan, arguments: Sequence[Any]) -> Sequence[Any]:
-    return await event_loops.with_trio(partial(_collect, plan, arguments))
+async def run(plan: Plan, arguments: Sequence[Any], needs_trio: bool) -> Sequence[Any]:
+    """From asyncio, going to trio's loop and back takes longer than a small call does."""
+    collect = partial(_collect, plan, arguments)
+    return await (event_loops.with_trio(collect) if needs_trio else collect())
 
 
 async def run_segment(segment: Segment, arguments: Sequence[Any], share: Share) -> Sequence[Any]:
     """A function that is one segment needs no scheduling."""
     if segment.cost.deserves_thread(arguments):
-        return await event_loops.with_trio(
-            partial(compute_on_thread, segment, arguments, new_timeline(), share)
-        )
+        return await compute_on_thread(segment, arguments, new_timeline(), share)
     if event_loops.under_trio():
         await trio.lowlevel.checkpoint()  # Trio expects every await to yield, and to notice cancellation.
     return segment.run(arguments, None, new_timeline())

@@ -31,7 +31,7 @@ class Executable:
         self._lock = threading.RLock()
         self._lowered: Graph | None = None
         self._plans: dict[tuple[frozenset[int], bool], Plan] = {}
-        self._prepared = False
+        self._prepared = self._needs_trio = False
         # The whole function, if nothing in it needs an event loop.
         self._direct: Segment | None = None
         self._native: NativeCall | None = None
@@ -49,6 +49,7 @@ class Executable:
         with self._lock:
             if not self._prepared:
                 kernels = self.options.scope.bind(python_ops(_running_graphs(self.lowered)))
+                self._needs_trio = any(kernel.runs_on != "asyncio" for kernel in kernels)
                 if not any(kernel.needs_event_loop for kernel in kernels):
                     self._direct = Segment.of_graph(self.lowered, self.options)
                     self._native = self._direct.as_native_call(len(self._types))
@@ -89,7 +90,7 @@ class Executable:
             self.prepare()
         pending, direct = _claim_pending(arguments), self._direct
         if direct is None or pending or calls_python(self.lowered):
-            results = await _calls().run(self.plan(pending), arguments)
+            results = await _calls().run(self.plan(pending), arguments, self._needs_trio)
         else:
             results = await _calls().run_segment(direct, arguments, self.options.share)
         return self._outcome(results, arguments)

@@ -1,4 +1,4 @@
-"""Runs a plan under trio: each step starts as soon as its inputs have arrived.
+"""Runs a plan on an event loop: each step starts as soon as its inputs have arrived.
 
 All bookkeeping happens on the event loop's thread, through queues, so there are no locks, and the
 stack stays flat however long a chain of steps is.
@@ -6,13 +6,14 @@ stack stays flat however long a chain of steps is.
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled
 
 from asyncflow.ops.registry import Form
 from asyncflow.runtime.control_flow import Control, LoopRun, RecoverRun, Sink, SwitchRun
@@ -21,7 +22,7 @@ from asyncflow.runtime.plan import ControlStep, KernelStep, Plan, ResultStep, Se
 from asyncflow.runtime.profiling import PROFILE, TASK_LANE, Timeline
 from asyncflow.runtime.values import PendingArgument
 from asyncflow.runtime.waiting import awaiting
-from asyncflow.runtime.waiting.event_loops import wait_for
+from asyncflow.runtime.waiting.event_loops import under_trio, wait_for
 from asyncflow.runtime.waiting.kernels import WATCH, kernel_use
 
 # How long inline work may hold the event loop before other tasks, and cancellation, get a turn.
@@ -41,7 +42,7 @@ _CONTROLS: dict[Form, Callable[[Frame, ControlStep], Control]] = {
 
 def execute(plan: Plan, arguments: Sequence[Any], on_result: Sink) -> Awaitable[None]:
     """Runs one call to its end, handing each result, a value or an error, to `on_result` when it is ready."""
-    call = Call()
+    call = Call() if under_trio() else AsyncioCall()
     frame = Frame(call, plan, on_result, on_done=None)
     for position, argument in enumerate(arguments):
         if type(argument) is PendingArgument:
@@ -54,12 +55,16 @@ def execute(plan: Plan, arguments: Sequence[Any], on_result: Sink) -> Awaitable[
 class Call:
     """What the frames of one call share: the work that is ready, and the tasks that do it."""
 
-    __slots__ = ("actions", "cause", "jobs", "nursery", "profile", "watch")
+    __slots__ = ("actions", "cause", "jobs", "profile", "spawn", "watch")
+
+    check_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
+    give_way = staticmethod(trio.lowlevel.checkpoint)
 
     def __init__(self) -> None:
         self.actions: deque[tuple[Callable[..., None], tuple[Any, ...], int | None]] = deque()
         self.jobs: list[Job] = []
-        self.nursery: trio.Nursery | None = None
+        # Starts a task for a job, once the call has forked.
+        self.spawn: Callable[[Job], Any] | None = None
         self.profile = PROFILE.get()
         self.watch = WATCH.get()
         # When profiling, the event that led to what is being done now.
@@ -78,7 +83,7 @@ class Call:
         jobs, done = self.jobs, 0
         while True:
             # Once the call is cancelled, nothing starts.
-            await checkpoint_if_cancelled()
+            await self.check_cancelled()
             if job is not None:
                 await job[0](job[1], job[2])
                 job = None
@@ -88,13 +93,13 @@ class Call:
                 self._act()
             if not jobs:
                 return
-            if len(jobs) > 1 and self.nursery is None:
+            if len(jobs) > 1 and self.spawn is None:
                 return await self._fork()
             job = jobs.pop()
             self._spawn_jobs()
             done += 1
             if done % JOBS_PER_TURN == 0:
-                await trio.lowlevel.checkpoint()
+                await self.give_way()
 
     def _act(self) -> None:
         actions, deadline = self.actions, perf_counter() + TIME_SLICE
@@ -102,25 +107,48 @@ class Call:
             action, args, self.cause = actions.popleft()
             action(*args)
             if actions and perf_counter() > deadline:
-                self.jobs.append((_give_way, None, None))
+                self.jobs.append((lambda *_: self.give_way(), None, None))
                 return
 
     async def _fork(self) -> None:
         try:
-            async with trio.open_nursery() as self.nursery:
+            async with trio.open_nursery() as nursery:
+                self.spawn = partial(nursery.start_soon, self.work, name="asyncflow step")
                 self._spawn_jobs()
         except BaseExceptionGroup as group:
             awaiting.raise_ungrouped(group)
+        finally:
+            self.spawn = None
 
     def _spawn_jobs(self) -> None:
-        if self.nursery is not None:
+        if self.spawn is not None:
             for job in self.jobs:
-                self.nursery.start_soon(self.work, job, name="asyncflow step")
+                self.spawn(job)
             self.jobs.clear()
 
 
-async def _give_way(*_: None) -> None:
-    await trio.lowlevel.checkpoint()
+class AsyncioCall(Call):
+    """On an asyncio caller's own loop, for a function whose kernels are all asyncio's."""
+
+    __slots__ = ()
+
+    @staticmethod
+    async def check_cancelled() -> None:
+        """A task is cancelled only while it waits, and no step swallows that."""
+
+    @staticmethod
+    async def give_way() -> None:
+        await asyncio.sleep(0)
+
+    async def _fork(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                self.spawn = lambda job: tasks.create_task(self.work(job))
+                self._spawn_jobs()
+        except BaseExceptionGroup as group:
+            awaiting.raise_ungrouped(group)
+        finally:
+            self.spawn = None
 
 
 class Frame:

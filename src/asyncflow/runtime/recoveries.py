@@ -48,8 +48,10 @@ class Recoveries:
             import logging  # It adds to every start-up otherwise.
 
             self._logged.add(kind)
-            message = "af.recover gave its default, and won't log this kind of failure again: %s"
-            logging.getLogger("asyncflow.runtime").warning(message, error, exc_info=cause)
+            # As text, since a handler that keeps its records would keep the call's arrays too.
+            details = "".join(traceback.format_exception(cause)).rstrip()
+            message = "af.recover gave its default, and won't log this kind of failure again: %s\n%s"
+            logging.getLogger("asyncflow.runtime").warning(message, str(error), details)
 
 
 def is_mistake(error: BaseException | None) -> bool:

@@ -1,10 +1,8 @@
-"""How a step waits under trio: for a user's kernel, or for a segment on a thread."""
+"""How a step waits: for a user's kernel, or for a segment on a thread."""
 
 import contextlib
-import math
-import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import trio
@@ -12,17 +10,11 @@ import trio
 from asyncflow.runtime.profiling import Timeline
 from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.waiting import needs
-from asyncflow.runtime.waiting.event_loops import on_thread, run_on_asyncio, wait_for
+from asyncflow.runtime.waiting.event_loops import run_on_asyncio, wait_for, within
 from asyncflow.runtime.waiting.kernels import KernelUse
 from asyncflow.runtime.waiting.limits import Limit, Place, stalled
 from asyncflow.runtime.waiting.shares import Share, Turns
-
-# For each model, on each event loop. Some segments run for long, so there are more than cores.
-COMPUTE_THREADS = max(8, 2 * (os.cpu_count() or 1))
-
-_THREADS: trio.lowlevel.RunVar[weakref.WeakKeyDictionary[Share, trio.Semaphore]] = trio.lowlevel.RunVar(
-    "compute threads"
-)
+from asyncflow.runtime.waiting.threads import on_thread, on_trio_thread
 
 
 async def compute_on_thread(
@@ -30,30 +22,18 @@ async def compute_on_thread(
 ) -> Sequence[Any]:
     """If cancelled, the segment stops at its next op, and this waits for that."""
 
-    def compute() -> Sequence[Any]:
-        turns = Turns(share, trio.from_thread.check_cancelled)
+    def compute(check_cancelled: Callable[[], None]) -> Sequence[Any]:
+        turns = Turns(share, check_cancelled)
         try:
             return segment.run(inputs, turns.poll, timeline)
         finally:
             turns.end()
 
-    threads = _threads_of(share)
+    place = await _take_place(share.threads)
     try:
-        threads.acquire_nowait()
-    except trio.WouldBlock:
-        await threads.acquire()
-    try:
-        return await on_thread(compute, "compute")
+        return await on_thread(compute)
     finally:
-        threads.release()
-
-
-def _threads_of(share: Share) -> trio.Semaphore:
-    try:
-        threads = _THREADS.get()
-    except LookupError:
-        _THREADS.set(threads := weakref.WeakKeyDictionary())
-    return threads.get(share) or threads.setdefault(share, trio.Semaphore(COMPUTE_THREADS))
+        share.threads.answered(place)
 
 
 async def call_kernel(use: KernelUse, inputs: Sequence[Any]) -> list[Any]:
@@ -61,25 +41,45 @@ async def call_kernel(use: KernelUse, inputs: Sequence[Any]) -> list[Any]:
     kernel, limit = use.kernel, use.kernel.limit
     needed = () if kernel.needs is None else (await needs.value_for(kernel, use.scope),)
     if use.has_many_strings(inputs):
-        arguments = await on_thread(lambda: use.arguments(inputs), "compute")
+        arguments = await on_thread(lambda _: use.arguments(inputs))
     else:
         arguments = use.arguments(inputs)
-    place = None if limit is None else await _take_place(limit)
+    if limit is None:
+        results = await within(kernel.timeout, partial(_call, use, needed, arguments, None))
+    else:
+        results = await _call_within_limit(use, needed, arguments, limit)
+    if results is None:
+        raise TimeoutError(f"it took longer than its timeout of {kernel.timeout} s")
+    return results
+
+
+async def _call_within_limit(
+    use: KernelUse, needed: Sequence[Any], arguments: Sequence[Any], limit: Limit
+) -> list[Any] | None:
+    place, timeout = await _take_place(limit), use.kernel.timeout
     # The clock starts now: whether a call times out shouldn't depend on the healthy calls before it.
-    deadline = math.inf if kernel.timeout is None else trio.current_time() + kernel.timeout
+    began = trio.current_time() if use.kernel.runs_on == "thread" else 0.0
     try:
-        with contextlib.nullcontext() if kernel.timeout is None else trio.move_on_at(deadline):
-            results = await _call(use, needed, arguments, place)
-            if limit is not None and place is not None:
-                limit.answered(place)
-            return results
-    except BaseException as error:
-        if limit is not None and place is not None:
-            _give_up(limit, place, deadline, is_answer=isinstance(error, Exception))
+        results = await within(timeout, partial(_call, use, needed, arguments, place))
+    except Exception:
+        limit.answered(place)
         raise
-    if limit is not None and place is not None:
+    except BaseException:
+        limit.withdraw(place)
+        if place.is_on_thread and timeout is not None:
+            with contextlib.suppress(RuntimeError):  # The loop is ending.
+                trio.lowlevel.spawn_system_task(_time_out_at, began + timeout, limit, place)
+        raise
+    (limit.timed_out if results is None else limit.answered)(place)
+    return results
+
+
+async def _time_out_at(deadline: float, limit: Limit, place: Place) -> None:
+    """A cancelled call's thread is as healthy as any other, until its timeout has passed."""
+    try:
+        await trio.sleep_until(deadline)
+    finally:
         limit.timed_out(place)
-    raise TimeoutError(f"it took longer than its timeout of {kernel.timeout} s")
 
 
 async def _take_place(limit: Limit) -> Place:
@@ -111,26 +111,11 @@ async def _call(
 
     if kernel.runs_on == "thread":
         # A thread can't be stopped. A call waits for it, unless the kernel's timeout says not to.
-        return await on_thread(call_on_thread, kernel.name, abandon_on_cancel=kernel.timeout is not None)
+        return await on_trio_thread(call_on_thread, kernel.name, abandon_on_cancel=kernel.timeout is not None)
     if kernel.runs_on == "asyncio":
         return use.results(await run_on_asyncio(lambda: kernel.function(*needed, *arguments)), arguments)
     returned = kernel.function(*needed, *arguments)
     return use.results(returned if kernel.runs_on == "caller" else await returned, arguments)
-
-
-def _give_up(limit: Limit, place: Place, deadline: float, is_answer: bool) -> None:
-    """A cancelled call's thread is as healthy as any other, until its timeout has passed."""
-
-    async def watch() -> None:
-        try:
-            await trio.sleep_until(deadline)
-        finally:
-            limit.timed_out(place)
-
-    (limit.answered if is_answer else limit.withdraw)(place)
-    if place.is_on_thread:
-        with contextlib.suppress(RuntimeError):  # The loop is ending.
-            trio.lowlevel.spawn_system_task(watch)
 
 
 def raise_ungrouped(group: BaseExceptionGroup[BaseException]) -> NoReturn:

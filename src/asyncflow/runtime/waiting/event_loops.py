@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
+import operator
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
@@ -128,9 +129,7 @@ class Job:
 
     async def stop(self) -> None:
         self.cancel()
-        while not self.done.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await wait_for(self.done)
+        await outlast(self.done)
 
 
 def start_from_asyncio(work: Callable[[], Awaitable[Any]]) -> Job:
@@ -142,23 +141,6 @@ def start_from_asyncio(work: Callable[[], Awaitable[Any]]) -> Job:
 def with_trio(work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
     """Trio code, from trio or from asyncio."""
     return work() if under_trio() else start_from_asyncio(work).join()
-
-
-class _NoLimit:
-    """In place of trio's one limiter for every thread. Each kind of work has a cap of its own."""
-
-    async def acquire_on_behalf_of(self, borrower: object) -> None:
-        pass
-
-    def release_on_behalf_of(self, borrower: object) -> None:
-        pass
-
-
-def on_thread(work: Callable[[], T], name: str, abandon_on_cancel: bool = False) -> Awaitable[T]:
-    limiter: Any = _NoLimit()
-    return trio.to_thread.run_sync(
-        work, thread_name=f"asyncflow {name}", abandon_on_cancel=abandon_on_cancel, limiter=limiter
-    )
 
 
 def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
@@ -183,16 +165,16 @@ def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
 async def wait_for(future: Future[T]) -> T:
     """A future's result, under trio or asyncio. Cancelling the wait leaves the future alone."""
     event: trio.Event | asyncio.Event
+    loop: trio.lowlevel.TrioToken | asyncio.AbstractEventLoop
     if under_trio():
-        event, token = trio.Event(), trio.lowlevel.current_trio_token()
-        wake: Callable[[Callable[[], None]], Any] = token.run_sync_soon
-        if future.done():
-            event.set()
+        event, loop = trio.Event(), trio.lowlevel.current_trio_token()
+        wake: Callable[[Callable[[], None]], Any] = loop.run_sync_soon
     else:
-        event, token, wake = asyncio.Event(), None, asyncio.get_running_loop().call_soon_threadsafe
+        event, loop = asyncio.Event(), asyncio.get_running_loop()
+        wake = loop.call_soon_threadsafe
 
     def on_done(_: Future[T]) -> None:
-        if under_trio() and trio.lowlevel.current_trio_token() is token:
+        if loop is (trio.lowlevel.current_trio_token() if under_trio() else asyncio._get_running_loop()):
             event.set()  # At once, so that a virtual clock never sees everything idle in between.
         else:
             with contextlib.suppress(RuntimeError):  # The waiter's loop has ended.
@@ -203,14 +185,44 @@ async def wait_for(future: Future[T]) -> T:
     return future.result()
 
 
+async def outlast(future: Future[Any]) -> None:
+    """Waits for work that has been told to stop, however often the waiter is cancelled."""
+    if under_trio():
+        with trio.CancelScope(shield=True):
+            await wait_for(future)
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await wait_for(future)
+
+
+async def within(seconds: float | None, work: Callable[[], Awaitable[T]]) -> T | None:
+    """The result, under trio or asyncio; or None if it took too long, and was cancelled."""
+    if seconds is None:
+        return await work()
+    if under_trio():
+        with trio.move_on_after(seconds):
+            return await work()
+        return None
+    try:
+        async with asyncio.timeout(seconds) as timeout:
+            return await work()
+    except TimeoutError:
+        if timeout.expired():
+            return None
+        raise
+
+
 def asyncio_loop() -> asyncio.AbstractEventLoop:
     """Where the asyncio kernels of this call run."""
+    if not under_trio():
+        return asyncio.get_running_loop()
     return _CALLER_LOOP.get() or _host_loop() or _SHARED[-1].asyncio_loop()
 
 
 async def run_on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Runs an asyncio coroutine from trio. Cancelling this cancels it, and waits until it has stopped."""
+    """Runs an asyncio coroutine in a task of its own. Cancelling this cancels it, and waits for that."""
     loop = asyncio_loop()
+    on_loop: Callable[[Callable[[], Any]], Any] = loop.call_soon_threadsafe if under_trio() else operator.call
     done: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 
@@ -221,13 +233,13 @@ async def run_on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         tasks.append(loop.create_task(run()))
         tasks[0].add_done_callback(done.set_result)
 
-    loop.call_soon_threadsafe(start)
+    on_loop(start)
     try:
         task = await wait_for(done)
     except BaseException:
-        with trio.CancelScope(shield=True), contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-            await wait_for(done)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            on_loop(lambda: tasks[0].cancel())
+            await outlast(done)
         raise
     if task.cancelled():
         raise RuntimeError("its asyncio task was cancelled from outside the call")

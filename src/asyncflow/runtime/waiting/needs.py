@@ -24,7 +24,7 @@ from typing import Any, Protocol
 import trio
 
 from asyncflow.errors import Error
-from asyncflow.runtime.waiting.event_loops import EXIT_GRACE, asyncio_loop, wait_for
+from asyncflow.runtime.waiting.event_loops import EXIT_GRACE, asyncio_loop, wait_for, within
 
 log = logging.getLogger("asyncflow.runtime")
 
@@ -193,14 +193,15 @@ def _home(kernel: Needy) -> Home:
 
 
 async def value_for(kernel: Needy, scope: object, is_timed: bool = True) -> Any:
-    """Under trio. A call that gives up leaves the opening to go on, for the next one."""
+    """A call that gives up leaves the opening to go on, for the next one."""
     assert kernel.needs is not None
     kept = _kept(kernel.needs, _home(kernel), scope)
     if not kept.value.done():
-        seconds = kernel.timeout if is_timed and kernel.timeout is not None else float("inf")
-        with trio.move_on_after(max(seconds, FIRST_OPENING_SECONDS if kept.is_awaited else 0)) as waiting:
-            await wait_for(kept.value)
-        if waiting.cancelled_caught:
+        seconds = kernel.timeout if is_timed else None
+        if seconds is not None and kept.is_awaited:
+            seconds = max(seconds, FIRST_OPENING_SECONDS)
+        await within(seconds, lambda: wait_for(kept.value))
+        if not kept.value.done():
             kept.is_awaited = False
             raise TimeoutError(f"{_name(kernel.needs)} is still opening")
     value = kept.value.result()

@@ -17,7 +17,10 @@ from functools import cache
 from typing import Any
 
 from asyncflow.backends.cores import usable_cores
+from asyncflow.runtime.waiting.limits import Limit
 
+# For each model. Some segments run for long, so there are more than cores.
+COMPUTE_THREADS = max(8, 2 * (os.cpu_count() or 1))
 SLICE_SECONDS = 0.02
 # How often work that is waiting for its turn looks whether it has been cancelled.
 POLL_SECONDS = 0.01
@@ -26,7 +29,8 @@ POLL_SECONDS = 0.01
 class Share:
     """One model's. A copy in another process starts afresh."""
 
-    __slots__ = ("__weakref__",)
+    def __init__(self) -> None:
+        self.threads = Limit(COMPUTE_THREADS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Share, ()
