@@ -1,6 +1,7 @@
 """Control flow, sequences, functions, and the ways in which a model can be called."""
 
 import numpy as np
+import onnx
 import pytest
 
 import asyncflow as af
@@ -178,3 +179,9 @@ def test_a_steady_signals_spectrum_has_no_bin_that_rounds_to_zero():
     (got,) = onnx_backend.run_model(model, inputs, jit=False)
     assert got.dtype == np.float32 and got[..., 0].all()
     np.testing.assert_allclose(got[:, 0, :, 0], np.fft.rfft(signals.astype(float) * window).real, rtol=1e-5)
+
+
+def test_an_older_onnx_packages_function_body_is_not_run_for_a_later_opset(monkeypatch):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 23)
+    with pytest.raises(af.UnsupportedError, match=r"HammingWindow.*upgrade onnx"):
+        onnx_backend.prepare(one_node("HammingWindow", np.int32(8), opset=29)[0])

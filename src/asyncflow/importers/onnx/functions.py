@@ -43,8 +43,17 @@ def _schema(domain: str, name: str, opset: int) -> Any:
         return None
 
 
+def _predates(domain: str, opset: int) -> bool:
+    return domain == "" and opset > onnx.defs.onnx_opset_version()
+
+
 def schema_with_body(domain: str, name: str, opset: int) -> Any:
-    """The op's schema, if the standard defines the op as a function of others."""
+    """The op's schema, if the standard defines the op as a function of others.
+
+    For an opset that it predates, the installed `onnx` would give an earlier body, which may mean otherwise.
+    """
+    if _predates(domain, opset):
+        return None
     schema = _schema(domain, name, opset)
     return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
@@ -64,9 +73,7 @@ def _is_too_new(domain: str, name: str, opset: int) -> bool:
     if opset <= newest:
         return False
     schema = _schema(domain, name, opset)
-    return (
-        domain != "" or opset > onnx.defs.onnx_opset_version() or not schema or schema.since_version > newest
-    )
+    return domain != "" or _predates(domain, opset) or not schema or schema.since_version > newest
 
 
 class Functions:
@@ -113,6 +120,8 @@ class Functions:
                 name + f" ({count} nodes)" * (count > 1) for name, count in sorted(self._missing.items())
             )
             remedy = f"Export the model with standard ONNX ops, at opset {NEWEST_OPSETS['']} or lower"
+            if _predates("", opsets.get("", 1)):
+                remedy += f", and upgrade onnx: version {onnx.__version__} doesn't know opset {opsets['']}"
             if _BLOCKED_LAYOUT in listed:
                 remedy = "ONNX Runtime wrote them for one processor. Optimise at ORT_ENABLE_EXTENDED instead"
             raise UnsupportedError(f"these ops are not supported: {listed}. {remedy}")

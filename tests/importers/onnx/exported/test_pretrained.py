@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
@@ -109,4 +110,25 @@ def test_piper_voice_without_noise(jit):
     run = both(hf_hub_download("rhasspy/piper-voices", voice), jit)
     got, want = run(input=ids, input_lengths=np.array([ids.shape[1]]), scales=np.array([0, 1, 0], np.float32))
     assert np.abs(want["output"]).max() > 0.05
+    assert_close(got, want, 1e-3)
+
+
+def test_kokoro(jit, tmp_path):
+    """It takes the phase of bins that hold only rounding error, so both engines go on from one spectrum."""
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    style = np.float32(np.random.default_rng(0).standard_normal((1, 256)) / 10)
+    ids = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 0]])
+    inputs = {"input_ids": ids, "style": style, "speed": np.float32([1])}
+    assert np.isfinite(af.load(path, jit=jit)["main"](**inputs)["waveform"]).all()
+
+    model = onnx.load(path)
+    (transform,) = (node for node in model.graph.node if node.op_type == "STFT")
+    fed, transform.output[0] = transform.output[0], "spectrum"
+    model.graph.input.append(onnx.helper.make_tensor_value_info(fed, 1, [1, None, 11, 2]))
+    model.graph.output.add(name="spectrum")
+    onnx.save(model, tmp_path / "cut.onnx")
+    spectrum = np.float32(np.random.default_rng(0).standard_normal((1, 5761, 11, 2)) / 10)
+    got, want = both(tmp_path / "cut.onnx", jit)(**inputs, **{fed: spectrum})
+    # The sines before the transform have phases of thousands of radians.
+    assert_close({"spectrum": got.pop("spectrum")}, {"spectrum": want.pop("spectrum")}, 1e-2)
     assert_close(got, want, 1e-3)
