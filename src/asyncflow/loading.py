@@ -11,6 +11,7 @@ from asyncflow import bytecode
 from asyncflow.errors import Error, FormatError, needs_extra
 from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.module import Module, program_of
+from asyncflow.importers.common.other_formats import advice_on
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Options
@@ -24,7 +25,7 @@ _IMPORTERS: dict[str, tuple[str, str, set[str]]] = {
     ".onnx": ("onnx", "onnx", set()),
     ".pb": _GRAPH_DEF,
     ".pbtxt": _GRAPH_DEF,
-    ".tflite": ("tflite", "tensorflow", set()),
+    ".tflite": ("tflite", "tensorflow", {"keep_state"}),
     ".mlir": ("mlir", "tensorflow", set()),
 }
 
@@ -43,20 +44,29 @@ def load(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     tags: Sequence[str] | None = None,
+    keep_state: bool = False,
 ) -> Module:
     """Opens bytecode, its text form, or an ONNX, TensorFlow, TFLite or TF-dialect MLIR model.
 
     `inputs` and `outputs` are a GraphDef's feeds and fetches; `tags` choose a SavedModel's graph.
+    With `keep_state`, a TFLite model's recurrent layers start each call where the last one left them.
     """
     options = Options(device, threads, jit, keep_on_device)
     given = {"inputs": inputs, "outputs": outputs, "tags": tags}
-    chosen = {
+    chosen: dict[str, Any] = {
         name: [items] if isinstance(items, str) else list(items)
         for name, items in given.items()
         if items is not None
     }
+    if keep_state:
+        chosen["keep_state"] = True
     # A model that is loaded while a function is being traced is no part of that trace.
-    program = contextvars.Context().run(_read, Path(path), chosen)
+    try:
+        program = contextvars.Context().run(_read, Path(path), chosen)
+    except FormatError:
+        if advice := advice_on(Path(path)):
+            raise FormatError(advice) from None
+        raise
     with setting(RECORDER, None):
         return Module(program, options)
 
