@@ -7,8 +7,8 @@ import pytest
 
 import asyncflow as af
 from asyncflow.backends import names
-from asyncflow.backends.cpu.machine.assembler import Declined
-from asyncflow.backends.cuda import cublas, nvrtc
+from asyncflow.backends.cuda import libraries
+from asyncflow.backends.plans import Gemm
 from asyncflow.backends.simulated import HostDevice
 from asyncflow.runtime.segments.offload import Collect
 from tests.backends.cuda import cupy_double, kernel_checks
@@ -62,12 +62,13 @@ def delays(monkeypatch):
 def compiled_for_hopper(monkeypatch):
     sources, compile_for_host = [], HostDevice.compile
 
-    def compile_for_both(self, graph, resident):
-        try:
-            sources.extend(kernel_checks.sources_of(graph))
-        except Declined:
-            return None
-        return compile_for_host(self, graph, resident)
+    def compile_for_both(self, plan, resident):
+        def kernel_for(measure):
+            launches = kernel_checks.launches_of(plan, measure)
+            sources.extend(launch.source for launch in launches if launch is not Gemm)
+            return compile_for_host(self, plan, resident)(measure)
+
+        return kernel_for
 
     monkeypatch.setattr(HostDevice, "compile", compile_for_both)
     yield
@@ -79,14 +80,18 @@ def double(monkeypatch):
     """Puts the double in CuPy's place, and gives its machine. Generated kernels launch, but don't run."""
     machine = cupy_double.machine
 
-    def cubin(source, architecture, compile=nvrtc.cubin):
+    def cubin(source, architecture, compile=libraries.cubin):
         code = source.encode() if machine.runs_kernels else compile(source, architecture)
         machine.sources[code] = source
         return code
 
     monkeypatch.setitem(sys.modules, "cupy", cupy_double.cupy)
-    monkeypatch.setattr(nvrtc, "cubin", cubin)
-    monkeypatch.setattr(cublas, "library", lambda name: cupy_double.cublas)
+    monkeypatch.setattr(libraries, "cubin", cubin)
+    monkeypatch.setattr(
+        libraries,
+        "library",
+        lambda name, real=libraries.library: cupy_double.cublas if name == "cublas" else real(name),
+    )
     monkeypatch.setattr(names, "_drivers", _DOUBLED_DRIVERS)
     machine.calls.clear()
     yield machine

@@ -4,7 +4,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow.backends.cuda.cupy_kernels import KINDS
-from asyncflow.backends.fusable import CHECKED, UNCHECKED
+from asyncflow.backends.cuda.expressions import RULES
 from asyncflow.ops.builder import RULE_ERRORS
 from tests.backends.op_cases import DTYPES, ELEMENTWISE, SHAPED, check_elementwise, check_shaped, moved
 from tests.backends.present import DEVICES
@@ -20,7 +20,8 @@ ONNX_MODELS = sorted(folder.name for folder in test_recorded.CORPUS.iterdir())
 
 
 def test_every_op_that_cuda_runs_has_a_case():
-    assert CHECKED | UNCHECKED | set(KINDS) <= {each.name for each in (*ELEMENTWISE, *SHAPED)}
+    stay_on_the_host = {"after", "dim", "join", "shape", "switch"}
+    assert (RULES.keys() | KINDS.keys()) - stay_on_the_host <= {each.name for each in (*ELEMENTWISE, *SHAPED)}
 
 
 @pytest.mark.parametrize("jit", [True, False])

@@ -44,14 +44,16 @@ def test_arithmetic_on_shapes_stays_on_the_host_and_splits_no_fusion():
         np.testing.assert_allclose(f(x), (x @ WEIGHTS).sum() / max(len(x), 1), atol=1e-6)
 
 
-def test_a_size_that_no_type_can_express_splits_no_fusion_either(device, handed_back):
+def test_a_size_that_no_type_can_express_is_worked_out_between_two_plans(device, handed_back):
     def top(x):
         y = x @ WEIGHTS
         return y[: np.sqrt(y.shape[0]).astype(int)] + 1
 
     f = af.function(top, device=device).trace(af.Spec(["n", 3], "float32"))
-    assert [line for line in plan_of(f) if line.startswith(device)] == [
-        f"{device}, 3 ops fused: matmul, slice, add"
+    assert [line.split("  ")[0] for line in plan_of(f) if line.startswith(device)] == [
+        f"{device}, 1 op fused: matmul",
+        f"{device} kernel slice",
+        f"{device}, 1 op fused: add",
     ]
     for x in X, np.tile(X, (5, 1)):
         np.testing.assert_allclose(f(x), top(x), rtol=1e-6)

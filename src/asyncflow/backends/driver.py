@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from asyncflow.backends.interface import Device, Event, Kernel
+from asyncflow.backends.interface import Device, DeviceKernel, Event
 from asyncflow.ir import BOOL, Array, DType, Op, TensorType
 from asyncflow.ir.dtypes import as_dtype
 
@@ -54,7 +54,8 @@ class DeviceArray:
         return np.array(to_host(self), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._shared().__dlpack__(**options)
+        buffer, lend = self._shared(), getattr(self._lane.stream, "lend", None)
+        return buffer.__dlpack__(**options) if lend is None else lend(buffer, options)
 
     def __dlpack_device__(self) -> Any:
         return self._shared().__dlpack_device__()
@@ -154,7 +155,7 @@ class Driver:
         return self._opened
 
     def upload(self, array: Array) -> DeviceArray:
-        staged = self.device.host_array(array.shape, array.dtype)
+        staged = self._host_array(array)
         staged[...] = array
         return self._upload(staged)
 
@@ -180,7 +181,7 @@ class Driver:
 
     def download(self, source: DeviceArray) -> tuple[Array, Event]:
         """An array that has the elements once the event is set."""
-        array, lane = self.device.host_array(source.shape, source.dtype), self._lanes.downloads
+        array, lane = self._host_array(source), self._lanes.downloads
         lane.catch_up()
         _, ready = self._enqueue(
             lane, Label("download"), [source], array, lambda: lane.stream.download(source._buffer, array)
@@ -188,7 +189,7 @@ class Driver:
         return array, ready
 
     def launch(
-        self, kernel: Kernel, operands: Sequence[Any], types: Sequence[TensorType], label: Label
+        self, kernel: DeviceKernel, operands: Sequence[Any], types: Sequence[TensorType], label: Label
     ) -> list[DeviceArray]:
         """The kernel's results, then its flag of failure if it has one."""
         lane = self._lanes.compute
@@ -200,6 +201,9 @@ class Driver:
             raise TypeError(f"the kernel on {self.name} returned {len(buffers)} buffers, not {len(types)}")
         forms: list[Any] = [*types, TensorType((), BOOL)]
         return [DeviceArray(self, each, t.shape, t.dtype, lane, ready) for each, t in zip(buffers, forms)]
+
+    def _host_array(self, like: Array | DeviceArray) -> Array:
+        return self._with_memory(lambda: self.device.host_array(like.shape, like.dtype))
 
     def _upload(self, array: Array) -> DeviceArray:
         lane = self._lanes.uploads

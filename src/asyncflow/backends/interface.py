@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from asyncflow.ir import Array, DType, Graph, TensorType
+from asyncflow.ir import Array, DType, TensorType
 
 # Each kind of device whose class has been defined.
 KINDS: dict[str, type[Device]] = {}
@@ -54,7 +54,7 @@ class Stream(ABC):
 
 # (stream, operands, the results' types) -> a new buffer for each result. One more buffer may follow, a bool
 # scalar that is true if the op failed on its data.
-Kernel = Callable[[Any, Sequence[Any], Sequence[TensorType]], Sequence[Any]]
+DeviceKernel = Callable[[Any, Sequence[Any], Sequence[TensorType]], Sequence[Any]]
 
 
 class Device(ABC):
@@ -81,7 +81,7 @@ class Device(ABC):
         """A new stream."""
 
     @abstractmethod
-    def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> Kernel | None:
+    def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> DeviceKernel | None:
         """The kernel for an op whose operands have these dtypes, or None to leave it to the host."""
 
     def holds(self, dtype: DType) -> bool:
@@ -91,14 +91,3 @@ class Device(ABC):
     def host_array(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """An empty array in the host memory that copies are fastest with."""
         return np.empty(shape, dtype)
-
-
-class FusingDevice(Device):
-    """A device that runs many `fusable` ops as one kernel. It sees the IR, so this is not public."""
-
-    @abstractmethod
-    def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel | None:
-        """The kernel for a function whose sizes are all known, or None to run it on the host.
-
-        `resident` gives the buffer of a constant.
-        """

@@ -16,7 +16,8 @@ from asyncflow.passes.placement import HOST
 ENTRY_POINTS = "asyncflow.devices"
 _BUILT_IN = {"cuda": "asyncflow.backends.cuda.device", "stream": "asyncflow.backends.simulated"}
 _NAME = re.compile(r"(\w+)(?::([0-9]{1,6}))?")
-_DLPACK_CUDA = 2
+# DLPack's numbers for a GPU's own memory, and for managed memory.
+_DLPACK_CUDA = (2, 13)
 
 _drivers: dict[str, Driver] = {}
 _lock = threading.RLock()
@@ -62,7 +63,7 @@ def received(argument: Any) -> Any:
     converts = hasattr(argument, "__array__")
     try:
         kind, index = argument.__dlpack_device__()
-        gpu = driver(f"cuda:{index}") if kind == _DLPACK_CUDA else None
+        gpu = driver(f"cuda:{index}") if kind in _DLPACK_CUDA else None
     except (BufferError, TypeError, ValueError, Error):
         # Such as Arrow's strings, or JAX's array on a GPU where there is no CuPy.
         if converts:

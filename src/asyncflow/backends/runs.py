@@ -1,31 +1,40 @@
-"""Ops on one device, compiled for the shapes at hand.
+"""Ops on one device, made ready for the shapes at hand.
 
-With every size known, the type rules give the results' shapes and find the misfits before anything is
-enqueued. All that is left to fail on the device is what depends on data, and that sets a flag.
+The results' shapes, and any misfit, are found before anything is enqueued. All that is left to fail on the
+device is what depends on data, and that sets a flag.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from asyncflow.backends.driver import DeviceArray, Driver, Label
-from asyncflow.backends.interface import FusingDevice, Kernel
-from asyncflow.ir import CHAIN, Array, DType, Graph, Op, TensorType, Value
+from asyncflow.backends.interface import DeviceKernel
+from asyncflow.backends.plans import MAX_REDUCED_ROW, FusingDevice, Plan
+from asyncflow.ir import CHAIN, Array, DType, Graph, Op, Size, TensorType, Value
 from asyncflow.ir.dtypes import frozen
-from asyncflow.ops.builder import RULE_ERRORS, Builder
-from asyncflow.ops.registry import Trait, definition_of
+from asyncflow.loops.conditions import Assumed, Declined, Measure, free_sizes, ones_among
+from asyncflow.loops.lowering import arrays, is_known
+from asyncflow.ops.builder import RULE_ERRORS, infer_results
+from asyncflow.ops.registry import Trait, constant_value, definition_of
 from asyncflow.passes.placement import data_operands, is_size_arithmetic
+from asyncflow.passes.simplify import without_dead_code
 
-# The shapes for which one run of ops keeps its programs.
-MAX_PROGRAMS = 64
+K = TypeVar("K")
+T = TypeVar("T")
+
+# The sets of shapes that one run of ops stays ready for, and the most plans that it keeps.
+MAX_REMEMBERED = 64
 
 
-class Target:
+class DeviceAbilities:
     """What a device can run, with or without fusion."""
 
     def __init__(self, driver: Driver, jit: bool) -> None:
@@ -35,25 +44,19 @@ class Target:
     def holds(self, dtype: DType) -> bool:
         return self.driver.device.holds(dtype)
 
-    def fuses(self, op: Op, sizes: Container[Value] = ()) -> bool:
-        if self.fuser is None:
-            return False
-        from asyncflow.backends.fusable import is_fusable  # Only functions that use a device need it.
-
-        return is_fusable(op, sizes)
+    def fuses(self, op: Op) -> bool:
+        return self.fuser is not None and self.fuser.rules.supports(op)
 
     def runs(self, op: Op) -> bool:
         return self.fuses(op) or (definition_of(op).is_pure and self.kernel(op) is not None)
 
-    def kernel(self, op: Op) -> Kernel | None:
-        data = data_operands(op)
-        return self.driver.device.kernel(op.name, op.attributes, [operand.dtype for operand in data])
+    def kernel(self, op: Op) -> DeviceKernel | None:
+        return self.driver.device.kernel(op.name, op.attributes, [x.dtype for x in data_operands(op)])
 
 
-@dataclass(frozen=True)
-class Program:
+class _Ready(NamedTuple):
     # None if every result is empty.
-    kernel: Kernel | None
+    kernel: DeviceKernel | None
     # Each is the position of an input, or the operand itself.
     operands: Sequence[int | DeviceArray | Array]
     types: Sequence[TensorType]
@@ -61,150 +64,139 @@ class Program:
     outputs: Sequence[int | DeviceArray | Array | None]
 
 
-class Run:
-    """One op, or several that the device fuses."""
-
+class Run(ABC):
     def __init__(
         self,
-        target: Target,
+        device: DeviceAbilities,
         ops: Sequence[Op],
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         name: str,
-        is_fused: bool,
     ) -> None:
-        self.target, self.ops, self.inputs, self.outputs = target, ops, inputs, outputs
-        self.is_fused = is_fused
+        self.device, self.ops, self.inputs, self.outputs = device, ops, inputs, outputs
         # The values that belong on the device.
-        self.computed = {x for op in ops if not is_size_arithmetic(op) for x in op.results if x.type != CHAIN}
+        self.computed = {x for op in ops if not is_size_arithmetic(op) for x in arrays(op.results)}
         self._label = Label(name, ops)
-        self._programs: dict[tuple[Any, ...], Program | None] = {}
+        self._ready: dict[tuple[Any, ...], _Ready | None] = {}
+        self._plans: dict[object, Any] = {}
         self._lock = threading.Lock()
 
     def launch(self, inputs: Sequence[Any]) -> tuple[list[Any], DeviceArray | None] | None:
         """The outputs, and the flag that says if they are invalid. None if the host must run the ops."""
-        program = self._program(inputs)
-        if program is None:
-            return None
-        operands = [inputs[each] if type(each) is int else each for each in program.operands]
-        kernel, driver = program.kernel, self.target.driver
-        results = [] if kernel is None else driver.launch(kernel, operands, program.types, self._label)
-        outputs = [results[each] if type(each) is int else each for each in program.outputs]
-        return outputs, results[-1] if len(results) > len(program.types) else None
-
-    def _program(self, inputs: Sequence[Any]) -> Program | None:
         # What isn't on the device is a chain, or some sizes.
         key = tuple(
             x.shape if type(x) is DeviceArray else x is None or (x.shape, x.tobytes()) for x in inputs
         )
         with self._lock:
-            program = self._programs.pop(key) if key in self._programs else self._compile(inputs)
-            self._programs[key] = program
-            if len(self._programs) > MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-        return program
+            ready = _remembered(self._ready, key, lambda: self._prepared(dict(zip(self.inputs, inputs))))
+        if ready is None:
+            return None  # The host's kernels say what is wrong, in the same words on every device.
+        operands = [inputs[each] if type(each) is int else each for each in ready.operands]
+        kernel, driver = ready.kernel, self.device.driver
+        results = [] if kernel is None else driver.launch(kernel, operands, ready.types, self._label)
+        outputs = [results[each] if type(each) is int else each for each in ready.outputs]
+        return outputs, results[-1] if len(results) > len(ready.types) else None
 
-    def _compile(self, inputs: Sequence[Any]) -> Program | None:
-        builder, own = Builder("run"), dict[Value, Value]()
-        positions: dict[Value, int] = {}
-        for at, (value, given) in enumerate(zip(self.inputs, inputs)):
-            if type(given) is DeviceArray and 0 in given.shape:
-                own[value] = _constant(np.empty(given.shape, given.dtype))
-            elif type(given) is DeviceArray:
-                own[value] = builder.parameter(TensorType(given.shape, given.dtype))
-                positions[own[value]] = at
-            elif given is not None:
-                own[value] = _constant(given)
+    @abstractmethod
+    def _prepared(self, given: dict[Value, Any]) -> _Ready | None: ...
+
+
+class LoneRun(Run):
+    """One op, by the device's own kernel for it. Those kernels are spared empty arrays."""
+
+    def _prepared(self, given: dict[Value, Any]) -> _Ready | None:
+        (op,), resident = self.ops, self.device.driver.resident
+        definition, actual = definition_of(op), [given.get(x, x.constant) for x in op.operands]
+        values = [
+            Value(TensorType(x.shape, x.dtype)) if type(x) is DeviceArray else constant_value(x)
+            for x in actual
+        ]
         try:
-            for op in self.ops:
-                own.update(zip(op.results, _specialised(builder, op, [own.get(x, x) for x in op.operands])))
+            results = arrays(infer_results(definition, values, op.attributes))
+            # An empty result needs no work. NumPy has the last word on the shapes, but mustn't need the data.
+            if Trait.INFALLIBLE in definition.traits and not definition.multiple and 0 in results[0].shape:
+                stand_ins = [_zeros(x) if type(x) is DeviceArray else x for x in actual]
+                empty = resident(frozen(definition.compute(stand_ins, op.attributes)))
+                return _Ready(None, (), (), [empty] * len(self.outputs))
         except (*RULE_ERRORS, ArithmeticError):
-            return None  # The host's kernel says what is wrong, in the same words on every device.
-        # Devices are spared empty arrays, but for a fused join to one, such as a decoder's first cache.
-        for op in builder.ops:
-            spared = op.results if self.is_fused and op.name == "concatenate" else op.operands + op.results
-            if not all(map(_has_elements, spared)):
-                return None
-
-        outputs = [own[value] for value in self.outputs]
-        results: list[Value] = []
-        operands: list[Any] = []
-        if not builder.ops:
-            kernel = None
-        elif self.is_fused:
-            results = [value for value in outputs if value.constant is None and value.type != CHAIN]
-            kernel, operands = self._fused(builder.finish(results)), [*positions.values()]
-        else:
-            (op,) = builder.ops
-            results, kernel, operands = [*op.results], self.target.kernel(op), self._operands(op, positions)
-        if builder.ops and kernel is None:
             return None
-        sources: list[Any] = [results.index(x) if x in results else x.constant for x in outputs]
-        for at, value in enumerate(self.outputs):
-            if value in self.computed and isinstance(sources[at], np.ndarray):
-                sources[at] = self.target.driver.resident(sources[at])
-        return Program(kernel, operands, [value.tensor for value in results], sources)
+        # A size may also turn out to depend on data.
+        has_elements = all(isinstance(size, int) and size for x in (*values, *results) for size in x.shape)
+        if not has_elements or (kernel := self.device.kernel(op)) is None:
+            return None
+        data = [
+            self.inputs.index(x) if own.constant is None else resident(own.constant)
+            for x, own in zip(data_operands(op), values)
+        ]
+        operands: list[Any] = [*data, *(size.constant for size in values[len(data) :])]
+        outputs = [None if x.type == CHAIN else op.results.index(x) for x in self.outputs]
+        return _Ready(kernel, operands, [x.tensor for x in results], outputs)
 
-    def _fused(self, graph: Graph) -> Kernel | None:
-        driver, fuser = self.target.driver, self.target.fuser
+
+class FusedRun(Run):
+    """New sizes seldom need a new plan: only the numbers of its launches are worked out again."""
+
+    @cached_property
+    def _sizing(self) -> Sequence[Op]:
+        """The arithmetic on sizes that leads to outputs. A plan knows what `dim` and `shape` give."""
+        ops = tuple(filter(is_size_arithmetic, self.ops))
+        return without_dead_code(Graph("sizes", (), ops, tuple(self.outputs))).ops
+
+    def _prepared(self, given: dict[Value, Any]) -> _Ready | None:
+        declared = arrays(self.inputs)
+        actual = [given[value] for value in declared]
+        # From the most general plan to one for just these sizes.
+        for assumed in frozenset(), ones_among(declared, actual), frozenset(free_sizes(declared, actual)):
+            with suppress(Declined, *RULE_ERRORS, ArithmeticError):
+                plan, kernel_for, measure = self._fitting(assumed, frozenset(), actual)
+                if long_rows := frozenset(row for row in plan.row_lengths if measure(row) > MAX_REDUCED_ROW):
+                    plan, kernel_for, measure = self._fitting(assumed, long_rows, actual)
+                return self._bound(plan, kernel_for(measure), measure, given)
+        return None
+
+    def _fitting(self, assumed: Assumed, long_rows: frozenset[Size], actual: Sequence[Any]) -> Any:
+        found = _remembered(self._plans, (assumed, long_rows), lambda: self._planned(assumed, long_rows))
+        if found is None or (measure := found[0].conditions.met_by(actual)) is None:
+            raise Declined("the plan doesn't suit these sizes")
+        return *found, measure
+
+    def _planned(self, assumed: Assumed, long_rows: frozenset[Size]) -> Any:
+        driver, fuser = self.device.driver, self.device.fuser
         assert fuser is not None
-        constants: list[Array] = []
+        results = tuple(value for value in self.outputs if value in self.computed)
+        graph = Graph(self._label.name, tuple(arrays(self.inputs)), tuple(self.ops), results)
+        # The plan holds its constants, and their copies on the device live as long as they do.
+        with suppress(Declined):
+            plan = Plan(fuser.rules, graph, assumed, long_rows)
+            return plan, fuser.compile(plan, lambda array: driver.buffer_for_kernels(driver.resident(array)))
+        return None
 
-        def resident(array: Array) -> Any:
-            constants.append(array)
-            return driver.buffer_for_kernels(driver.resident(array))
-
-        kernel = fuser.compile(graph, resident)
-        return kernel and _Keeping(kernel, constants)
-
-    def _operands(self, op: Op, positions: dict[Value, int]) -> list[Any]:
-        first = len(data_operands(op))
-        resident = self.target.driver.resident
-        data = [positions[x] if x.constant is None else resident(x.constant) for x in op.operands[:first]]
-        return [*data, *(setting.constant for setting in op.operands[first:])]
-
-
-@dataclass(frozen=True)
-class _Keeping:
-    """A kernel with its constants, whose copies on the device live as long as they do."""
-
-    kernel: Kernel
-    constants: Sequence[Array]
-
-    def __call__(self, stream: Any, operands: Sequence[Any], types: Sequence[TensorType]) -> Sequence[Any]:
-        return self.kernel(stream, operands, types)
-
-
-def _specialised(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
-    definition = definition_of(op)
-    known: list[Any] = [operand.constant for operand in operands]
-    if Trait.READS_SHAPE in definition.traits:
-        known = [operands[0].tensor]  # Only the shape is read, and a type has one too.
-    elif not is_size_arithmetic(op):
-        made = builder.add(definition, operands, op.attributes, op.location).results
-        # An empty result needs no work. NumPy has the last word on the shapes, but mustn't need the data.
-        if Trait.INFALLIBLE not in definition.traits or not all(
-            0 in (result.tensor.shape or ()) for result in made
-        ):
-            return made
-        builder.ops.pop()
-        known = [_stand_in(operand) if operand.constant is None else operand.constant for operand in operands]
-    results = definition.compute(known, op.attributes)
-    return [_constant(result) for result in (results if definition.multiple else [results])]
+    def _bound(self, plan: Plan, kernel: DeviceKernel, measure: Measure, given: dict[Value, Any]) -> _Ready:
+        operands: list[Any] = []
+        for value, buffer in zip(plan.graph.parameters, plan.input_buffers):
+            goes_up = type(given[value]) is not DeviceArray and buffer in plan.buffers_read
+            operands.append(self.device.driver.upload(given[value]) if goes_up else self.inputs.index(value))
+        types = [TensorType(tuple(map(measure, view.shape)), view.dtype) for view in plan.results]
+        # Later ops may need some of the arithmetic on sizes, on the host.
+        known = {value: given[value] for value in self.inputs if type(given[value]) is not DeviceArray}
+        for op in self._sizing:
+            if is_known(own := plan.values[op.result]) and own.sizes is not None:
+                known[op.result] = np.reshape([*map(measure, own.sizes.flat)], own.sizes.shape).astype(
+                    own.dtype
+                )
+            else:
+                arguments = [known.get(x, x.constant) for x in op.operands]
+                known[op.result] = definition_of(op).compute(arguments, op.attributes)
+        outputs = [plan.graph.results.index(x) if x in self.computed else known.get(x) for x in self.outputs]
+        return _Ready(kernel, operands, types, outputs)
 
 
-def _stand_in(value: Value) -> Array:
-    shape: Any = value.shape
-    return np.broadcast_to(np.zeros((), value.dtype), shape)
+def _remembered(recent: dict[K, T], key: K, make: Callable[[], T]) -> T:
+    recent[key] = found = recent.pop(key) if key in recent else make()
+    if len(recent) > MAX_REMEMBERED:
+        del recent[next(iter(recent))]
+    return found
 
 
-def _constant(given: Any) -> Value:
-    array = frozen(np.asarray(given))
-    return Value(TensorType(array.shape, array.dtype), array)
-
-
-def _has_elements(value: Value) -> bool:
-    """A size may also turn out to depend on data."""
-    if value.type == CHAIN:
-        return True
-    return value.ranked and all(isinstance(size, int) and size > 0 for size in value.shape)
+def _zeros(like: DeviceArray) -> Array:
+    return np.broadcast_to(np.zeros((), like.dtype), like.shape)

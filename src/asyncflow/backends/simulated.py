@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.backends.fusable import CHECKED
-from asyncflow.backends.interface import FusingDevice, Kernel, Stream
-from asyncflow.ir import BOOL, Array, DType, Graph, TensorType, Value
+from asyncflow.backends.cuda.expressions import RULES
+from asyncflow.backends.interface import DeviceKernel, Stream
+from asyncflow.backends.plans import FusingDevice, Plan
+from asyncflow.ir import BOOL, Array, DType, TensorType, Value
+from asyncflow.loops.conditions import Measure
 from asyncflow.ops.registry import Trait, all_definitions, definition_of
 
 # Each has three threads.
@@ -126,6 +128,8 @@ class HostStream(Stream):
 
 
 class HostDevice(FusingDevice, kind="stream"):
+    rules = RULES
+
     @classmethod
     def count(cls) -> int:
         return MAX_DEVICES
@@ -136,7 +140,7 @@ class HostDevice(FusingDevice, kind="stream"):
     def stream(self) -> HostStream:
         return HostStream(self)
 
-    def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> Kernel:
+    def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> DeviceKernel:
         definition = all_definitions()[op]
 
         def compute(*operands: Array) -> Any:
@@ -145,8 +149,9 @@ class HostDevice(FusingDevice, kind="stream"):
 
         return self._queued(compute, may_fail=Trait.INFALLIBLE not in definition.traits)
 
-    def compile(self, graph: Graph, resident: Callable[[Array], Any]) -> Kernel:
-        """One job, on NumPy: generating native code for each new shape would take longer than it saves."""
+    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> Callable[[Measure], DeviceKernel]:
+        """One job, on NumPy, for any sizes that the plan suits."""
+        graph = plan.graph
         last_use = {value: op for op in graph.ops for value in op.operands if value not in graph.results}
 
         def compute(*operands: Array) -> list[Array]:
@@ -159,9 +164,9 @@ class HostDevice(FusingDevice, kind="stream"):
                         values.pop(operand, None)
             return [values[result] for result in graph.results]
 
-        return self._queued(compute, may_fail=any(op.name in CHECKED for op in graph.ops))
+        return lambda measure: self._queued(compute, plan.can_fail)
 
-    def _queued(self, compute: Callable[..., Any], may_fail: bool) -> Kernel:
+    def _queued(self, compute: Callable[..., Any], may_fail: bool) -> DeviceKernel:
         def kernel(
             stream: HostStream, operands: Sequence[Any], types: Sequence[TensorType]
         ) -> list[HostBuffer]:

@@ -9,6 +9,12 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 
+UINT8: DType = np.dtype(np.uint8)
+INT16: DType = np.dtype(np.int16)
+INT32: DType = np.dtype(np.int32)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)  # Each element is `bytes`.
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype(np.int64)

@@ -7,14 +7,15 @@ the order in which they close, so they can form no cycle.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from asyncflow.ir import Size
-from asyncflow.loops.nodes import Node
+from asyncflow.loops.nodes import Node, Producer, Reduce, Routine
 from asyncflow.loops.views import Buffer, View, count_of, exact_quotient, runs_of
 
-# LLVM's time grows faster than a kernel's length.
+# A compiler's time grows faster than a kernel's length.
 MAX_NODES = 64
 # Fusing into rows shorter than this would leave most of each vector empty.
 MIN_COLUMNS = 8
@@ -38,16 +39,16 @@ class Group:
     # For a pipeline: the groups that its nodes belong to.
     stages: Sequence[Group] = ()
 
+    @property
+    def leader(self) -> Node | None:
+        """The node that brings its own loops, if one does."""
+        return next((node for node in self.nodes if isinstance(node, Producer | Routine)), None)
 
-def needed(nodes: Sequence[Node], outputs: Set[Buffer]) -> list[Node]:
-    """Without the nodes that no output needs and that can't fail."""
-    wanted: set[Buffer | None] = set(outputs)
-    kept = []
-    for node in reversed(nodes):
-        if (node.can_fail or node.written in wanted) and 0 not in node.target.shape:
-            wanted.update(view.buffer for view in node.views)
-            kept.append(node)
-    return kept[::-1]
+    def __str__(self) -> str:
+        counts = Counter("_".join(filter(None, (node.kind, node.op))) for node in self.nodes)
+        names = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
+        kind = "pipeline" if self.stages else "kernel"
+        return f"{kind} over {self.count} elements, {self.columns} a row: {names}"
 
 
 def grouped(nodes: Sequence[Node], outputs: Set[Buffer]) -> list[Group]:
@@ -81,10 +82,10 @@ def grouped(nodes: Sequence[Node], outputs: Set[Buffer]) -> list[Group]:
 
 def _alone(node: Node, producers: Sequence[Group]) -> Group:
     count = count_of(node.shape)
-    if node.op in ("reduce", "product"):
-        per_row = {node} if node.op == "reduce" else set()
-        return Group([node], count, node.shape[-1], count_of(node.shape[:-1]), node.op == "product", per_row)
-    if node.op == "routine":
+    if isinstance(node, Reduce | Producer):
+        rows, is_product = count_of(node.shape[:-1]), isinstance(node, Producer)
+        return Group([node], count, node.shape[-1], rows, is_product, set() if is_product else {node})
+    if isinstance(node, Routine):
         return Group([node], count, count, stored={node.written})
     for producer in producers:
         if producer.per_row and producer.rows == count and len(producer.nodes) < MAX_NODES:
@@ -108,10 +109,10 @@ def _reads_in_step(
     node: Node, group: Group, producer: Group, writers: dict[Buffer | None, list[Node]]
 ) -> bool:
     """Whether the node reads only what the producer has just computed for the same row and column."""
-    if producer.count != group.count or producer.nodes[0].op == "routine":
+    if producer.count != group.count or isinstance(producer.nodes[0], Routine):
         return False
     sources = [source for source in node.sources if isinstance(source, View)]
-    is_per_row = node in group.per_row and node.op != "reduce"
+    is_per_row = node in group.per_row and not isinstance(node, Reduce)
     for at, view in enumerate(node.views):
         for writer in writers.get(view.buffer, ()):
             if writer not in producer.nodes:

@@ -4,15 +4,31 @@ Types are inferred afresh from the inputs' sizes, which are checked at run time.
 its op's NumPy kernel would, so every view stays inside its buffer.
 """
 
-from collections.abc import Callable, Iterable, Sequence, Set
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncflow.backends.cpu.machine.assembler import Assembler, Declined, Register
-from asyncflow.backends.cpu.machine.instructions import Instruction
-from asyncflow.ir import BOOL, INT64, Array, ChainType, Dim, DType, Op, Shape, Size, TensorType, Value, dims
-from asyncflow.loops.nodes import Node, Source
+from asyncflow.ir import (
+    BOOL,
+    INT64,
+    Array,
+    ChainType,
+    Dim,
+    DType,
+    Graph,
+    Op,
+    Shape,
+    Size,
+    TensorType,
+    Value,
+    dims,
+)
+from asyncflow.loops.conditions import Assumed, Conditions, Declined
+from asyncflow.loops.nodes import Fold, Map, Node, Product, Reduce, Source
 from asyncflow.loops.views import Buffer, View, new_view
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
 from asyncflow.ops.registry import definition_of
@@ -21,54 +37,58 @@ from asyncflow.ops.rules import is_tracked
 _DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
 
 
+Lower = Callable[["Lowering", Op], View | Sequence[View]]
+
+
 class Rule(NamedTuple):
-    lower: Callable[["Lowering", Op], View | Sequence[View]]
-    accepts: Callable[[Op], bool]
+    lower: Lower
+    accepts: Callable[[Op], bool] = lambda op: True
     # It does no arithmetic, so NumPy does it as well.
-    is_free: bool
+    is_free: bool = False
     # It may fail, or has further use, even when its result's elements are known as sizes.
-    always: bool
+    always: bool = False
 
 
-RULES: dict[str, Rule] = {}
+class RuleTable(ChainMap[str, Rule]):
+    """Rules by the op's name. A back end's table is a child of `SHARED_RULES`."""
+
+    def rule(self, *names: str, **how: Any) -> Callable[[Lower], None]:
+        return lambda lower: self.update(dict.fromkeys(names, Rule(lower, **how)))
+
+    def supports(self, op: Op) -> bool:
+        found = self.get(op.name)
+        if found is None or not all(is_plain(value) or is_chain(value) for value in op.inputs + op.results):
+            return False
+        # Shapes that are sure to be empty would break the arithmetic on strides.
+        sized = op.results if op.name == "concatenate" else op.operands + op.results
+        if not found.accepts(op) or any(0 in value.shape for value in arrays(sized)):
+            return False
+        # Every size must follow from the operands' sizes, since all are worked out before any kernel runs.
+        known = {size for operand in arrays(op.operands) for size in _sizes_in(operand)}
+        new = [size for result in arrays(op.results) for size in result.shape if size not in known]
+        return (not new or _symbols(new) <= _symbols(known)) and all(map(self.supports_all, op.graphs))
+
+    def supports_all(self, graph: Graph) -> bool:
+        return all(op.name == "constant" or self.supports(op) for op in graph.ops)
 
 
-def rule(
-    *names: str, accepts: Callable[[Op], bool] = lambda op: True, is_free: bool = False, always: bool = False
-) -> Callable[[Callable[["Lowering", Op], View | Sequence[View]]], None]:
-    def register(lower: Callable[["Lowering", Op], View | Sequence[View]]) -> None:
-        RULES.update(dict.fromkeys(names, Rule(lower, accepts, is_free, always)))
-
-    return register
+SHARED_RULES = RuleTable()
+rule = SHARED_RULES.rule
 
 
 def is_plain(value: Value) -> bool:
-    """Whether a value is an array that native code can hold."""
+    """Whether a value is an array that a kernel can hold."""
     type = value.type
     return isinstance(type, TensorType) and type.dtype in _DTYPES and type.shape is not None
 
 
 def is_chain(value: Value) -> bool:
-    """Native code needs no chains: it runs only if no input is an error, and gives up if a check fails."""
+    """Kernels need no chains: they run only if no input is an error, and give up if a check fails."""
     return isinstance(value.type, ChainType)
 
 
 def arrays(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if not is_chain(value)]
-
-
-def is_supported(op: Op) -> bool:
-    found = RULES.get(op.name)
-    if found is None or not all(is_plain(value) or is_chain(value) for value in op.inputs + op.results):
-        return False
-    # Shapes that are sure to be empty would break the arithmetic on strides.
-    sized = op.results if op.name == "concatenate" else op.operands + op.results
-    if not found.accepts(op) or any(0 in value.shape for value in arrays(sized)):
-        return False
-    # Every size must follow from the operands' sizes, since all are worked out before any kernel runs.
-    known = {size for operand in arrays(op.operands) for size in _sizes_in(operand)}
-    new = [size for result in arrays(op.results) for size in result.shape if size not in known]
-    return not new or _symbols(new) <= _symbols(known)
 
 
 def _sizes_in(value: Value) -> Iterable[Size]:
@@ -79,7 +99,7 @@ def _symbols(sizes: Iterable[Size]) -> set[Dim]:
     return {symbol for size in sizes if isinstance(size, Dim) for symbol in dims.symbols_of(size)}
 
 
-def _is_known(value: Value) -> bool:
+def is_known(value: Value) -> bool:
     return value.sizes is not None and all(size is not None for size in value.sizes.flat)
 
 
@@ -88,65 +108,60 @@ def _simplest(sizes: Iterable[Size]) -> Size:
 
 
 class Lowering:
-    def __init__(self) -> None:
-        self.assembler = Assembler()
+    """A back end may override `product`, `left_factor` and `reduce`, to suit its kernels."""
+
+    def __init__(self, rules: RuleTable, inputs: Sequence[Value], assumed: Assumed) -> None:
+        self.rules, self.conditions = rules, Conditions()
         self.nodes: list[Node] = []
-        self.input_addresses: dict[Buffer, Register] = {}
         # Conditions under which the ops being lowered wouldn't really have run.
         self.excuses: list[View] = []
         self._views: dict[Value, View] = {}
-
-    def add_inputs(self, inputs: Sequence[Value], ones: Set[tuple[int, int]] = frozenset()) -> list[Value]:
-        """The inputs, with types of their own. The (input, axis) pairs in `ones` are taken to have size 1."""
-        assembler = self.assembler
-        places = [assembler.input(value.dtype, value.ndim) for value in inputs]
-        claims = [
-            (size, places[index][1][axis])
-            for index, value in enumerate(inputs)
-            for axis, size in enumerate(value.shape)
-        ]
-        renamed: dict[Dim, Size] = {
-            size: 1 for at, axis in ones if isinstance(size := inputs[at].shape[axis], Dim)
-        }
-        self._settle(claims, renamed)
-        # Only now is it safe to look inside the inputs that hold sizes.
-        self._settle(
-            [
-                (size, assembler.read(address, index, value.dtype))
-                for value, (address, _) in zip(inputs, places)
-                if value.sizes is not None
-                for index, size in enumerate(value.sizes.flat)
-                if size is not None
-            ],
-            renamed,
-        )
-        own = []
-        for value, (address, _) in zip(inputs, places):
-            view = new_view(
-                value.dtype, [renamed[size] if isinstance(size, Dim) else size for size in value.shape]
-            )
-            assert view.buffer is not None
-            self.input_addresses[view.buffer] = address
-            own.append(self.value_of(view))
+        renamed: dict[Dim, Size] = dict(assumed)
+        self._settle([value.shape for value in inputs], renamed, are_elements=False)
+        self._settle([() if x.sizes is None else x.sizes.flat for x in inputs], renamed, are_elements=True)
+        # The inputs, with types in this lowering's own symbols.
+        self.inputs: list[Value] = []
+        for value in inputs:
+            shape = [renamed[size] if isinstance(size, Dim) else size for size in value.shape]
+            self.inputs.append(self.value_of(new_view(value.dtype, shape)))
             if value.sizes is not None:
                 sizes = [renamed.get(size, size) for size in value.sizes.flat]
-                own[-1].sizes = np.array(sizes, object).reshape(value.sizes.shape)
-        return own
+                self.inputs[-1].sizes = np.array(sizes, object).reshape(value.sizes.shape)
+        self.input_buffers = [self.view(value).memory for value in self.inputs]
+        self.output_buffers: dict[Buffer, None] = {}
 
-    def _settle(self, claims: list[tuple[Size, Register]], renamed: dict[Dim, Size]) -> None:
-        """Checks that each register holds its size, or lets it define a size that is new."""
-        for size, register in sorted(claims, key=lambda claim: len(_symbols(claim[:1]) - {claim[0]})):
+    def _settle(self, sizes: list[Iterable[Any]], renamed: dict[Dim, Size], are_elements: bool) -> None:
+        """Requires each input to have the sizes that it declares, or lets it define those that are new."""
+        claims = [
+            (n, index, at) for index, own in enumerate(sizes) for at, n in enumerate(own) if n is not None
+        ]
+        # Lone symbols go first, so that a formula of them is checked, and not taken on trust.
+        for size, index, at in sorted(claims, key=lambda claim: len(_symbols(claim[:1]) - {claim[0]})):
+            actual = self.conditions.symbol_for(index, at, are_elements)
             if isinstance(size, Dim) and size not in renamed:
                 derived = None if "broadcast(" in size.key else dims.substitute(size, renamed)
-                if derived is None:
-                    # Named by number, so that the same ops give the same kernels every time.
-                    renamed[size] = dims.symbol(f"n{len(renamed):04}")
-                    self.assembler.bind(renamed[size], register)
-                    self.assembler.require(Instruction.REQUIRE_AT_MOST, 0, register)
-                    continue
-                renamed[size] = derived
-            own = renamed[size] if isinstance(size, Dim) else size
-            self.assembler.require(Instruction.REQUIRE_EQUAL, self.assembler.size(own), register)
+                renamed[size] = actual if derived is None else derived
+                if derived is None and are_elements:
+                    self.conditions.require_at_most(0, actual)
+            self.conditions.require_equal(renamed.get(size, size), actual)
+
+    def output(self, view: View) -> View:
+        """A result, as the whole of a buffer that nothing else has."""
+        is_taken = view.buffer in self.output_buffers or view.buffer in self.input_buffers
+        if is_taken or not view.is_whole or view.memory.constant is not None:
+            view = self.copied(view)
+        self.output_buffers[view.memory] = None
+        return view
+
+    def needed_nodes(self) -> list[Node]:
+        """Those that an output needs, or that can fail."""
+        wanted: set[Buffer | None] = set(self.output_buffers)
+        kept = []
+        for node in reversed(self.nodes):
+            if (node.can_fail or node.written in wanted) and 0 not in node.target.shape:
+                wanted.update(view.buffer for view in node.views)
+                kept.append(node)
+        return kept[::-1]
 
     def run(self, ops: Iterable[Op], values: dict[Value, Value]) -> None:
         """Lowers the ops. `values` maps their operands to this lowering's own, and gains their results."""
@@ -160,19 +175,16 @@ class Lowering:
             values.update(zip(arrays(op.results), self._lower(op, operands)))
 
     def _lower(self, op: Op, operands: tuple[Value, ...]) -> Sequence[Value]:
-        found, results = RULES[op.name], op.results
-        if any(
-            own is not given and own.type != given.type for own, given in zip(operands, op.operands)
-        ) or any(
-            own.sizes is not None or given.sizes is not None for own, given in zip(operands, op.operands)
-        ):
+        found, results = self.rules[op.name], op.results
+        pairs = zip(operands, op.operands)
+        if any(own.type != old.type or own.sizes is not None or old.sizes is not None for own, old in pairs):
             try:
                 results = infer_results(definition_of(op), operands, op.attributes)
             except RULE_ERRORS as error:
                 raise Declined(str(error)) from error
         if any(0 in result.shape for result in arrays(results)):  # As `x[1:]` is, once a size is taken as 1.
             raise Declined("an array is sure to be empty")
-        if not found.always and _is_known(results[0]):
+        if not found.always and is_known(results[0]):
             return [Value(results[0].type, sizes=results[0].sizes)]
         views = found.lower(self, Op(op.name, operands, op.attributes, results))
         own = [self.value_of(view) for view in ([views] if isinstance(views, View) else views)]
@@ -219,7 +231,7 @@ class Lowering:
         view = view.inserted(0, *[1] * (len(shape) - len(view.shape)))
         for have, want in zip(view.shape, shape):
             if have != 1:
-                self.assembler.require_equal(have, want)
+                self.conditions.require_equal(have, want)
         return view.laid_out(
             shape, [0 if have == 1 else step for have, step in zip(view.shape, view.strides)]
         )
@@ -231,14 +243,12 @@ class Lowering:
         orders = (each.memory_order() for each in sources if isinstance(each, View))
         order = next((order for order in orders if order is not None), None)
         if order is None or list(order) == sorted(order):
-            target = new_view(dtype, shape)
-            self.nodes.append(Node(name, shape, target, tuple(sources)))
-            return target
+            return self.add(Map(name, new_view(dtype, shape), tuple(sources)))
         ordered = (each.axes(order) if isinstance(each, View) else each for each in sources)
         return self.apply(name, dtype, *ordered).restored(order)
 
     def require(self, condition: View) -> None:
-        """Makes the cluster give up unless the condition is true everywhere."""
+        """Makes the kernels give up unless the condition is true everywhere."""
         for excuse in self.excuses:
             condition = self.apply("logical_or", BOOL, condition, excuse)
         self.apply("require", BOOL, condition)
@@ -253,7 +263,7 @@ class Lowering:
         if not order or target.strides[order[-1]] != 1:
             order = target.memory_order() or tuple(range(len(target.shape)))
         target = target.axes(order)
-        self.nodes.append(Node("copy", target.shape, target, (source.axes(order),)))
+        self.nodes.append(Map("copy", target, (source.axes(order),)))
 
     def copied(self, view: View) -> View:
         target = new_view(view.dtype, view.shape)
@@ -268,7 +278,7 @@ class Lowering:
         return self.in_memory(view) if view.strides[-1] == 1 or view.shape[-1] == 1 else self.copied(view)
 
     def reshape(self, view: View, shape: Shape) -> View:
-        self.assembler.require_equal(view.count, dims.product(shape))
+        self.conditions.require_equal(view.count, dims.product(shape))
         return view.reshaped(shape) or self.reshape(self.copied(view), shape)
 
     def padded(self, view: View, fill: View, widths: Sequence[tuple[Size, Size]]) -> View:
@@ -286,9 +296,27 @@ class Lowering:
 
     def fold(self, combine: str, rank: int, *arrays: View) -> View:
         """Combines an array, or the product of two, over all axes after the first `rank`."""
-        target = new_view(arrays[0].dtype, arrays[0].shape[:rank])
-        self.nodes.append(Node("fold", target.shape, target, arrays=arrays, combine=combine))
-        return target
+        return self.add(Fold(combine, new_view(arrays[0].dtype, arrays[0].shape[:rank]), arrays=arrays))
+
+    def reduce(self, combine: str, rows: View) -> View:
+        return self.add(Reduce(combine, new_view(rows.dtype, rows.shape[:-1]), (rows,)))
+
+    def left_factor(self, view: View) -> View:
+        """An array in the form that `product` wants its rows to be cut from."""
+        return self.with_adjacent_columns(view)
+
+    def product(self, left: View, right: View, rows: int) -> View:
+        """`[*stack, *rows, *depth]` by `[*stack, depth, columns]`, where there are that many axes of rows."""
+        stack = len(right.shape) - 2
+        self.conditions.require_at_most(1, right.shape[-2])
+        target = new_view(left.dtype, (*left.shape[: stack + rows], right.shape[-1]))
+        if all(stride == 0 for _, stride in right.axes(range(stack)).runs):
+            right = right.axes([stack, stack + 1])
+        return self.add(Product("", target, arrays=(left, right)))
+
+    def add(self, node: Node) -> View:
+        self.nodes.append(node)
+        return node.target
 
 
 def constant(array: Array) -> View:

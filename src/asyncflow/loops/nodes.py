@@ -1,14 +1,13 @@
 """The loops that ops are lowered to, before they are fused."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
-from asyncflow.ir import DType, Shape
+import numpy as np
+
+from asyncflow.ir import BOOL, DType, Shape
 from asyncflow.loops.views import Buffer, View
-
-if TYPE_CHECKING:
-    from asyncflow.backends.cpu.launches import Launch, LaunchBuilder
 
 
 class Literal(NamedTuple):
@@ -21,34 +20,27 @@ class Literal(NamedTuple):
 Source: TypeAlias = View | Literal
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Node:
-    """Computes an element of `target` at each index of `shape`.
-
-    `op` is an elementwise op's name, or `copy`, or one of these (see `kernels.terms.Term`):
-
-    - `reduce` combines the last axis of `shape`, which `target` lacks.
-    - `fold` combines the further axes of its `arrays`.
-    - `pick` indexes the further axes of its one array by its sources.
-    - `product` multiplies `arrays` of shapes `[*stack, *rows, *depth]` and `[*stack, depth, columns]`.
-    - `require` fails where its source is false.
-    - `routine` is a kernel of its own, which nothing fuses with. `combine` is its name.
-    """
+    """Computes each element of `target`. Its class says how, and `op` with what."""
 
     op: str
-    shape: Shape
     target: View
     # Read at the same index, and so they may come straight from a register.
     sources: tuple[Source, ...] = ()
     # Read at other indices too, and so they must be in memory.
     arrays: tuple[View, ...] = ()
-    combine: str = ""
-    # For a `routine`, or a `product` whose rows come from a kernel of its own. It says what `arrays` mean.
-    method: "Callable[[LaunchBuilder], Launch] | None" = None
+
+    kind: ClassVar[str] = ""
+
+    @property
+    def shape(self) -> Shape:
+        """The indices that it runs over."""
+        return self.target.shape
 
     @property
     def can_fail(self) -> bool:
-        return self.op in ("pick", "require") or self.combine == "scatter"
+        return self.op in ("pick", "require", "scatter")
 
     @property
     def views(self) -> list[View]:
@@ -56,5 +48,54 @@ class Node:
 
     @property
     def written(self) -> Buffer:
-        assert self.target.buffer is not None
-        return self.target.buffer
+        return self.target.memory
+
+
+class Map(Node):
+    """An elementwise op of its sources; or `copy`; or `require`, which fails where its source is false."""
+
+
+class Pick(Node):
+    """Indexes the further axes of its one array by its sources."""
+
+
+class Reduce(Node):
+    """Combines the last axis of its source, which `target` lacks."""
+
+    kind = "reduce"
+
+    @property
+    def shape(self) -> Shape:
+        return self.views[0].shape
+
+
+class Fold(Node):
+    """Combines the further axes of its array, or of the product of its two."""
+
+    kind = "fold"
+
+
+class Producer(Node):
+    """Makes rows by loops of its own, and the nodes that follow are applied to each as it is finished."""
+
+    kind = "product"
+
+
+class Product(Producer):
+    """Multiplies arrays of shapes `[*stack, *rows, *depth]` and `[*stack, depth, columns]`."""
+
+
+class Routine(Node):
+    """A kernel of its own, which nothing fuses with."""
+
+    kind = "routine"
+
+
+def identity(operation: str, dtype: DType) -> float:
+    """What a reduction by that operation starts from."""
+    if operation in ("add", "logical_or", "multiply", "logical_and"):
+        return int(operation in ("multiply", "logical_and"))
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if operation == "maximum" else np.iinfo(dtype).max
+    lowest, highest = (0, 1) if dtype == BOOL else (-math.inf, math.inf)
+    return lowest if operation == "maximum" else highest

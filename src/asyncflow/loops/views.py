@@ -22,8 +22,6 @@ class Buffer:
     dtype: DType
     count: Size
     constant: Array | None = None
-    # The elements are whole numbers no further from zero, if that is known.
-    bound: int | None = None
 
 
 class View(NamedTuple):
@@ -38,6 +36,12 @@ class View(NamedTuple):
     @property
     def count(self) -> Size:  # type: ignore[override]
         return count_of(self.shape)
+
+    @property
+    def memory(self) -> Buffer:
+        """The buffer of a view that is known to have one."""
+        assert self.buffer is not None
+        return self.buffer
 
     @property
     def runs(self) -> Runs:
@@ -60,12 +64,18 @@ class View(NamedTuple):
         sizes = [size for size, stride in zip(self.shape, self.strides) if stride != 0]
         return is_constant and not any(isinstance(size, Dim) for size in (*sizes, *self.strides, self.offset))
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether it is known to hold no NaN or infinity."""
+        known = None if self.buffer is None else self.buffer.constant
+        return self.dtype.kind != "f" or (known is not None and bool(np.isfinite(known).all()))
+
     def elements(self) -> Array:
         """Those of a fixed view. An axis along which it repeats for a run-time size has size 1."""
-        assert self.buffer is not None and self.is_fixed
+        assert self.is_fixed
         shape = [1 if isinstance(size, Dim) else size for size in self.shape]
         start, *strides = np.array([self.offset, *self.strides], np.int64) * self.dtype.itemsize
-        return np.ndarray(shape, self.dtype, self.buffer.constant, start, strides)
+        return np.ndarray(shape, self.dtype, self.memory.constant, start, strides)
 
     def once(self, rank: int) -> View:
         """Without the repeats along its first `rank` axes."""

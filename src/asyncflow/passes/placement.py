@@ -24,7 +24,7 @@ HOST = "cpu"
 MAX_SIZES = 64
 
 
-class Target(Protocol):
+class Abilities(Protocol):
     """What placement needs to know of a device."""
 
     name: str
@@ -33,7 +33,7 @@ class Target(Protocol):
     def runs(self, op: Op) -> bool: ...
 
 
-Targets = Callable[[str], Target]
+AbilitiesOf = Callable[[str], Abilities]
 
 
 @once_per_graph
@@ -56,12 +56,12 @@ def with_default(graph: Graph, device: str) -> Graph:
     return Graph(graph.name, graph.parameters, body, graph.results, graph.attributes)
 
 
-def placed(graph: Graph, homes: Sequence[str], targets: Targets, keep_on: str | None = None) -> Graph:
+def placed(graph: Graph, homes: Sequence[str], abilities: AbilitiesOf, keep_on: str | None = None) -> Graph:
     """A lowered function, for arguments that are at `homes`.
 
     Results come to the host. With `keep_on`, each stays on the device that made it, or else goes to that one.
     """
-    placer = _Placer(graph, homes, targets)
+    placer = _Placer(graph, homes, abilities)
     if keep_on is None:
         return placer.finish([placer.at(result, HOST) for result in graph.results])
     return placer.finish(placer.kept(graph.results, keep_on))
@@ -79,8 +79,8 @@ def is_size_arithmetic(op: Op) -> bool:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, homes: Sequence[str], targets: Targets) -> None:
-        self.graph, self.targets = graph, targets
+    def __init__(self, graph: Graph, homes: Sequence[str], abilities: AbilitiesOf) -> None:
+        self.graph, self.abilities = graph, abilities
         self.ops: list[Op] = []
         # That of the op being placed, which its transfers share.
         self.location: Location | None = None
@@ -203,7 +203,7 @@ class _Placer:
             return False
         # Results are allocated before the kernel runs, so their sizes can't depend on its data.
         sized = definition.first_size is not None or symbols_in(*results) <= symbols_in(*op.operands)
-        return sized and self.targets(device).runs(op)
+        return sized and self.abilities(device).runs(op)
 
     def _switch(self, op: Op) -> None:
         index, *arguments = op.operands
@@ -226,7 +226,7 @@ class _Placer:
 
     def _body(self, graph: Graph, arguments: Sequence[Value], homes: Sequence[str]) -> Graph:
         """A branch or a loop's body, with its first results at `homes` and the others on the host."""
-        placer = _Placer(graph, [self.home(value) for value in arguments], self.targets)
+        placer = _Placer(graph, [self.home(value) for value in arguments], self.abilities)
         wanted = [*homes, *[HOST] * len(graph.results)]
         return placer.finish([placer.at(result, home) for result, home in zip(graph.results, wanted)])
 
@@ -236,11 +236,11 @@ class _Placer:
         return device if self._fits(value, device) and value.tensor.shape != () else HOST
 
     def _device(self, name: str | None) -> str:
-        return HOST if name is None or name == HOST else self.targets(name).name
+        return HOST if name is None or name == HOST else self.abilities(name).name
 
     def _fits(self, value: Value, device: str) -> bool:
         is_array = isinstance(value.type, TensorType)
-        return device != HOST and is_array and self.targets(device).holds(value.dtype)
+        return device != HOST and is_array and self.abilities(device).holds(value.dtype)
 
 
 def _is_small(value: Value) -> bool:

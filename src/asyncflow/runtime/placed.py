@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncflow.backends import names
 from asyncflow.backends.driver import ENQUEUED, DeviceArray, Enqueued, wait_until_computed
-from asyncflow.backends.runs import Target
+from asyncflow.backends.runs import DeviceAbilities
 from asyncflow.errors import Error, OpError
 from asyncflow.ir import Graph
 from asyncflow.passes import placement
@@ -94,8 +94,8 @@ class PlacedExecutable(Executable):
                     raise OpError(result.device, None, f"{type(cause).__name__}: {cause}") from cause
         return list(results)
 
-    def _target(self, name: str) -> Target:
-        return Target(names.driver(name), self.options.jit)
+    def _target(self, name: str) -> DeviceAbilities:
+        return DeviceAbilities(names.driver(name), self.options.jit)
 
 
 @asynccontextmanager

@@ -10,10 +10,9 @@ import numpy as np
 import asyncflow as af
 from asyncflow.backends.cpu.clusters import LoopCluster
 from asyncflow.backends.cpu.machine import memory
-from asyncflow.backends.cpu.machine.assembler import Assembler
-from asyncflow.backends.cpu.machine.instructions import Instruction
+from asyncflow.backends.cpu.machine.assembler import Assembler, Instruction
 from asyncflow.backends.cpu.partition import fuse
-from asyncflow.backends.cpu.processor import host_target, target_for
+from asyncflow.backends.cpu.processor import host_processor, processor_for
 from asyncflow.ir import Op
 from asyncflow.loops.lowering import arrays as arrays_of
 from asyncflow.ops.registry import definition_of
@@ -22,30 +21,32 @@ _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def runnable_targets():
+def runnable_processors():
     """The host, and every other vector width and tile shape that it can execute."""
-    host = host_target()
+    host = host_processor()
     # LLVM splits these vectors into the host's own, so the indexing for wide tiles runs anywhere.
     targets = {
         "host": host,
         "neon-tiles": host._replace(vector_bytes=16, tile_rows=6, tile_vectors=4),
     }
     if host.is_x86:
-        targets["sse2"] = target_for(host.triple, "x86-64", "")
+        targets["sse2"] = processor_for(host.triple, "x86-64", "")
     if host.has("avx512f"):
-        targets["avx2"] = target_for(host.triple, "haswell", "+avx2,+fma")
+        targets["avx2"] = processor_for(host.triple, "haswell", "+avx2,+fma")
     else:
         targets["avx512-tiles"] = host._replace(vector_bytes=64, tile_rows=8, tile_vectors=2)
     return targets
 
 
-def integer_targets():
+def integer_processors():
     """Also each other set of instructions for narrow integers that the host can execute."""
-    host, targets = host_target(), runnable_targets()
+    host, targets = host_processor(), runnable_processors()
     if host.has("avx512vnni"):
-        targets["avx512-without-vnni"] = target_for(host.triple, "skylake-avx512", "+avx2,+avx512f,+avx512bw")
+        targets["avx512-without-vnni"] = processor_for(
+            host.triple, "skylake-avx512", "+avx2,+avx512f,+avx512bw"
+        )
     if host.has("avx512f") and host.has("avxvnni"):
-        targets["avx2-vnni"] = target_for(host.triple, "alderlake", "+avx2,+fma,+avxvnni")
+        targets["avx2-vnni"] = processor_for(host.triple, "alderlake", "+avx2,+fma,+avxvnni")
     return targets
 
 

@@ -15,12 +15,12 @@ import numpy as np
 
 import asyncflow as af
 from asyncflow.backends.cpu.clusters import Cluster
-from asyncflow.backends.cpu.processor import targeting
+from asyncflow.backends.cpu.processor import compiling_for
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.loops.lowering import arrays
 from asyncflow.ops.arrays.searching import top_indices
 from asyncflow.runtime import Options
-from tests.backends.cpu.native import check_fenced, runnable_targets
+from tests.backends.cpu.native import check_fenced, runnable_processors
 
 SIZES = [1, 2, 3, 5, 8, 9, 17, 24, 33, 41, 57, 130, 290]
 MAX_ELEMENTS = 60_000
@@ -191,7 +191,11 @@ def check_program(seed):
     native = Function("random", signature_of(reference), Options(threads=rng.choice([1, 2, 3])))
 
     compared, tolerance = 0, 2e-3 if dtype == "float32" else 1e-9
-    with targeting(rng.choice(list(runnable_targets().values()))), _fencing(), warnings.catch_warnings():
+    with (
+        compiling_for(rng.choice(list(runnable_processors().values()))),
+        _fencing(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("error")
         for turn in range(5):
             smaller = {name: rng.choice([0, 1, rng.randint(1, sizes[name])]) for name in free if turn}

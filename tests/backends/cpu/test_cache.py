@@ -12,7 +12,7 @@ import pytest
 from asyncflow.backends import code_cache as cache
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.llvm.emit import ENTRY
-from asyncflow.backends.cpu.processor import host_target
+from asyncflow.backends.cpu.processor import host_processor
 
 
 class Answer(NamedTuple):
@@ -31,7 +31,7 @@ def own_cache(tmp_path, monkeypatch):
 def compiles(number=7, target=None):
     """Loads and runs the recipe, and says whether that took a compile."""
     before = compiler.counts.compiled
-    code = compiler.load(Answer(number), target or host_target())
+    code = compiler.load(Answer(number), target or host_processor())
     assert ctypes.CFUNCTYPE(ctypes.c_int64)(code.address)() == number
     return compiler.counts.compiled > before
 
@@ -39,7 +39,7 @@ def compiles(number=7, target=None):
 def test_code_is_reused_only_for_the_same_recipe_and_processor():
     assert compiles() and not compiles()
     assert compiles(8)
-    assert compiles(target=host_target()._replace(features=""))
+    assert compiles(target=host_processor()._replace(features=""))
 
 
 def test_the_cache_is_private():
@@ -91,5 +91,5 @@ def test_unused_code_is_unloaded():
     compiles(1)
     gc.collect()
     assert compiler._unused
-    kept = compiler.load(Answer(2), host_target())
+    kept = compiler.load(Answer(2), host_processor())
     assert kept and not compiler._unused

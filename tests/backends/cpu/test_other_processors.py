@@ -9,7 +9,7 @@ import asyncflow as af
 from asyncflow import ops
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.machine.interpreter import Machine
-from asyncflow.backends.cpu.processor import target_for, targeting
+from asyncflow.backends.cpu.processor import compiling_for, processor_for
 from asyncflow.ops.arrays.searching import top_indices
 from tests.backends.cpu.native import Native, random, spec
 from tests.backends.cpu.test_convolution import convolve
@@ -19,9 +19,9 @@ from tests.backends.cpu.test_trees import ensemble, forest
 X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 # With the ELF or Mach-O number of each one's machine, and where that lies in an object file.
 PROCESSORS = {
-    "avx512": (target_for(X86, "znver4", AVX512), 18, 62),
-    "aarch64 linux": (target_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 18, 183),
-    "aarch64 macos": (target_for("arm64-apple-darwin", "apple-m1", ""), 4, 12),
+    "avx512": (processor_for(X86, "znver4", AVX512), 18, 62),
+    "aarch64 linux": (processor_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 18, 183),
+    "aarch64 macos": (processor_for("arm64-apple-darwin", "apple-m1", ""), 4, 12),
 }
 UFUNCS = list(applicable("float32"))
 predict = ensemble(forest(9, leaf_width=3, width=4))
@@ -63,7 +63,7 @@ def test_every_kind_of_kernel_compiles(name):
         recipes[recipe] = None
         return compiler.Code(0)
 
-    with targeting(target), mock.patch.object(compiler, "load", record):
+    with compiling_for(target), mock.patch.object(compiler, "load", record):
         assert not any("fallback" in line for line in native.kernels)
     kinds = {
         "Machine",

@@ -8,10 +8,10 @@ import pytest
 
 import asyncflow as af
 from asyncflow.backends.cpu.llvm import compiler
-from asyncflow.backends.cpu.processor import current_target, targeting
+from asyncflow.backends.cpu.processor import compiling_for, current_processor
 from asyncflow.backends.cpu.products.lanes import PAIRS, QUADS, has_vnni, is_plain_avx2
 from asyncflow.backends.cpu.products.tiles import Tiles
-from tests.backends.cpu.native import Native, integer_targets, random, spec
+from tests.backends.cpu.native import Native, integer_processors, random, spec
 from tests.backends.cpu.test_convolution import CONVOLUTIONS, convolve
 
 
@@ -30,10 +30,10 @@ def used_integers(monkeypatch):
     return used
 
 
-@pytest.fixture(params=integer_targets())
+@pytest.fixture(params=integer_processors())
 def target(request):
-    chosen = integer_targets()[request.param]
-    with targeting(chosen):
+    chosen = integer_processors()[request.param]
+    with compiling_for(chosen):
         yield chosen
 
 
@@ -51,7 +51,7 @@ def test_every_height_is_exact(target, used_integers, depth, columns):
         native.check_between_guards(
             random(2, rows, depth, dtype="uint8"), np.array(77, np.uint8), tolerance=0
         )
-    assert used_integers() == current_target().has("avx2")
+    assert used_integers() == current_processor().has("avx2")
 
 
 @pytest.mark.parametrize(("dtype", "low", "high"), [("uint8", 0, 255), ("int8", -128, 127)])
@@ -154,7 +154,7 @@ def test_a_convolution_of_bytes_is_padded_with_their_zero(used_integers, dtype, 
 
     native = Native(layer, spec("n", 8, 5, 6, dtype=dtype))
     native.check_between_guards(random(2, 8, 5, 6, dtype=dtype), tolerance=0)
-    has_bytes = has_vnni(current_target()) or is_plain_avx2(current_target())
+    has_bytes = has_vnni(current_processor()) or is_plain_avx2(current_processor())
     assert used_integers(QUADS) == (has_bytes and np.iinfo(dtype).min <= zero <= np.iinfo(dtype).max)
 
 
@@ -181,4 +181,4 @@ def test_an_imported_integer_product_is_exact(tmp_path, used_integers):
     onnx.save(model, tmp_path / "layer.onnx")
     result = af.load(tmp_path / "layer.onnx")["main"](x=x, zero=np.array(1, np.uint8))
     np.testing.assert_array_equal(result["y"], (x.astype(np.int64) - 1) @ weights)
-    assert used_integers() == current_target().has("avx2")
+    assert used_integers() == current_processor().has("avx2")

@@ -3,6 +3,7 @@
 It follows CuPy 14's source, and is stricter. A stream does nothing until something waits for it. Memory is
 rubbish before it is written, and again once its stream has passed the point where it was freed. Nothing may
 use the default stream, or the wrong device. Generated kernels run only with `runs_kernels`, which takes g++.
+CuPy's own kernels are computed by NumPy, so it can't show that the two agree.
 """
 
 import ctypes
@@ -30,22 +31,42 @@ machine = SimpleNamespace(
     pools=defaultdict(list),
     sources={},
     loaded=[],
+    opened=set(),
     streams={},
 )
 
 
 class Current(threading.local):
     def __init__(self):
-        self.devices, self.streams = [0], []
+        # The device whose context the thread has, if any.
+        self.context, self.streams = None, []
+
+    @property
+    def device(self):
+        """Any call of the runtime opens the thread's device, which is the first until another is set."""
+        set_device(self.context or 0)
+        return self.context
 
     @property
     def stream(self):
         assert self.streams, "the default stream would wait for all the others"
-        assert self.streams[-1].device == self.devices[-1]
+        assert self.streams[-1].device == self.device
         return self.streams[-1]
 
 
 current = Current()
+
+
+def set_device(index):
+    current.context = index
+    machine.opened.add(index)
+
+
+def synchronise_device():
+    machine.calls["synchronise"] += 1
+    for stream in [*machine.streams.values()]:
+        if stream.device == current.device:
+            stream.run()
 
 
 class Device:
@@ -54,17 +75,11 @@ class Device:
     def __init__(self, index):
         self.index = index
 
-    def __enter__(self):
-        current.devices.append(self.index)
-
-    def __exit__(self, *error):
-        current.devices.pop()
-
 
 class Event:
     def __init__(self, block=False, disable_timing=False):
         self.device, self.is_timed, self.stream, self.time = (
-            current.devices[-1],
+            current.device,
             not disable_timing,
             None,
             None,
@@ -72,7 +87,7 @@ class Event:
 
     @property
     def done(self):
-        return self.time is not None
+        return current.device is not None and self.time is not None
 
     def synchronize(self):
         self.stream.run(until=lambda: self.done)
@@ -80,19 +95,19 @@ class Event:
 
 class Stream:
     def __init__(self, *, non_blocking):
-        self.device, self.ptr = current.devices[-1], 2**40 + len(machine.streams)
+        self.device, self.ptr = current.device, 2**40 + len(machine.streams)
         self.jobs, self.captured = deque(), None
         machine.streams[self.ptr] = self
 
     def __enter__(self):
-        assert self.device == current.devices[-1]
+        assert self.device == current.device
         current.streams.append(self)
 
     def __exit__(self, *error):
         current.streams.pop()
 
     def enqueue(self, job):
-        assert self.device == current.devices[-1]
+        assert self.device == current.device
         (self.jobs if self.captured is None else self.captured).append(job)
 
     def run(self, until=lambda: False):
@@ -200,6 +215,9 @@ class ndarray:
     def __matmul__(self, other):
         return _computed(np.matmul, self, other)
 
+    def view(self):
+        return ndarray(self.values, self.allocation, self)
+
     def copy(self):
         return _computed(np.array, self)
 
@@ -247,7 +265,7 @@ def empty(shape, dtype):
 
 def from_dlpack(array):
     shared = array.__dlpack__(stream=current.stream.ptr)
-    return ndarray(shared.values, shared.allocation)
+    return ndarray(shared.values, shared.allocation, shared)
 
 
 def _on_device(address, size):
@@ -272,7 +290,7 @@ def memset_async(target, value, size, stream):
 class Module:
     def load(self, cubin):
         assert type(cubin) is bytes
-        self.source, self.device, self.run = machine.sources[cubin], current.devices[-1], None
+        self.source, self.device, self.run = machine.sources[cubin], current.device, None
         machine.loaded.append(self)
 
     def get_function(self, name):
@@ -370,16 +388,22 @@ class Cublas:
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    def __init__(self, status):
+        super().__init__(f"status {status}")
+        self.status = status
 
 
 def no_driver():
     """What `getDeviceCount` does on a machine without one."""
-    raise CUDARuntimeError("cudaErrorInsufficientDriver")
+    raise CUDARuntimeError(35)
 
 
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
+    deviceSynchronize=synchronise_device,
+    driverGetVersion=lambda: 0,
+    getDevice=lambda: current.context or 0,
+    setDevice=set_device,
     getDeviceCount=lambda: DEVICES,
     memcpyAsync=memcpy_async,
     memcpyDefault=4,
@@ -394,6 +418,7 @@ cupy = SimpleNamespace(
         Module=Module,
         Stream=Stream,
         alloc_pinned_memory=alloc_pinned_memory,
+        driver=SimpleNamespace(ctxGetCurrent=lambda: 0 if current.context is None else 1 + current.context),
         get_current_stream=lambda: current.streams[-1] if current.streams else Stream(non_blocking=False),
         get_elapsed_time=get_elapsed_time,
         runtime=runtime,

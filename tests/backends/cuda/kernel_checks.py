@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncflow.backends.cuda import nvrtc
-from asyncflow.backends.cuda.lowering import GEMM, lowered
-from asyncflow.backends.cuda.source import KERNEL_NAME, launch_of
+from asyncflow.backends.cuda import libraries
+from asyncflow.backends.cuda.source import KERNEL_NAME, KernelSource
+from asyncflow.backends.plans import Gemm
 from asyncflow.ir import BOOL
 from asyncflow.loops.views import Buffer
 
@@ -21,10 +21,13 @@ SANITISERS = "signed-integer-overflow,shift,integer-divide-by-zero,float-cast-ov
 _compiled = set()
 
 
-def sources_of(graph):
-    """The kernels that a GPU would run for a fused function."""
-    groups = [group for group in lowered(graph).groups if group.nodes[0].op != GEMM]
-    return [launch_of(group, Buffer(BOOL, 1)).source for group in groups]
+def launches_of(plan, measure):
+    """What a GPU would launch for a plan, with `Gemm` for each product."""
+    launches = (
+        Gemm if isinstance(group.leader, Gemm) else KernelSource(group, Buffer(BOOL, 1)).launch(measure)
+        for group in plan.groups
+    )
+    return [*filter(None, launches)]
 
 
 def _together(sources):
@@ -38,7 +41,7 @@ def _together(sources):
 def compile_for_hopper(sources):
     new = [source for source in dict.fromkeys(sources) if source not in _compiled]
     if new:
-        code = nvrtc.cubin(_together(new), "sm_90")
+        code = libraries.cubin(_together(new), "sm_90")
         assert code.startswith(b"\x7fELF") and f"kernel{len(new) - 1}".encode() in code
         _compiled.update(new)
 

@@ -7,7 +7,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow.backends import names
-from asyncflow.backends.cuda import programs
+from asyncflow.backends.cuda import launches
 from benchmarks import gpu_engines
 from tests.backends.cuda import cupy_double
 from tests.backends.op_cases import SHAPED, check_elementwise, check_shaped
@@ -56,7 +56,8 @@ def test_naming_a_gpu_allocates_nothing(double, monkeypatch):
     assert len(double.streams) == before[0] and double.free_bytes >= before[1]
 
 
-def test_fallback_kernels_run_on_cupys_arrays(double, handed_back):
+def test_cupys_kernels_are_given_only_what_cupy_takes(double, handed_back):
+    """The double computes these with NumPy, so this shows nothing of CuPy's own arithmetic."""
     for dtype in "bool", "int8", "float16", "complex64":
         check_elementwise(np.dtype(dtype), "cuda:0", jit=False)
     for definition in SHAPED:
@@ -69,8 +70,8 @@ def test_steady_shapes_replay_as_a_graph(double):
     for at in range(6):
         for x in X + at, X[:1] - at:  # Their graphs share a workspace.
             np.testing.assert_array_equal(f(x), products(x))
-    assert double.calls["graph"] == 2 * (6 - programs.RUNS_BEFORE_CAPTURE)
-    assert double.calls["product"] == 2 * len(WEIGHTS) * (programs.RUNS_BEFORE_CAPTURE + 1)
+    assert double.calls["graph"] == 2 * (6 - launches.RUNS_BEFORE_CAPTURE)
+    assert double.calls["product"] == 2 * len(WEIGHTS) * (launches.RUNS_BEFORE_CAPTURE + 1)
 
 
 def test_generated_kernels_are_launched_and_captured_with_the_arguments_that_they_declare(double):
@@ -93,7 +94,7 @@ def test_a_replay_notices_a_bad_index_and_the_next_one_works(device):
 def test_a_capture_that_fails_warns_once_and_the_function_goes_on(double, monkeypatch):
     def refuse(stream):
         stream.captured = None
-        raise cupy_double.CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
+        raise cupy_double.CUDARuntimeError(901)
 
     monkeypatch.setattr(cupy_double.Stream, "end_capture", refuse)
     f = af.function(products, device="cuda:0")
@@ -106,7 +107,7 @@ def test_a_capture_that_fails_warns_once_and_the_function_goes_on(double, monkey
 @pytest.mark.parametrize(("setting", "mode"), [(None, 0), ("0", 0), ("1", 3)])
 def test_tf32_is_off_unless_asked_for(setting, mode, double, monkeypatch):
     monkeypatch.setattr(names, "_drivers", {})
-    monkeypatch.setattr("asyncflow.backends.cuda.cublas.WORKSPACE_BYTES", 256)
+    monkeypatch.setattr("asyncflow.backends.cuda.libraries.CUBLAS_WORKSPACE_BYTES", 256)
     monkeypatch.delenv("CUPY_TF32", raising=False)
     if setting is not None:
         monkeypatch.setenv("CUPY_TF32", setting)
@@ -149,6 +150,6 @@ def test_two_gpus_reduce_and_are_profiled(double):
 def test_the_benchmarks_jobs_give_the_hosts_answers(running_double):
     for job, sizes in (gpu_engines.minilm, (2, 8)), (gpu_engines.pipeline, (5000,)):
         on_gpu, on_host = (job("asyncflow", device, *sizes) for device in ("cuda:0", "cpu"))
-        for _ in range(programs.RUNS_BEFORE_CAPTURE + 1):
+        for _ in range(launches.RUNS_BEFORE_CAPTURE + 1):
             assert_same(np.asarray(on_gpu()), np.asarray(on_host()))
     assert running_double.calls["graph"] == 1

@@ -5,10 +5,9 @@ import pytest
 
 import asyncflow as af
 from asyncflow import ops
-from asyncflow.backends.cuda import nvrtc, source
-from asyncflow.backends.cuda.lowering import GEMM, lowered
-from asyncflow.ir import BOOL
-from asyncflow.loops.views import Buffer
+from asyncflow.backends.cuda import libraries, source
+from asyncflow.backends.cuda.expressions import RULES
+from asyncflow.backends.plans import Gemm, Plan
 from tests.backends.cuda import kernel_checks
 from tests.frontend.numpy.comparing import assert_same
 
@@ -86,15 +85,10 @@ def test_subnormal_floats_survive_a_fused_kernel(device):
     np.testing.assert_array_equal(af.function(lambda x: x * 2, device=device)(tiny), tiny * 2)
 
 
-def groups_of(function, *specs):
-    graph = af.function(function).trace(*specs)._compiled[0].executable.lowered
-    graph.ops = tuple(op for op in graph.ops if op.name != "constant")
-    return lowered(graph).groups
-
-
 def launches_of(function, *shapes):
-    groups = groups_of(function, *(af.Spec(shape, "float32") for shape in shapes))
-    return [GEMM if each.nodes[0].op == GEMM else source.launch_of(each, Buffer(BOOL, 1)) for each in groups]
+    traced = af.function(function).trace(*(af.Spec(shape, "float32") for shape in shapes))
+    plan = Plan(RULES, traced._compiled[0].executable.lowered, frozenset(), frozenset())
+    return kernel_checks.launches_of(plan, measure=int)
 
 
 def test_a_layer_is_a_product_and_one_kernel_whatever_the_batch():
@@ -102,17 +96,17 @@ def test_a_layer_is_a_product_and_one_kernel_whatever_the_batch():
         return softmax(np.tanh(x @ w + 1))
 
     small, large = (launches_of(layer, (rows, 8), (8, 300)) for rows in (2, 5000))
-    assert (small[0], large[0], len(small), len(large)) == (GEMM, GEMM, 2, 2)
+    assert (small[0], large[0], len(small), len(large)) == (Gemm, Gemm, 2, 2)
     assert small[1].source == large[1].source
 
 
 def test_a_huge_array_gets_wide_indices_and_a_long_sum_many_blocks():
     (launch,) = launches_of(lambda x: x + 1, (2**32,))
-    assert {type(number) for number in launch.numbers} == {np.int64}
+    assert {type(number) for number in launch.arguments} == {source.Pointer, np.int64}
     kernel_checks.compile_for_hopper([launch.source])
     assert [launch.grid for launch in launches_of(lambda x: x.sum(), (2**24,))] == [(4096,), (1,)]
 
 
 def test_nvrtc_refuses_what_is_not_cuda():
     with pytest.raises(af.Error, match=r"(?s)NVRTC refused.*undefined"):
-        nvrtc.cubin("__global__ void f() { nonsense(); }", "sm_90")
+        libraries.cubin("__global__ void f() { nonsense(); }", "sm_90")

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asyncflow.ir import Array, Dim, Op, Value
+from asyncflow.ir import Array, Graph, Op, Value
+from asyncflow.loops.conditions import Assumed, Declined, ones_among
 from asyncflow.loops.lowering import arrays, is_chain
 
 if TYPE_CHECKING:
-    from asyncflow.backends.cpu.compilation import Program
+    from asyncflow.backends.cpu.compilation import NativeCode
 
-# The (input, axis) pairs that a program takes to have size 1.
-Ones = frozenset[tuple[int, int]]
-_GENERAL: Ones = frozenset()
+_GENERAL: Assumed = frozenset()
 # Past this many patterns of broadcasting, further ones run on NumPy.
 MAX_VARIANTS = 16
 
@@ -38,7 +37,7 @@ class Cluster:
         self._chains = (None,) * sum(map(is_chain, outputs))
         self._arrays = arrays(inputs)
         # A program, or the reason why there is none.
-        self._programs: dict[Ones, Program | str] = {}
+        self._programs: dict[Assumed, NativeCode | str] = {}
 
     def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
         results = self.run_arrays(inputs)
@@ -57,22 +56,15 @@ class Cluster:
         program = self._programs.get(_GENERAL) or self._program(_GENERAL)
         results = None if isinstance(program, str) else program.run(inputs)
         if results is None:
-            # The general program supposes that no run-time size of 1 is stretched by broadcasting.
-            ones = frozenset(
-                (index, axis)
-                for index, (value, given) in enumerate(zip(declared or self._arrays, inputs))
-                for axis, (size, actual) in enumerate(zip(value.shape, np.shape(given)))
-                if actual == 1 and isinstance(size, Dim)
-            )
+            ones = ones_among(declared or self._arrays, inputs)
             if ones and not isinstance(variant := self._program(ones), str):
                 results = variant.run(inputs)
         return None if results is False else results
 
-    def _program(self, ones: Ones) -> Program | str:
+    def _program(self, ones: Assumed) -> NativeCode | str:
         if ones not in self._programs:
             # LLVM takes a tenth of a second to import.
             from asyncflow.backends.cpu.llvm.compiler import lock
-            from asyncflow.backends.cpu.machine.assembler import Declined
 
             with lock:
                 if len(self._programs) >= MAX_VARIANTS:
@@ -87,10 +79,11 @@ class Cluster:
                         warnings.warn(f"some ops run on NumPy: {self._programs[ones]}", JitWarning, 1)
         return self._programs[ones]
 
-    def _compile(self, ones: Ones) -> Program:
+    def _compile(self, ones: Assumed) -> NativeCode:
         from asyncflow.backends.cpu.compilation import compile_ops
 
-        return compile_ops(self.ops, self._arrays, arrays(self.outputs), self.threads, ones)
+        graph = Graph("cluster", tuple(self._arrays), self.ops, tuple(arrays(self.outputs)))
+        return compile_ops(graph, self.threads, ones)
 
 
 class LoopCluster(Cluster):
@@ -125,7 +118,7 @@ class LoopCluster(Cluster):
     def describe(self) -> list[str]:
         return ["loop", *(f"  {line}" for line in super().describe())]
 
-    def _compile(self, ones: Ones) -> Program:
+    def _compile(self, ones: Assumed) -> NativeCode:
         from asyncflow.backends.cpu.compilation import compile_loop
 
         return compile_loop(self.ops[0], self.threads, ones)

@@ -1,7 +1,6 @@
 """Compiles a run of ops, or a loop, into a program for the register machine."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Literal
 
@@ -9,21 +8,27 @@ import numpy as np
 
 from asyncflow.backends.cores import usable_cores
 from asyncflow.backends.cpu.halves import lower_with_halves, stored_form
-from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
+from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, Site, launch_of
 from asyncflow.backends.cpu.llvm import compiler
-from asyncflow.backends.cpu.machine import interpreter as machine
-from asyncflow.backends.cpu.machine import memory
-from asyncflow.backends.cpu.machine.assembler import Address, Amount, Declined, Register, larger
+from asyncflow.backends.cpu.llvm.emit import Recipe
+from asyncflow.backends.cpu.machine import interpreter, memory
+from asyncflow.backends.cpu.machine.assembler import Address, Amount, Assembler, aligned, larger
 from asyncflow.backends.cpu.machine.pool import MAX_THREADS
-from asyncflow.backends.cpu.processor import current_target
-from asyncflow.backends.cpu.products.pipeline_tasks import pipeline_launch, with_pipelines
-from asyncflow.backends.cpu.rules import Lowering
-from asyncflow.ir import INT64, Array, DType, Op, TensorType, Value
+from asyncflow.backends.cpu.processor import current_processor
+from asyncflow.backends.cpu.products.pipelines import pipeline_launch
+from asyncflow.backends.cpu.rows.kernels import row_launch, scalar_loop_launch
+from asyncflow.backends.cpu.rows.transposes import transpose_launch
+from asyncflow.ir import INT64, Array, DType, Graph, Op, TensorType, Value
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.loops import fusion
-from asyncflow.loops.buffers import plan_arena
-from asyncflow.loops.lowering import arrays
+from asyncflow.loops.buffers import slots_for
+from asyncflow.loops.conditions import Assumed, Declined
+from asyncflow.loops.lowering import Lowering, arrays
+from asyncflow.loops.nodes import Producer, Routine
+from asyncflow.loops.pipelines import with_pipelines
 from asyncflow.loops.views import Buffer, View
+from asyncflow.passes.rewrite.quantisation import QUANTISATION
+from asyncflow.passes.rewrite.rewriter import rewritten
 
 # More would take longer to compile than anyone would wait. Real models have a few dozen.
 MAX_DISTINCT_KERNELS = 500
@@ -33,9 +38,9 @@ LARGE_WEIGHTS = 4 * 2**20
 NO_ARENA = np.empty(0, np.uint8)
 
 
-class Program:
+class NativeCode:
     def __init__(self, words: Array, dtypes: Sequence[DType], owned: list[object], lines: list[str]) -> None:
-        self.start = machine.as_function(words)
+        self.start = interpreter.as_function(words)
         self.lines = lines
         self._dtypes = [as_dtype(dtype) for dtype in dtypes]
         self._owned = owned
@@ -63,156 +68,133 @@ def _plain(given: Any, dtype: DType) -> Array:
     return array.view(dtype) if array.dtype is not dtype and array.dtype == dtype else array
 
 
+def _launch(builder: LaunchBuilder) -> Launch:
+    leader = builder.group.leader
+    return launch_of(leader, builder) if leader else transpose_launch(builder) or row_launch(builder)
+
+
 class _Compilation:
     def __init__(
-        self, lowering: Lowering, results: Sequence[tuple[Value, Value]], threads: int | None
+        self, lowering: Lowering, outputs: Sequence[tuple[View, DType]], threads: int | None
     ) -> None:
-        """Each result comes as the op declares it, and as the lowering has it."""
-        self.lowering, self.assembler = lowering, lowering.assembler
+        self.lowering, self.assembler, self.nodes = lowering, Assembler(), lowering.needed_nodes()
         self.cores = min(usable_cores(), MAX_THREADS)
         self.threads = self.cores if threads is None else max(1, min(threads, MAX_THREADS))
-        self.addresses: dict[Buffer, Register] = dict(lowering.input_addresses)
-        self.outputs = [
-            self._output(stored_form(lowering, declared, own), declared.dtype) for declared, own in results
-        ]
-        self.output_buffers = {view.buffer for view in self.outputs if view.buffer is not None}
-        self.nodes = fusion.needed(lowering.nodes, self.output_buffers)
-        factors = {view.buffer for node in self.nodes if node.op == "product" for view in node.arrays}
-        packer = memory.Packer(
-            sum(own.constant.nbytes for own in factors if own and own.constant is not None)
+        inputs = self.assembler.check(lowering.inputs, lowering.conditions)
+        self.addresses = dict(zip(lowering.input_buffers, inputs))
+        for view, dtype in outputs:
+            self.addresses[view.memory] = self.assembler.output(
+                dtype, [*map(self.assembler.size, view.shape)]
+            )
+        self.outputs = set(lowering.output_buffers)
+        factors = {view.memory for node in self.nodes if isinstance(node, Producer) for view in node.arrays}
+        packer = memory.Packer(sum(own.constant.nbytes for own in factors if own.constant is not None))
+        self.site = Site(
+            self.assembler, self._address_of, current_processor(), self.threads, packer, self._load
         )
-        self.site = Site(self.assembler, self._address_of, current_target(), self.threads, packer, [])
         self.arena = self.assembler.register(is_late=True)
         self.offsets: dict[Buffer, Amount] = {}
+        # Objects whose addresses the program holds.
+        self.owned: list[object] = []
         self.lines: list[str] = []
 
-    def _output(self, view: View, dtype: DType) -> View:
-        if (
-            view.buffer is None
-            or view.buffer.constant is not None
-            or view.buffer in self.addresses
-            or not view.is_whole
-        ):
-            view = self.lowering.copied(view)
-        assert view.buffer is not None
-        self.addresses[view.buffer] = self.assembler.output(dtype, [*map(self.assembler.size, view.shape)])
-        return view
-
-    def register_of(self, view: View) -> Register:
-        assert view.buffer is not None
-        return self.addresses[view.buffer]
+    def _load(self, recipe: Recipe) -> int:
+        self.owned.append(code := compiler.load(recipe, self.site.cpu))
+        return code.address
 
     def _address_of(self, buffer: Buffer) -> Address:
         if buffer.constant is not None:
-            self.site.owned.append(buffer.constant)
+            self.owned.append(buffer.constant)
             return Address(buffer.constant.ctypes.data)
         if buffer in self.addresses:
             return Address(self.addresses[buffer])
         return Address(self.arena).moved(self.offsets[buffer])
 
     def add_launches(
-        self, groups: Sequence[fusion.Group], build: Callable[[LaunchBuilder], Launch] = LaunchBuilder.launch
+        self, groups: Sequence[fusion.Group], build: Callable[[LaunchBuilder], Launch] = _launch
     ) -> None:
-        groups = with_pipelines(groups, self.output_buffers)
-        self.offsets, buffer_bytes = plan_arena(groups, self.addresses, self.assembler)
+        groups = with_pipelines(groups, self.outputs)
+        end: Amount = 0
+        for slot in slots_for(groups, self.addresses):
+            self.offsets.update(dict.fromkeys(slot.buffers, end))
+            end += aligned(reduce(larger, map(self.assembler.size, slot.sizes)))
         launches = [
             pipeline_launch(self.site, group) if group.stages else build(LaunchBuilder(self.site, group))
             for group in groups
         ]
         if len({launch.recipe for launch in launches}) > MAX_DISTINCT_KERNELS:
             raise Declined("too many distinct kernels")
-        for launch in launches:
-            code = compiler.load(launch.recipe, self.site.target)
-            self.site.owned.append(code)
-            scratch = (
-                (self.arena + buffer_bytes, launch.scratch_bytes) if launch.scratch_bytes != 0 else (0, 0)
-            )
-            self.assembler.launch(code.address, launch.tasks, launch.work, scratch, launch.arguments)
+        for recipe, arguments, tasks, work, scratch_bytes in launches:
+            scratch = (self.arena + end, scratch_bytes) if scratch_bytes != 0 else (0, 0)
+            self.assembler.launch(self._load(recipe), tasks, work, scratch, arguments)
         scratch_bytes = reduce(larger, dict.fromkeys([0, *(launch.scratch_bytes for launch in launches)]))
-        self.assembler.arena(self.arena, buffer_bytes + scratch_bytes * self.threads)
-        self.lines = [_described(group) for group in groups]
+        self.assembler.arena(self.arena, end + scratch_bytes * self.threads)
+        self.lines = list(map(str, groups))
 
-    def finish(self) -> Program:
+    def finish(self) -> NativeCode:
         words = self.assembler.finish(self.threads, max(self.cores, self.threads))
-        dtypes, packer = [buffer.dtype for buffer in self.lowering.input_addresses], self.site.packer
-        program = Program(words, dtypes, [*self.site.owned, *packer.placed], self.lines)
+        dtypes, packer = [value.dtype for value in self.lowering.inputs], self.site.packer
+        code = NativeCode(words, dtypes, [*self.owned, *packer.placed], self.lines)
         if sum(panels.packed.nbytes for panels in packer.placed) >= LARGE_WEIGHTS:
             compiler.release_memory()
         for panels in packer.placed:
             panels.fill()
-        return program
+        return code
 
 
-def _described(group: fusion.Group) -> str:
-    counts = Counter(f"{node.op}_{node.combine}" if node.combine else node.op for node in group.nodes)
-    names = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
-    kind = "pipeline" if group.stages else "kernel"
-    return f"{kind} over {group.count} elements, {group.columns} a row: {names}"
-
-
-def compile_ops(
-    ops: Sequence[Op],
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    threads: int | None,
-    ones: Set[tuple[int, int]],
-) -> Program:
-    lowering = Lowering()
-    values = dict(zip(inputs, lowering.add_inputs(inputs, ones)))
-    lower_with_halves(lowering, ops, values)
-    compilation = _Compilation(lowering, [(output, values[output]) for output in outputs], threads)
-    compilation.add_launches(fusion.grouped(compilation.nodes, compilation.output_buffers))
+def compile_ops(graph: Graph, threads: int | None, ones: Assumed) -> NativeCode:
+    graph, lowering = rewritten(graph, QUANTISATION), Lowering(RULES, graph.parameters, ones)
+    values = dict(zip(graph.parameters, lowering.inputs))
+    lower_with_halves(lowering, graph.ops, values)
+    outputs = [(lowering.output(stored_form(lowering, x, values[x])), x.dtype) for x in graph.results]
+    compilation = _Compilation(lowering, outputs, threads)
+    compilation.add_launches(fusion.grouped(compilation.nodes, compilation.outputs))
     return compilation.finish()
 
 
-def compile_loop(loop: Op, threads: int | None, ones: Set[tuple[int, int]]) -> Program:
+def compile_loop(loop: Op, threads: int | None, ones: Assumed) -> NativeCode:
     """A program that runs some iterations.
 
     It takes the state, the captured operands that aren't constants, and `[0, limit]`. It overwrites the
     state, and the 0 with the number of iterations. It returns the last iteration's results, then the stacks.
     """
-    body, operands = loop.attributes["body"], arrays(loop.operands[1:])
+    body, operands = rewritten(loop.attributes["body"], QUANTISATION), arrays(loop.operands[1:])
     carried = len(arrays(loop.results[: loop.attributes["carried"]]))
     state = [Value(operand.type) for operand in operands[:carried]]
     captured = [operand for operand in operands[carried:] if operand.constant is None]
-    lowering = Lowering()
-    *own, progress = lowering.add_inputs([*state, *captured, Value(TensorType((2,), INT64))], ones)
-    given = dict(zip(captured, own[carried:]))
-    arguments = [*own[:carried], *(given.get(operand, operand) for operand in operands[carried:])]
-    values = dict(zip(arrays(body.parameters), arguments))
+    lowering = Lowering(RULES, [*state, *captured, Value(TensorType((2,), INT64))], ones)
+    own, given = lowering.inputs[:carried], dict(zip(captured, lowering.inputs[carried:]))
+    values = dict(zip(arrays(body.parameters), [*own, *(given.get(x, x) for x in operands[carried:])]))
     lowering.run(body.ops, values)
-
-    compilation = _Compilation(
-        lowering, [(result, values.get(result, result)) for result in arrays(body.results)], threads
-    )
-    assembler, (flag, *results) = lowering.assembler, compilation.outputs
-    pairs = [(lowering.view(before), after) for before, after in zip(own[:carried], results)]
+    flag, *results = (lowering.output(lowering.view(values.get(x, x))) for x in arrays(body.results))
+    pairs = [(lowering.view(before), after) for before, after in zip(own, results)]
     for before, after in pairs:
         for have, want in zip(after.shape, before.shape, strict=True):
-            assembler.require_equal(have, want)
+            lowering.conditions.require_equal(have, want)
 
-    nodes = compilation.nodes
+    compilation = _Compilation(lowering, [(view, view.dtype) for view in (flag, *results)], threads)
+    nodes, assembler, addresses = compilation.nodes, compilation.assembler, compilation.addresses
     is_scalar = all(node.target.is_whole and node.shape.count(1) == len(node.shape) for node in nodes)
     computed = {node.written for node in nodes}
     in_registers = all(
-        node.op not in ("product", "routine") and computed.isdisjoint(v.buffer for v in node.arrays)
+        not isinstance(node, Producer | Routine) and computed.isdisjoint(v.buffer for v in node.arrays)
         for node in nodes
     )
     if is_scalar and in_registers and len(results) == carried and len(nodes) <= 4 * fusion.MAX_NODES:
-        group = fusion.Group(nodes, 1, 1, stored=compilation.output_buffers)
-        compilation.add_launches([group], lambda builder: builder.scalar_loop(flag, pairs))
+        group = fusion.Group(nodes, 1, 1, stored=compilation.outputs)
+        compilation.add_launches([group], lambda builder: scalar_loop_launch(builder, flag, pairs))
     else:
-        compilation.add_launches(fusion.grouped(nodes, compilation.output_buffers))
+        compilation.add_launches(fusion.grouped(nodes, compilation.outputs))
 
-    count = compilation.register_of(lowering.view(progress))
+    count = addresses[lowering.input_buffers[-1]]
     limit = assembler.read(count, 1, INT64)
     for before, after in pairs:
         size = assembler.size(after.count * after.dtype.itemsize)
-        assembler.copy(compilation.register_of(before), compilation.register_of(after), size)
+        assembler.copy(addresses[before.memory], addresses[after.memory], size)
     for row in results[carried:]:
         size = assembler.size(row.count * row.dtype.itemsize)
         stack = assembler.output(row.dtype, [limit, *map(assembler.size, row.shape)])
-        assembler.copy(stack, compilation.register_of(row), size)
+        assembler.copy(stack, addresses[row.memory], size)
         assembler.advance(stack, size)
-    assembler.repeat(compilation.register_of(flag), count, limit)
+    assembler.repeat(addresses[flag.memory], count, limit)
     return compilation.finish()

@@ -6,9 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from asyncflow.backends.cpu.llvm.values import FLOAT32, FLOAT64, INT16
+from asyncflow.backends.cpu.launches import RULES
 from asyncflow.ir import Op, TensorType, Value
-from asyncflow.loops.lowering import RULES, Lowering, is_supported
+from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT16
+from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.views import View
 
 FLOAT16 = np.dtype(np.float16)
@@ -37,11 +38,11 @@ def _widened(op: Op, widen: Callable[[Value], Value]) -> Op:
 
 def is_supported_with_halves(op: Op) -> bool:
     if not has_halves(op):
-        return is_supported(op)
+        return RULES.supports(op)
     rounds_twice = op.name == "cast" and op.operands[0].dtype == FLOAT64
     if rounds_twice or op.graphs or op.name in _NEED_REAL_HALVES:
         return False
-    return is_supported(_widened(op, _as_float32))
+    return RULES.supports(_widened(op, _as_float32))
 
 
 def lower_with_halves(lowering: Lowering, ops: Sequence[Op], values: dict[Value, Value]) -> None:

@@ -7,9 +7,12 @@ from collections.abc import Sequence, Set
 
 from asyncflow.backends.cpu.clusters import Cluster, LoopCluster
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
-from asyncflow.backends.cpu.rules import RULES, is_supported
+from asyncflow.backends.cpu.launches import RULES
+from asyncflow.backends.cpu.routines import sequential, trees  # noqa: F401 (these three register their rules)
+from asyncflow.backends.cpu.windows import rules  # noqa: F401
 from asyncflow.ir import Op, Value
-from asyncflow.loops.lowering import arrays, is_plain
+from asyncflow.loops.lowering import arrays, is_known, is_plain
+from asyncflow.ops.registry import Trait, has_trait
 
 _HOST_IS_SUPPORTED = (
     os.name == "posix"
@@ -24,7 +27,6 @@ _AS_GOOD_ALONE = frozenset([
     "logical_and", "logical_not", "logical_or", "multiply", "negative", "not_equal", "remainder", "sqrt",
     "square", "subtract", "take",
 ])  # fmt: skip
-_VIEWS = frozenset(["ensure_shape", "expand_dims", "reshape", "reshape_to", "slice", "squeeze", "transpose"])
 
 
 def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | Cluster]:
@@ -69,7 +71,7 @@ def _worth_compiling(ops: list[Op]) -> tuple[list[Op], list[Op]]:
     inside, computed = set(working), {result for op in working for result in op.results}
     for op in ops:
         # A view of a result stays with it, which may save a copy. A broadcast would add one.
-        if op.name in _VIEWS and op.operands[0] in computed:
+        if has_trait(op, Trait.VIEW) and op.name != "broadcast_to" and op.operands[0] in computed:
             inside.add(op)
             computed.add(op.result)
     needed: set[Value] = set()
@@ -81,11 +83,7 @@ def _worth_compiling(ops: list[Op]) -> tuple[list[Op], list[Op]]:
 
 
 def _is_free(op: Op) -> bool:
-    sizes = op.results[0].sizes
-    is_known = (
-        sizes is not None and not RULES[op.name].always and all(size is not None for size in sizes.flat)
-    )
-    return RULES[op.name].is_free or is_known
+    return RULES[op.name].is_free or (not RULES[op.name].always and is_known(op.results[0]))
 
 
 def _is_native_loop(op: Op) -> bool:
@@ -101,4 +99,4 @@ def _is_native_loop(op: Op) -> bool:
     steady = all(
         result.type == operand.type for result, operand in zip(op.results[:carried], op.operands[1:])
     )
-    return steady and all(each.name == "constant" or is_supported(each) for each in body.ops)
+    return steady and RULES.supports_all(body)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from asyncflow.scopes import setting
 
 
-class Target(NamedTuple):
+class Processor(NamedTuple):
     triple: str
-    cpu: str
+    name: str
     features: str  # In LLVM's form: "+avx2,-avx512f".
     vector_bytes: int
     # A matrix product keeps this many rows by this many vectors of sums in registers.
@@ -28,8 +28,8 @@ class Target(NamedTuple):
         return f"+{feature}," in self.features + ","
 
 
-def target_for(triple: str, cpu: str, features: str) -> Target:
-    plain = Target(triple, cpu, features, vector_bytes=16, tile_rows=6, tile_vectors=2, has_fma=False)
+def processor_for(triple: str, name: str, features: str) -> Processor:
+    plain = Processor(triple, name, features, vector_bytes=16, tile_rows=6, tile_vectors=2, has_fma=False)
     if not plain.is_x86:
         return plain._replace(tile_vectors=4, has_fma=True)  # NEON has 32 registers.
     if plain.has("avx512f") and plain.has("avx512bw"):
@@ -39,23 +39,23 @@ def target_for(triple: str, cpu: str, features: str) -> Target:
 
 
 @cache
-def host_target() -> Target:
+def host_processor() -> Processor:
     import llvmlite.binding as llvm  # Takes a tenth of a second.
 
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""  # LLVM can't tell on some systems; the processor's name then implies them.
-    return target_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return processor_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-_override: ContextVar[Target | None] = ContextVar("target", default=None)
+_override: ContextVar[Processor | None] = ContextVar("processor", default=None)
 
 
-def current_target() -> Target:
-    return _override.get() or host_target()
+def current_processor() -> Processor:
+    return _override.get() or host_processor()
 
 
-def targeting(target: Target) -> AbstractContextManager[None]:
-    """Clusters that first run inside this block are compiled for `target`, which the host must support."""
-    return setting(_override, target)
+def compiling_for(cpu: Processor) -> AbstractContextManager[None]:
+    """Clusters that first run inside this block are compiled for `cpu`, which the host must support."""
+    return setting(_override, cpu)

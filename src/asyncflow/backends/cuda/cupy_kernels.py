@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from asyncflow.ir import DType
-from asyncflow.ops.registry import all_definitions
+from asyncflow.ops.registry import Trait, all_definitions
 from asyncflow.ops.rules import ints
 
 # By the kinds of dtype that the operands may have.
@@ -54,8 +56,14 @@ _RESPELLED: dict[str, Callable[..., Any]] = {
 }
 
 
-def fallback(op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> Callable[..., Any] | None:
+def cupy_kernel(op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> Callable[..., Any] | None:
     """What computes an op from CuPy's arrays, if anything does. The result may be a view of one."""
     if op not in KINDS or len(set(dtypes[op == "where" :])) > 1 or dtypes[-1].kind not in KINDS[op]:
         return None
-    return partial(_RESPELLED.get(op, all_definitions()[op].kernel), **attributes)
+    definition = all_definitions()[op]
+    compute = partial(_RESPELLED.get(op, definition.kernel), **attributes)
+    if dtypes[0] == np.float16 and definition.combine in ("add", "multiply"):
+        # CuPy would round at each step. NumPy does in a running total too, but in another order.
+        is_total = Trait.REDUCTION in definition.traits
+        return (lambda x: compute(x.astype(np.float32)).astype(np.float16)) if is_total else None
+    return compute

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncflow.backends.cpu.machine.assembler import Declined
 from asyncflow.ir import DType
+from asyncflow.loops.conditions import Declined
+from asyncflow.loops.rules import rules_for
 
 C_TYPES = {
     np.dtype(code): name
@@ -104,10 +105,9 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     },
     "where": {"biuf": "{0} ? {1} : {2}"},
 }
-
-
-def has_expression(op: str, dtype: DType) -> bool:
-    return (op in _FROM_LIBRARY and dtype.kind == "f") or _template(op, dtype) is not None
+RULES = rules_for(
+    {op: "".join(_TEMPLATES.get(op, "")) + "f" * (op in _FROM_LIBRARY) for op in _TEMPLATES | _FROM_LIBRARY}
+)
 
 
 def _template(op: str, dtype: DType) -> str | None:

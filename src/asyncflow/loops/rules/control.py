@@ -1,14 +1,14 @@
 """Rules for checks, and for a switch between a few steps of scalar arithmetic."""
 
-from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.ir import BOOL, INT64, Graph, Op
-from asyncflow.loops.lowering import Lowering, arrays, is_chain, is_supported, rule, scalar
+from asyncflow.loops.lowering import Lowering, arrays, is_chain, rule, scalar
 from asyncflow.loops.views import View
+from asyncflow.ops.registry import Trait, has_trait
 
 MAX_BRANCHES = 8
 MAX_BRANCH_OPS = 32
 # With the elementwise ops: these can't fail, or fail only through `Lowering.require`.
-_SAFE_TO_TRY = ("cast", "check", "constant", "ensure", "join", "switch")
+_SAFE_TO_TRY = ("check", "constant", "ensure", "join", "switch")
 
 
 @rule("check", always=True)
@@ -33,22 +33,14 @@ def _is_scalar(op: Op) -> bool:
 
 
 def _is_trivial(branch: Graph) -> bool:
-    known = all(op.name in OPERATIONS or op.name in _SAFE_TO_TRY for op in branch.ops)
-    small = sum(1 + 8 * len(op.graphs) for op in branch.ops) <= MAX_BRANCH_OPS
-    return (
-        known
-        and small
-        and all((op.name == "constant" or is_supported(op)) and _is_scalar(op) for op in branch.ops)
-    )
+    is_safe = all(has_trait(op, Trait.ELEMENTWISE) or op.name in _SAFE_TO_TRY for op in branch.ops)
+    is_small = sum(1 + 8 * len(op.graphs) for op in branch.ops) <= MAX_BRANCH_OPS
+    return is_safe and is_small and all(map(_is_scalar, branch.ops))
 
 
 def _is_scalar_switch(op: Op) -> bool:
-    return (
-        bool(op.results)
-        and _is_scalar(op)
-        and len(op.graphs) <= MAX_BRANCHES
-        and all(map(_is_trivial, op.graphs))
-    )
+    has_few_branches = len(op.graphs) <= MAX_BRANCHES
+    return bool(op.results) and _is_scalar(op) and has_few_branches and all(map(_is_trivial, op.graphs))
 
 
 @rule("switch", accepts=_is_scalar_switch, always=True)

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from asyncflow.backends.cpu.products.integers import bounded
-from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.ir import Op, Value
-from asyncflow.loops.lowering import Lowering, rule
+from asyncflow.loops.lowering import Lowering, Rule, rule
 from asyncflow.loops.nodes import Literal, Source
 from asyncflow.loops.views import View
 
@@ -15,26 +13,26 @@ _BETTER_WITH_LITERAL = {"maximum", "minimum", "floor_divide", "remainder", "left
 _POWERS = {2.0: "square", 1.0: "positive", 0.5: "sqrt", -1.0: "reciprocal"}
 
 
-def _takes_dtypes(op: Op) -> bool:
-    dtypes = {operand.dtype for operand in op.operands[op.name == "where" :]}
-    return len(dtypes) == 1 and dtypes.pop().kind in OPERATIONS[op.name].kinds
+def elementwise_rule(kinds: str) -> Rule:
+    def accepts(op: Op) -> bool:
+        dtypes = {operand.dtype for operand in op.operands[op.name == "where" :]}
+        return len(dtypes) == 1 and dtypes.pop().kind in kinds
+
+    return Rule(_elementwise, accepts)
 
 
 def _is_scalar_constant(value: Value) -> bool:
     return value.constant is not None and value.constant.ndim == 0
 
 
-@rule(*(name for name in OPERATIONS if name != "power"), accepts=_takes_dtypes)
 def _elementwise(lowering: Lowering, op: Op) -> View:
     operands = op.operands
     if op.name in ("maximum", "minimum") and _is_scalar_constant(operands[0]):
         operands = operands[::-1]
-    views = [lowering.view(operand) for operand in operands]
-    sources: list[Source] = list(views)
+    sources: list[Source] = [lowering.view(operand) for operand in operands]
     if op.name in _BETTER_WITH_LITERAL and _is_scalar_constant(operands[1]):
         sources[1] = Literal(operands[1].dtype, np.asarray(operands[1].constant).tobytes())
-    result = lowering.apply(op.name, op.result.dtype, *sources)
-    return bounded(result, *views) if op.name in ("add", "subtract") else result
+    return lowering.apply(op.name, op.result.dtype, *sources)
 
 
 def _exponent(op: Op) -> float | None:
@@ -55,8 +53,7 @@ def _power(lowering: Lowering, op: Op) -> View:
 
 @rule("cast")
 def _cast(lowering: Lowering, op: Op) -> View:
-    x = lowering.view(op.operands[0])
-    return x if x.dtype == op.result.dtype else bounded(lowering.cast(x, op.result.dtype), x)
+    return lowering.cast(lowering.view(op.operands[0]), op.result.dtype)
 
 
 @rule("bitcast")

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 
 from asyncflow.ir import Op
 from asyncflow.loops.lowering import Lowering, rule
-from asyncflow.loops.nodes import Node
+from asyncflow.loops.nodes import Pick
 from asyncflow.loops.views import View, new_view
 
 
 def _pick(lowering: Lowering, table: View, indices: Sequence[View]) -> View:
     """`table` has the result's axes, then one for each array of indices."""
     target = new_view(table.dtype, table.shape[: -len(indices)])
-    # NumPy checks the indices even when it picks nothing.
-    lowering.assembler.require_at_most(1, target.count)
+    # NumPy checks the indices even when it picks nothing. A kernel may read index 0 in place of a bad one.
+    lowering.conditions.require_at_most(1, table.count)
     sources = tuple(lowering.broadcast(index, target.shape) for index in indices)
-    lowering.nodes.append(Node("pick", target.shape, target, sources, (table,)))
-    return target
+    return lowering.add(Pick("pick", target, sources, (table,)))
 
 
 @rule("take")
@@ -26,8 +25,8 @@ def _take(lowering: Lowering, op: Op) -> View:
     others = [at for at in range(rank) if at != axis]
     if known is not None and known.ndim == 0:
         index = int(known) if known >= 0 else x.shape[axis] + int(known)
-        lowering.assembler.require_at_most(0, index)
-        lowering.assembler.require_at_most(index + 1, x.shape[axis])
+        lowering.conditions.require_at_most(0, index)
+        lowering.conditions.require_at_most(index + 1, x.shape[axis])
         return x.sliced(axis, index, 1).axes(others)
     table = lowering.in_memory(x).axes([*others, axis]).inserted(axis, *indices.shape)
     return _pick(lowering, table, [indices.inserted(len(indices.shape), *[1] * (rank - axis - 1))])
@@ -46,9 +45,7 @@ def _take_along_axis(lowering: Lowering, op: Op) -> View:
 @rule("gather")
 def _gather(lowering: Lowering, op: Op) -> View:
     x, *indices = map(lowering.view, op.operands)
-    shape, rest = (
-        lowering.common_shape(*(index.shape for index in indices)),
-        range(len(indices), len(x.shape)),
-    )
+    shape = lowering.common_shape(*(index.shape for index in indices))
+    rest = range(len(indices), len(x.shape))
     table = lowering.in_memory(x).axes([*rest, *range(len(indices))]).inserted(0, *shape)
     return _pick(lowering, table, [index.inserted(len(index.shape), *[1] * len(rest)) for index in indices])

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from asyncflow.backends.cpu.machine.assembler import Declined
 from asyncflow.ir import INT64, Dim, Op, Size, Value, dims
+from asyncflow.loops.conditions import Declined
 from asyncflow.loops.lowering import Lowering, is_plain, rule, scalar
-from asyncflow.loops.rules import padding as margins
 from asyncflow.loops.views import View, new_view, strides_of
 from asyncflow.ops.arrays.indexing import slice_bound
 from asyncflow.ops.rules import axes_of, contents, scalar_of
@@ -47,8 +46,8 @@ def _ensure_shape(lowering: Lowering, op: Op) -> View:
     for have, operand, size in zip(x.shape, op.operands[1:], op.result.shape):
         want = known_size(operand)
         if not isinstance(want, int) or want >= 0:
-            lowering.assembler.require_equal(have, want)
-        lowering.assembler.require_equal(have, size)
+            lowering.conditions.require_equal(have, want)
+        lowering.conditions.require_equal(have, size)
     return x.laid_out(op.result.shape, strides_of(op.result.shape) if x.is_contiguous else x.strides)
 
 
@@ -64,8 +63,8 @@ def _reshape(lowering: Lowering, op: Op) -> View:
     wanted, shape = [_known(size) for size in _wanted_sizes(op)], op.result.shape
     for want, size in zip(wanted, shape):
         if want != -1:
-            lowering.assembler.require_equal(want, size)
-            lowering.assembler.require_at_most(int(-1 in wanted), size)
+            lowering.conditions.require_equal(want, size)
+            lowering.conditions.require_at_most(int(-1 in wanted), size)
     return lowering.reshape(lowering.view(op.operands[0]), shape)
 
 
@@ -82,7 +81,7 @@ def _squeeze(lowering: Lowering, op: Op) -> View:
     x = lowering.view(op.operands[0])
     gone = axes_of(op.attributes["axes"], len(x.shape))
     for axis in gone:
-        lowering.assembler.require_equal(x.shape[axis], 1)
+        lowering.conditions.require_equal(x.shape[axis], 1)
     return x.axes([axis for axis in range(len(x.shape)) if axis not in gone])
 
 
@@ -94,7 +93,7 @@ def _transpose(lowering: Lowering, op: Op) -> View:
 @rule("broadcast_to", accepts=sizes_known(1), is_free=True)
 def _broadcast_to(lowering: Lowering, op: Op) -> View:
     for operand in op.operands[1:]:
-        lowering.assembler.require_at_most(0, known_size(operand))
+        lowering.conditions.require_at_most(0, known_size(operand))
     return lowering.broadcast(lowering.view(op.operands[0]), op.result.shape)
 
 
@@ -111,7 +110,7 @@ def _slice(lowering: Lowering, op: Op) -> View:
     count = op.result.shape[axis]
     if isinstance(count, Dim) and dims.is_nonnegative(1 - count):
         # As in `x[-1:]`. The axis is all but sure to have an element, which is often broadcast next.
-        lowering.assembler.require_equal(count, 1)
+        lowering.conditions.require_equal(count, 1)
         count = 1
     return x.sliced(axis, start, count, step)
 
@@ -125,11 +124,11 @@ def _join(lowering: Lowering, parts: list[View], axis: int, shape: tuple[Size, .
     for part in parts:
         target = whole.sliced(axis, start, part.shape[axis])
         for have, want in zip(part.shape, target.shape):
-            lowering.assembler.require_equal(have, want)
+            lowering.conditions.require_equal(have, want)
         if part.shape[axis] != 0:
             lowering.copy(part, target)
         start = start + part.shape[axis]
-    lowering.assembler.require_equal(start, shape[axis])
+    lowering.conditions.require_equal(start, shape[axis])
     return whole
 
 
@@ -151,22 +150,7 @@ def _update_slice(lowering: Lowering, op: Op) -> View:
     x, updates = lowering.view(op.operands[0]), lowering.view(op.operands[1])
     axis = op.attributes["axis"] % len(x.shape)
     start, stop = (_known(slice_bound(known_size(operand), x.shape[axis], 1)) for operand in op.operands[2:])
-    lowering.assembler.require_at_most(start, stop)
+    lowering.conditions.require_at_most(start, stop)
     middle = lowering.broadcast(updates, x.sliced(axis, start, stop - start).shape)
     parts = [x.sliced(axis, 0, start), middle, x.sliced(axis, stop, x.shape[axis] - stop)]
     return _join(lowering, parts, axis, x.shape)
-
-
-def _has_known_margins(op: Op) -> bool:
-    return sizes_known(2)(op) if op.attributes["mode"] == "constant" else margins.are_simple(op)
-
-
-@rule("pad", accepts=_has_known_margins)
-def _pad(lowering: Lowering, op: Op) -> View:
-    if op.attributes["mode"] != "constant":
-        return margins.padded(lowering, op)
-    widths = [known_size(operand) for operand in op.operands[2:]]
-    for width in widths:
-        lowering.assembler.require_at_most(0, width)
-    x, fill = map(lowering.view, op.operands[:2])
-    return lowering.padded(x, fill, list(zip(widths[::2], widths[1::2])))

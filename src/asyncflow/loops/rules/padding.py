@@ -1,9 +1,10 @@
-"""Padding whose margins repeat an array's own elements: edge, reflect, symmetric and wrap."""
+"""The rule for padding: with one number, or with margins that repeat an array's own elements."""
 
 import itertools
 
 from asyncflow.ir import Dim, Op, Size
-from asyncflow.loops.lowering import Lowering
+from asyncflow.loops.lowering import Lowering, rule
+from asyncflow.loops.rules.movement import known_size, sizes_known
 from asyncflow.loops.views import View, new_view
 from asyncflow.ops.rules import scalar_of
 
@@ -21,7 +22,7 @@ def _widths(op: Op) -> list[tuple[int, int]]:
     return list(zip(widths[::2], widths[1::2]))
 
 
-def are_simple(op: Op) -> bool:
+def _are_simple(op: Op) -> bool:
     widths, mode = _widths(op), op.attributes["mode"]
     if len(widths) != op.result.ndim or sum(map(any, widths)) > MAX_PADDED_AXES:
         return False
@@ -47,10 +48,10 @@ def _stretches(mode: str, size: Size, before: int, after: int) -> list[tuple[Siz
     return [part for part in parts if part[1] != 0]
 
 
-def padded(lowering: Lowering, op: Op) -> View:
+def _with_repeats(lowering: Lowering, op: Op) -> View:
     x, widths, mode = lowering.view(op.operands[0]), _widths(op), op.attributes["mode"]
     for size, pair in zip(x.shape, widths):
-        lowering.assembler.require_at_most(_least_size(mode, max(pair)), size)
+        lowering.conditions.require_at_most(_least_size(mode, max(pair)), size)
     # An image stays channels-last.
     order = x.memory_order() or range(len(x.shape))
     whole = new_view(x.dtype, [x.shape[axis] + sum(widths[axis]) for axis in order]).restored(order)
@@ -60,3 +61,18 @@ def padded(lowering: Lowering, op: Op) -> View:
             source, target = source.sliced(axis, origin, length, step), target.sliced(axis, start, length)
         lowering.copy(source, target)
     return whole
+
+
+def _has_known_margins(op: Op) -> bool:
+    return sizes_known(2)(op) if op.attributes["mode"] == "constant" else _are_simple(op)
+
+
+@rule("pad", accepts=_has_known_margins)
+def _pad(lowering: Lowering, op: Op) -> View:
+    if op.attributes["mode"] != "constant":
+        return _with_repeats(lowering, op)
+    widths = [known_size(operand) for operand in op.operands[2:]]
+    for width in widths:
+        lowering.conditions.require_at_most(0, width)
+    x, fill = map(lowering.view, op.operands[:2])
+    return lowering.padded(x, fill, list(zip(widths[::2], widths[1::2])))

@@ -2,22 +2,14 @@
 
 from collections.abc import Collection
 
-from asyncflow.backends.cpu.llvm.values import INT32
-from asyncflow.backends.cpu.machine.assembler import Declined
 from asyncflow.ir import BOOL, INT64, Op, Size
+from asyncflow.ir.dtypes import INT32
+from asyncflow.loops.conditions import Declined
 from asyncflow.loops.lowering import Lowering, rule, scalar
-from asyncflow.loops.nodes import Node
-from asyncflow.loops.views import View, count_of, new_view
+from asyncflow.loops.views import View, count_of
+from asyncflow.ops.registry import Trait, definition_of, having
 from asyncflow.ops.rules import axes_of, contents
 
-_COMBINE = {
-    "reduce_sum": "add",
-    "reduce_prod": "multiply",
-    "reduce_max": "maximum",
-    "reduce_min": "minimum",
-    "reduce_all": "logical_and",
-    "reduce_any": "logical_or",
-}
 # A whole array is reduced row by row first, so that threads share it, unless it or its rows are shorter.
 MIN_SHARED_COUNT = 32768
 MIN_ROW = 64
@@ -43,9 +35,8 @@ def reduced(lowering: Lowering, x: View, combine: str, axes: Collection[int]) ->
     gone = order[inner:] or [axis for axis in order if axis in axes]
     kept = [axis for axis in order if axis not in gone]
     if inner < len(order):
-        target = new_view(x.dtype, x.axes(kept).shape)
-        rows = lowering.reshape(x.axes(order), (*target.shape, count_of(x.axes(gone).shape)))
-        lowering.nodes.append(Node("reduce", rows.shape, target, (rows,), combine=combine))
+        rows = lowering.reshape(x.axes(order), (*x.axes(kept).shape, count_of(x.axes(gone).shape)))
+        target = lowering.reduce(combine, rows)
     else:
         target = lowering.fold(combine, len(kept), lowering.in_memory(x).axes([*kept, *gone]))
     dropped = [axis for axis in range(rank) if axis not in kept]
@@ -57,28 +48,28 @@ def _without(x: View, axes: Collection[int], keepdims: bool) -> View:
     return x if keepdims else x.axes([axis for axis in range(len(x.shape)) if axis not in axes])
 
 
-@rule(*_COMBINE)
+@rule(*(definition.name for definition in having(Trait.REDUCTION)))
 def _reduction(lowering: Lowering, op: Op) -> View:
     x, given = lowering.view(op.operands[0]), op.attributes["axes"]
     axes = range(len(x.shape)) if given is None else axes_of(given, len(x.shape))
     if op.name in ("reduce_max", "reduce_min"):
         for axis in axes:
-            lowering.assembler.require_at_most(1, x.shape[axis])
-    return _without(reduced(lowering, x, _COMBINE[op.name], axes), axes, op.attributes["keepdims"])
+            lowering.conditions.require_at_most(1, x.shape[axis])
+    return _without(reduced(lowering, x, definition_of(op).combine, axes), axes, op.attributes["keepdims"])
 
 
 @rule("argmax", "argmin")
 def _search(lowering: Lowering, op: Op) -> View:
     x = lowering.view(op.operands[0])
     axis = op.attributes["axis"] % len(x.shape)
-    lowering.assembler.require_at_most(1, x.shape[axis])
+    lowering.conditions.require_at_most(1, x.shape[axis])
     best = reduced(lowering, x, "maximum" if op.name == "argmax" else "minimum", [axis])
     found = lowering.apply("equal", BOOL, x, best)
     if x.dtype.kind == "f":
         found = lowering.apply("logical_or", BOOL, found, lowering.apply("isnan", BOOL, x))
     positions = View(None, INT64, x.shape, tuple(int(at == axis) for at in range(len(x.shape))))
     # Vectors of int64 have no minimum before AVX-512.
-    lowering.assembler.require_at_most(x.shape[axis], 2**31 - 1)
+    lowering.conditions.require_at_most(x.shape[axis], 2**31 - 1)
     candidates = lowering.apply(
         "where", INT32, found, lowering.cast(positions, INT32), scalar(2**31 - 1, INT32)
     )
@@ -100,6 +91,6 @@ def _sum_to(lowering: Lowering, op: Op) -> View:
     padded = [1] * (len(x.shape) - len(wanted)) + wanted
     for have, want in zip(x.shape, padded):
         if want != 1:
-            lowering.assembler.require_equal(have, want)
+            lowering.conditions.require_equal(have, want)
     total = reduced(lowering, x, "add", [axis for axis, want in enumerate(padded) if want == 1])
     return total.axes(range(len(padded) - len(wanted), len(padded)))

@@ -13,7 +13,7 @@ import numpy as np
 from asyncflow.backends import names
 from asyncflow.backends.driver import to_host
 from asyncflow.backends.interface import Event
-from asyncflow.backends.runs import Run, Target
+from asyncflow.backends.runs import DeviceAbilities, FusedRun, LoneRun
 from asyncflow.ir import CHAIN, Array, Op, Value
 from asyncflow.passes.placement import HOST, is_size_arithmetic
 from asyncflow.runtime.failures import first_failure, op_failure
@@ -49,7 +49,9 @@ class _Ticket(NamedTuple):
 class Launch(Instruction):
     """Enqueues ops on a device. Its one result is a ticket for `Collect`, so other work can go in between."""
 
-    def __init__(self, target: Target, ops: Sequence[Op], outputs: Sequence[Value], is_fused: bool) -> None:
+    def __init__(
+        self, device: DeviceAbilities, ops: Sequence[Op], outputs: Sequence[Value], is_fused: bool
+    ) -> None:
         made = {result for op in ops for result in op.results}
         used = dict.fromkeys(value for op in ops for value in op.inputs)
         self.ops, self.outputs = ops, (Value(CHAIN),)
@@ -58,7 +60,7 @@ class Launch(Instruction):
         self.counts = Counter(op.name for op in self.work)
         self.summary = ", ".join([*self.counts][:4] + ["..."] * (len(self.counts) > 4))
         self.name = f"launch({self.summary})"
-        self.on_device = Run(target, ops, self.inputs, outputs, self.summary, is_fused)
+        self.on_device = (FusedRun if is_fused else LoneRun)(device, ops, self.inputs, outputs, self.summary)
 
     def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
         try:
@@ -68,7 +70,7 @@ class Launch(Instruction):
             outputs, flag = launched
             if flag is None:
                 return [_Ticket((), outputs)]
-            return [_Ticket(inputs, outputs, self.on_device.target.driver.download(flag))]
+            return [_Ticket(inputs, outputs, self.on_device.device.driver.download(flag))]
         except Exception as cause:
             return [_Ticket((), self.failed(cause))]
 
@@ -77,8 +79,8 @@ class Launch(Instruction):
         return [op_failure(self.work[-1], cause)] * len(self.on_device.outputs)
 
     def describe(self) -> list[str]:
-        device = self.on_device.target.name
-        if not self.on_device.is_fused:
+        device = self.on_device.device.name
+        if isinstance(self.on_device, LoneRun):
             return [self._line(f"{device} kernel {self.summary}")]
         counted = (name if count == 1 else f"{name} ×{count}" for name, count in self.counts.items())
         return [f"{device}, {len(self.work)} op{'s' * (len(self.work) > 1)} fused: {', '.join(counted)}"]
@@ -109,7 +111,7 @@ class Collect(Instruction):
         return self._on_host(arguments, poll)
 
     def _on_host(self, arguments: Sequence[Any], poll: Poll) -> Sequence[Any]:
-        results, upload = self._fallback.run(arguments, poll), self._launch.on_device.target.driver.upload
+        results, upload = self._fallback.run(arguments, poll), self._launch.on_device.device.driver.upload
         try:
             return [
                 upload(np.asarray(result))

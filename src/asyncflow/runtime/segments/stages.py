@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from asyncflow.backends import names
-from asyncflow.backends.runs import Target
+from asyncflow.backends.runs import DeviceAbilities
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ops.flow.devices import transfer
 from asyncflow.passes.placement import HOST, is_size_arithmetic
@@ -36,7 +36,7 @@ def staged(
     unfused: Unfused,
 ) -> list[Instruction]:
     devices = {op.device for op in ops if op.device is not None and op.device != HOST}
-    targets = {device: Target(names.driver(device), jit) for device in devices}
+    abilities = {device: DeviceAbilities(names.driver(device), jit) for device in devices}
     # Built from the end, where it is known which values are still needed.
     backwards: list[Instruction] = []
     needed = set(outputs)
@@ -52,10 +52,10 @@ def staged(
                 backwards.extend(reversed(on_host(run[::-1], needed)))
             needed.update(value for op in run for value in op.inputs)
 
-    for stage in reversed(_stages(ops, targets)):
+    for stage in reversed(_stages(ops, abilities)):
         early, late = _split(stage)
         launches = [
-            Launch(targets[str(run[0].device)], run, _among(run, needed), is_fused=isinstance(group, str))
+            Launch(abilities[str(run[0].device)], run, _among(run, needed), is_fused=isinstance(group, str))
             for group, run in stage.launches.items()
         ]
         backwards += [Collect(launch, unfused) for launch in reversed(launches)]
@@ -70,19 +70,18 @@ def _among(ops: Sequence[Op], needed: Set[Value]) -> list[Value]:
     return [value for op in ops for value in op.results if value in needed]
 
 
-def _stages(ops: Sequence[Op], targets: dict[str, Target]) -> list[_Stage]:
+def _stages(ops: Sequence[Op], abilities: dict[str, DeviceAbilities]) -> list[_Stage]:
     """Each op goes in the first stage that it can."""
     stages: list[_Stage] = []
     made: dict[Value, tuple[int, _Group | None]] = {}
-    sizes = {value for op in ops if is_size_arithmetic(op) for value in op.results}
     for op in ops:
         sources = [made[value] for value in op.inputs if value in made]
         group: _Group | None = None
-        if op.device in targets and op.name != transfer.name:
-            group = op.device if targets[op.device].fuses(op, sizes) else op
+        if op.device in abilities and op.name != transfer.name:
+            group = op.device if abilities[op.device].fuses(op) else op
         elif is_size_arithmetic(op):
-            # The size of a fused value is known when that is compiled, so it needn't split the fusion.
-            fused = [source for source in sources if isinstance(source[1], str)]
+            # The size of a fused value is known before that is launched, so it needn't split the fusion.
+            fused = [each for each in sources if isinstance(each[1], str) and abilities[each[1]].fuses(op)]
             latest = max(fused, key=lambda source: source[0], default=None)
             if latest is not None and _first_stage(sources, latest[1]) == latest[0]:
                 group = latest[1]

@@ -9,29 +9,21 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from asyncflow.backends import code_cache as disk
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.emit import ENTRY, Module, Recipe
 from asyncflow.backends.cpu.llvm.resident import trim_heap, unmap_clean_pages
-from asyncflow.backends.cpu.processor import Target
+from asyncflow.backends.cpu.processor import Processor
 
 # Code outlives its last user for this many more loads, since programs often come back.
 KEPT_UNUSED = 1024
 # Part of every cache key. Change it when `object_code` changes.
 _PIPELINE = "1"
 _LIBRARY = "libllvmlite"
-
-
-class Recipe(Protocol):
-    """A hashable, complete description of a module. Equal recipes give equal code."""
-
-    def emit(self, module: Module) -> None: ...
-
-    def __hash__(self) -> int: ...
 
 
 @dataclass(eq=False)
@@ -59,27 +51,27 @@ _names = itertools.count()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-def load(recipe: Recipe, target: Target, imports: Mapping[str, int] | None = None) -> Code:
+def load(recipe: Recipe, cpu: Processor, imports: Mapping[str, int] | None = None) -> Code:
     """The code for a recipe. Names that `imports` lacks are looked up in the C library."""
-    key = (type(recipe), recipe, target)
+    key = (type(recipe), recipe, cpu)
     with lock:
         code = _loaded.get(key)
         if code is None:
-            code = _loaded[key] = _link(cached_object_code(source_of(recipe, target), target), imports or {})
+            code = _loaded[key] = _link(cached_object_code(source_of(recipe, cpu), cpu), imports or {})
             _recent.append(code)
         return code
 
 
-def source_of(recipe: Recipe, target: Target) -> str:
-    module = Module(target)
+def source_of(recipe: Recipe, cpu: Processor) -> str:
+    module = Module(cpu)
     recipe.emit(module)
     return str(module)
 
 
-def object_code(source: str, target: Target) -> bytes:
+def object_code(source: str, cpu: Processor) -> bytes:
     with lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _target_machine(target)
-        module.triple = target.triple
+        machine = _target_machine(cpu)
+        module.triple = cpu.triple
         module.data_layout = str(machine.target_data)
         module.verify()
         # The generators vectorise and unroll by themselves, so a few cheap passes are enough.
@@ -106,12 +98,12 @@ def release_memory() -> None:
         trim_heap()
 
 
-def cached_object_code(source: str, target: Target) -> bytes:
-    identity = (_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(target), source)
+def cached_object_code(source: str, cpu: Processor) -> bytes:
+    identity = (_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(cpu), source)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     code = disk.read(key)
     if code is None:
-        code = object_code(source, target)
+        code = object_code(source, cpu)
         counts.compiled += 1
         disk.write(key, code)
     return code
@@ -131,14 +123,14 @@ def _link(image: bytes, imports: Mapping[str, int]) -> Code:
 
 
 @cache
-def _target_machine(target: Target) -> Any:
-    if target.triple == llvm.get_process_triple():
+def _target_machine(cpu: Processor) -> Any:
+    if cpu.triple == llvm.get_process_triple():
         _initialise()
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small"
     )
 
 

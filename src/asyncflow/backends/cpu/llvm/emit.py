@@ -8,9 +8,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from asyncflow.backends.cpu.llvm.values import Operand, Pointer, Val, literal_text, type_name
-from asyncflow.backends.cpu.processor import Target
+from asyncflow.backends.cpu.processor import Processor
 from asyncflow.ir import BOOL, INT64, DType
 
 # The function that a module is compiled for. Any others are private to it.
@@ -18,8 +19,8 @@ ENTRY = "entry"
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, cpu: Processor) -> None:
+        self.cpu = cpu
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
 
@@ -30,6 +31,14 @@ class Module:
     def __str__(self) -> str:
         outside = [text for name, text in self.declarations.items() if name not in self.functions]
         return "\n".join([*outside, *map(str, self.functions.values())])
+
+
+class Recipe(Protocol):
+    """A hashable, complete description of a module. Equal recipes give equal code."""
+
+    def emit(self, module: Module) -> None: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Variable:
@@ -54,7 +63,7 @@ class Variable:
 class Function:
     def __init__(self, module: Module, name: str, parameters: int) -> None:
         self.module = module
-        self.target = module.target
+        self.cpu = module.cpu
         self.name = name
         self.parameters = [Val(self, INT64, 1, f"%p{index}") for index in range(parameters)]
         self._frame: list[str] = []

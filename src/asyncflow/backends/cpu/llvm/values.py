@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-
+from asyncflow.backends.cpu.processor import Processor
 from asyncflow.ir import BOOL, INT64, DType
-
-if TYPE_CHECKING:
-    from asyncflow.backends.cpu.llvm.emit import Function
-
-UINT8: DType = np.dtype(np.uint8)
-INT16: DType = np.dtype(np.int16)
-INT32: DType = np.dtype(np.int32)
-UINT64: DType = np.dtype(np.uint64)
-FLOAT32: DType = np.dtype(np.float32)
-FLOAT64: DType = np.dtype(np.float64)
+from asyncflow.ir.dtypes import UINT8
 
 Operand: TypeAlias = "Val | int | float"
+
+
+class Writer(Protocol):
+    """What values need of the `emit.Function` that they belong to."""
+
+    cpu: Processor
+
+    def add(self, instruction: str) -> None: ...
+    def assign(self, instruction: str) -> str: ...
+    def value(self, dtype: DType, lanes: int, instruction: str) -> Val: ...
+    def literal(self, number: float, dtype: DType = ..., lanes: int = ...) -> Val: ...
+    def integer(self, number: Val | int) -> Val: ...
+    def lane_numbers(self, lanes: int, dtype: DType = ...) -> Val: ...
+    def call(
+        self, callee: str | Val, *arguments: Any, returns: DType | None = ..., lanes: int = ...
+    ) -> Val: ...
+    def array(self, count: Val | int, dtype: DType = ...) -> Pointer: ...
+    def variable(self, initial: Val | int) -> Any: ...
+    def when(self, condition: Val) -> Any: ...
+    def loop(self, start: Val | int, stop: Val | int) -> Any: ...
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -45,7 +55,7 @@ class Val:
 
     __slots__ = ("dtype", "function", "lanes", "text")
 
-    def __init__(self, function: Function, dtype: DType, lanes: int, text: str) -> None:
+    def __init__(self, function: Writer, dtype: DType, lanes: int, text: str) -> None:
         self.function = function
         self.dtype = dtype
         self.lanes = lanes
@@ -200,7 +210,7 @@ class Val:
 
     def times_plus(self, factor: Operand, addend: Operand) -> Val:
         """`self * factor + addend`, rounded once where the processor can."""
-        if self.dtype.kind == "f" and self.function.target.has_fma:
+        if self.dtype.kind == "f" and self.function.cpu.has_fma:
             return self.intrinsic("fma", factor, addend)
         return self * factor + addend
 
@@ -243,7 +253,7 @@ class Pointer:
 
     __slots__ = ("dtype", "function", "text")
 
-    def __init__(self, function: Function, dtype: DType, text: str) -> None:
+    def __init__(self, function: Writer, dtype: DType, text: str) -> None:
         self.function = function
         self.dtype = dtype
         self.text = text

@@ -1,7 +1,11 @@
-"""Builds a program for the register machine."""
+"""Builds a program for the register machine.
+
+A program is an array of int64: a header, the registers' starting values, then instructions.
+"""
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,13 +13,40 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from asyncflow.backends.cpu.machine.instructions import MAX_ARGUMENTS, MAX_REGISTERS, Header, Instruction
-from asyncflow.ir import Array, Dim, DType, Size, dims
+from asyncflow.backends.cpu.machine.memory import ALIGNMENT
+from asyncflow.ir import Array, Dim, DType, Size, Value, dims
 from asyncflow.ir.dtypes import as_dtype
+from asyncflow.loops.conditions import Conditions, Declined, Given
+
+MAX_REGISTERS = 8192
+MAX_ARGUMENTS = 512
 
 
-class Declined(Exception):
-    """These ops can't run natively, whatever their inputs."""
+class Instruction(enum.IntEnum):
+    """Operands are register numbers, except those in capitals."""
+
+    ADD = enum.auto()  # result, a, b. All arithmetic gives up on overflow or a zero divisor.
+    MUL = enum.auto()
+    FLOOR_DIVIDE = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    REQUIRE_EQUAL = enum.auto()  # a, b
+    REQUIRE_AT_MOST = enum.auto()  # a, b
+    INPUT = enum.auto()  # address (the sizes go in the registers after it), INDEX, DTYPE, RANK
+    READ = enum.auto()  # result, address, INDEX, BYTES: an integer from an input
+    ARENA = enum.auto()  # address, bytes
+    OUTPUT = enum.auto()  # address, INDEX, DTYPE, RANK, *sizes
+    LAUNCH = enum.auto()  # KERNEL, tasks, work, scratch, scratch bytes, COUNT, *(register, ADDEND)
+    COPY = enum.auto()  # to, from, bytes
+    REPEAT = enum.auto()  # WORDS BACK, address of a flag, address of a count, limit
+    STOP = enum.auto()
+
+
+class Header(NamedTuple):
+    registers: int
+    outputs: int
+    threads: int
+    cores: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +95,10 @@ def ceil_divide(a: Amount, b: Amount) -> Amount:
     return (a + (b + -1)) // b
 
 
+def aligned(size: Amount) -> Amount:
+    return ceil_divide(size, ALIGNMENT) * ALIGNMENT
+
+
 class Address(NamedTuple):
     """A sum that costs no instruction: a launch adds the two."""
 
@@ -87,7 +122,6 @@ class Assembler:
         self._constants: dict[int, int] = {}
         self._results: dict[tuple[Instruction, int, int], Register] = {}
         self._sizes: dict[Size, Amount] = {}
-        self._required: set[tuple[Instruction, Size, Size]] = set()
         self._inputs = 0
         self._outputs = 0
 
@@ -111,9 +145,6 @@ class Assembler:
             result = self._results[key] = self.register(is_late)
             (self._work if is_late else self._checks).extend([instruction, result.number, *key[1:]])
         return self._results[key]
-
-    def bind(self, symbol: Size, register: Register) -> None:
-        self._sizes[symbol] = register
 
     def size(self, size: Size) -> Amount:
         if not isinstance(size, Dim):
@@ -140,20 +171,17 @@ class Assembler:
                 raise Declined("a size depends on data")
         return self._sizes[alone]
 
-    def require_equal(self, a: Size, b: Size) -> None:
-        if a != b:
-            self._require(Instruction.REQUIRE_EQUAL, a, b)
-
-    def require_at_most(self, a: Size, b: Size) -> None:
-        if isinstance(a, Dim) or isinstance(b, Dim) or a > b:
-            self._require(Instruction.REQUIRE_AT_MOST, a, b)
-
-    def _require(self, instruction: Instruction, a: Size, b: Size) -> None:
-        if not isinstance(a, Dim) and not isinstance(b, Dim):
-            raise Declined(f"sizes {a} and {b} don't fit")
-        if (instruction, a, b) not in self._required:
-            self._required.add((instruction, a, b))
-            self.require(instruction, self.size(a), self.size(b))
+    def check(self, inputs: Sequence[Value], conditions: Conditions) -> list[Register]:
+        """Takes the inputs, and their sizes, unless those break a condition. Returns their addresses."""
+        places = [self.input(value.dtype, value.ndim) for value in inputs]
+        for step in conditions.steps:
+            if isinstance(step, Given):
+                (address, sizes), at, dtype = places[step.input], step.position, inputs[step.input].dtype
+                self._sizes[step.symbol] = self.read(address, at, dtype) if step.is_element else sizes[at]
+            else:
+                instruction = Instruction.REQUIRE_EQUAL if step.is_equal else Instruction.REQUIRE_AT_MOST
+                self.require(instruction, self.size(step.smaller), self.size(step.larger))
+        return [address for address, _ in places]
 
     def require(self, instruction: Instruction, a: Amount, b: Amount) -> None:
         self._checks += [instruction, self._number(a), self._number(b)]
@@ -173,14 +201,8 @@ class Assembler:
 
     def output(self, dtype: DType, shape: Sequence[Amount]) -> Register:
         address = self.register(is_late=True)
-        self._allocation += [
-            Instruction.OUTPUT,
-            address.number,
-            self._outputs,
-            id(as_dtype(dtype)),
-            len(shape),
-        ]
-        self._allocation += map(self._number, shape)
+        self._allocation += [Instruction.OUTPUT, address.number, self._outputs, id(as_dtype(dtype))]
+        self._allocation += [len(shape), *map(self._number, shape)]
         self._outputs += 1
         return address
 
@@ -197,12 +219,8 @@ class Assembler:
     ) -> None:
         if len(arguments) > MAX_ARGUMENTS:
             raise Declined("a kernel has too many arguments")
-        self._work += [
-            Instruction.LAUNCH,
-            kernel,
-            *map(self._number, (tasks, work, *scratch)),
-            len(arguments),
-        ]
+        amounts = map(self._number, (tasks, work, *scratch))
+        self._work += [Instruction.LAUNCH, kernel, *amounts, len(arguments)]
         for base, offset in arguments:
             self._work += [self._number(0), base + offset] if isinstance(base, int) else [base.number, offset]
 
@@ -214,13 +232,8 @@ class Assembler:
 
     def repeat(self, flag: Register, count: Register, limit: Amount) -> None:
         """Does all the work again while the flag is set, up to `limit` times in all."""
-        self._work += [
-            Instruction.REPEAT,
-            len(self._work) + 5,
-            flag.number,
-            count.number,
-            self._number(limit),
-        ]
+        operands = flag.number, count.number, self._number(limit)
+        self._work += [Instruction.REPEAT, len(self._work) + 5, *operands]
 
     def finish(self, threads: int, cores: int) -> Array:
         header = Header(len(self._registers), self._outputs, threads, cores)

@@ -14,12 +14,13 @@ import numpy as np
 
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
-from asyncflow.backends.cpu.llvm.values import INT32, UINT8, Val
+from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.machine import pool
-from asyncflow.backends.cpu.machine.instructions import MAX_ARGUMENTS, Header, Instruction
-from asyncflow.backends.cpu.processor import host_target
+from asyncflow.backends.cpu.machine.assembler import MAX_ARGUMENTS, Header, Instruction
+from asyncflow.backends.cpu.processor import host_processor
 from asyncflow.backends.cpu.rows.arithmetic import floor_divide
 from asyncflow.ir import INT64, Array
+from asyncflow.ir.dtypes import INT32, UINT8
 from asyncflow.ir.types import MAX_RANK
 
 # An arena this small lies on the stack.
@@ -242,7 +243,7 @@ def _method() -> _MethodDef:
         "NotImplemented": id(NotImplemented),
         "pool_state": -(-ctypes.addressof(state) // line_bytes) * line_bytes,
     }
-    code = compiler.load(Machine(), host_target(), imports)
+    code = compiler.load(Machine(), host_processor(), imports)
     method = _MethodDef(b"run_cluster", code.address, _METH_FASTCALL, None)
     # Workers may still be using these while the interpreter shuts down, so they are never freed.
     _python_function("Py_IncRef", None, ctypes.py_object)((code, state, method))

@@ -8,8 +8,9 @@ worker that is asleep or descheduled delays nobody.
 import time
 
 from asyncflow.backends.cpu.llvm.emit import Function, Module
-from asyncflow.backends.cpu.llvm.values import INT32, Pointer, Val
+from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.ir import INT64
+from asyncflow.ir.dtypes import INT32
 
 MAX_THREADS = 256
 # Longer than the gaps between the kernels of a call, or between calls in a loop.
@@ -54,7 +55,7 @@ def callers(f: Function) -> Pointer:
 
 
 def _pause(f: Function) -> None:
-    if f.target.is_x86:
+    if f.cpu.is_x86:
         f.call("llvm.x86.sse2.pause")
     else:
         f.call("llvm.aarch64.hint", "i32 1")

@@ -15,8 +15,6 @@ from asyncflow.backends.cpu.rows.transposes import transposed
 from asyncflow.ir import BOOL, INT64
 from asyncflow.loops.terms import Access, Argument, Number, Term
 
-MAX_SEGMENTS = 4096
-
 
 class ProductKernel(NamedTuple):
     arguments: int
@@ -47,7 +45,7 @@ def packs_in_parts(right: Access, segments: tuple[int, ...], depth: Number) -> b
 
 
 def _tile_count(height: Val) -> Val:
-    return height.ceil_divide(height.function.target.tile_rows)
+    return height.ceil_divide(height.function.cpu.tile_rows)
 
 
 def _tile_heights(height: Val) -> tuple[Val, Val]:
@@ -70,7 +68,7 @@ class _Task:
         self.kernel, self.f = kernel, f
         self.arguments = arguments = Arguments(f, kernel.arguments)
         self.dtype = kernel.left.dtype
-        self.width = width = panel_width(f.target, self.dtype, kernel.columns)
+        self.width = width = panel_width(f.cpu, self.dtype, kernel.columns)
         self.body = Body(arguments, kernel.terms, kernel.columns, cut_every=width)
         self.height, columns = arguments[kernel.height], arguments[kernel.columns]
         task, blocks, groups = f.parameters[1], arguments[kernel.blocks], arguments[kernel.groups]
@@ -87,8 +85,8 @@ class _Task:
 
         self.first_tile, self.last_tile = _tiles_of_block(self.height, block, blocks)
         self.low, self.taller = _tile_heights(self.height)
-        self.rows = f.array(f.target.tile_rows)
-        self.result = f.array(f.target.tile_rows * MAX_COLUMNS + ROW_SLACK, self.dtype)
+        self.rows = f.array(f.cpu.tile_rows)
+        self.result = f.array(f.cpu.tile_rows * MAX_COLUMNS + ROW_SLACK, self.dtype)
 
     def multiply_by_panels(self) -> None:
         # Weights often come from main memory, so the next task's are fetched during this one.
@@ -202,7 +200,7 @@ class _Task:
             (panels + ((span.column - first) * depth + k * width)).store(row)
 
         if down == 1 and step != 1:
-            lanes = f.target.vector_bytes // source.dtype.itemsize
+            lanes = f.cpu.vector_bytes // source.dtype.itemsize
             square = depth & -lanes
             with f.loop(first, whole, width) as column:
                 for side in range(0, width, lanes):

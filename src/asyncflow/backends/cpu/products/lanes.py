@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from asyncflow.backends.cpu.llvm.values import INT16, INT32, Val
-from asyncflow.backends.cpu.processor import Target
+from asyncflow.backends.cpu.llvm.values import Val
+from asyncflow.backends.cpu.processor import Processor
 from asyncflow.ir import Array, DType
+from asyncflow.ir.dtypes import INT16, INT32
 
 # A lane of this type is two int16.
 PAIRS = INT32
@@ -15,24 +16,24 @@ PAIRS = INT32
 QUADS: DType = np.dtype(np.uint32)
 
 
-def has_vnni(target: Target) -> bool:
+def has_vnni(cpu: Processor) -> bool:
     """Whether one instruction multiplies a vector of narrow integers and adds to the sums."""
-    if target.vector_bytes == 64:
-        return target.has("avx512vnni")
-    return target.vector_bytes == 32 and target.has("avxvnni")
+    if cpu.vector_bytes == 64:
+        return cpu.has("avx512vnni")
+    return cpu.vector_bytes == 32 and cpu.has("avxvnni")
 
 
-def is_plain_avx2(target: Target) -> bool:
+def is_plain_avx2(cpu: Processor) -> bool:
     """Whether a multiply-add of integers takes several instructions, and registers are few."""
-    return target.vector_bytes == 32 and target.has("avx2") and not has_vnni(target)
+    return cpu.vector_bytes == 32 and cpu.has("avx2") and not has_vnni(cpu)
 
 
-def quad_weights(target: Target) -> range:
+def quad_weights(cpu: Processor) -> range:
     """The weights that `QUADS` multiply exactly."""
-    if has_vnni(target):
+    if has_vnni(cpu):
         return range(-128, 128)
     # Two products are added as an int16 there, which a larger weight could saturate.
-    return range(-64, 65) if is_plain_avx2(target) else range(0)
+    return range(-64, 65) if is_plain_avx2(cpu) else range(0)
 
 
 def _in_lanes(narrow: type, lane: DType, matrices: Array) -> Array:
@@ -50,7 +51,7 @@ IN_LANES: dict[DType, tuple[int, Callable[[Array], Array]]] = {
 
 def multiply_add(a: Val, b: Val, total: Val) -> Val:
     f = a.function
-    if has_vnni(f.target):
+    if has_vnni(f.cpu):
         # In assembly, since LLVM may split its intrinsic into two instructions.
         name = "vpdpbusd" if a.dtype == QUADS else "vpdpwssd"
         encoding, register = ("{vex} ", "x") if a.lanes == 8 else ("", "v")
@@ -59,9 +60,9 @@ def multiply_add(a: Val, b: Val, total: Val) -> Val:
     if a.dtype == QUADS:
         steps = "vpmaddubsw $4, $3, $1; vpmaddwd $5, $1, $1"
         return _added(total, steps, "x,x,m", a, b, f.literal(1, INT16, 16))
-    if is_plain_avx2(f.target):
+    if is_plain_avx2(f.cpu):
         return _added(total, "vpmaddwd $4, $3, $1", "x,x", a, b)
-    if a.lanes == 16 and f.target.has("avx512bw"):
+    if a.lanes == 16 and f.cpu.has("avx512bw"):
         halves = a.viewed(INT16), b.viewed(INT16)
         return total + f.call("llvm.x86.avx512.pmaddw.d.512", *halves, returns=INT32, lanes=a.lanes)
     return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)

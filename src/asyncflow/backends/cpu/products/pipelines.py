@@ -1,12 +1,20 @@
 """The kernel that takes a block of rows through several other kernels, while the block is in the cache."""
 
+from functools import reduce
 from typing import NamedTuple
 
+from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
-from asyncflow.backends.cpu.products.kernel import rows_of_block
+from asyncflow.backends.cpu.machine.assembler import Address, Amount, aligned, larger
+from asyncflow.backends.cpu.products.kernel import ProductKernel, rows_of_block
+from asyncflow.backends.cpu.products.tasks import most_block_rows, pipeline_blocks, product_launch
 from asyncflow.backends.cpu.rows.body import Arguments
+from asyncflow.backends.cpu.rows.kernels import RowKernel, row_launch
 from asyncflow.ir import INT64
+from asyncflow.loops.fusion import Group
+from asyncflow.loops.pipelines import stack_of
 from asyncflow.loops.terms import Argument
+from asyncflow.loops.views import Buffer
 
 
 class Passed(NamedTuple):
@@ -56,3 +64,48 @@ class PipelineKernel(NamedTuple):
                 failed = f.call(arguments[stage.code], own.address, part, scratch, returns=INT64)
                 with f.when(failed.differs(0)):
                     f.give(1)
+
+
+def pipeline_launch(site: Site, group: Group) -> Launch:
+    size, shape = site.assembler.size, stack_of(group.stages[0])
+    assert shape is not None
+    matrices, height = map(size, shape)
+    passed = {buffer: stage.columns for stage in group.stages[:-1] for buffer in stage.stored}
+    row_bytes = {buffer: size(columns * buffer.dtype.itemsize) for buffer, columns in passed.items()}
+    blocks = pipeline_blocks(site.cpu, site.threads, matrices, height, size(group.columns))
+
+    inner = site._replace(
+        threads=1, address_of=lambda buffer: Address(0) if buffer in passed else site.address_of(buffer)
+    )
+    builders = [LaunchBuilder(inner, stage) for stage in group.stages]
+    launches = [
+        product_launch(node, builder, blocks) if (node := builder.group.leader) else row_launch(builder)
+        for builder in builders
+    ]
+    scratch_bytes = reduce(larger, (launch.scratch_bytes for launch in launches))
+    offsets: dict[Buffer, Amount] = {}
+    for buffer, own_bytes in row_bytes.items():
+        offsets[buffer] = scratch_bytes
+        scratch_bytes += aligned(own_bytes * most_block_rows(site.cpu, height, blocks))
+
+    whole, stages = LaunchBuilder(site, Group([], 0, 0)), []
+    for builder, (recipe, arguments, *_) in zip(builders, launches):
+        assert isinstance(recipe, ProductKernel | RowKernel)
+        places = tuple(
+            Passed(start.slot, whole.argument(offsets[buffer]), whole.argument(row_bytes[buffer]))
+            for buffer in passed
+            if (start := builder.start_of(buffer)) is not None
+        )
+        slots = range(len(whole.arguments), len(whole.arguments) + len(arguments))
+        whole.arguments += arguments
+        shares = (
+            [recipe.groups]
+            if isinstance(recipe, ProductKernel)
+            else [recipe.first_row, recipe.rows, recipe.rows_per_task]
+        )
+        division = tuple(share.slot for share in shares)
+        stages.append(Stage(whole.code(recipe), slots, places, division, builder.group.has_product))
+    counts = whole.argument(height), whole.argument(blocks)
+    work: Amount = sum(launch.work for launch in launches)
+    recipe = PipelineKernel(len(whole.arguments), tuple(stages), *counts)
+    return whole.launching(recipe, matrices * blocks, work, scratch_bytes)

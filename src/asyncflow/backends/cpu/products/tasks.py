@@ -1,23 +1,17 @@
 """Launches a stack of matrix products, as tasks that suit the caches and the threads."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site, launch_of
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.machine.memory import Arrangement
-from asyncflow.backends.cpu.processor import Target
+from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
 from asyncflow.backends.cpu.products.lanes import IN_LANES
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, Tiles, panel_width
 from asyncflow.ir import Dim, DType
-from asyncflow.loops.nodes import Node
+from asyncflow.loops.nodes import Node, Product
 from asyncflow.loops.views import Buffer, View, count_of, runs_of, strides_of
-
-if TYPE_CHECKING:
-    from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
 
 # The panels that a task multiplies by, and those that it prefetches, should fit the second-level cache.
 GROUP_BYTES = 96 * 1024
@@ -32,10 +26,12 @@ MIN_PIPELINE_ROWS = 128
 TASKS_PER_THREAD = 4
 
 
-def product_launch(builder: LaunchBuilder, node: Node, blocks: Amount | None) -> Launch:
+@launch_of.register(Product)
+def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = None) -> Launch:
+    """A pipeline chooses its products' blocks of rows."""
     site, (left, right) = builder.site, node.arrays
     stack, rank = len(right.shape) - 2, len(node.shape) - 1
-    width = panel_width(site.target, left.dtype, builder.number(node.shape[-1]))
+    width = panel_width(site.cpu, left.dtype, builder.number(node.shape[-1]))
     segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
     run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
     sizes = tuple(size for size, _ in segments if isinstance(size, int))
@@ -48,20 +44,17 @@ def product_launch(builder: LaunchBuilder, node: Node, blocks: Amount | None) ->
     else:
         right_access = builder.access(panels, stack, 1)
 
-    matrices, height = (
-        builder.size(count_of(node.shape[:stack])),
-        builder.size(count_of(node.shape[stack:-1])),
-    )
+    matrices, height = (builder.size(count_of(axes)) for axes in (node.shape[:stack], node.shape[stack:-1]))
     columns, depth = builder.size(node.shape[-1]), builder.size(run * count_of(sizes))
     in_parts, line = packs_in_parts(right_access, sizes, builder.number(run)), width * left.dtype.itemsize
     panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
     per_group, own_blocks, groups = _division(
-        site.target, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
+        site.cpu, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
     )
     blocks = own_blocks if blocks is None else blocks
     scratch_bytes = panel_bytes * per_group if panels is None else 0
     if in_parts:
-        most_rows = most_block_rows(site.target, height, blocks)
+        most_rows = most_block_rows(site.cpu, height, blocks)
         scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
 
     recipe = ProductKernel(
@@ -99,7 +92,7 @@ def _panels(site: Site, right: View, width: int, lane: DType) -> View | None:
 
 
 def _division(
-    target: Target,
+    cpu: Processor,
     threads: int,
     shape: tuple[Amount, Amount, Amount],
     width: int,
@@ -117,23 +110,23 @@ def _division(
     blocks = ceil_divide(height, BLOCK_ROWS_WHEN_PACKING if packs else BLOCK_ROWS)
     if threads > 1:
         wanted = ceil_divide(threads * TASKS_PER_THREAD, larger(matrices, 1))
-        most_groups, most_blocks = panel_count // larger(fewest, 2), height // (4 * target.tile_rows)
+        most_groups, most_blocks = panel_count // larger(fewest, 2), height // (4 * cpu.tile_rows)
         groups = larger(groups, smaller(ceil_divide(wanted, larger(blocks, 1)), most_groups))
         blocks = larger(blocks, smaller(ceil_divide(wanted, larger(groups, 1)), most_blocks))
     return per_group, blocks, groups
 
 
 def pipeline_blocks(
-    target: Target, threads: int, matrices: Amount, height: Amount, columns: Amount
+    cpu: Processor, threads: int, matrices: Amount, height: Amount, columns: Amount
 ) -> Amount:
     """The blocks of rows in each matrix of a pipeline, whose stages pass on rows of that many columns."""
     rows = smaller(
         larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS), BLOCK_ROWS_WHEN_PACKING
     )
     wanted = ceil_divide(threads * TASKS_PER_THREAD if threads > 1 else 1, larger(matrices, 1))
-    return larger(ceil_divide(height, rows), smaller(wanted, height // (4 * target.tile_rows)))
+    return larger(ceil_divide(height, rows), smaller(wanted, height // (4 * cpu.tile_rows)))
 
 
-def most_block_rows(target: Target, height: Amount, blocks: Amount) -> Amount:
+def most_block_rows(cpu: Processor, height: Amount, blocks: Amount) -> Amount:
     """Blocks are made of whole tiles, and so are a little uneven."""
-    return smaller(ceil_divide(height, larger(blocks, 1)) + 2 * target.tile_rows, height)
+    return smaller(ceil_divide(height, larger(blocks, 1)) + 2 * cpu.tile_rows, height)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
-from asyncflow.backends.cpu.processor import Target
+from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.products import lanes as integers
 from asyncflow.ir import INT64, DType
 
@@ -21,10 +21,10 @@ UNROLL = 4
 MIN_SUMS = 8
 
 
-def panel_width(target: Target, dtype: DType, columns: object = None) -> int:
+def panel_width(cpu: Processor, dtype: DType, columns: object = None) -> int:
     """A tile's width, or one vector if that is known to hold all the columns."""
-    lanes = target.vector_bytes // dtype.itemsize
-    return lanes if isinstance(columns, int) and columns <= lanes else target.tile_vectors * lanes
+    lanes = cpu.vector_bytes // dtype.itemsize
+    return lanes if isinstance(columns, int) and columns <= lanes else cpu.tile_vectors * lanes
 
 
 class Tiles(NamedTuple):
@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
     def emit(self, module: Module) -> None:
         # LLVM needs less time and memory for a function of each height than for one of them all.
         entry = module.function(ENTRY, 10)
-        for height in entry.cases(entry.parameters[0], range(1, entry.target.tile_rows + 1)):
+        for height in entry.cases(entry.parameters[0], range(1, entry.cpu.tile_rows + 1)):
             _tiles(module.function(f"height{height}", 10), self, height)
             entry.give(entry.call(f"height{height}", *entry.parameters, returns=INT64))
 
@@ -49,8 +49,8 @@ class Tiles(NamedTuple):
 def _tiles(f: Function, tiles: Tiles, height: int) -> None:
     count = f.parameters[6]
     # A low tile spans several panels.
-    may_have_several = tiles.width == panel_width(f.target, tiles.dtype)
-    abreast = -(-MIN_SUMS // (height * f.target.tile_vectors)) if height < 3 and may_have_several else 1
+    may_have_several = tiles.width == panel_width(f.cpu, tiles.dtype)
+    abreast = -(-MIN_SUMS // (height * f.cpu.tile_vectors)) if height < 3 and may_have_several else 1
     grouped = count - count % abreast
     with f.loop(0, grouped, abreast) as panel:
         _tile(f, tiles, height, panel, abreast)
@@ -62,7 +62,7 @@ def _tiles(f: Function, tiles: Tiles, height: int) -> None:
 def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> None:
     _, rows, offsets, segments, depth, panels, _, result, ahead, pace = f.parameters
     dtype, width = tiles
-    lanes = f.target.vector_bytes // dtype.itemsize
+    lanes = f.cpu.vector_bytes // dtype.itemsize
     steps = segments * depth
     vectors = [(side, at) for side in range(abreast) for at in range(0, width, lanes)]
     upcoming = f.variable(ahead + panel * steps * pace)

@@ -5,17 +5,24 @@ thresholds are compared as integer keys, in which a missing value is simply the 
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
-from asyncflow.backends.cpu.llvm.values import FLOAT64, Pointer, Val
-from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, identity
-from asyncflow.backends.cpu.rows.body import Arguments, Body
-from asyncflow.ir import INT64, Array, DType
+from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
+from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body
+from asyncflow.ir import INT64, Array, DType, Op
+from asyncflow.ir.dtypes import FLOAT64
+from asyncflow.loops.lowering import Lowering, constant
+from asyncflow.loops.nodes import Producer, identity
 from asyncflow.loops.terms import Access, Argument, Term
+from asyncflow.loops.views import View, new_view
 
 # Enough independent walks to hide the latency of a step's three loads, and few enough for the registers.
 ABREAST = 8
@@ -23,6 +30,12 @@ ABREAST = 8
 _THRESHOLD, _KEY, _LEFT, _RIGHT, NODE_WORDS = range(5)
 # A leaf's values are read this many at a time, at most.
 LEAF_LANES = 4
+# A task takes each tree through all its rows, so their keys and totals should stay in the cache.
+BLOCK_BYTES = 64 * 1024
+MAX_BLOCK_ROWS = 256
+TASKS_PER_THREAD = 4
+# What one tree costs one row, in the machine's units of work.
+TREE_WORK = 50
 
 
 def key_dtype(dtype: DType) -> DType:
@@ -147,3 +160,55 @@ def _walk(f: Function, nodes: Pointer, roots: Pointer, keys: Pointer) -> list[Va
             place.value = (node + _LEFT)[goes_right.to(INT64)].to(INT64)
         leave_if(reduce(Val.__and__, (place.value for place in places)) < 0)
     return [place.value for place in places]
+
+
+@dataclass(eq=False, kw_only=True)
+class Ensemble(Producer):
+    tables: Tables
+    combine: str
+
+
+def _is_walkable(op: Op) -> bool:
+    """Whether there is anything to add up, and the nodes' offsets fit their words."""
+    features, leaves = op.attributes["features"], op.attributes["leaves"]
+    fits = (len(features) + len(leaves) + 1) * NODE_WORDS < 2**31
+    return bool(fits and len(op.attributes["roots"]) and leaves.size)
+
+
+@RULES.rule("tree_ensemble", accepts=_is_walkable)
+def _ensemble(lowering: Lowering, op: Op) -> View:
+    x, tables = lowering.in_memory(lowering.view(op.operands[0])), tables_of(op.attributes)
+    lowering.conditions.require_at_most(int(op.attributes["features"].max(initial=-1)) + 1, x.shape[1])
+    target = new_view(x.dtype, (x.shape[0], op.attributes["width"]))
+    return lowering.add(
+        Ensemble("trees", target, arrays=(x,), tables=tables, combine=op.attributes["combine"])
+    )
+
+
+@launch_of.register
+def _launch(node: Ensemble, builder: LaunchBuilder) -> Launch:
+    (x,), tables, width, combine = node.arrays, node.tables, node.shape[1], node.combine
+    assert isinstance(width, int)
+    rows, itemsize = builder.size(x.shape[0]), x.dtype.itemsize
+    row_bytes = (width + LEAF_LANES) * 8 + len(tables.keys) * itemsize
+    block: Amount = min(BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)
+    block = larger(smaller(block, ceil_divide(rows, builder.site.threads * TASKS_PER_THREAD)), 1)
+    keys, bundles, nodes, leaves = map(constant, tables)
+    parts = {
+        "x": builder.access(x, 1, 1),
+        "rows": builder.argument(rows),
+        "rows_per_task": builder.argument(block),
+        "keys": builder.start(keys),
+        "key_count": builder.argument(len(tables.keys)),
+        "bundles": builder.start(bundles),
+        "bundle_count": builder.argument(len(tables.bundles)),
+        "first_branch": builder.start(nodes.sliced(0, len(tables.leaves), 0)),
+        "leaves": builder.start(leaves),
+        "leaf_width": tables.leaves.shape[1],
+    }
+    return builder.launching(
+        TreeKernel(len(builder.arguments), builder.terms, width, combine, **parts),
+        tasks=ceil_divide(rows, block),
+        work=rows * (len(tables.bundles) * ABREAST * (TREE_WORK + tables.leaves.shape[1]) + row_bytes),
+        scratch_bytes=block * row_bytes + (width + ROW_SLACK) * itemsize,
+    )

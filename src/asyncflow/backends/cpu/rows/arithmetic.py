@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.backends.cpu.llvm.values import INT32, UINT64, Val
-from asyncflow.backends.cpu.rows import derived_maths, halves, maths
+from asyncflow.backends.cpu.llvm.values import Val
+from asyncflow.backends.cpu.rows import derived_maths, maths
 from asyncflow.ir import BOOL, INT64, DType
+from asyncflow.ir.dtypes import INT32, UINT64
 
 
 class Operation(NamedTuple):
@@ -83,7 +84,7 @@ def cast(x: Val, dtype: DType) -> Val:
         return (x >= 2.0**63).choose(cast(x - 2.0**63, INT64) ^ -(2**63), cast(x, INT64)).to(dtype)
     if dtype not in (INT32, INT64):
         return cast(x, INT32 if dtype.itemsize < 4 else INT64).to(dtype)
-    if not x.function.target.is_x86:
+    if not x.function.cpu.is_x86:
         suffix = x.function.literal(0, dtype, x.lanes).suffix
         return x.function.call(f"llvm.fptosi.sat.{suffix}.{x.suffix}", x, returns=dtype, lanes=x.lanes)
     limit = 1 << (dtype.itemsize * 8 - 1)
@@ -149,24 +150,14 @@ OPERATIONS: dict[str, Operation] = {
     "left_shift": Operation("iu", lambda x, count: _too_far(x, count).choose(0, x << count)),
     "right_shift": Operation("iu", _right_shift),
     # These three are steps of the lowering, and not ops.
-    "from_half": Operation("i", halves.from_half, 4),
-    "to_half": Operation("f", halves.to_half, 4),
-    "round_to_half": Operation("f", halves.round_to_half, 4),
+    "from_half": Operation("i", derived_maths.from_half, 4),
+    "to_half": Operation("f", derived_maths.to_half, 4),
+    "round_to_half": Operation("f", derived_maths.round_to_half, 4),
     "where": Operation("biuf", Val.choose),
     **dict.fromkeys(["deg2rad", "radians"], Operation("f", lambda x: x * (math.pi / 180))),
     **{name: Operation("f", getattr(derived_maths, name), 40) for name in _DERIVED},
     **{name: Operation("f", partial(maths.from_c_library, c_name), 100) for name, c_name in _C_NAMES.items()},
 }
-
-
-def identity(operation: str, dtype: DType) -> float:
-    """What a reduction by that operation starts from."""
-    if operation in ("add", "logical_or", "multiply", "logical_and"):
-        return int(operation in ("multiply", "logical_and"))
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if operation == "maximum" else np.iinfo(dtype).max
-    lowest, highest = (0, 1) if dtype == BOOL else (-math.inf, math.inf)
-    return lowest if operation == "maximum" else highest
 
 
 def across_lanes(operation: str, vector: Val) -> Val:

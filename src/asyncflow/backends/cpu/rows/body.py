@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow.backends.cpu.llvm.emit import Function, Variable
-from asyncflow.backends.cpu.llvm.values import FLOAT64, INT32, UINT64, Pointer, Val
-from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, across_lanes, cast, identity
+from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, across_lanes, cast
 from asyncflow.ir import BOOL, INT64
+from asyncflow.ir.dtypes import FLOAT64, INT32, UINT64
+from asyncflow.loops.nodes import identity
 from asyncflow.loops.terms import Access, Argument, Number, Term, schedule
 
 # A longer sum is added up in blocks of this many vectors, which bounds its rounding error.
@@ -128,7 +130,7 @@ class Body:
         self.columns = columns
         self.varies, self.sweep, self.kept = schedule(terms)
         # Two registers of float32 at a time: one chain of dependent steps can't keep a core busy.
-        self.lanes = min(f.target.vector_bytes // 2, cut_every)
+        self.lanes = min(f.cpu.vector_bytes // 2, cut_every)
         if isinstance(columns, int):
             self.lanes = min(self.lanes, _power_of_two(columns))
         self.values: dict[int, Val] = {}

@@ -1,12 +1,13 @@
-"""More functions for vectors, mostly built on `exp` and `log`. Some are for float32 alone."""
+"""More functions for vectors, mostly built on `exp` and `log`, and conversions for float16."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
-from asyncflow.backends.cpu.llvm.values import FLOAT32, FLOAT64, INT32, Val
+from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.rows.maths import exp, expm1, from_c_library, log, polynomial
 from asyncflow.ir import BOOL, INT64
+from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32
 
 # π/2 in two parts. The first has 33 bits, so its product with a count of quarter turns is exact up to here.
 _HALF_PI = 1.5707963267341256, 6.077100506506192e-11
@@ -15,6 +16,9 @@ _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
 # Enough terms for float32 and ten more bits, up to tan(π/8).
 _ARCTANGENT = [(-1) ** n / (2 * n + 1) for n in range(12)]
+_EXPONENT = 0x7F800000
+# A float16's bits lie this far to the right of a float32's, and its exponent's bias is this much less.
+_SHIFT, _BIAS = 13, 112
 
 
 def log1p(x: Val) -> Val:
@@ -42,7 +46,7 @@ def _sine(name: str, x: Val) -> Val:
     result = x.function.variable((quadrant & 2).to(BOOL).choose(-value, value))
     with x.function.when((~is_near).any()):
         result.value = is_near.choose(result.value, from_c_library(name, x))
-    return result.value
+    return x.like(result.value)
 
 
 sin, cos = partial(_sine, "sin"), partial(_sine, "cos")
@@ -109,3 +113,25 @@ log2 = partial(_through_float64, "log2", lambda x: log(x) * (1 / math.log(2)))
 log10 = partial(_through_float64, "log10", lambda x: log(x) * (1 / math.log(10)))
 sinh = partial(_through_float64, "sinh", _sinh)
 cosh = partial(_through_float64, "cosh", _cosh)
+
+
+def from_half(bits: Val) -> Val:
+    """From int16 bits. Not all processors have instructions for these."""
+    wide = bits.to(INT32)
+    size = (((wide & 0x7FFF) << _SHIFT).viewed(FLOAT32) * 2.0**_BIAS).viewed(INT32)
+    size = (wide & 0x7C00).equals(0x7C00).choose(size | _EXPONENT, size)  # Infinity or NaN.
+    return (size | (wide & -(2**31))).viewed(FLOAT32)
+
+
+def to_half(x: Val) -> Val:
+    """To int16 bits, from a number that has been rounded."""
+    bits = (x * 2.0**-_BIAS).viewed(INT32)
+    return ((bits >> _SHIFT & 0x7FFF) | (bits >> 16 & 0x8000)).to(INT16)
+
+
+def round_to_half(x: Val) -> Val:
+    size = x.intrinsic("fabs").at_most(2.0**16)
+    # Adding this leaves only the bits that a float16 has.
+    rounder = (size.viewed(INT32) & _EXPONENT).viewed(FLOAT32).at_least(2.0**-14) * 2.0**_SHIFT
+    # The first product overflows just where a float16 does.
+    return (((size + rounder) - rounder) * 2.0**_BIAS * 2.0**-_BIAS).intrinsic("copysign", x)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncflow.backends.cpu.llvm.values import FLOAT32, Operand, Val
+from asyncflow.backends.cpu.llvm.values import Operand, Val
 from asyncflow.ir import DType
+from asyncflow.ir.dtypes import FLOAT32
 
 # (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2, by item size.
 _EXP = {
@@ -61,7 +62,7 @@ def exp(x: Val) -> Val:
     x = x.at_least(-2 * bias * math.log(2)).at_most((bias + 2) * math.log(2))
     r, n, exponent = _reduce_exponent(x, 2 * bias)
     fractional = polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]])
-    if x.function.target.has("avx512f") and x.lanes * x.dtype.itemsize >= 64:
+    if x.function.cpu.has("avx512f") and x.lanes * x.dtype.itemsize >= 64:
         return _times_power_of_two(fractional, n)
     # 2ⁿ in two factors, so that results overflow and become subnormal just where they should.
     half = exponent >> 1

@@ -3,21 +3,33 @@
 Taps that fall on the padding are left out, so the image needs no padded copy.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
-from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, identity
-from asyncflow.backends.cpu.rows.body import Arguments, Body
-from asyncflow.ir import DType
+from asyncflow.backends.cpu.machine.assembler import ceil_divide, smaller
+from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body
+from asyncflow.ir import DType, Op
+from asyncflow.loops.lowering import Lowering
+from asyncflow.loops.nodes import Producer, identity
 from asyncflow.loops.terms import Argument, Number, Term
+from asyncflow.loops.views import View, new_view
 
 # Neighbouring results that share each load of a filter. With two vectors each, they hide the latency.
 ABREAST = 4
 MAX_UNROLLED_TAPS = 3
 # The most results in a strip. Longer rows are cut, so that threads can share them.
 STRIP = 128
+# With fewer, it is better that vectors run along a row of the image.
+MIN_CHANNELS = 8
+# The kernel finds the edges of the image by arithmetic that must not overflow.
+MAX_STEP = 2**24
+TASKS_PER_THREAD = 8
 
 
 class Axis(NamedTuple):
@@ -87,8 +99,8 @@ class DepthwiseKernel(NamedTuple):
         results: Pointer,
     ) -> None:
         f, (_, dtype, _, down, across, channels) = arguments.f, self.image
-        vectors = 2 if pixels > 1 or channels % (4 * f.target.vector_bytes // dtype.itemsize) else 4
-        lanes = min(vectors * f.target.vector_bytes // dtype.itemsize, 1 << channels.bit_length() - 1)
+        vectors = 2 if pixels > 1 or channels % (4 * f.cpu.vector_bytes // dtype.itemsize) else 4
+        lanes = min(vectors * f.cpu.vector_bytes // dtype.itemsize, 1 << channels.bit_length() - 1)
 
         def taps_across() -> Iterator[Val]:
             if pixels > 1 and across.taps <= MAX_UNROLLED_TAPS:
@@ -138,3 +150,54 @@ def _reach(arguments: Arguments, axis: Axis, position: Val) -> _Reach:
         for distance in (-origin, arguments[axis.size] - origin)
     )
     return _Reach(origin, first, stop.at_most(axis.taps))
+
+
+@dataclass(eq=False, kw_only=True)
+class Depthwise(Producer):
+    geometry: Op
+    combine: str
+
+
+def suits(op: Op, x: View) -> bool:
+    steps = [step for name in ("window", "strides", "dilations") for step in op.attributes.get(name, ())]
+    is_modest = max(*steps, *map(max, op.attributes["padding"])) <= MAX_STEP
+    return is_modest and len(x.shape) <= 4 and isinstance(x.shape[-1], int) and x.shape[-1] >= MIN_CHANNELS
+
+
+def combined(lowering: Lowering, op: Op, x: View, combine: str, filters: View | None = None) -> View:
+    """Pools an image or, given contiguous filters, convolves each channel alone."""
+    x = lowering.with_adjacent_columns(x)
+    target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))
+    arrays = (x,) if filters is None else (x, filters)
+    return lowering.add(Depthwise("depthwise", target, arrays=arrays, geometry=op, combine=combine))
+
+
+def image_of(builder: LaunchBuilder, op: Op, x: View, window: Sequence[Any]) -> Image:
+    """The operand of a convolution or a pool, with a height of one if it has a single axis."""
+    steps = window, op.attributes["strides"], op.attributes["dilations"]
+    axes = [Axis(1, 0, 1, 1, 1, 1, 0)]
+    for at, (before, _) in enumerate(op.attributes["padding"]):
+        sizes = x.shape[at + 1], x.strides[at + 1], op.result.shape[at + 1]
+        axes.append(Axis._make([*map(builder.number, sizes), *(int(step[at]) for step in steps), before]))
+    channels = x.shape[-1]
+    assert isinstance(channels, int)
+    return Image(builder.start(x), x.dtype, builder.number(x.strides[0]), axes[-2], axes[-1], channels)
+
+
+@launch_of.register
+def _launch(node: Depthwise, builder: LaunchBuilder) -> Launch:
+    op, x, filters = node.geometry, node.arrays[0], node.arrays[1] if node.arrays[1:] else None
+    image = image_of(builder, op, x, op.attributes["window"] if filters is None else filters.shape[:-2])
+    *outer, width = map(builder.size, (x.shape[0], *op.result.shape[1:-1]))
+    lines = math.prod(outer)
+    strips = lines * ceil_divide(width, STRIP)
+    tasks = smaller(strips, builder.site.threads * TASKS_PER_THREAD)
+    weights = None if filters is None else builder.start(filters)
+    shares = builder.argument(strips), builder.argument(tasks)
+    pixel_work = (builder.element_work + image.down.taps * image.across.taps) * image.channels
+    return builder.launching(
+        DepthwiseKernel(len(builder.arguments), builder.terms, image, node.combine, weights, *shares),
+        tasks=tasks,
+        work=lines * width * pixel_work,
+        scratch_bytes=(ABREAST * image.channels + ROW_SLACK) * x.dtype.itemsize,
+    )

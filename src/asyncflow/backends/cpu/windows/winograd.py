@@ -6,17 +6,27 @@ back. The transforms only add and halve, so the result is as accurate as a direc
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
-from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, panel_width
+from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
+from asyncflow.backends.cpu.machine.memory import Arrangement
+from asyncflow.backends.cpu.processor import current_processor
+from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, Tiles, panel_width
 from asyncflow.backends.cpu.rows.body import Arguments, Body
-from asyncflow.backends.cpu.windows.depthwise import Image
-from asyncflow.ir import INT64, Array
+from asyncflow.backends.cpu.windows.depthwise import Image, image_of
+from asyncflow.ir import INT64, Array, Op
+from asyncflow.loops.lowering import Lowering, constant
+from asyncflow.loops.nodes import Producer
 from asyncflow.loops.terms import Argument, Term
+from asyncflow.loops.views import View, new_view
+from asyncflow.ops.rules import ints
+from asyncflow.passes.rewrite.quantisation import whole_bound
 
 POINTS = 16
 # Outputs are made this many at a time, so that all 16 products stay in the cache.
@@ -24,6 +34,14 @@ CHUNK = 64
 # Keeps the 16 matrices from sharing cache sets.
 SKEW = 16
 _FILTER_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+# With fewer channels the transforms cost more than they save. With fewer patches, reading the filters does.
+MIN_CHANNELS = 16
+MIN_PATCHES = 16
+# The patches of a task. Filters that overflow the second-level cache need more to repay fetching them.
+BLOCK_PATCHES = 24
+BLOCK_PATCHES_FOR_LARGE_FILTERS = 60
+LARGE_FILTERS_BYTES = 256 * 1024
+TASKS_PER_THREAD = 2
 
 
 def transformed_filters(filters: Array) -> Array:
@@ -80,7 +98,7 @@ class _Task:
         self.kernel, self.arguments, self.f = kernel, arguments, arguments.f
         self.dtype, self.channels = kernel.image.dtype, kernel.image.channels
         self.axes = kernel.image.down, kernel.image.across
-        self.lanes = self.f.target.vector_bytes // self.dtype.itemsize
+        self.lanes = self.f.cpu.vector_bytes // self.dtype.itemsize
         self.body = Body(arguments, kernel.terms, kernel.outputs, cut_every=CHUNK)
         task, patches, blocks = self.f.parameters[1], arguments[kernel.patches], arguments[kernel.blocks]
         block, self.group = task % blocks, task // blocks
@@ -140,13 +158,13 @@ class _Task:
 
     def multiply(self, chunk: Val, point: Val, columns: Val) -> None:
         f, kernel = self.f, self.kernel
-        width, size = panel_width(f.target, self.dtype, kernel.outputs), self.channels * CHUNK
+        width, size = panel_width(f.cpu, self.dtype, kernel.outputs), self.channels * CHUNK
         matrix = self.arguments[kernel.filters].pointer(self.dtype) + (chunk * POINTS + point) * size
         panels = columns.ceil_divide(width)
-        tiles = self.count.ceil_divide(f.target.tile_rows)
+        tiles = self.count.ceil_divide(f.cpu.tile_rows)
         # The next point's filters are fetched meanwhile.
         pace = (tiles + (width * self.dtype.itemsize - 1)) // tiles
-        rows, offsets = f.array(f.target.tile_rows), f.array(1)
+        rows, offsets = f.array(f.cpu.tile_rows), f.array(1)
         offsets[0] = 0
         with f.loop(0, tiles) as tile:
             top = self.count * tile // tiles
@@ -178,3 +196,64 @@ class _Task:
             with f.when((row < height) & (column < width)):
                 number = (image * height + row) * width + column
                 self.body.row(number, first, last, results + (place * CHUNK - first))
+
+
+@dataclass(eq=False, kw_only=True)
+class Winograd(Producer):
+    geometry: Op
+    filters: Array
+
+
+def suits(op: Op, filters: View) -> bool:
+    attributes, depths = op.attributes, op.operands[1].shape[2:]
+    is_plain = attributes["groups"] == 1 and attributes["strides"] == attributes["dilations"] == (1, 1)
+    if not (is_plain and filters.shape[:2] == (3, 3) and filters.dtype.kind == "f" and filters.is_fixed):
+        return False
+    height, width = op.result.shape[1:3]
+    patches = (height + 1) // 2 * ((width + 1) // 2)
+    if 1 in (height, width) or (isinstance(patches, int) and patches < MIN_PATCHES):
+        return False
+    if min(ints(depths)) < MIN_CHANNELS or CHUNK % panel_width(current_processor(), filters.dtype):
+        return False
+    # Quantised models rely on sums of whole numbers being exact.
+    return whole_bound(filters.elements()) is None and filters.is_finite
+
+
+def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
+    x = lowering.with_adjacent_columns(x)
+    target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
+    return lowering.add(Winograd("winograd", target, arrays=(x,), geometry=op, filters=filters.elements()))
+
+
+@launch_of.register
+def _launch(node: Winograd, builder: LaunchBuilder) -> Launch:
+    op, (x,), filters = node.geometry, node.arrays, node.filters
+    site, dtype, counts = builder.site, x.dtype, op.result.shape[1:3]
+    channels, outputs = filters.shape[2:]
+    shape = -(-outputs // CHUNK), POINTS, channels, CHUNK
+    arrangement = Arrangement(dtype, shape, transformed_filters)
+    width = panel_width(site.cpu, dtype, outputs)
+    panels = site.packer.panels(filters, width, arrangement)
+
+    high, wide = (ceil_divide(builder.size(count), 2) for count in counts)
+    patches = builder.size(x.shape[0]) * high * wide
+    most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
+    blocks = ceil_divide(patches, most)
+    groups: Amount = 1
+    if site.threads > 1:
+        wanted = site.threads * TASKS_PER_THREAD
+        groups = smaller(ceil_divide(wanted, larger(blocks, 1)), len(panels))
+        # Tasks are long, so each thread should get the same number.
+        even = ceil_divide(larger(blocks * groups, wanted), site.threads) * site.threads
+        blocks = larger(blocks, smaller(ceil_divide(even, groups), patches // (2 * site.cpu.tile_rows)))
+
+    image = image_of(builder, op, x, filters.shape[:2])
+    tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels))
+    tiles = builder.code(Tiles(dtype, width))
+    shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
+    return builder.launching(
+        WinogradKernel(len(builder.arguments), builder.terms, image, outputs, *tables, tiles, *shares),
+        tasks=blocks * groups,
+        work=patches * outputs * (POINTS * channels // 2 + 4 * builder.element_work),
+        scratch_bytes=scratch_elements(most, channels) * dtype.itemsize,
+    )

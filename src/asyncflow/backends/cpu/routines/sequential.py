@@ -1,22 +1,34 @@
 """Kernels whose steps depend on one another: running totals, scatters, and picking the best of a row."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.backends.cpu.rows.body import Arguments, checked_index, mask_of, spans
-from asyncflow.ir import INT64, DType
+from asyncflow.ir import INT64, DType, Op
+from asyncflow.loops.lowering import Lowering
+from asyncflow.loops.nodes import Routine
+from asyncflow.loops.rules.movement import known_size, sizes_known
 from asyncflow.loops.terms import Access, Argument, Number
+from asyncflow.loops.views import View, count_of, new_view
+from asyncflow.ops.registry import definition_of
 
 # The columns whose running totals one task takes down an array together.
 STRIP = 256
+TASKS_PER_THREAD = 4
+# In the machine's units of work: a scalar step that waits for the last, and an entry's way through a heap.
+STEP_WORK = 8
+HEAP_WORK = 1000
 
 
 def _lanes(f: Function, dtype: DType, columns: Number) -> int:
-    return 1 if columns == 1 else f.target.vector_bytes // max(dtype.itemsize, 4)
+    return 1 if columns == 1 else f.cpu.vector_bytes // max(dtype.itemsize, 4)
 
 
 def _share(arguments: Arguments, count: Val, per_task: Argument) -> tuple[Val, Val]:
@@ -161,3 +173,115 @@ def _emit_sink(f: Function) -> None:
         heap[2 * hole.value], heap[2 * hole.value + 1] = entry(child)
         hole.value = child
     heap[2 * hole.value], heap[2 * hole.value + 1] = key, index
+
+
+@dataclass(eq=False, kw_only=True)
+class Scan(Routine):
+    combine: str
+    axis: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Scatter(Routine):
+    """Its arrays are its own target, the updates, and the indices."""
+
+    combine: str
+
+
+@dataclass(eq=False, kw_only=True)
+class Top(Routine):
+    largest: bool
+
+
+def _added(lowering: Lowering, node: Routine) -> View:
+    lowering.conditions.require_at_most(1, node.target.count)
+    return lowering.add(node)
+
+
+def _per_task(builder: LaunchBuilder, count: Amount) -> Amount:
+    return larger(ceil_divide(count, builder.site.threads * TASKS_PER_THREAD), 1)
+
+
+@RULES.rule("cumsum", "cumprod")
+def _scan(lowering: Lowering, op: Op) -> View:
+    x = lowering.in_memory(lowering.view(op.operands[0]))
+    order = x.memory_order() or range(len(x.shape))
+    x, axis = x.axes(order), order.index(op.attributes["axis"] % len(order))
+    x = x if x.is_contiguous else lowering.copied(x)
+    scan = Scan(op.name, new_view(x.dtype, x.shape), (), (x,), combine=definition_of(op).combine, axis=axis)
+    return _added(lowering, scan).restored(order)
+
+
+@launch_of.register
+def _launch_scan(node: Scan, builder: LaunchBuilder) -> Launch:
+    (x,), target, combine, axis = node.arrays, node.target, node.combine, node.axis
+    matrices, columns = builder.size(count_of(x.shape[:axis])), count_of(x.shape[axis + 1 :])
+    strips = matrices * ceil_divide(builder.size(columns), STRIP)
+    per_task, places = _per_task(builder, strips), (builder.start(x), builder.start(target))
+    height = builder.size(x.shape[axis])
+    sizes = builder.argument(matrices), builder.argument(height), builder.argument(per_task)
+    width = builder.number(columns)
+    return builder.launching(
+        ScanKernel(len(builder.arguments), combine, x.dtype, *places, *sizes, columns=width),
+        tasks=ceil_divide(strips, per_task),
+        work=builder.size(x.count) * (STEP_WORK if columns == 1 else 2),
+        scratch_bytes=0,
+    )
+
+
+def _has_plain_updates(op: Op) -> bool:
+    x, updates, *indices = op.operands
+    return updates.ndim <= max(index.ndim for index in indices) + x.ndim - len(indices)
+
+
+@RULES.rule("scatter", accepts=_has_plain_updates)
+def _scatter(lowering: Lowering, op: Op) -> View:
+    x, updates, *indices = (lowering.view(operand) for operand in op.operands)
+    picks, row = lowering.common_shape(*(index.shape for index in indices)), x.shape[len(indices) :]
+    indices = [lowering.broadcast(lowering.in_memory(index), picks) for index in indices]
+    updates = lowering.broadcast(lowering.in_memory(updates), (*picks, *row))
+    updates, target = lowering.reshape(updates, (*picks, count_of(row))), lowering.copied(x)
+    arrays = target, updates, *indices
+    return _added(lowering, Scatter("scatter", target, (), arrays, combine=op.attributes["combine"]))
+
+
+@launch_of.register
+def _launch_scatter(node: Scatter, builder: LaunchBuilder) -> Launch:
+    (target, updates, *indices), combine = node.arrays, node.combine
+    rank, columns = len(updates.shape) - 1, updates.shape[-1]
+    picks = builder.size(count_of(updates.shape[:-1]))
+    rows = builder.access(updates.axes(range(rank)), rank, 1)._replace(
+        step=builder.number(updates.strides[-1])
+    )
+    accesses = tuple(builder.access(index, rank, 1) for index in indices)
+    sizes = tuple(map(builder.number, target.shape[: len(indices)]))
+    parts = builder.start(target), rows, accesses, sizes, builder.argument(picks), builder.number(columns)
+    work = picks * (builder.size(columns) + STEP_WORK)
+    return builder.launching(ScatterKernel(len(builder.arguments), combine, *parts), 1, work, 0)
+
+
+@RULES.rule("top_indices", accepts=lambda op: op.operands[0].dtype.kind != "b" and sizes_known(1)(op))
+def _top_indices(lowering: Lowering, op: Op) -> View:
+    x = lowering.view(op.operands[0])
+    lowering.conditions.require_at_most(0, known_size(op.operands[1]))
+    axis = op.attributes["axis"] % len(x.shape)
+    order = [*(at for at in range(len(x.shape)) if at != axis), axis]
+    x, count = lowering.with_adjacent_columns(x.axes(order)), op.result.shape[axis]
+    target = new_view(INT64, (*x.shape[:-1], count))
+    return _added(lowering, Top(op.name, target, (), (x,), largest=op.attributes["largest"])).restored(order)
+
+
+@launch_of.register
+def _launch_top(node: Top, builder: LaunchBuilder) -> Launch:
+    (x,), target, count, largest = node.arrays, node.target, node.shape[-1], node.largest
+    rank = len(x.shape) - 1
+    rows, columns, kept = map(builder.size, (count_of(x.shape[:-1]), x.shape[-1], count))
+    per_task = _per_task(builder, rows)
+    places = builder.access(x.axes(range(rank)), rank, 1), builder.start(target)
+    sizes = [builder.argument(size) for size in (rows, columns, kept, per_task)]
+    return builder.launching(
+        TopKernel(len(builder.arguments), largest, *places, *sizes),
+        tasks=ceil_divide(rows, per_task),
+        work=rows * (columns + kept * HEAP_WORK),
+        scratch_bytes=kept * 2 * INT64.itemsize,
+    )

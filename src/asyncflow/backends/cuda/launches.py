@@ -1,0 +1,138 @@
+"""The launches of a fused function: one by one at first, then as a CUDA graph.
+
+A graph's addresses are fixed. So its inputs are copied into a workspace, and its outputs out of it. A device
+has one stream for kernels, which lets all its graphs share one workspace.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncflow.backends.cuda.libraries import GemmCall
+from asyncflow.backends.cuda.source import KernelSource, Launch, Pointer
+from asyncflow.backends.cuda.streams import WORKSPACE_BYTES, CudaStream
+from asyncflow.backends.plans import Gemm, Plan
+from asyncflow.ir import BOOL, Array, TensorType
+from asyncflow.ir.dtypes import UINT8
+from asyncflow.loops.buffers import slots_for
+from asyncflow.loops.conditions import Measure
+from asyncflow.loops.views import Buffer
+
+# Shapes count as steady after this many runs, by when cuBLAS has also loaded its kernels.
+RUNS_BEFORE_CAPTURE = 2
+# A graph must save this many times the launches that its copies add.
+MIN_SAVING = 2
+ALIGNMENT = 256
+
+
+class RenderedPlan:
+    """What is the same for all sizes. `load` gives the kernels for some sources."""
+
+    def __init__(self, plan: Plan, resident: Callable[[Array], Any], load: Callable[..., Any]) -> None:
+        self.plan, self.load, flag = plan, load, Buffer(BOOL, 1)
+        self.steps = [g.leader if isinstance(g.leader, Gemm) else KernelSource(g, flag) for g in plan.groups]
+        read = (buffer for buffer in plan.buffers_read if buffer is not None)
+        self.constants = {
+            each: resident(each.constant).data.ptr for each in read if each.constant is not None
+        }
+        self.inputs = {at: each for at, each in enumerate(plan.input_buffers) if each in plan.buffers_read}
+        self.flags = [flag] * plan.can_fail
+        self.outside = [*self.inputs.values(), *plan.output_buffers, *self.flags]
+        self.slots = slots_for(plan.groups, self.outside)
+
+    def for_sizes(self, measure: Measure) -> "Launches":
+        return Launches(self, measure)
+
+
+class Launches:
+    """A `DeviceKernel`."""
+
+    def __init__(self, rendered: RenderedPlan, measure: Measure) -> None:
+        self._rendered = rendered
+        self._steps: list[tuple[Launch | GemmCall, Sequence[Any]]] = []
+        for step in rendered.steps:
+            if isinstance(step, KernelSource):
+                if launch := step.launch(measure):
+                    self._steps.append((launch, launch.arguments))
+            elif measure(step.target.count):
+                call = GemmCall(step, measure)
+                starts = [
+                    Pointer(view.memory, measure(view.offset) * view.dtype.itemsize) for view in call.views
+                ]
+                self._steps.append((call, starts))
+        self._kernels = rendered.load([step.source for step, _ in self._steps if isinstance(step, Launch)])
+
+        self._offsets: dict[Buffer, int] = {}
+        end = 0
+        for slot in rendered.slots:
+            self._offsets.update(dict.fromkeys(slot.buffers, end))
+            end += _aligned(max(map(measure, slot.sizes)))
+        # In the workspace, the inputs and outputs come after the arena.
+        self._arena_bytes, self._places = end, []
+        for buffer in rendered.outside:
+            self._places.append(end)
+            end += _aligned(measure(buffer.count) * buffer.dtype.itemsize)
+        self._suits_graph = end <= WORKSPACE_BYTES and len(self._steps) >= MIN_SAVING * (
+            len(self._places) + 1
+        )
+        self._runs = 0
+        self._graph: Any = None
+
+    def __call__(self, stream: CudaStream, operands: Sequence[Any], types: Sequence[TensorType]) -> list[Any]:
+        operands = [operands[at] for at in self._rendered.inputs]
+        with stream.current():
+            results = [stream.empty(type.shape, type.dtype) for type in types]
+            results += [stream.empty((), BOOL) for _ in self._rendered.flags]
+            if self._suits_graph and self._graph is None and self._runs >= RUNS_BEFORE_CAPTURE:
+                self._capture(stream)
+            if self._graph is None:
+                # The pool hands memory on in the stream's order, so this needn't outlive the launches.
+                arena = stream.empty((self._arena_bytes,), UINT8)
+                self._launch(stream, arena.data.ptr, [array.data.ptr for array in (*operands, *results)])
+                self._runs += 1
+            else:
+                self._replay(stream, operands, results)
+        return results
+
+    def _launch(self, stream: CudaStream, arena: int, outside: Sequence[int]) -> None:
+        addresses = {buffer: arena + offset for buffer, offset in self._offsets.items()}
+        addresses |= self._rendered.constants | dict(zip(self._rendered.outside, outside))
+        for flag in self._rendered.flags:
+            stream.clear(addresses[flag], 1)
+        for step, given in self._steps:
+            arguments = [
+                np.uint64(addresses[x.buffer] + x.offset) if type(x) is Pointer else x for x in given
+            ]
+            if isinstance(step, Launch):
+                self._kernels[step.source](step.grid, step.block, tuple(arguments), stream=stream.raw)
+            else:
+                stream.cublas.multiply(step, [*map(int, arguments)])
+
+    def _capture(self, stream: CudaStream) -> None:
+        self._suits_graph = False  # One try is all that it gets.
+        try:
+            start = stream.workspace.data.ptr
+            stream.raw.begin_capture()
+            try:
+                self._launch(stream, start, [start + place for place in self._places])
+            finally:
+                graph = stream.raw.end_capture()
+            self._graph = graph
+        except Exception as error:
+            warnings.warn(
+                f"kernels are launched one by one, as no CUDA graph was made: {error}", stacklevel=1
+            )
+
+    def _replay(self, stream: CudaStream, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        start = stream.workspace.data.ptr
+        for array, place in zip(operands, self._places):
+            stream.copy(start + place, array.data.ptr, array.nbytes)
+        self._graph.launch(stream.raw)
+        for array, place in zip(results, self._places[len(operands) :]):
+            stream.copy(array.data.ptr, start + place, array.nbytes)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
