@@ -56,19 +56,20 @@ class Result(NamedTuple):
         return f"{self.rate:,.0f} | {duration(self.p50)} | {duration(self.p99)}"
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
-def _keep_to(cores: int) -> None:
+def _keep_to(cores: int | None) -> None:
     """A server that runs several calls at once could otherwise use more cores than it has threads."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
 
 
 @contextmanager
-def _server(arguments: list[str], port: int, cores: int) -> Iterator[int]:
+def running(arguments: list[str], port: int, cores: int | None = None) -> Iterator[subprocess.Popen]:
+    """A module as a server, once it listens."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as log:
         command, confine = [sys.executable, "-m", *arguments], partial(_keep_to, cores)
@@ -80,7 +81,7 @@ def _server(arguments: list[str], port: int, cores: int) -> Iterator[int]:
                     log.seek(0)
                     raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
                 time.sleep(0.05)
-            yield port
+            yield process
         finally:
             process.terminate()
             process.wait()
@@ -107,14 +108,16 @@ def measure(row: Row, threads: int, rounds: int) -> Iterator[tuple[int, dict[str
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = cpu_models.built(cpu_models.minilm if row.is_text else cpu_models.mlp, folder)
         serving_models.save_function(model, row.is_text, row.looks_up, folder / "m.afb")
-        port = _free_port()
+        port = free_port()
         flags = f"--http-port {port} --grpc-port off --threads {threads} --ops {serving_models.__name__}"
         command = ["asyncflow", "serve", str(folder / "m.afb"), *flags.split()]
-        ports = {OURS: stack.enter_context(_server(command, port, threads))}
+        stack.enter_context(running(command, port, threads))
+        ports = {OURS: port}
         for style in PEER_STYLES:
-            arguments = [port := _free_port(), str(model), row.is_text, row.looks_up, style, threads]
+            arguments = [port := free_port(), str(model), row.is_text, row.looks_up, style, threads]
             command = ["benchmarks.serving_peers", json.dumps(arguments)]
-            ports[style] = stack.enter_context(_server(command, port, threads))
+            stack.enter_context(running(command, port, threads))
+            ports[style] = port
 
         ours, *others = (_answers(port, bodies[:32]) for port in ports.values())
         for expected in others:

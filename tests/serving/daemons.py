@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import numpy as np
 
 import asyncflow as af
 
@@ -96,3 +97,13 @@ def put(repository, name, version, functions):
 
 def adder(amount):
     return af.function(lambda x: x + amount).trace(af.Spec(["n"], "int64"))
+
+
+def counter():
+    count = af.Variable(np.int64(0))
+
+    def bump(x):
+        count.assign_add(1)
+        return x + count.read()
+
+    return af.function(bump).trace(af.Spec(["n"], "int64"))

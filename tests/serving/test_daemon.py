@@ -23,7 +23,7 @@ from asyncflow.serving import daemon as daemon_module
 from asyncflow.serving import logs
 from asyncflow.serving.settings import Settings
 from tests.serving import kernels
-from tests.serving.daemons import FREE_PORTS, PATIENCE, adder, daemon, eventually, put
+from tests.serving.daemons import FREE_PORTS, PATIENCE, adder, counter, daemon, eventually, put
 from tests.serving.kernels import naps
 
 FUNCTION = """
@@ -146,7 +146,9 @@ def test_sigterm_finishes_the_requests_in_flight_and_exits_0(nappers):
 
 
 def test_a_worker_that_dies_is_replaced_and_the_metrics_add_up(nappers):
+    put(nappers[0], "counter", 1, counter())
     with daemon(*nappers, "--workers", 2, headers={"connection": "close"}) as server:
+        assert "each of the 2 workers would have its own" in server.http.get("/v1/models/counter").text
         victim, survivor = eventually(lambda: server.events("all workers are listening"))[0]["pids"]
         for _ in range(10):
             server.predict("nap", [0])
@@ -190,6 +192,14 @@ def test_tls_and_the_token_guard_both_ports(tmp_path):
                 client.get_model_metadata("m", headers=headers)
         with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
             tritonclient.grpc.InferenceServerClient(server.grpc).is_server_live()
+
+
+def test_the_soft_limit_on_descriptors_is_raised():
+    script = (
+        "from resource import *; from asyncflow.serving.transport.listening import *\n"
+        "setrlimit(RLIMIT_NOFILE, (100, 1000)); raise_descriptor_limit(); print(descriptor_limit())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1000\n"
 
 
 def test_the_standard_grpc_health_check(server):

@@ -58,6 +58,17 @@ def test_nan_and_infinity_are_bare_tokens(server):
     )
 
 
+def test_tf_servings_other_spellings(server):
+    body = '{"instances": [[Inf, -Inf], [-NaN, 1]], "note": "Inf \\" Inf"}'
+    reply = server.http.post("/v1/Models/float32/VERSIONS/1:Predict", content=body)
+    assert reply.text == '{"predictions":[[-Infinity,Infinity],[1.0,NaN]]}'
+    assert server.http.get("/V1/models/add/METADATA").status_code == 200
+    assert post(server, "string", '{"inputs": [["Inf", "-NaN"]], "x": Inf}').json() == {
+        "outputs": [["-NaN", "Inf"]]
+    }
+    assert post(server, "float64", '{"inputs": [[NaN, 1e999]]}').status_code == 400
+
+
 def test_base64_is_read_anywhere_and_written_where_bytes_are_not_text(server):
     assert server.predict("string", [[{"b64": "/w=="}, {"b64": "aGk"}]]) == [["hi", {"b64": "/w=="}]]
 

@@ -10,6 +10,8 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+import asyncflow as af
+from tests.serving.apps import serving, under_asyncio
 from tests.serving.daemons import PATIENCE, adder, daemon, eventually, put
 from tests.serving.kernels import naps
 from tests.serving.samples import COMMON_DTYPES, sample
@@ -103,6 +105,21 @@ def test_classification_gives_each_rows_largest_values(triton):
     wanted = [triton.api.InferRequestedOutput("sum", class_count=2)]
     result = triton.infer("pair", {"a": A, "b": A}, outputs=wanted).as_numpy("sum")
     assert result.tolist() == [[b"10.000000:1", b"4.000000:2"], [b"18.000000:0", b"8.000000:2"]]
+
+
+def test_classification_of_one_score_a_row_keeps_the_rows(triton):
+    wanted = [triton.api.InferRequestedOutput("top", class_count=3)]
+    result = triton.infer("pair", {"a": A, "b": A}, outputs=wanted).as_numpy("top")
+    assert result.tolist() == [[b"5.000000:0"], [b"9.000000:0"]]
+
+
+@under_asyncio
+async def test_classification_ranks_the_whole_output_of_a_model_that_does_not_batch():
+    input = {"name": "x", "datatype": "INT32", "shape": [2, 2], "data": [1, 4, 3, 2]}
+    body = {"inputs": [input], "outputs": [{"name": "output", "parameters": {"classification": 2}}]}
+    async with serving({"m": af.function(lambda x: x + 1).trace(af.Spec([2, 2], "int32"))}) as client:
+        (output,) = (await client.post("/v2/models/m/infer", json=body)).json()["outputs"]
+    assert (output["shape"], output["data"]) == ([2], ["5:1", "4:2"])
 
 
 @pytest.mark.parametrize("algorithm", ["gzip", "deflate"])

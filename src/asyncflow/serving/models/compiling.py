@@ -1,7 +1,7 @@
 """A version's functions made ready for traffic: compiled, tried out, and judged for batching."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,11 +42,16 @@ def interfaces_of(functions: Functions, scope: KernelScope) -> dict[str, Interfa
 
 def forms_of(model: str, signature: str, interface: Interface, settings: Settings) -> Forms:
     merged = _merged(model, signature, interface, settings)
-    for each in dict.fromkeys([interface, merged or interface]):
+    for each in {interface, merged or interface}:
         each.compile()
-        if settings.warmup_rounds and not (each.has_effects or each.kernels):
-            trio.run(_try_out, model, signature, each)
     return interface, merged
+
+
+def try_out(model: str, forms: Mapping[str, Forms]) -> None:
+    for signature, (interface, merged) in forms.items():
+        for each in {interface, merged or interface}:
+            if not (each.has_effects or each.kernels):
+                trio.run(_try_out, model, signature, each)
 
 
 def precompile(open: Callable[[Path], Functions], path: Path, converts: bool) -> Any:

@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 from asyncflow.errors import Error
 from asyncflow.loading import SAVED_MODEL_FILES
+from asyncflow.serving.models.own_writes import own_writes
 from asyncflow.serving.models.sources import model_file
 
 CODE_FILE = "kernels.py"
@@ -38,7 +39,7 @@ class Survey:
     beside: Stamps = field(default_factory=dict)
 
     def watched(self, known: Iterable[str]) -> Stamps:
-        """A file that has appeared since the load, such as a kernel's own log, is none of the version's."""
+        """A file that has appeared since the load, such as a marker, is none of the version's."""
         return {**{file: self.beside[file] for file in known if file in self.beside}, **self.needed}
 
 
@@ -69,7 +70,10 @@ def survey(version: Path, with_code: bool) -> Survey:
             parts += _weights_of(model, _stamp(model))
     if not (with_code and (version / CODE_FILE).is_file()):
         return Survey(_stamps(parts))
-    beside = _stamps([version])
+    written = own_writes(version)
+    beside = {
+        file: stamp for file, stamp in _stamps([version]).items() if os.path.realpath(file) not in written
+    }
     return Survey(
         {**_stamps(parts), **{file: beside[file] for file in beside if file.endswith(".py")}}, beside
     )

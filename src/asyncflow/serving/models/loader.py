@@ -79,6 +79,8 @@ class Loader:
                     functions = await asyncio.to_thread(origin)
             async with self._compiling:
                 forms = await asyncio.to_thread(self._compile, name, functions, scope, origin)
+            if self.settings.warmup_rounds:
+                await asyncio.to_thread(compiling.try_out, name, forms)
             await self._open_connections(scope)
             version = self._version(name, number, path, forms, getattr(functions, "refused", {}), scope)
             await replay_warmup(version)

@@ -186,10 +186,11 @@ class Model:
         start, stamps = time.perf_counter(), files.watched(files.beside)
         contents = await asyncio.to_thread(Contents().updated, stamps)
         version = await self._loader.load(self.entry.name, number, origin)
-        version.contents = contents
         try:
-            if (await self._survey(origin)).watched(stamps) != stamps:
+            now = (await self._survey(origin)).watched(stamps)
+            if not files.needed.items() <= now.items() <= stamps.items():
                 return False
+            version.contents = contents.updated(now)
             if number in self.versions:
                 self._retire(self.versions[number])
             self.versions[number] = version
@@ -239,7 +240,8 @@ async def _is_current(version: Version, files: Survey) -> bool:
     stamps = files.watched(version.contents.stamps)
     if stamps != version.contents.stamps:
         contents = await asyncio.to_thread(version.contents.updated, stamps)
-        if contents.digests != version.contents.digests:
+        # A file that the version has come to write itself is no longer watched.
+        if not contents.digests.items() <= version.contents.digests.items():
             return False
         version.contents = contents
     return True
