@@ -66,12 +66,18 @@ def _rewriter(rewrite: bytes, groups: int) -> Callable[[Any], bytes]:
 def _matches(text: bytes, expression: Any) -> Iterator[Any]:
     """Those that RE2 replaces. Unlike `finditer`, it skips an empty one right after another."""
     start, last_end = 0, None
-    while start <= len(text) and (found := expression.search(text, start)):
-        if found.end() == last_end:
-            start = after_character(text, start)
+    while start <= len(text):
+        for found in expression.finditer(text, start):
+            first, end = found.span()
+            if end != last_end:
+                yield found
+            last_end = end
+            if first == end:
+                # `finditer` would go on from the middle of a character.
+                start = after_character(text, end)
+                break
         else:
-            yield found
-            start = last_end = found.end()
+            return
 
 
 def _replace(x: Array, pattern: Array, rewrite: Array, *, every: bool) -> Array:

@@ -22,13 +22,15 @@ def _tokens_types(x: Value, *, patterns: tuple[bytes, ...], keep: Keep, shortest
 def _spans(text: bytes, pattern: bytes, shortest: int) -> Iterator[tuple[int, int]]:
     """The longest match at the earliest place, then the next after it, and so on."""
     expression, at = compiled(pattern, longest=True), 0
-    while at < len(text) and (found := expression.search(text, at)):
-        start, end = found.span()
-        if _length(text[start:end]) >= shortest:
+    while at < len(text):
+        for found in expression.finditer(text, at):
+            start, end = found.span()
+            if _length(text[start:end]) < shortest:
+                at = after_character(text, start)
+                break
             yield start, end
-            at = end
         else:
-            at = after_character(text, start)
+            return
 
 
 def _length(text: bytes) -> int:
