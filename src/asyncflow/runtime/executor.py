@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -113,7 +112,7 @@ class Call:
     async def _fork(self) -> None:
         try:
             async with trio.open_nursery() as nursery:
-                self.spawn = partial(nursery.start_soon, self.work, name="asyncflow step")
+                self.spawn = lambda job: nursery.start_soon(self.work, job, name="asyncflow step")
                 self._spawn_jobs()
         except BaseExceptionGroup as group:
             awaiting.raise_ungrouped(group)

@@ -149,15 +149,15 @@ def draws(op, *inputs, **settings):
 
 
 def test_random_ops_follow_their_distributions_and_differ_from_call_to_call():
-    ones = np.ones(20_000, np.float32)
+    ones = np.ones(80_000, np.float32)
     normal = draws("RandomNormalLike", ones, mean=3.0, scale=2.0)
-    uniform = draws("RandomUniform", shape=[20_000], low=1.0, high=2.0, seed=1.0)
+    uniform = draws("RandomUniform", shape=[80_000], low=1.0, high=2.0, seed=1.0)
     dropped = draws("Dropout", ones, np.float32(0.2), np.array(True))
-    classes = draws("Multinomial", np.log(reals([0.1, 0.6, 0.3])), sample_size=20_000)
+    classes = draws("Multinomial", np.log(reals([0.1, 0.6, 0.3])), sample_size=80_000)
     np.testing.assert_allclose([normal.mean(), normal.std()], [3, 2], atol=0.06)
     np.testing.assert_allclose([uniform.min(), uniform.mean(), uniform.max()], [1, 1.5, 2], atol=0.02)
     np.testing.assert_allclose([(dropped == 0).mean(), dropped.max()], [0.2, 1.25], atol=0.02)
-    np.testing.assert_allclose(np.bincount(classes[0]) / 20_000, [0.1, 0.6, 0.3], atol=0.02)
+    np.testing.assert_allclose(np.bincount(classes[0]) / 80_000, [0.1, 0.6, 0.3], atol=0.02)
     np.testing.assert_allclose(draws("Bernoulli", ones * 0.3).mean(), 0.3, atol=0.02)
 
 

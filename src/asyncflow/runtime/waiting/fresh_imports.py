@@ -153,7 +153,7 @@ class FreshModules:
                         continue
                     for part in parts:
                         place /= part
-                        files = map(os.path.normpath, (f"{place}.py", place / "__init__.py"))
+                        files = [os.path.normpath(f"{place}{end}") for end in (".py", "/__init__.py")]
                         yield from filter(os.path.isfile, files)
 
     @contextmanager

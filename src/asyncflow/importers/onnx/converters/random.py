@@ -1,4 +1,4 @@
-"""Random ops. Each node counts its draws in a variable, so every call gives new numbers."""
+"""Random ops. A node with a seed counts its draws in a variable, so every call gives new numbers."""
 
 from typing import Any
 
@@ -13,12 +13,14 @@ from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import filled
 from asyncflow.ir import BOOL, INT64, Resource, TensorType
 from asyncflow.ir.dtypes import frozen
+from asyncflow.ops.maths.entropy import entropy
 
 
 def _next_seed(node: NodeUse, seed: float | None) -> Any:
-    """A node without a seed has a stream of its own."""
+    if seed is None:
+        return entropy()
     draws = Resource("variable", (TensorType((), INT64),), (frozen(np.array(0)),), f"draws_{node.number}")
-    stream = [0, node.number] if seed is None else [1, np.float64(seed).view(np.int64)]
+    stream = [1, np.float64(seed).view(np.int64)]
     count = ops.variable_assign(1, resource=draws, combine="add")
     return ops.concatenate(np.array(stream, INT64), ops.expand_dims(count, axes=(0,)), axis=0)
 

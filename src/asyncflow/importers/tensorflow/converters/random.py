@@ -1,7 +1,6 @@
 """Random numbers, from the same generator and by the same formulas as TensorFlow's CPU kernels."""
 
 import math
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, 
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Variable
 from asyncflow.ir import INT64, DType, TensorType
+from asyncflow.ops.maths.entropy import entropy
 from asyncflow.ops.maths.philox import philox
 
 UINT64, FLOAT64 = np.dtype(np.uint64), np.dtype(np.float64)
@@ -91,16 +91,17 @@ def _of_key(key: Tensor, counter: Tensor, algorithm: Tensor) -> Stream:
 
 
 def _of_node(node: Node, conversion: Conversion, count: Any) -> Stream:
-    """A stateful op's counter is a variable. Without a seed, the node's name is one, so runs repeat."""
+    """A stateful op's counter is a variable. Without a seed it needs none, as each call gets a new key."""
+    seeds = [node.attributes.get(name, 0) for name in ("seed", "seed2")]
+    if not any(seeds):
+        key, high = (cast(word, UINT64) for word in integers(entropy(), 2))
+        return Stream(key, np.array(0, UINT64), high)
     if node not in conversion.handles:
         conversion.handles[node] = fresh = Variable(f"{node.name}/counter", TensorType((), UINT64), False)
         with untraced():
             fresh.write(np.array(0, UINT64))
     counter = conversion.handles[node]
     assert isinstance(counter, Variable)
-    seeds = [node.attributes.get(name, 0) for name in ("seed", "seed2")]
-    if not any(seeds):
-        seeds = [zlib.crc32(node.name.encode()), list(conversion.handles).index(node)]
     key, high = np.array(seeds, INT64).astype(UINT64)
     steps = cast(count * _STEPS_PER_NUMBER, UINT64)
     return Stream(np.array(key), counter.write(steps, "add") - steps, np.array(high))
