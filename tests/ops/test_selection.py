@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from asyncflow.ops.models.boxes import non_max_suppression
-from asyncflow.ops.models.selection import overlaps_among, select_unlike
+from asyncflow.ops.models.selection import non_max_suppression, overlaps_among, select_unlike
 
 
 def greedy(likeness, scores, limit, most, floor):

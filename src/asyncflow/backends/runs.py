@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -20,10 +20,11 @@ from asyncflow.backends.interface import DeviceKernel
 from asyncflow.backends.plans import MAX_REDUCED_ROW, FusingDevice, Plan
 from asyncflow.ir import CHAIN, Array, DType, Graph, Op, Size, TensorType, Value
 from asyncflow.ir.dtypes import frozen
+from asyncflow.ir.graph import inputs_of
 from asyncflow.loops.conditions import Assumed, Declined, Measure, free_sizes, ones_among
 from asyncflow.loops.lowering import arrays, is_known
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
-from asyncflow.ops.registry import Trait, constant_value, definition_of
+from asyncflow.ops.registry import Trait, definition_of
 from asyncflow.passes.placement import data_operands, is_size_arithmetic
 from asyncflow.passes.simplify import without_dead_code
 
@@ -65,18 +66,14 @@ class _Ready(NamedTuple):
 
 
 class Run(ABC):
-    def __init__(
-        self,
-        device: DeviceAbilities,
-        ops: Sequence[Op],
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        name: str,
-    ) -> None:
-        self.device, self.ops, self.inputs, self.outputs = device, ops, inputs, outputs
+    def __init__(self, device: DeviceAbilities, ops: Sequence[Op], needed: Container[Value]) -> None:
+        self.device, self.ops, self.inputs = device, ops, tuple(inputs_of(ops))
+        self.outputs = [value for op in ops for value in op.results if value in needed]
+        self.work = [op for op in ops if not is_size_arithmetic(op)]
         # The values that belong on the device.
-        self.computed = {x for op in ops if not is_size_arithmetic(op) for x in arrays(op.results)}
-        self._label = Label(name, ops)
+        self.computed = {value for op in self.work for value in arrays(op.results)}
+        names = [*dict.fromkeys(op.name for op in self.work)]
+        self.summary = ", ".join(names[:4] + ["..."] * (len(names) > 4))
         self._ready: dict[tuple[Any, ...], _Ready | None] = {}
         self._plans: dict[object, Any] = {}
         self._lock = threading.Lock()
@@ -84,16 +81,15 @@ class Run(ABC):
     def launch(self, inputs: Sequence[Any]) -> tuple[list[Any], DeviceArray | None] | None:
         """The outputs, and the flag that says if they are invalid. None if the host must run the ops."""
         # What isn't on the device is a chain, or some sizes.
-        key = tuple(
-            x.shape if type(x) is DeviceArray else x is None or (x.shape, x.tobytes()) for x in inputs
-        )
+        key = [x.shape if type(x) is DeviceArray else x is None or (x.shape, x.tobytes()) for x in inputs]
         with self._lock:
-            ready = _remembered(self._ready, key, lambda: self._prepared(dict(zip(self.inputs, inputs))))
+            ready = _remembered(self._ready, (*key,), lambda: self._prepared(dict(zip(self.inputs, inputs))))
         if ready is None:
             return None  # The host's kernels say what is wrong, in the same words on every device.
         operands = [inputs[each] if type(each) is int else each for each in ready.operands]
         kernel, driver = ready.kernel, self.device.driver
-        results = [] if kernel is None else driver.launch(kernel, operands, ready.types, self._label)
+        label = Label(self.summary, self.ops)
+        results = [] if kernel is None else driver.launch(kernel, operands, ready.types, label)
         outputs = [results[each] if type(each) is int else each for each in ready.outputs]
         return outputs, results[-1] if len(results) > len(ready.types) else None
 
@@ -106,16 +102,14 @@ class LoneRun(Run):
 
     def _prepared(self, given: dict[Value, Any]) -> _Ready | None:
         (op,), resident = self.ops, self.device.driver.resident
-        definition, actual = definition_of(op), [given.get(x, x.constant) for x in op.operands]
-        values = [
-            Value(TensorType(x.shape, x.dtype)) if type(x) is DeviceArray else constant_value(x)
-            for x in actual
-        ]
+        definition = definition_of(op)
+        actual: list[Any] = [given.get(x, x.constant) for x in op.operands]
+        values = [Value(TensorType(x.shape, x.dtype), None if type(x) is DeviceArray else x) for x in actual]
         try:
             results = arrays(infer_results(definition, values, op.attributes))
             # An empty result needs no work. NumPy has the last word on the shapes, but mustn't need the data.
             if Trait.INFALLIBLE in definition.traits and not definition.multiple and 0 in results[0].shape:
-                stand_ins = [_zeros(x) if type(x) is DeviceArray else x for x in actual]
+                stand_ins = [_zeros(x) if x.constant is None else x.constant for x in values]
                 empty = resident(frozen(definition.compute(stand_ins, op.attributes)))
                 return _Ready(None, (), (), [empty] * len(self.outputs))
         except (*RULE_ERRORS, ArithmeticError):
@@ -125,7 +119,7 @@ class LoneRun(Run):
         if not has_elements or (kernel := self.device.kernel(op)) is None:
             return None
         data = [
-            self.inputs.index(x) if own.constant is None else resident(own.constant)
+            self.inputs.index(x) if own.constant is None else resident(frozen(np.asarray(own.constant)))
             for x, own in zip(data_operands(op), values)
         ]
         operands: list[Any] = [*data, *(size.constant for size in values[len(data) :])]
@@ -164,7 +158,7 @@ class FusedRun(Run):
         driver, fuser = self.device.driver, self.device.fuser
         assert fuser is not None
         results = tuple(value for value in self.outputs if value in self.computed)
-        graph = Graph(self._label.name, tuple(arrays(self.inputs)), tuple(self.ops), results)
+        graph = Graph(self.summary, tuple(arrays(self.inputs)), tuple(self.ops), results)
         # The plan holds its constants, and their copies on the device live as long as they do.
         with suppress(Declined):
             plan = Plan(fuser.rules, graph, assumed, long_rows)
@@ -181,9 +175,7 @@ class FusedRun(Run):
         known = {value: given[value] for value in self.inputs if type(given[value]) is not DeviceArray}
         for op in self._sizing:
             if is_known(own := plan.values[op.result]) and own.sizes is not None:
-                known[op.result] = np.reshape([*map(measure, own.sizes.flat)], own.sizes.shape).astype(
-                    own.dtype
-                )
+                known[op.result] = np.asarray(np.frompyfunc(measure, 1, 1)(own.sizes)).astype(own.dtype)
             else:
                 arguments = [known.get(x, x.constant) for x in op.operands]
                 known[op.result] = definition_of(op).compute(arguments, op.attributes)
@@ -198,5 +190,5 @@ def _remembered(recent: dict[K, T], key: K, make: Callable[[], T]) -> T:
     return found
 
 
-def _zeros(like: DeviceArray) -> Array:
+def _zeros(like: Any) -> Array:
     return np.broadcast_to(np.zeros((), like.dtype), like.shape)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -129,6 +130,16 @@ def symbols_in(*values: Value) -> set[Dim]:
     sizes = [size for x in values if isinstance(x.type, TensorType) for size in x.type.shape or ()]
     sizes += [size for x in values if x.sizes is not None for size in x.sizes.flat]
     return {symbol for size in sizes if isinstance(size, Dim) for symbol in symbols_of(size)}
+
+
+def inputs_of(ops: Sequence[Op]) -> list[Value]:
+    """What some ops need from others, but for constants."""
+    made = {result for op in ops for result in op.results}
+    return [*dict.fromkeys(x for op in ops for x in op.inputs if x not in made and x.constant is None)]
+
+
+def tally(names: Iterable[str]) -> str:
+    return ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in Counter(names).items())
 
 
 def flat_attributes(attributes: Iterable[Any]) -> Iterator[Any]:

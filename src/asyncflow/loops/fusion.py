@@ -2,16 +2,17 @@
 
 A kernel runs over a grid of rows and columns. A node joins the groups that make its sources if it reads
 them element for element, or once a row. A group stays open until something else reads it; groups run in
-the order in which they close, so they can form no cycle.
+the order in which they close, so they can form no cycle. The invariant is that within a group, no row needs
+another row's results. So rows may be shared among threads, and only what others read need be stored.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from asyncflow.ir import Size
+from asyncflow.ir.graph import tally
 from asyncflow.loops.nodes import Node, Producer, Reduce, Routine
 from asyncflow.loops.views import Buffer, View, count_of, exact_quotient, runs_of
 
@@ -45,8 +46,7 @@ class Group:
         return next((node for node in self.nodes if isinstance(node, Producer | Routine)), None)
 
     def __str__(self) -> str:
-        counts = Counter("_".join(filter(None, (node.kind, node.op))) for node in self.nodes)
-        names = ", ".join(name if count == 1 else f"{name} ×{count}" for name, count in counts.items())
+        names = tally("_".join(filter(None, (node.kind, node.op))) for node in self.nodes)
         kind = "pipeline" if self.stages else "kernel"
         return f"{kind} over {self.count} elements, {self.columns} a row: {names}"
 

@@ -1,12 +1,12 @@
 """The loops that ops are lowered to, before they are fused."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from asyncflow.ir import BOOL, DType, Shape
+from asyncflow.ir import BOOL, Attributes, DType, Shape
 from asyncflow.loops.views import Buffer, View
 
 
@@ -30,6 +30,8 @@ class Node:
     sources: tuple[Source, ...] = ()
     # Read at other indices too, and so they must be in memory.
     arrays: tuple[View, ...] = ()
+    # For a node that brings its own loops: its op's, as those loops need them.
+    attributes: Attributes = field(default_factory=dict)
 
     kind: ClassVar[str] = ""
 

@@ -8,10 +8,9 @@ from unittest import mock
 import numpy as np
 
 import asyncflow as af
-from asyncflow.backends.cpu.clusters import LoopCluster
+from asyncflow.backends.cpu.clusters import LoopCluster, fuse
 from asyncflow.backends.cpu.machine import memory
 from asyncflow.backends.cpu.machine.assembler import Assembler, Instruction
-from asyncflow.backends.cpu.partition import fuse
 from asyncflow.backends.cpu.processor import host_processor, processor_for
 from asyncflow.ir import Op
 from asyncflow.loops.lowering import arrays as arrays_of
@@ -117,7 +116,7 @@ class Native:
 
     def _fused(self):
         ops = [op for op in self.graph.ops if op.name != "constant"]
-        with mock.patch("asyncflow.backends.cpu.partition._AS_GOOD_ALONE", ()):
+        with mock.patch("asyncflow.backends.cpu.clusters._AS_GOOD_ALONE", ()):
             return fuse(ops, set(self.graph.results), self.threads)
 
     @property

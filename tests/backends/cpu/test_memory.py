@@ -11,8 +11,7 @@ import psutil
 import asyncflow as af
 from asyncflow.backends.cpu import compilation as programs
 from asyncflow.backends.cpu.llvm import compiler
-from asyncflow.backends.cpu.llvm.compiler import counts
-from asyncflow.backends.cpu.llvm.resident import unmap_clean_pages
+from asyncflow.backends.cpu.llvm.compiler import counts, unmap_clean_pages
 from asyncflow.backends.cpu.machine import memory
 from tests.backends.cpu.native import Native, protect, random, spec
 

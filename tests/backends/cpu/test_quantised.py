@@ -9,8 +9,7 @@ import pytest
 import asyncflow as af
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.processor import compiling_for, current_processor
-from asyncflow.backends.cpu.products.lanes import PAIRS, QUADS, has_vnni, is_plain_avx2
-from asyncflow.backends.cpu.products.tiles import Tiles
+from asyncflow.backends.cpu.products.tiles import PAIRS, QUADS, Tiles, has_vnni, is_plain_avx2
 from tests.backends.cpu.native import Native, integer_processors, random, spec
 from tests.backends.cpu.test_convolution import CONVOLUTIONS, convolve
 

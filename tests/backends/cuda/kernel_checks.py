@@ -27,7 +27,7 @@ def launches_of(plan, measure):
         Gemm if isinstance(group.leader, Gemm) else KernelSource(group, Buffer(BOOL, 1)).launch(measure)
         for group in plan.groups
     )
-    return [*filter(None, launches)]
+    return [launch for launch in launches if launch is Gemm or not launch.is_empty]
 
 
 def _together(sources):

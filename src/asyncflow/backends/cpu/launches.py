@@ -3,7 +3,7 @@
 Each kind of kernel registers its rules in `RULES`, and the launch of its node with `launch_of`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from asyncflow.loops.conditions import Declined
 from asyncflow.loops.fusion import Group
 from asyncflow.loops.nodes import Fold, Node
 from asyncflow.loops.rules import rules_for
-from asyncflow.loops.terms import Argument, Number, TermBuilder, schedule
+from asyncflow.loops.terms import Access, Argument, Number, TermBuilder, schedule
 from asyncflow.loops.views import Buffer, View, count_of
 
 RULES = rules_for({name: operation.kinds for name, operation in OPERATIONS.items()})
@@ -90,6 +90,10 @@ class LaunchBuilder(TermBuilder):
             )
         return self._slots[key]
 
+    def lines(self, view: View, rows: Sequence[int], along: int) -> Access:
+        """A view's rows over these axes, with columns along another."""
+        return self.access(view.axes(rows), len(rows), 1)._replace(step=self.number(view.strides[along]))
+
     def start_of(self, buffer: Buffer) -> Argument | None:
         """The argument that holds the address of a whole buffer, if the kernel uses it."""
         return self._slots.get((buffer, 0, buffer.dtype))
@@ -98,7 +102,7 @@ class LaunchBuilder(TermBuilder):
         """The address of a routine that the kernel calls."""
         return self.argument(self.site.load(recipe))
 
-    def launching(self, recipe: Recipe, tasks: Amount, work: Amount, scratch_bytes: Amount) -> Launch:
+    def launching(self, recipe: Recipe, tasks: Amount, work: Amount, scratch_bytes: Amount = 0) -> Launch:
         return Launch(recipe, self.arguments, tasks, work, aligned(scratch_bytes))
 
 

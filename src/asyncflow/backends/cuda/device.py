@@ -12,7 +12,7 @@ from asyncflow.backends.cores import usable_cores
 from asyncflow.backends.cuda import libraries
 from asyncflow.backends.cuda.cupy_kernels import cupy_kernel
 from asyncflow.backends.cuda.expressions import RULES
-from asyncflow.backends.cuda.launches import RenderedPlan
+from asyncflow.backends.cuda.launches import Launches, RenderedPlan
 from asyncflow.backends.cuda.source import KERNEL_NAME
 from asyncflow.backends.cuda.streams import CudaStream, on_gpu
 from asyncflow.backends.interface import DeviceKernel
@@ -79,7 +79,7 @@ class CudaDevice(FusingDevice, kind="cuda"):
         return compute and partial(_run_on_cupy, compute)
 
     def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> Callable[[Measure], DeviceKernel]:
-        return RenderedPlan(plan, resident, self.kernels).for_sizes
+        return partial(Launches, RenderedPlan(plan, resident, self.kernels))
 
     def kernels(self, sources: Sequence[str]) -> dict[str, Any]:
         """The loaded kernel for each source."""

@@ -6,6 +6,7 @@ has one stream for kernels, which lets all its graphs share one workspace.
 
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,60 +32,40 @@ class RenderedPlan:
     """What is the same for all sizes. `load` gives the kernels for some sources."""
 
     def __init__(self, plan: Plan, resident: Callable[[Array], Any], load: Callable[..., Any]) -> None:
-        self.plan, self.load, flag = plan, load, Buffer(BOOL, 1)
+        self.plan, self.load, flag, read = plan, load, Buffer(BOOL, 1), plan.buffers_read
         self.steps = [g.leader if isinstance(g.leader, Gemm) else KernelSource(g, flag) for g in plan.groups]
-        read = (buffer for buffer in plan.buffers_read if buffer is not None)
-        self.constants = {
-            each: resident(each.constant).data.ptr for each in read if each.constant is not None
-        }
-        self.inputs = {at: each for at, each in enumerate(plan.input_buffers) if each in plan.buffers_read}
+        self.constants = {x: resident(x.constant).data.ptr for x in read if x and x.constant is not None}
+        self.inputs = {at: buffer for at, buffer in enumerate(plan.input_buffers) if buffer in read}
         self.flags = [flag] * plan.can_fail
         self.outside = [*self.inputs.values(), *plan.output_buffers, *self.flags]
         self.slots = slots_for(plan.groups, self.outside)
 
-    def for_sizes(self, measure: Measure) -> "Launches":
-        return Launches(self, measure)
-
 
 class Launches:
-    """A `DeviceKernel`."""
+    """The `DeviceKernel` for one set of sizes."""
 
-    def __init__(self, rendered: RenderedPlan, measure: Measure) -> None:
-        self._rendered = rendered
-        self._steps: list[tuple[Launch | GemmCall, Sequence[Any]]] = []
-        for step in rendered.steps:
-            if isinstance(step, KernelSource):
-                if launch := step.launch(measure):
-                    self._steps.append((launch, launch.arguments))
-            elif measure(step.target.count):
-                call = GemmCall(step, measure)
-                starts = [
-                    Pointer(view.memory, measure(view.offset) * view.dtype.itemsize) for view in call.views
-                ]
-                self._steps.append((call, starts))
-        self._kernels = rendered.load([step.source for step, _ in self._steps if isinstance(step, Launch)])
-
+    def __init__(self, plan: RenderedPlan, measure: Measure) -> None:
+        steps = (GemmCall(x, measure) if isinstance(x, Gemm) else x.launch(measure) for x in plan.steps)
+        self._plan, self._steps = plan, [step for step in steps if not step.is_empty]
+        self._kernels = plan.load([step.source for step in self._steps if isinstance(step, Launch)])
+        # Where each buffer is: in an arena, and in the workspace, the inputs and outputs after that.
         self._offsets: dict[Buffer, int] = {}
         end = 0
-        for slot in rendered.slots:
+        for slot in plan.slots:
             self._offsets.update(dict.fromkeys(slot.buffers, end))
             end += _aligned(max(map(measure, slot.sizes)))
-        # In the workspace, the inputs and outputs come after the arena.
-        self._arena_bytes, self._places = end, []
-        for buffer in rendered.outside:
-            self._places.append(end)
-            end += _aligned(measure(buffer.count) * buffer.dtype.itemsize)
-        self._suits_graph = end <= WORKSPACE_BYTES and len(self._steps) >= MIN_SAVING * (
-            len(self._places) + 1
-        )
+        sizes = (_aligned(measure(buffer.count) * buffer.dtype.itemsize) for buffer in plan.outside)
+        self._arena_bytes, (*self._places, end) = end, accumulate(sizes, initial=end)
+        saves_launches = len(self._steps) >= MIN_SAVING * (len(plan.outside) + 1)
+        self._suits_graph = end <= WORKSPACE_BYTES and saves_launches
         self._runs = 0
         self._graph: Any = None
 
     def __call__(self, stream: CudaStream, operands: Sequence[Any], types: Sequence[TensorType]) -> list[Any]:
-        operands = [operands[at] for at in self._rendered.inputs]
+        operands = [operands[at] for at in self._plan.inputs]
         with stream.current():
             results = [stream.empty(type.shape, type.dtype) for type in types]
-            results += [stream.empty((), BOOL) for _ in self._rendered.flags]
+            results += [stream.empty((), BOOL) for _ in self._plan.flags]
             if self._suits_graph and self._graph is None and self._runs >= RUNS_BEFORE_CAPTURE:
                 self._capture(stream)
             if self._graph is None:
@@ -97,18 +78,16 @@ class Launches:
         return results
 
     def _launch(self, stream: CudaStream, arena: int, outside: Sequence[int]) -> None:
-        addresses = {buffer: arena + offset for buffer, offset in self._offsets.items()}
-        addresses |= self._rendered.constants | dict(zip(self._rendered.outside, outside))
-        for flag in self._rendered.flags:
-            stream.clear(addresses[flag], 1)
-        for step, given in self._steps:
-            arguments = [
-                np.uint64(addresses[x.buffer] + x.offset) if type(x) is Pointer else x for x in given
-            ]
+        starts = {buffer: arena + offset for buffer, offset in self._offsets.items()}
+        starts |= self._plan.constants | dict(zip(self._plan.outside, outside))
+        for flag in self._plan.flags:
+            stream.clear(starts[flag], 1)
+        for step in self._steps:
             if isinstance(step, Launch):
-                self._kernels[step.source](step.grid, step.block, tuple(arguments), stream=stream.raw)
+                given = (np.uint64(starts[x[0]] + x[1]) if type(x) is Pointer else x for x in step.arguments)
+                self._kernels[step.source](step.grid, step.block, tuple(given), stream=stream.raw)
             else:
-                stream.cublas.multiply(step, [*map(int, arguments)])
+                stream.cublas.multiply(step, [starts[buffer] + offset for buffer, offset in step.pointers])
 
     def _capture(self, stream: CudaStream) -> None:
         self._suits_graph = False  # One try is all that it gets.
@@ -121,9 +100,7 @@ class Launches:
                 graph = stream.raw.end_capture()
             self._graph = graph
         except Exception as error:
-            warnings.warn(
-                f"kernels are launched one by one, as no CUDA graph was made: {error}", stacklevel=1
-            )
+            warnings.warn(f"kernels are launched singly, as no CUDA graph was made: {error}", stacklevel=1)
 
     def _replay(self, stream: CudaStream, operands: Sequence[Any], results: Sequence[Any]) -> None:
         start = stream.workspace.data.ptr

@@ -4,20 +4,10 @@ CuPy's own bindings won't do: it always flushes subnormal floats to zero, which 
 to call cuBLAS while a CUDA graph is being captured.
 """
 
+import ctypes
 import hashlib
 import os
-from ctypes import (
-    CDLL,
-    byref,
-    c_char_p,
-    c_double,
-    c_float,
-    c_int,
-    c_longlong,
-    c_size_t,
-    c_void_p,
-    create_string_buffer,
-)
+from ctypes import byref, c_char_p, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
@@ -40,7 +30,7 @@ def library(name: str) -> Any:
     with needs_extra("cuda", "A CUDA device"):
         from cuda import pathfinder
     try:
-        return CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except (pathfinder.DynamicLibNotFoundError, OSError) as error:
         raise Error(
             f'CUDA\'s {name} is missing. In a clone of asyncflow, run: pip install ".[cuda]"'
@@ -76,7 +66,7 @@ def _compile(nvrtc: Any, source: str, options: list[str]) -> bytes:
 def _fetch(program: c_void_p, get_size: Any, get: Any) -> bytes:
     size = c_size_t()
     _check(get_size(program, byref(size)))
-    data = create_string_buffer(size.value)
+    data = ctypes.create_string_buffer(size.value)
     _check(get(program, data))
     return data.raw
 
@@ -95,10 +85,11 @@ class GemmCall:
         number = c_double if self.is_double else c_float
         self.one, self.zero = byref(number(1)), byref(number(0))
         # cuBLAS reads by columns, so it sees each matrix transposed: it is asked for Cᵀ = Bᵀ Aᵀ.
-        self.views = node.arrays[1], node.arrays[0], node.target
-        layouts: Any = [matrix_layout(view) for view in self.views]
+        views, self.is_empty = (*node.arrays[::-1], node.target), not measure(node.target.count)
+        self.pointers = [(view.memory, measure(view.offset) * view.dtype.itemsize) for view in views]
+        layouts: Any = [matrix_layout(view) for view in views]
         self.sizes = int(layouts[0][0]), int(layouts[1][0]), columns, rows, depth
-        strides = (c_longlong(measure(view.strides[0])) for view in self.views)
+        strides = (c_longlong(measure(view.strides[0])) for view in views)
         self.steps = [(measure(gap), stride) for (_, gap), stride in zip(layouts, strides)]
 
 

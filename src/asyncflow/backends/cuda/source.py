@@ -42,6 +42,7 @@ class Launch(NamedTuple):
     block: tuple[int, int]
     # Pointers and NumPy integers.
     arguments: Sequence[Any]
+    is_empty: bool
 
 
 class KernelSource(TermBuilder):
@@ -74,8 +75,7 @@ class KernelSource(TermBuilder):
         key = view.buffer, view.offset, view.dtype if view.buffer else None
         return self._slots.setdefault(key, Argument(len(self._slots)))
 
-    def launch(self, measure: Measure) -> Launch | None:
-        """None if there is nothing to compute."""
+    def launch(self, measure: Measure) -> Launch:
         rows, columns = measure(self.rows), measure(self.group.columns)
         is_large = columns >= MIN_UNROLLED_COLUMNS and rows * columns >= MIN_UNROLLED_COUNT
         unroll = UNROLL if is_large or self._is_swept else 1
@@ -95,7 +95,7 @@ class KernelSource(TermBuilder):
         if (unroll, index) not in self._texts:
             self._texts[unroll, index] = self._written_out(unroll, index)
         block, source = (lanes, THREADS // lanes), self._texts[unroll, index]
-        return Launch(source, (blocks,), block, [*arguments, index.type(pieces)]) if blocks else None
+        return Launch(source, (blocks,), block, [*arguments, index.type(pieces)], is_empty=not blocks)
 
     def _written_out(self, unroll: int, index: DType) -> str:
         parameters = [

@@ -143,7 +143,8 @@ def _conv_transpose(lowering: Lowering, op: Op) -> View:
     return whole
 
 
-def pooled(lowering: Lowering, op: Op, x: View, combine: str) -> View:
+def pooled(lowering: Lowering, op: Op, x: View) -> View:
+    combine = POOLS[op.attributes["reduce"]]
     image = _padded(lowering, x, op.attributes["padding"], identity(combine, x.dtype))
     windows, rank = windows_of(op, image, op.attributes["window"]), len(image.shape)
     last = len(windows.shape) - 1
@@ -152,4 +153,4 @@ def pooled(lowering: Lowering, op: Op, x: View, combine: str) -> View:
 
 @rule("pool")
 def _pool(lowering: Lowering, op: Op) -> View:
-    return pooled(lowering, op, lowering.view(op.operands[0]), POOLS[op.attributes["reduce"]])
+    return pooled(lowering, op, lowering.view(op.operands[0]))

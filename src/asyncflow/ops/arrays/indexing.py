@@ -77,13 +77,7 @@ def _slice_gradient(g: Any, result: Any, x: Any, start: Any, stop: Any, *, axis:
 
 # Python's `start:stop:step` along one axis, so bounds are clamped.
 slice_axis = define_view(
-    "slice",
-    _slice_type,
-    _slice,
-    sizes=moved_sizes(_slice),
-    rows=_slice_rows,
-    gradient=_slice_gradient,
-    first_size=1,
+    "slice", _slice_type, _slice, rows=_slice_rows, gradient=_slice_gradient, first_size=1
 )
 
 

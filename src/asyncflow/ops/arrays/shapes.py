@@ -1,5 +1,6 @@
 """Ops that make arrays, read their sizes, or give the same elements another shape."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,8 +30,24 @@ def _free(op: Op) -> int:
 
 
 _define_reader = partial(define, cost=_free, traits=Trait.READS_SHAPE | Trait.SIMPLE)
-define_view = partial(define, traits=Trait.VIEW | Trait.SIMPLE)
-_define_reshape = partial(define, cost=_free, traits=Trait.RESHAPE | Trait.VIEW | Trait.SIMPLE)
+
+
+def define_view(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **rules: Any) -> OpDef:
+    usual = {"sizes": moved_sizes(kernel), "traits": Trait.VIEW | Trait.SIMPLE}
+    return define(name, infer, kernel, **usual | rules)
+
+
+def _reshape_rows(op: Op, index: int, axis: int) -> int | None:
+    """An axis stays the outermost part of the result axis that has as many elements before it."""
+    before = dims.product(op.operands[0].shape[:axis])
+    result = op.result.shape
+    matches = [at for at, size in enumerate(result) if size != 1 and dims.product(result[:at]) == before]
+    return matches[0] if matches and index == 0 else None
+
+
+_define_reshape = partial(
+    define_view, rows=_reshape_rows, cost=_free, traits=Trait.RESHAPE | Trait.VIEW | Trait.SIMPLE
+)
 
 
 def _constant_type(*, value: Array) -> TensorType:
@@ -134,14 +151,6 @@ def _reshape(x: Array, *sizes: Any) -> Array:
     return np.asarray(x).reshape(wanted)
 
 
-def _reshape_rows(op: Op, index: int, axis: int) -> int | None:
-    """An axis stays the outermost part of the result axis that has as many elements before it."""
-    before = dims.product(op.operands[0].shape[:axis])
-    result = op.result.shape
-    matches = [at for at, size in enumerate(result) if size != 1 and dims.product(result[:at]) == before]
-    return matches[0] if matches and index == 0 else None
-
-
 def _reshape_gradient(g: Any, result: Any, x: Any, *sizes: Any) -> Any:
     return reshape_to(g, shape(x)) if x.type.shape is None else reshape(g, *x.shape)
 
@@ -151,10 +160,8 @@ reshape = _define_reshape(
     "reshape",
     lambda x, *sizes: _reshaped(x, [scalar_of(size) for size in sizes]),
     _reshape,
-    sizes=moved_sizes(_reshape),
     gradient=_reshape_gradient,
     first_size=1,
-    rows=_reshape_rows,
 )
 
 
@@ -170,7 +177,7 @@ reshape_to = _define_reshape(
     "reshape_to",
     _reshape_to_type,
     lambda x, sizes: _reshape(x, *sizes),
-    rows=_reshape_rows,
+    sizes=None,
     gradient=_reshape_gradient,
     first_size=1,
 )
@@ -184,17 +191,11 @@ def _expand_dims_type(x: Value, *, axes: tuple[int, ...]) -> TensorType:
     return tensor([1 if axis in new else next(old) for axis in range(rank)], x.dtype)
 
 
-def _expand_dims(x: Array, *, axes: tuple[int, ...]) -> Array:
-    return np.expand_dims(x, axes)
-
-
 expand_dims = _define_reshape(
     "expand_dims",
     _expand_dims_type,
-    _expand_dims,
-    sizes=moved_sizes(_expand_dims),
+    lambda x, *, axes: np.expand_dims(x, axes),
     gradient=lambda g, result, x, *, axes: squeeze(g, axes=axes),
-    rows=_reshape_rows,
 )
 
 
@@ -207,17 +208,11 @@ def _squeeze_type(x: Value, *, axes: tuple[int, ...]) -> TensorType:
     return tensor([size for axis, size in enumerate(x.shape) if axis not in gone], x.dtype)
 
 
-def _squeeze(x: Array, *, axes: tuple[int, ...]) -> Array:
-    return np.squeeze(x, axes)
-
-
 squeeze: OpDef = _define_reshape(
     "squeeze",
     _squeeze_type,
-    _squeeze,
-    sizes=moved_sizes(_squeeze),
+    lambda x, *, axes: np.squeeze(x, axes),
     gradient=lambda g, result, x, *, axes: expand_dims(g, axes=axes),
-    rows=_reshape_rows,
 )
 
 
@@ -229,15 +224,10 @@ def _transpose_type(x: Value, *, axes: tuple[int, ...]) -> TensorType:
     return tensor([x.shape[axis] for axis in axes], x.dtype)
 
 
-def _transpose(x: Array, *, axes: tuple[int, ...]) -> Array:
-    return x.transpose(axes)
-
-
 transpose: OpDef = define_view(
     "transpose",
     _transpose_type,
-    _transpose,
-    sizes=moved_sizes(_transpose),
+    lambda x, *, axes: x.transpose(axes),
     rows=lambda op, index, axis: op.attributes["axes"].index(axis),
     gradient=lambda g, result, x, *, axes: transpose(g, axes=tuple(map(axes.index, range(len(axes))))),
 )
@@ -253,15 +243,10 @@ def _broadcast_to_type(x: Value, *sizes: Value) -> TensorType:
     return tensor(wanted, x.dtype)
 
 
-def _broadcast_to(x: Array, *sizes: Array) -> Array:
-    return np.broadcast_to(x, ints(sizes))
-
-
 broadcast_to = define_view(
     "broadcast_to",
     _broadcast_to_type,
-    _broadcast_to,
-    sizes=moved_sizes(_broadcast_to),
+    lambda x, *sizes: np.broadcast_to(x, ints(sizes)),
     rows=broadcast_rows,
     gradient=same_gradient,
     first_size=1,

@@ -1,7 +1,7 @@
 """Calls, branches, loops, chains and errors."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -92,20 +92,17 @@ recover = define(
     form=Form.RECOVER,
 )
 
+_define_wait = partial(define, cost=lambda op: 0, traits=Trait.ONLY_WAITS)
 # A chain that is ready once every operand is.
-join = define(
-    "join", lambda *operands: CHAIN, lambda *operands: None, cost=lambda op: 0, traits=Trait.ONLY_WAITS
-)
+join = _define_wait("join", lambda *operands: CHAIN, lambda *operands: None)
 
 # The first operand, once the others are ready.
-after = define(
+after = _define_wait(
     "after",
     lambda value, *others: value.type,
     lambda value, *others: value,
     rows=lambda op, index, axis: axis if index == 0 else None,
     gradient=lambda g, result, value, *others: (g, *[None] * len(others)),
-    cost=lambda op: 0,
-    traits=Trait.ONLY_WAITS,
 )
 
 

@@ -71,9 +71,7 @@ slots_set = define("slots_set", _set_type, _set)
 
 def _unset_item(slots: Slots, hints: Sequence[Array], dtype: DType, skip: int = 0) -> Array:
     """Zeros. Unknown sizes along the first `skip` axes, or in a list with no slots, are zero."""
-    shapes = [hint.tolist() for hint in hints if hint.ndim] + [list(slot[0].shape) for slot in slots if slot][
-        :1
-    ]
+    shapes = [hint.tolist() for hint in (*hints, *_first_shape(slots)) if hint.ndim]
     require(shapes or not slots, "an item is unset, and its shape is unknown")
     sizes = [next((size for size in column if size >= 0), -1) for column in zip(*shapes, strict=True)]
     require(

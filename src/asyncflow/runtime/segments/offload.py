@@ -1,11 +1,14 @@
-"""The instructions that hand work to devices: transfers, launches, and the wait for a launch's verdict."""
+"""Hands a segment's work to devices, in an order that gives all of them theirs before anything waits.
+
+A stage is: the host's ops that its launches need, the launches, the host's other ops, then the collecting.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +16,18 @@ import numpy as np
 from asyncflow.backends import names
 from asyncflow.backends.driver import to_host
 from asyncflow.backends.interface import Event
-from asyncflow.backends.runs import DeviceAbilities, FusedRun, LoneRun
-from asyncflow.ir import CHAIN, Array, Op, Value
+from asyncflow.backends.runs import DeviceAbilities, FusedRun, LoneRun, Run
+from asyncflow.ir import CHAIN, Array, Graph, Op, Value
+from asyncflow.ir.graph import tally
+from asyncflow.ops.flow.devices import transfer
 from asyncflow.passes.placement import HOST, is_size_arithmetic
 from asyncflow.runtime.failures import first_failure, op_failure
-from asyncflow.runtime.segments.instructions import Body, Instruction, Poll, Unfused
+from asyncflow.runtime.segments.instructions import Body, Instruction, Poll, Unfused, instruction_for
+
+# Ops of the host alone, and the values that are needed afterwards -> their instructions.
+OnHost = Callable[[Sequence[Op], Set[Value]], Sequence[Instruction]]
+# A device's name for the ops that it fuses, or the one op that is launched alone.
+_Group = str | Op
 
 
 class Transfer(Instruction):
@@ -49,18 +59,9 @@ class _Ticket(NamedTuple):
 class Launch(Instruction):
     """Enqueues ops on a device. Its one result is a ticket for `Collect`, so other work can go in between."""
 
-    def __init__(
-        self, device: DeviceAbilities, ops: Sequence[Op], outputs: Sequence[Value], is_fused: bool
-    ) -> None:
-        made = {result for op in ops for result in op.results}
-        used = dict.fromkeys(value for op in ops for value in op.inputs)
-        self.ops, self.outputs = ops, (Value(CHAIN),)
-        self.inputs = tuple(value for value in used if value not in made and value.constant is None)
-        self.work = [op for op in ops if not is_size_arithmetic(op)]
-        self.counts = Counter(op.name for op in self.work)
-        self.summary = ", ".join([*self.counts][:4] + ["..."] * (len(self.counts) > 4))
-        self.name = f"launch({self.summary})"
-        self.on_device = (FusedRun if is_fused else LoneRun)(device, ops, self.inputs, outputs, self.summary)
+    def __init__(self, run: Run) -> None:
+        self.on_device, self.ops, self.inputs, self.outputs = run, run.ops, run.inputs, (Value(CHAIN),)
+        self.name = f"launch({run.summary})"
 
     def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
         try:
@@ -76,14 +77,14 @@ class Launch(Instruction):
 
     def failed(self, cause: Exception) -> list[Any]:
         """A failure of the device itself, such as a lack of memory, fails all that was launched together."""
-        return [op_failure(self.work[-1], cause)] * len(self.on_device.outputs)
+        return [op_failure(self.on_device.work[-1], cause)] * len(self.on_device.outputs)
 
     def describe(self) -> list[str]:
-        device = self.on_device.device.name
-        if isinstance(self.on_device, LoneRun):
-            return [self._line(f"{device} kernel {self.summary}")]
-        counted = (name if count == 1 else f"{name} ×{count}" for name, count in self.counts.items())
-        return [f"{device}, {len(self.work)} op{'s' * (len(self.work) > 1)} fused: {', '.join(counted)}"]
+        run, device = self.on_device, self.on_device.device.name
+        if isinstance(run, LoneRun):
+            return [self._line(f"{device} kernel {run.summary}")]
+        count = len(run.work)
+        return [f"{device}, {count} op{'s' * (count > 1)} fused: {tally(op.name for op in run.work)}"]
 
 
 class Collect(Instruction):
@@ -93,7 +94,7 @@ class Collect(Instruction):
     """
 
     def __init__(self, launch: Launch, unfused: Unfused) -> None:
-        self.ops, self.name = launch.ops, f"collect({launch.summary})"
+        self.ops, self.name = launch.ops, f"collect({launch.on_device.summary})"
         self.inputs, self.outputs = launch.outputs, tuple(launch.on_device.outputs)
         self._launch, self._unfused = launch, unfused
         self._computed = launch.on_device.computed
@@ -128,3 +129,89 @@ class Collect(Instruction):
 
     def describe(self) -> list[str]:
         return []
+
+
+@dataclass
+class _Stage:
+    host: list[Op] = field(default_factory=list)
+    launches: dict[_Group, list[Op]] = field(default_factory=dict)
+
+
+def staged(
+    ops: Sequence[Op],
+    outputs: Sequence[Value],
+    jit: bool,
+    on_host: OnHost,
+    body_of: Callable[[Graph], Body],
+    unfused: Unfused,
+) -> list[Instruction]:
+    devices = {op.device for op in ops if op.device is not None and op.device != HOST}
+    abilities = {device: DeviceAbilities(names.driver(device), jit) for device in devices}
+    # Built from the end, where it is known which values are still needed.
+    backwards: list[Instruction] = []
+    needed = set(outputs)
+
+    def add_host_ops(ops: Sequence[Op]) -> None:
+        for handles_devices, group in groupby(reversed(ops), lambda op: op.device is not None):
+            run = list(group)
+            if handles_devices:
+                backwards.extend(
+                    Transfer(op) if op.name == transfer.name else instruction_for(op, body_of) for op in run
+                )
+            else:
+                backwards.extend(reversed(on_host(run[::-1], needed)))
+            needed.update(value for op in run for value in op.inputs)
+
+    for stage in reversed(_stages(ops, abilities)):
+        early, late = _split(stage)
+        launches = [
+            Launch((FusedRun if type(group) is str else LoneRun)(abilities[str(run[0].device)], run, needed))
+            for group, run in stage.launches.items()
+        ]
+        backwards += [Collect(launch, unfused) for launch in reversed(launches)]
+        add_host_ops(late)
+        backwards += reversed(launches)
+        needed.update(value for launch in launches for value in launch.inputs)
+        add_host_ops(early)
+    return backwards[::-1]
+
+
+def _stages(ops: Sequence[Op], abilities: dict[str, DeviceAbilities]) -> list[_Stage]:
+    """Each op goes in the first stage that it can."""
+    stages: list[_Stage] = []
+    made: dict[Value, tuple[int, _Group | None]] = {}
+    for op in ops:
+        sources = [made[value] for value in op.inputs if value in made]
+        group: _Group | None = None
+        if op.device in abilities and op.name != transfer.name:
+            group = op.device if abilities[op.device].fuses(op) else op
+        elif is_size_arithmetic(op):
+            # The size of a fused value is known before that is launched, so it needn't split the fusion.
+            fused = [each for each in sources if isinstance(each[1], str) and abilities[each[1]].fuses(op)]
+            latest = max(fused, key=lambda source: source[0], default=None)
+            if latest is not None and _first_stage(sources, latest[1]) == latest[0]:
+                group = latest[1]
+        number = _first_stage(sources, group)
+        if number == len(stages):
+            stages.append(_Stage())
+        (stages[number].host if group is None else stages[number].launches.setdefault(group, [])).append(op)
+        made.update(dict.fromkeys(op.results, (number, group)))
+    return stages
+
+
+def _first_stage(sources: Sequence[tuple[int, _Group | None]], group: _Group | None) -> int:
+    return max((stage + (maker is not None and maker != group) for stage, maker in sources), default=0)
+
+
+def _split(stage: _Stage) -> tuple[list[Op], list[Op]]:
+    """The host's ops that the launches need, and those that can run beside them."""
+    needed = {value for run in stage.launches.values() for op in run for value in op.inputs}
+    early: list[Op] = []
+    late: list[Op] = []
+    for op in reversed(stage.host):
+        if needed.isdisjoint(op.results):
+            late.append(op)
+        else:
+            early.append(op)
+            needed.update(op.inputs)
+    return early[::-1], late[::-1]

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.backends.cpu.clusters import Cluster
-from asyncflow.backends.cpu.partition import fuse
+from asyncflow.backends.cpu.clusters import Cluster, fuse
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.runtime.failures import first_failure, op_failure
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.profiling import Timeline
 from asyncflow.runtime.segments.costs import Cost
 from asyncflow.runtime.segments.instructions import Instruction, Native, Poll, instruction_for
-from asyncflow.runtime.segments.stages import staged
+from asyncflow.runtime.segments.offload import staged
 
 Fetch = Callable[[Sequence[Any]], Sequence[Any]]
 # Gives new arrays, or None if anything is amiss.

@@ -1,14 +1,18 @@
-"""Turns generated modules into code that this process can call, once each."""
+"""Turns generated modules into code that this process can call, once each, and gives back LLVM's memory."""
 
+import ctypes
 import hashlib
 import itertools
+import mmap
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -16,7 +20,6 @@ import llvmlite.binding as llvm
 
 from asyncflow.backends import code_cache as disk
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Module, Recipe
-from asyncflow.backends.cpu.llvm.resident import trim_heap, unmap_clean_pages
 from asyncflow.backends.cpu.processor import Processor
 
 # Code outlives its last user for this many more loads, since programs often come back.
@@ -24,6 +27,7 @@ KEPT_UNUSED = 1024
 # Part of every cache key. Change it when `object_code` changes.
 _PIPELINE = "1"
 _LIBRARY = "libllvmlite"
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 @dataclass(eq=False)
@@ -95,7 +99,8 @@ def release_memory() -> None:
     """Gives back what LLVM has read and freed, which running the code doesn't need."""
     with lock:
         unmap_clean_pages(_LIBRARY)
-        trim_heap()
+        if hasattr(_C_LIBRARY, "malloc_trim"):  # Only glibc has it.
+            _C_LIBRARY.malloc_trim(ctypes.c_size_t(0))
 
 
 def cached_object_code(source: str, cpu: Processor) -> bytes:
@@ -146,3 +151,31 @@ def _initialise() -> None:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     release_memory()  # Much of what loading LLVM reads is never needed again.
+
+
+def unmap_clean_pages(library: str) -> None:
+    """A page that is needed again comes back from the file. The library must never be unloaded."""
+    for start, end in _clean_ranges(library):
+        _C_LIBRARY.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@cache
+def _clean_ranges(library: str) -> tuple[tuple[int, int], ...]:
+    with suppress(OSError):
+        return tuple(_read_only_mappings(Path("/proc/self/smaps").read_text(errors="replace"), library))
+    return ()
+
+
+def _read_only_mappings(smaps: str, library: str) -> Iterator[tuple[int, int]]:
+    candidate = None
+    for line in smaps.splitlines():
+        first, *fields = line.split(maxsplit=5)
+        if not first.endswith(":"):
+            is_wanted = "w" not in fields[0] and fields[-1].rpartition("/")[2].startswith(library)
+            candidate = first if is_wanted else None
+        # A read-only mapping may have been relocated before it was sealed. Its changes would be lost.
+        elif candidate and first == "Anonymous:" and fields[0] != "0":
+            candidate = None
+        elif candidate and first == "Swap:" and fields[0] == "0":
+            start, end = candidate.split("-")
+            yield int(start, 16), int(end, 16)

@@ -67,13 +67,15 @@ class Function:
         self.name = name
         self.parameters = [Val(self, INT64, 1, f"%p{index}") for index in range(parameters)]
         self._frame: list[str] = []
+        self._words: dict[int, str] = {}
         self._lines: list[str] = []
         self._numbers = itertools.count()
 
     def __str__(self) -> str:
         linkage = "" if self.name == ENTRY else "internal "
         signature = f"define {linkage}i64 @{self.name}({', '.join(map(str, self.parameters))})"
-        return "\n".join([f"{signature} nounwind {{", *self._frame, *self._lines, "ret i64 0", "}"])
+        words = (text for _, text in sorted(self._words.items()))
+        return "\n".join([f"{signature} nounwind {{", *self._frame, *words, *self._lines, "ret i64 0", "}"])
 
     def add(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -101,6 +103,12 @@ class Function:
         name = f"%v{next(self._numbers)}"
         self._frame.append(f"{name} = alloca {type}")
         return name
+
+    def word(self, at: int) -> Val:
+        """An int64 of the array that the first parameter points to. It is read once, on entry."""
+        place = f"%a{at} = inttoptr i64 %p0 to ptr\n%g{at} = getelementptr i64, ptr %a{at}, i64 {at}"
+        self._words[at] = f"{place}\n%w{at} = load i64, ptr %g{at}, align 1"
+        return Val(self, INT64, 1, f"%w{at}")
 
     def variable(self, initial: Val | int) -> Variable:
         return Variable(self, self.integer(initial))

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.processor import current_processor
-from asyncflow.backends.cpu.products.lanes import PAIRS, QUADS, quad_weights
+from asyncflow.backends.cpu.products.tiles import PAIRS, QUADS, quad_weights
 from asyncflow.ir import BOOL, Op, Size
 from asyncflow.ir.dtypes import INT16, INT32, UINT8
 from asyncflow.loops.lowering import Lowering, constant, scalar

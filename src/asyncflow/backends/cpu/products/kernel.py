@@ -7,17 +7,16 @@ import math
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
+from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL, panel_width
-from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Span, last_span, spans
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Span, kernel_entry, last_span, spans
 from asyncflow.backends.cpu.rows.transposes import transposed
 from asyncflow.ir import BOOL, INT64
 from asyncflow.loops.terms import Access, Argument, Number, Term
 
 
 class ProductKernel(NamedTuple):
-    arguments: int
     terms: tuple[Term, ...]
     columns: Number
     tiles: Argument  # The address of the code for `Tiles`.
@@ -32,7 +31,7 @@ class ProductKernel(NamedTuple):
     groups: Argument
 
     def emit(self, module: Module) -> None:
-        task = _Task(self, module.function(ENTRY, 3))
+        task = _Task(self, *kernel_entry(module))
         if self.right.window:
             task.multiply_while_packing()
         else:
@@ -64,9 +63,8 @@ def rows_of_block(height: Val, block: Val, blocks: Val) -> list[Val]:
 
 
 class _Task:
-    def __init__(self, kernel: ProductKernel, f: Function) -> None:
-        self.kernel, self.f = kernel, f
-        self.arguments = arguments = Arguments(f, kernel.arguments)
+    def __init__(self, kernel: ProductKernel, f: Function, arguments: Arguments) -> None:
+        self.kernel, self.f, self.arguments = kernel, f, arguments
         self.dtype = kernel.left.dtype
         self.width = width = panel_width(f.cpu, self.dtype, kernel.columns)
         self.body = Body(arguments, kernel.terms, kernel.columns, cut_every=width)

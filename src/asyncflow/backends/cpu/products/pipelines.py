@@ -4,11 +4,11 @@ from functools import reduce
 from typing import NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.emit import Module
 from asyncflow.backends.cpu.machine.assembler import Address, Amount, aligned, larger
 from asyncflow.backends.cpu.products.kernel import ProductKernel, rows_of_block
 from asyncflow.backends.cpu.products.tasks import most_block_rows, pipeline_blocks, product_launch
-from asyncflow.backends.cpu.rows.body import Arguments
+from asyncflow.backends.cpu.rows.body import kernel_entry
 from asyncflow.backends.cpu.rows.kernels import RowKernel, row_launch
 from asyncflow.ir import INT64
 from asyncflow.loops.fusion import Group
@@ -38,14 +38,13 @@ class Stage(NamedTuple):
 class PipelineKernel(NamedTuple):
     """A task is a block of rows of one matrix, as in the products that are its first and last stages."""
 
-    arguments: int
     stages: tuple[Stage, ...]
     height: Argument
     blocks: Argument
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, (given, task, scratch) = Arguments(f, self.arguments), f.parameters
+        f, arguments = kernel_entry(module)
+        given, task, scratch = f.parameters
         height, blocks = arguments[self.height], arguments[self.blocks]
         top, bottom = (task // blocks * height + row for row in rows_of_block(height, task % blocks, blocks))
         for stage in self.stages:
@@ -72,7 +71,7 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
     matrices, height = map(size, shape)
     passed = {buffer: stage.columns for stage in group.stages[:-1] for buffer in stage.stored}
     row_bytes = {buffer: size(columns * buffer.dtype.itemsize) for buffer, columns in passed.items()}
-    blocks = pipeline_blocks(site.cpu, site.threads, matrices, height, size(group.columns))
+    blocks = pipeline_blocks(site, matrices, height, size(group.columns))
 
     inner = site._replace(
         threads=1, address_of=lambda buffer: Address(0) if buffer in passed else site.address_of(buffer)
@@ -107,5 +106,5 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
         stages.append(Stage(whole.code(recipe), slots, places, division, builder.group.has_product))
     counts = whole.argument(height), whole.argument(blocks)
     work: Amount = sum(launch.work for launch in launches)
-    recipe = PipelineKernel(len(whole.arguments), tuple(stages), *counts)
+    recipe = PipelineKernel(tuple(stages), *counts)
     return whole.launching(recipe, matrices * blocks, work, scratch_bytes)

@@ -7,8 +7,7 @@ from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger
 from asyncflow.backends.cpu.machine.memory import Arrangement
 from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
-from asyncflow.backends.cpu.products.lanes import IN_LANES
-from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, Tiles, panel_width
+from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, IN_LANES, MAX_COLUMNS, Tiles, panel_width
 from asyncflow.ir import Dim, DType
 from asyncflow.loops.nodes import Node, Product
 from asyncflow.loops.views import Buffer, View, count_of, runs_of, strides_of
@@ -49,7 +48,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     in_parts, line = packs_in_parts(right_access, sizes, builder.number(run)), width * left.dtype.itemsize
     panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
     per_group, own_blocks, groups = _division(
-        site.cpu, site.threads, (matrices, height, columns), width, panel_bytes, packs=panels is None
+        site, (matrices, height, columns), width, panel_bytes, packs=panels is None
     )
     blocks = own_blocks if blocks is None else blocks
     scratch_bytes = panel_bytes * per_group if panels is None else 0
@@ -58,7 +57,6 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
         scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
 
     recipe = ProductKernel(
-        arguments=0,  # Counted once the fields below have added theirs.
         terms=builder.terms,
         columns=builder.number(node.shape[-1]),
         tiles=builder.code(Tiles(left.dtype, width)),
@@ -70,13 +68,9 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
         blocks=builder.argument(blocks),
         groups=builder.argument(groups),
     )
-    return builder.launching(
-        recipe._replace(arguments=len(builder.arguments)),
-        tasks=matrices * blocks * groups,
-        # With few rows, the time goes into reading the weights.
-        work=matrices * (height + 3) * columns * (depth // 2 + builder.element_work),
-        scratch_bytes=scratch_bytes,
-    )
+    # With few rows, the time goes into reading the weights.
+    work = matrices * (height + 3) * columns * (depth // 2 + builder.element_work)
+    return builder.launching(recipe, matrices * blocks * groups, work, scratch_bytes)
 
 
 def _panels(site: Site, right: View, width: int, lane: DType) -> View | None:
@@ -92,15 +86,10 @@ def _panels(site: Site, right: View, width: int, lane: DType) -> View | None:
 
 
 def _division(
-    cpu: Processor,
-    threads: int,
-    shape: tuple[Amount, Amount, Amount],
-    width: int,
-    panel_bytes: Amount,
-    packs: bool,
+    site: Site, shape: tuple[Amount, Amount, Amount], width: int, panel_bytes: Amount, packs: bool
 ) -> tuple[Amount, Amount, Amount]:
     """The most panels in a group, and each matrix's blocks of rows and groups of panels."""
-    matrices, height, columns = shape
+    (matrices, height, columns), cpu, threads = shape, site.cpu, site.threads
     panel_count = ceil_divide(columns, width)
     # Tiles of one row work on four panels at a time.
     fewest = larger(1, 5 + -1 * smaller(height, 4) * smaller(height, 4))
@@ -116,15 +105,12 @@ def _division(
     return per_group, blocks, groups
 
 
-def pipeline_blocks(
-    cpu: Processor, threads: int, matrices: Amount, height: Amount, columns: Amount
-) -> Amount:
+def pipeline_blocks(site: Site, matrices: Amount, height: Amount, columns: Amount) -> Amount:
     """The blocks of rows in each matrix of a pipeline, whose stages pass on rows of that many columns."""
-    rows = smaller(
-        larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS), BLOCK_ROWS_WHEN_PACKING
-    )
-    wanted = ceil_divide(threads * TASKS_PER_THREAD if threads > 1 else 1, larger(matrices, 1))
-    return larger(ceil_divide(height, rows), smaller(wanted, height // (4 * cpu.tile_rows)))
+    fitting = larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS)
+    fewest = ceil_divide(height, smaller(fitting, BLOCK_ROWS_WHEN_PACKING))
+    wanted = ceil_divide(site.threads * TASKS_PER_THREAD if site.threads > 1 else 1, larger(matrices, 1))
+    return larger(fewest, smaller(wanted, height // (4 * site.cpu.tile_rows)))
 
 
 def most_block_rows(cpu: Processor, height: Amount, blocks: Amount) -> Amount:

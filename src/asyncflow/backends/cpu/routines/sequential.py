@@ -1,16 +1,15 @@
 """Kernels whose steps depend on one another: running totals, scatters, and picking the best of a row."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
+from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import Arguments, checked_index, mask_of, spans
+from asyncflow.backends.cpu.rows.body import Arguments, checked_index, kernel_entry, mask_of, spans
 from asyncflow.ir import INT64, DType, Op
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Routine
@@ -39,7 +38,6 @@ def _share(arguments: Arguments, count: Val, per_task: Argument) -> tuple[Val, V
 class ScanKernel(NamedTuple):
     """Running totals down each of a stack of contiguous matrices, in NumPy's order."""
 
-    arguments: int
     combine: str
     dtype: DType
     source: Argument
@@ -50,8 +48,8 @@ class ScanKernel(NamedTuple):
     columns: Number
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, combine = Arguments(f, self.arguments), OPERATIONS[self.combine].emit
+        f, arguments = kernel_entry(module)
+        combine = OPERATIONS[self.combine].emit
         height, columns = arguments[self.height], arguments[self.columns]
         across, lanes = columns.ceil_divide(STRIP), _lanes(f, self.dtype, self.columns)
         with f.loop(*_share(arguments, arguments[self.matrices] * across, self.strips_per_task)) as strip:
@@ -68,7 +66,6 @@ class ScanKernel(NamedTuple):
 class ScatterKernel(NamedTuple):
     """Combines rows of updates into the rows that indices pick, in order. It is one task."""
 
-    arguments: int
     combine: str
     target: Argument
     updates: Access
@@ -78,8 +75,8 @@ class ScatterKernel(NamedTuple):
     columns: Number
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, dtype = Arguments(f, self.arguments), self.updates.dtype
+        f, arguments = kernel_entry(module)
+        dtype = self.updates.dtype
         columns = arguments[self.columns]
         with f.loop(0, arguments[self.picks]) as pick:
             row = f.literal(0)
@@ -100,7 +97,6 @@ class ScatterKernel(NamedTuple):
 class TopKernel(NamedTuple):
     """Where each row's best elements are. Scratch space is a heap of (key, index), the worst at its root."""
 
-    arguments: int
     largest: bool
     source: Access
     target: Argument
@@ -111,8 +107,8 @@ class TopKernel(NamedTuple):
 
     def emit(self, module: Module) -> None:
         _emit_sink(module.function("sink", 4))
-        f = module.function(ENTRY, 3)
-        arguments, heap = Arguments(f, self.arguments), f.parameters[2].pointer()
+        f, arguments = kernel_entry(module)
+        heap = f.parameters[2].pointer()
         columns, count = arguments[self.columns], arguments[self.kept]
         with f.loop(*_share(arguments, arguments[self.rows], self.rows_per_task)) as row:
             source = arguments.pointer(self.source, row)
@@ -175,22 +171,16 @@ def _emit_sink(f: Function) -> None:
     heap[2 * hole.value], heap[2 * hole.value + 1] = key, index
 
 
-@dataclass(eq=False, kw_only=True)
 class Scan(Routine):
-    combine: str
-    axis: int
+    """Running totals of its one array, which is contiguous."""
 
 
-@dataclass(eq=False, kw_only=True)
 class Scatter(Routine):
     """Its arrays are its own target, the updates, and the indices."""
 
-    combine: str
 
-
-@dataclass(eq=False, kw_only=True)
 class Top(Routine):
-    largest: bool
+    """Where the best elements of each row of its one array are."""
 
 
 def _added(lowering: Lowering, node: Routine) -> View:
@@ -208,25 +198,21 @@ def _scan(lowering: Lowering, op: Op) -> View:
     order = x.memory_order() or range(len(x.shape))
     x, axis = x.axes(order), order.index(op.attributes["axis"] % len(order))
     x = x if x.is_contiguous else lowering.copied(x)
-    scan = Scan(op.name, new_view(x.dtype, x.shape), (), (x,), combine=definition_of(op).combine, axis=axis)
-    return _added(lowering, scan).restored(order)
+    how = {"axis": axis, "combine": definition_of(op).combine}
+    return _added(lowering, Scan(op.name, new_view(x.dtype, x.shape), (), (x,), how)).restored(order)
 
 
 @launch_of.register
 def _launch_scan(node: Scan, builder: LaunchBuilder) -> Launch:
-    (x,), target, combine, axis = node.arrays, node.target, node.combine, node.axis
+    (x,), target, axis = node.arrays, node.target, node.attributes["axis"]
     matrices, columns = builder.size(count_of(x.shape[:axis])), count_of(x.shape[axis + 1 :])
     strips = matrices * ceil_divide(builder.size(columns), STRIP)
     per_task, places = _per_task(builder, strips), (builder.start(x), builder.start(target))
     height = builder.size(x.shape[axis])
     sizes = builder.argument(matrices), builder.argument(height), builder.argument(per_task)
-    width = builder.number(columns)
-    return builder.launching(
-        ScanKernel(len(builder.arguments), combine, x.dtype, *places, *sizes, columns=width),
-        tasks=ceil_divide(strips, per_task),
-        work=builder.size(x.count) * (STEP_WORK if columns == 1 else 2),
-        scratch_bytes=0,
-    )
+    recipe = ScanKernel(node.attributes["combine"], x.dtype, *places, *sizes, builder.number(columns))
+    work = builder.size(x.count) * (STEP_WORK if columns == 1 else 2)
+    return builder.launching(recipe, ceil_divide(strips, per_task), work)
 
 
 def _has_plain_updates(op: Op) -> bool:
@@ -241,23 +227,20 @@ def _scatter(lowering: Lowering, op: Op) -> View:
     indices = [lowering.broadcast(lowering.in_memory(index), picks) for index in indices]
     updates = lowering.broadcast(lowering.in_memory(updates), (*picks, *row))
     updates, target = lowering.reshape(updates, (*picks, count_of(row))), lowering.copied(x)
-    arrays = target, updates, *indices
-    return _added(lowering, Scatter("scatter", target, (), arrays, combine=op.attributes["combine"]))
+    return _added(lowering, Scatter("scatter", target, (), (target, updates, *indices), op.attributes))
 
 
 @launch_of.register
 def _launch_scatter(node: Scatter, builder: LaunchBuilder) -> Launch:
-    (target, updates, *indices), combine = node.arrays, node.combine
+    target, updates, *indices = node.arrays
     rank, columns = len(updates.shape) - 1, updates.shape[-1]
     picks = builder.size(count_of(updates.shape[:-1]))
-    rows = builder.access(updates.axes(range(rank)), rank, 1)._replace(
-        step=builder.number(updates.strides[-1])
-    )
+    rows = builder.lines(updates, range(rank), along=-1)
     accesses = tuple(builder.access(index, rank, 1) for index in indices)
     sizes = tuple(map(builder.number, target.shape[: len(indices)]))
     parts = builder.start(target), rows, accesses, sizes, builder.argument(picks), builder.number(columns)
     work = picks * (builder.size(columns) + STEP_WORK)
-    return builder.launching(ScatterKernel(len(builder.arguments), combine, *parts), 1, work, 0)
+    return builder.launching(ScatterKernel(node.attributes["combine"], *parts), 1, work)
 
 
 @RULES.rule("top_indices", accepts=lambda op: op.operands[0].dtype.kind != "b" and sizes_known(1)(op))
@@ -268,19 +251,18 @@ def _top_indices(lowering: Lowering, op: Op) -> View:
     order = [*(at for at in range(len(x.shape)) if at != axis), axis]
     x, count = lowering.with_adjacent_columns(x.axes(order)), op.result.shape[axis]
     target = new_view(INT64, (*x.shape[:-1], count))
-    return _added(lowering, Top(op.name, target, (), (x,), largest=op.attributes["largest"])).restored(order)
+    return _added(lowering, Top(op.name, target, (), (x,), op.attributes)).restored(order)
 
 
 @launch_of.register
 def _launch_top(node: Top, builder: LaunchBuilder) -> Launch:
-    (x,), target, count, largest = node.arrays, node.target, node.shape[-1], node.largest
-    rank = len(x.shape) - 1
+    (x,), target, count, rank = node.arrays, node.target, node.shape[-1], len(node.shape) - 1
     rows, columns, kept = map(builder.size, (count_of(x.shape[:-1]), x.shape[-1], count))
     per_task = _per_task(builder, rows)
     places = builder.access(x.axes(range(rank)), rank, 1), builder.start(target)
     sizes = [builder.argument(size) for size in (rows, columns, kept, per_task)]
     return builder.launching(
-        TopKernel(len(builder.arguments), largest, *places, *sizes),
+        TopKernel(node.attributes["largest"], *places, *sizes),
         tasks=ceil_divide(rows, per_task),
         work=rows * (columns + kept * HEAP_WORK),
         scratch_bytes=kept * 2 * INT64.itemsize,

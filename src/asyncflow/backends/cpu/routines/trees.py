@@ -5,18 +5,17 @@ thresholds are compared as integer keys, in which a missing value is simply the 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
+from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, kernel_entry
 from asyncflow.ir import INT64, Array, DType, Op
 from asyncflow.ir.dtypes import FLOAT64
 from asyncflow.loops.lowering import Lowering, constant
@@ -94,7 +93,6 @@ def tables_of(ensemble: Mapping[str, Any]) -> Tables:
 class TreeKernel(NamedTuple):
     """A task is a block of rows. Its scratch space holds their totals, their keys, and one finished row."""
 
-    arguments: int
     terms: tuple[Term, ...]
     width: int
     combine: str
@@ -110,8 +108,8 @@ class TreeKernel(NamedTuple):
     leaf_width: int
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, dtype = Arguments(f, self.arguments), self.x.dtype
+        f, arguments = kernel_entry(module)
+        dtype = self.x.dtype
         body = Body(arguments, self.terms, self.width)
         first = f.parameters[1] * arguments[self.rows_per_task]
         count = (arguments[self.rows] - first).at_most(arguments[self.rows_per_task])
@@ -162,10 +160,8 @@ def _walk(f: Function, nodes: Pointer, roots: Pointer, keys: Pointer) -> list[Va
     return [place.value for place in places]
 
 
-@dataclass(eq=False, kw_only=True)
 class Ensemble(Producer):
-    tables: Tables
-    combine: str
+    """Its one array has a row of features for each row of the result."""
 
 
 def _is_walkable(op: Op) -> bool:
@@ -177,18 +173,15 @@ def _is_walkable(op: Op) -> bool:
 
 @RULES.rule("tree_ensemble", accepts=_is_walkable)
 def _ensemble(lowering: Lowering, op: Op) -> View:
-    x, tables = lowering.in_memory(lowering.view(op.operands[0])), tables_of(op.attributes)
+    x = lowering.in_memory(lowering.view(op.operands[0]))
     lowering.conditions.require_at_most(int(op.attributes["features"].max(initial=-1)) + 1, x.shape[1])
     target = new_view(x.dtype, (x.shape[0], op.attributes["width"]))
-    return lowering.add(
-        Ensemble("trees", target, arrays=(x,), tables=tables, combine=op.attributes["combine"])
-    )
+    return lowering.add(Ensemble("trees", target, (), (x,), op.attributes))
 
 
 @launch_of.register
 def _launch(node: Ensemble, builder: LaunchBuilder) -> Launch:
-    (x,), tables, width, combine = node.arrays, node.tables, node.shape[1], node.combine
-    assert isinstance(width, int)
+    (x,), tables, width = node.arrays, tables_of(node.attributes), node.attributes["width"]
     rows, itemsize = builder.size(x.shape[0]), x.dtype.itemsize
     row_bytes = (width + LEAF_LANES) * 8 + len(tables.keys) * itemsize
     block: Amount = min(BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)
@@ -207,7 +200,7 @@ def _launch(node: Ensemble, builder: LaunchBuilder) -> Launch:
         "leaf_width": tables.leaves.shape[1],
     }
     return builder.launching(
-        TreeKernel(len(builder.arguments), builder.terms, width, combine, **parts),
+        TreeKernel(builder.terms, width, node.attributes["combine"], **parts),
         tasks=ceil_divide(rows, block),
         work=rows * (len(tables.bundles) * ABREAST * (TREE_WORK + tables.leaves.shape[1]) + row_bytes),
         scratch_bytes=block * row_bytes + (width + ROW_SLACK) * itemsize,

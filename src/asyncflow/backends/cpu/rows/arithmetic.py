@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow.backends.cpu.llvm.values import Val
-from asyncflow.backends.cpu.rows import derived_maths, maths
+from asyncflow.backends.cpu.rows import maths
 from asyncflow.ir import BOOL, INT64, DType
 from asyncflow.ir.dtypes import INT32, UINT64
 
@@ -150,12 +150,12 @@ OPERATIONS: dict[str, Operation] = {
     "left_shift": Operation("iu", lambda x, count: _too_far(x, count).choose(0, x << count)),
     "right_shift": Operation("iu", _right_shift),
     # These three are steps of the lowering, and not ops.
-    "from_half": Operation("i", derived_maths.from_half, 4),
-    "to_half": Operation("f", derived_maths.to_half, 4),
-    "round_to_half": Operation("f", derived_maths.round_to_half, 4),
+    "from_half": Operation("i", maths.from_half, 4),
+    "to_half": Operation("f", maths.to_half, 4),
+    "round_to_half": Operation("f", maths.round_to_half, 4),
     "where": Operation("biuf", Val.choose),
     **dict.fromkeys(["deg2rad", "radians"], Operation("f", lambda x: x * (math.pi / 180))),
-    **{name: Operation("f", getattr(derived_maths, name), 40) for name in _DERIVED},
+    **{name: Operation("f", getattr(maths, name), 40) for name in _DERIVED},
     **{name: Operation("f", partial(maths.from_c_library, c_name), 100) for name, c_name in _C_NAMES.items()},
 }
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.backends.cpu.llvm.emit import Function, Variable
+from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module, Variable
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, across_lanes, cast
 from asyncflow.ir import BOOL, INT64
@@ -38,14 +38,13 @@ class Span(NamedTuple):
 class Arguments:
     """A kernel's arguments, and the addresses that follow from them."""
 
-    def __init__(self, f: Function, count: int) -> None:
+    def __init__(self, f: Function) -> None:
         self.f = f
-        self._values = [f.parameters[0].pointer()[slot] for slot in range(count)]
         # Stand-ins for the addresses that some arguments give.
         self.redirected: Mapping[Argument, Pointer] = {}
 
     def __getitem__(self, number: Number) -> Val:
-        return self._values[number.slot] if isinstance(number, Argument) else self.f.literal(number)
+        return self.f.word(number.slot) if isinstance(number, Argument) else self.f.literal(number)
 
     def offset(self, access: Access, row: Val) -> Val:
         total = self.f.literal(0)
@@ -78,6 +77,12 @@ class Arguments:
 
     def lane_offsets(self, step: Number, span: Span) -> Val:
         return self.f.lane_numbers(span.lanes) * self[step]
+
+
+def kernel_entry(module: Module) -> tuple[Function, Arguments]:
+    """Every kernel is `entry(arguments, task, scratch)`, which returns 1 if it meets a bad index or check."""
+    f = module.function(ENTRY, 3)
+    return f, Arguments(f)
 
 
 def mask_of(span: Span) -> Val:

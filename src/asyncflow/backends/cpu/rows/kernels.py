@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.emit import Module
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
-from asyncflow.backends.cpu.rows.body import MAX_BUNCH, ROW_SLACK, Arguments, Body
+from asyncflow.backends.cpu.rows.body import MAX_BUNCH, ROW_SLACK, Body, kernel_entry
 from asyncflow.ir import BOOL, DType
 from asyncflow.loops.terms import Argument, Number, Term, schedule
 from asyncflow.loops.views import View
@@ -28,9 +28,6 @@ class Pieces(NamedTuple):
 
 
 class RowKernel(NamedTuple):
-    """Like every kernel: `entry(arguments, task, scratch)`, which returns 1 if an index is out of range."""
-
-    arguments: int
     terms: tuple[Term, ...]
     columns: Number
     first_row: Argument
@@ -40,9 +37,8 @@ class RowKernel(NamedTuple):
     bunch: Number  # Of rows, which take each sweep in turn.
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, task = Arguments(f, self.arguments), f.parameters[1]
-        body = Body(arguments, self.terms, self.columns)
+        f, arguments = kernel_entry(module)
+        task, body = f.parameters[1], Body(arguments, self.terms, self.columns)
         first = last = None
         if self.pieces is not None:
             first = task % arguments[self.pieces.per_row] * self.pieces.columns
@@ -77,32 +73,25 @@ def row_launch(builder: LaunchBuilder) -> Launch:
     shares = builder.argument(0), builder.argument(rows), builder.argument(rows_per_task)
     own_bunch = bunch if isinstance(bunch, int) else builder.argument(bunch)
     return builder.launching(
-        RowKernel(len(builder.arguments), builder.terms, width, *shares, cut, own_bunch),
+        RowKernel(builder.terms, width, *shares, cut, own_bunch),
         tasks=ceil_divide(rows, rows_per_task) * pieces,
         work=rows * row_work,
         scratch_bytes=(columns + ROW_SLACK) * row_bytes * bunch if row_bytes else 0,
     )
 
 
-class Carried(NamedTuple):
-    dtype: DType
-    before: Argument
-    after: Argument
-
-
 class ScalarLoopKernel(NamedTuple):
     """Runs the body until it clears the flag, or `steps` times, with its state in registers."""
 
-    arguments: int
     terms: tuple[Term, ...]
     flag: Argument
-    state: tuple[Carried, ...]
+    # Each has a dtype, and its addresses before and after a step.
+    state: tuple[tuple[DType, Argument, Argument], ...]
     steps: int
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments = Arguments(f, self.arguments)
-        written = {self.flag: BOOL, **{part.after: part.dtype for part in self.state}}
+        f, arguments = kernel_entry(module)
+        written = {self.flag: BOOL, **{after: dtype for dtype, _, after in self.state}}
         places = {address: f.array(1, dtype) for address, dtype in written.items()}
         for dtype, before, _ in self.state:
             places[before] = f.array(1, dtype)
@@ -122,11 +111,9 @@ class ScalarLoopKernel(NamedTuple):
 
 
 def scalar_loop_launch(builder: LaunchBuilder, flag: View, state: Sequence[tuple[View, View]]) -> Launch:
-    carried = tuple(
-        Carried(before.dtype, builder.start(before), builder.start(after)) for before, after in state
-    )
+    carried = tuple((before.dtype, builder.start(before), builder.start(after)) for before, after in state)
     flag_address, work = builder.start(flag), builder.element_work
     assert isinstance(work, int)
     steps = max(SCALAR_LOOP_WORK // work, 1)
-    recipe = ScalarLoopKernel(len(builder.arguments), builder.terms, flag_address, carried, steps)
+    recipe = ScalarLoopKernel(builder.terms, flag_address, carried, steps)
     return Launch(recipe, builder.arguments, tasks=1, work=SCALAR_LOOP_WORK // 20)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.emit import Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import ceil_divide
-from asyncflow.backends.cpu.rows.body import Arguments
+from asyncflow.backends.cpu.rows.body import kernel_entry
 from asyncflow.loops.fusion import MIN_COLUMNS
 from asyncflow.loops.terms import Access, Number
 from asyncflow.loops.views import count_of, merged_axes
@@ -21,15 +21,14 @@ STRETCH = 4096
 class TransposeKernel(NamedTuple):
     """The accesses' rows are the matrices. Each one's step is the stride along the axis that isn't 1."""
 
-    arguments: int
     source: Access  # Adjacent along the target's height.
     target: Access
     height: Number
     width: Number
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, task = Arguments(f, self.arguments), f.parameters[1]
+        f, arguments = kernel_entry(module)
+        task = f.parameters[1]
         height, width = arguments[self.height], arguments[self.width]
         down, across = height.ceil_divide(BLOCK), width.ceil_divide(BLOCK)
         top, left, matrix = task % down * BLOCK, task // down % across * BLOCK, task // down // across
@@ -53,7 +52,6 @@ class TransposeKernel(NamedTuple):
 class WeaveKernel(NamedTuple):
     """Copies a few planes into pixels of that many channels, or back. The accesses' rows are the images."""
 
-    arguments: int
     planes: Access  # Its step is from one plane to the next.
     pixels: Access
     to_pixels: bool
@@ -61,8 +59,8 @@ class WeaveKernel(NamedTuple):
     length: Number
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, task, channels = Arguments(f, self.arguments), f.parameters[1], self.channels
+        f, arguments = kernel_entry(module)
+        task, channels = f.parameters[1], self.channels
         length = arguments[self.length]
         image, first = task // length.ceil_divide(STRETCH), task % length.ceil_divide(STRETCH) * STRETCH
         pixels, last = arguments.pointer(self.pixels, image), (first + STRETCH).at_most(length)
@@ -124,19 +122,12 @@ def transpose_launch(builder: LaunchBuilder) -> Launch | None:
     if not (to_pixels or to_planes) and (any(few) or target.dtype.itemsize < 4):
         return None
 
-    read, written = (
-        builder.access(view.axes(stack), len(stack), 1)._replace(step=builder.number(view.strides[axis]))
-        for view, axis in ((source, across), (target, down))
-    )
+    read, written = builder.lines(source, stack, across), builder.lines(target, stack, down)
     sides = builder.number(height), builder.number(width)
     matrices, work = builder.size(count_of(target.axes(stack).shape)), builder.size(target.count) * 4
     if to_pixels or to_planes:
         planes, pixels, length = (read, written, height) if to_pixels else (written, read, width)
-        weave = WeaveKernel(
-            len(builder.arguments), planes, pixels, to_pixels, max(few), builder.number(length)
-        )
-        return builder.launching(weave, matrices * ceil_divide(builder.size(length), STRETCH), work, 0)
+        weave = WeaveKernel(planes, pixels, to_pixels, max(few), builder.number(length))
+        return builder.launching(weave, matrices * ceil_divide(builder.size(length), STRETCH), work)
     blocks = ceil_divide(builder.size(height), BLOCK) * ceil_divide(builder.size(width), BLOCK)
-    return builder.launching(
-        TransposeKernel(len(builder.arguments), read, written, *sides), matrices * blocks, work, 0
-    )
+    return builder.launching(TransposeKernel(read, written, *sides), matrices * blocks, work)

@@ -5,18 +5,18 @@ Taps that fall on the padding are left out, so the image needs no padded copy.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.emit import Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import ceil_divide, smaller
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, kernel_entry
 from asyncflow.ir import DType, Op
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Producer, identity
+from asyncflow.loops.rules.windows import POOLS
 from asyncflow.loops.terms import Argument, Number, Term
 from asyncflow.loops.views import View, new_view
 
@@ -56,7 +56,6 @@ class Image(NamedTuple):
 class DepthwiseKernel(NamedTuple):
     """A task is a run of strips. Its scratch space holds `ABREAST` results."""
 
-    arguments: int
     terms: tuple[Term, ...]
     image: Image
     combine: str
@@ -65,8 +64,8 @@ class DepthwiseKernel(NamedTuple):
     tasks: Argument
 
     def emit(self, module: Module) -> None:
-        f = module.function(ENTRY, 3)
-        arguments, image, task = Arguments(f, self.arguments), self.image, f.parameters[1]
+        f, arguments = kernel_entry(module)
+        image, task = self.image, f.parameters[1]
         body, results = Body(arguments, self.terms, image.channels), f.parameters[2].pointer(image.dtype)
         height, width = arguments[image.down.windows], arguments[image.across.windows]
         strips, tasks = arguments[self.strips], arguments[self.tasks]
@@ -152,10 +151,8 @@ def _reach(arguments: Arguments, axis: Axis, position: Val) -> _Reach:
     return _Reach(origin, first, stop.at_most(axis.taps))
 
 
-@dataclass(eq=False, kw_only=True)
 class Depthwise(Producer):
-    geometry: Op
-    combine: str
+    """Its arrays are an image and, unless it pools, the filters."""
 
 
 def suits(op: Op, x: View) -> bool:
@@ -164,20 +161,19 @@ def suits(op: Op, x: View) -> bool:
     return is_modest and len(x.shape) <= 4 and isinstance(x.shape[-1], int) and x.shape[-1] >= MIN_CHANNELS
 
 
-def combined(lowering: Lowering, op: Op, x: View, combine: str, filters: View | None = None) -> View:
+def combined(lowering: Lowering, op: Op, x: View, *filters: View) -> View:
     """Pools an image or, given contiguous filters, convolves each channel alone."""
     x = lowering.with_adjacent_columns(x)
     target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))
-    arrays = (x,) if filters is None else (x, filters)
-    return lowering.add(Depthwise("depthwise", target, arrays=arrays, geometry=op, combine=combine))
+    return lowering.add(Depthwise("depthwise", target, (), (x, *filters), op.attributes))
 
 
-def image_of(builder: LaunchBuilder, op: Op, x: View, window: Sequence[Any]) -> Image:
+def image_of(builder: LaunchBuilder, node: Producer, window: Sequence[Any]) -> Image:
     """The operand of a convolution or a pool, with a height of one if it has a single axis."""
-    steps = window, op.attributes["strides"], op.attributes["dilations"]
+    x, steps = node.arrays[0], (window, node.attributes["strides"], node.attributes["dilations"])
     axes = [Axis(1, 0, 1, 1, 1, 1, 0)]
-    for at, (before, _) in enumerate(op.attributes["padding"]):
-        sizes = x.shape[at + 1], x.strides[at + 1], op.result.shape[at + 1]
+    for at, (before, _) in enumerate(node.attributes["padding"]):
+        sizes = x.shape[at + 1], x.strides[at + 1], node.shape[at + 1]
         axes.append(Axis._make([*map(builder.number, sizes), *(int(step[at]) for step in steps), before]))
     channels = x.shape[-1]
     assert isinstance(channels, int)
@@ -186,17 +182,17 @@ def image_of(builder: LaunchBuilder, op: Op, x: View, window: Sequence[Any]) -> 
 
 @launch_of.register
 def _launch(node: Depthwise, builder: LaunchBuilder) -> Launch:
-    op, x, filters = node.geometry, node.arrays[0], node.arrays[1] if node.arrays[1:] else None
-    image = image_of(builder, op, x, op.attributes["window"] if filters is None else filters.shape[:-2])
-    *outer, width = map(builder.size, (x.shape[0], *op.result.shape[1:-1]))
+    (x, *filters), combine = node.arrays, POOLS[node.attributes.get("reduce", "sum")]
+    image = image_of(builder, node, filters[0].shape[:-2] if filters else node.attributes["window"])
+    *outer, width = map(builder.size, node.shape[:-1])
     lines = math.prod(outer)
     strips = lines * ceil_divide(width, STRIP)
     tasks = smaller(strips, builder.site.threads * TASKS_PER_THREAD)
-    weights = None if filters is None else builder.start(filters)
+    weights = builder.start(filters[0]) if filters else None
     shares = builder.argument(strips), builder.argument(tasks)
     pixel_work = (builder.element_work + image.down.taps * image.across.taps) * image.channels
     return builder.launching(
-        DepthwiseKernel(len(builder.arguments), builder.terms, image, node.combine, weights, *shares),
+        DepthwiseKernel(builder.terms, image, combine, weights, *shares),
         tasks=tasks,
         work=lines * width * pixel_work,
         scratch_bytes=(ABREAST * image.channels + ROW_SLACK) * x.dtype.itemsize,

@@ -35,7 +35,7 @@ def _conv(lowering: Lowering, op: Op) -> View:
     # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
     keeps_channels_apart = filters.shape[-2:] == (1, groups) and filters.is_whole
     if keeps_channels_apart and depthwise.suits(op, x) and filters.is_finite:
-        return depthwise.combined(lowering, op, x, "add", filters)
+        return depthwise.combined(lowering, op, x, filters)
     if known is not None and groups > 1 and known.shape[-2] > 1 and x.dtype.kind == "f":
         known, groups = _merged_groups(known, groups)
         filters = constant(known)
@@ -58,5 +58,5 @@ def _conv(lowering: Lowering, op: Op) -> View:
 
 @RULES.rule("pool")
 def _pool(lowering: Lowering, op: Op) -> View:
-    x, combine = lowering.view(op.operands[0]), windows.POOLS[op.attributes["reduce"]]
-    return (depthwise.combined if depthwise.suits(op, x) else windows.pooled)(lowering, op, x, combine)
+    x = lowering.view(op.operands[0])
+    return (depthwise.combined if depthwise.suits(op, x) else windows.pooled)(lowering, op, x)

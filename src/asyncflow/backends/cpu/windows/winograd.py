@@ -6,19 +6,18 @@ back. The transforms only add and halve, so the result is as accurate as a direc
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
-from asyncflow.backends.cpu.llvm.emit import ENTRY, Module
+from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.machine.memory import Arrangement
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, Tiles, panel_width
-from asyncflow.backends.cpu.rows.body import Arguments, Body
+from asyncflow.backends.cpu.rows.body import Arguments, Body, kernel_entry
 from asyncflow.backends.cpu.windows.depthwise import Image, image_of
 from asyncflow.ir import INT64, Array, Op
 from asyncflow.loops.lowering import Lowering, constant
@@ -78,7 +77,6 @@ class WinogradKernel(NamedTuple):
     It fails if a result isn't finite, since the transforms can turn an infinity into NaN.
     """
 
-    arguments: int
     terms: tuple[Term, ...]
     image: Image
     outputs: int
@@ -90,12 +88,12 @@ class WinogradKernel(NamedTuple):
     groups: Argument
 
     def emit(self, module: Module) -> None:
-        _Task(self, Arguments(module.function(ENTRY, 3), self.arguments)).emit()
+        _Task(self, *kernel_entry(module)).emit()
 
 
 class _Task:
-    def __init__(self, kernel: WinogradKernel, arguments: Arguments) -> None:
-        self.kernel, self.arguments, self.f = kernel, arguments, arguments.f
+    def __init__(self, kernel: WinogradKernel, f: Function, arguments: Arguments) -> None:
+        self.kernel, self.arguments, self.f = kernel, arguments, f
         self.dtype, self.channels = kernel.image.dtype, kernel.image.channels
         self.axes = kernel.image.down, kernel.image.across
         self.lanes = self.f.cpu.vector_bytes // self.dtype.itemsize
@@ -198,10 +196,8 @@ class _Task:
                 self.body.row(number, first, last, results + (place * CHUNK - first))
 
 
-@dataclass(eq=False, kw_only=True)
 class Winograd(Producer):
-    geometry: Op
-    filters: Array
+    """Its filters are among its attributes, since only their transform is read."""
 
 
 def suits(op: Op, filters: View) -> bool:
@@ -222,21 +218,22 @@ def suits(op: Op, filters: View) -> bool:
 def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
     x = lowering.with_adjacent_columns(x)
     target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
-    return lowering.add(Winograd("winograd", target, arrays=(x,), geometry=op, filters=filters.elements()))
+    return lowering.add(
+        Winograd("winograd", target, (), (x,), {**op.attributes, "filters": filters.elements()})
+    )
 
 
 @launch_of.register
 def _launch(node: Winograd, builder: LaunchBuilder) -> Launch:
-    op, (x,), filters = node.geometry, node.arrays, node.filters
-    site, dtype, counts = builder.site, x.dtype, op.result.shape[1:3]
+    site, dtype, filters = builder.site, node.target.dtype, node.attributes["filters"]
     channels, outputs = filters.shape[2:]
     shape = -(-outputs // CHUNK), POINTS, channels, CHUNK
     arrangement = Arrangement(dtype, shape, transformed_filters)
     width = panel_width(site.cpu, dtype, outputs)
     panels = site.packer.panels(filters, width, arrangement)
 
-    high, wide = (ceil_divide(builder.size(count), 2) for count in counts)
-    patches = builder.size(x.shape[0]) * high * wide
+    high, wide = (ceil_divide(builder.size(count), 2) for count in node.shape[1:3])
+    patches = builder.size(node.shape[0]) * high * wide
     most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
     blocks = ceil_divide(patches, most)
     groups: Amount = 1
@@ -247,12 +244,12 @@ def _launch(node: Winograd, builder: LaunchBuilder) -> Launch:
         even = ceil_divide(larger(blocks * groups, wanted), site.threads) * site.threads
         blocks = larger(blocks, smaller(ceil_divide(even, groups), patches // (2 * site.cpu.tile_rows)))
 
-    image = image_of(builder, op, x, filters.shape[:2])
+    image = image_of(builder, node, filters.shape[:2])
     tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels))
     tiles = builder.code(Tiles(dtype, width))
     shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
     return builder.launching(
-        WinogradKernel(len(builder.arguments), builder.terms, image, outputs, *tables, tiles, *shares),
+        WinogradKernel(builder.terms, image, outputs, *tables, tiles, *shares),
         tasks=blocks * groups,
         work=patches * outputs * (POINTS * channels // 2 + 4 * builder.element_work),
         scratch_bytes=scratch_elements(most, channels) * dtype.itemsize,

@@ -16,7 +16,7 @@ from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import along, elements, integers, moved, part
 from asyncflow.ir import INT64
-from asyncflow.ops.models import boxes as suppression
+from asyncflow.ops.models import selection
 
 # The whole-numbered coordinates around a point on one axis, each with its weight.
 Taps = list[tuple[Any, Any]]
@@ -238,4 +238,4 @@ def non_max_suppression(
             (floor, -np.inf, boxes.dtype),
         )
     )
-    return suppression.non_max_suppression(boxes, scores, *settings)
+    return selection.non_max_suppression(boxes, scores, *settings)

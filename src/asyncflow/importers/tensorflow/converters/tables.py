@@ -18,7 +18,7 @@ from asyncflow.importers.tensorflow.operands import constant, size_along
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Table, dereferenced, identity_of
 from asyncflow.ir import STRING, Array, DType, tensor
-from asyncflow.ops.flow.updates import table_entries, table_insert, table_remove
+from asyncflow.ops.flow.state import table_entries, table_insert, table_remove
 from asyncflow.ops.strings.number_text import parse_number
 
 # What a text file's column index may be instead.

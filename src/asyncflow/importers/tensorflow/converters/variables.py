@@ -16,8 +16,7 @@ from asyncflow.importers.tensorflow.operands import INT32, nonnegative
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.importers.tensorflow.resources import Variable, dereferenced, identity_of
 from asyncflow.ir import DType, tensor
-from asyncflow.ops.flow.state import Update
-from asyncflow.ops.flow.updates import ScatterUpdate, variable_scatter
+from asyncflow.ops.flow.state import ScatterUpdate, Update, variable_scatter
 
 
 @converts("VarHandleOp", "VariableV2", "Variable")
