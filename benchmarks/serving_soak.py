@@ -213,10 +213,13 @@ class _Soak:
             self.report.usage.append(tuple(np.sum(usage, axis=0)))
 
 
-def soak(seconds: float, step: float, rate: float, huge: int, is_enough: Callable[[Report], bool]) -> Report:
+def soak(
+    seconds: float, step: float, rate: float, huge: int, is_enough: Callable[[Report], bool], rest: float = 0
+) -> Report:
     """Runs for `seconds`, and on until `is_enough`. Something changes each `step` seconds.
 
     Each model gets up to `rate` requests a second, and a huge request or reply has `huge` numbers.
+    The abusive client rests for `rest` seconds between its requests.
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -238,8 +241,8 @@ def soak(seconds: float, step: float, rate: float, huge: int, is_enough: Callabl
         run, stop = _Soak(folder, port, ports, huge), threading.Event()
         jobs = [
             *((2 / rate, partial(run.look_up, model)) for model in [*MODELS] * 2),
-            *[(0, partial(run.send_endless, 2 * step))] * 2,
-            (step / 2, run.send_huge),
+            *[(rest, partial(run.send_endless, 2 * step))] * 2,
+            (step / 2 + rest, run.send_huge),
             (0.02, run.probe),
             (step, partial(next, troubled.troubles())),
             (step * 0.7, run.roll_out),
@@ -268,8 +271,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--rate", type=float, default=50, help="requests a second to each model")
+    parser.add_argument("--rest", type=float, default=0, help="seconds between abusive requests")
     options = parser.parse_args()
-    report = soak(options.seconds, 3, options.rate, 4 * 10**6, lambda _: True)
+    report = soak(options.seconds, 3, options.rate, 4 * 10**6, lambda _: True, options.rest)
     for model in MODELS:
         print(f"{model}: {dict(report.answers[model])}, from {len(report.versions[model])} versions")
     print("abuse:", ", ".join(f"{kind} {status} ×{count}" for (kind, status), count in report.abuse.items()))

@@ -101,6 +101,7 @@ class Interface:
         # The names of the Python kernels that it calls, and whether a call changes anything.
         graphs = [each.graph for each in signature.traces]
         self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(reachable(graphs)))
+        self.recovers = any(op.name == "recover" for graph in reachable(graphs) for op in graph.ops)
         self.writes = frozenset(resource for graph in graphs for resource in graph_effects(graph).writes)
         self.has_effects = bool(self.writes)
         self._built = {self._function._compiled[0]}

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 import asyncflow as af
@@ -92,8 +91,9 @@ class App:
         if self._settings.cors:
             response.headers += _CORS_HEADERS
         try:
-            with suppress(OSError):  # Some servers say so if the client has gone.
-                await response.send(send)
+            await response.send(send)
+        except OSError:  # Some servers say so if the client has gone.
+            pass
         finally:
             facilities.replies.give_back(held)
 

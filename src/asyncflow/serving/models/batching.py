@@ -14,13 +14,14 @@ from functools import partial
 
 from asyncflow.backends.cores import usable_cores
 from asyncflow.frontend.interface import Interface
+from asyncflow.runtime import observing_kernels, observing_recoveries
 from asyncflow.serving import logs
 from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.alarms import Alarms
 from asyncflow.serving.models.failures import Failures
 from asyncflow.serving.models.merging import Tensors, joined, merge_key, rows_of, size_of
 from asyncflow.serving.models.timing import Timing
-from asyncflow.serving.models.watching import watching_kernels
+from asyncflow.serving.models.watching import KernelCall
 from asyncflow.serving.refusals import Code, Refusal, late, too_large
 from asyncflow.serving.settings import Settings
 
@@ -247,9 +248,15 @@ class Batcher:
         if len(tickets) > 1:
             logs.REQUEST.set(",".join([ticket.context.get(logs.REQUEST, "") for ticket in tickets]))
         try:
-            size = sum([ticket.size for ticket in tickets])
-            inputs = await joined([ticket.inputs for ticket in tickets], size, self.interface.shared_inputs)
-            with watching_kernels([ticket.timing for ticket in tickets], self._failures):
+            inputs = tickets[0].inputs
+            if len(tickets) > 1:
+                size, shared = sum([ticket.size for ticket in tickets]), self.interface.shared_inputs
+                inputs = await joined([ticket.inputs for ticket in tickets], size, shared)
+            if self.interface.kernels or self.interface.recovers:
+                watch = partial(KernelCall, [ticket.timing for ticket in tickets], self._failures)
+                with observing_kernels(watch), observing_recoveries(self._failures.count_recovery):
+                    outputs = await call(inputs)
+            else:
                 outputs = await call(inputs)
             if isinstance(tickets[0].key, frozenset):
                 self._require_rows(outputs, rows)

@@ -6,7 +6,7 @@ Reading and writing are plain functions of their arguments, so a heavy one can g
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from asyncflow.ir import STRING, Array
@@ -29,12 +29,12 @@ class Inference:
     def __init__(self, version: Version, timing: Timing) -> None:
         self.version, self.timing = version, timing
 
-    async def read(self, weight: float, read: Callable[..., T], *args: Any) -> T:
+    def read(self, weight: float, read: Callable[..., T], *args: Any) -> Awaitable[T]:
         """`read(contract, *args)`."""
-        return await self._step("read", weight, read, self.version.contract, *args)
+        return self._step("read", weight, read, (self.version.contract, *args))
 
-    async def run(self, signature: str, inputs: Tensors) -> Tensors:
-        return await self.version.signatures[signature].run(inputs, self.timing)
+    def run(self, signature: str, inputs: Tensors) -> Awaitable[Tensors]:
+        return self.version.signatures[signature].run(inputs, self.timing)
 
     async def write(
         self, listed: Iterable[Array], raw: Iterable[Array], write: Callable[..., T], *args: Any
@@ -57,12 +57,12 @@ class Inference:
         facilities.replies.take(size)
         try:
             return await self._step(
-                "write", values * LISTED_WEIGHT + text + copied / COPY_DISCOUNT, write, *args
+                "write", values * LISTED_WEIGHT + text + copied / COPY_DISCOUNT, write, args
             )
         finally:
             facilities.replies.give_back(size)
 
-    async def _step(self, stage: str, weight: float, work: Callable[..., T], *args: Any) -> T:
+    async def _step(self, stage: str, weight: float, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         start = time.monotonic()
         try:
             if weight <= LIGHT:

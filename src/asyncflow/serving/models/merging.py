@@ -81,6 +81,4 @@ async def joined(parts: Sequence[Tensors], size: int, shared: Container[str] = (
             for name, array in parts[0].items()
         }
 
-    if len(parts) == 1:
-        return parts[0]
     return join() if size <= LARGE_BYTES else await asyncio.to_thread(join)

@@ -1,28 +1,24 @@
-"""Watches one call of a model, and tells each request that shares it where the time went."""
+"""Watches the Python kernels of one call of a model, for each request that shares the call."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from asyncflow.runtime import observing_kernels, observing_recoveries
 from asyncflow.serving.models.failures import Failures
 from asyncflow.serving.models.timing import Timing
 
 
-@contextmanager
-def watching_kernels(timings: Sequence[Timing], failures: Failures) -> Iterator[None]:
-    @contextmanager
-    def watch(kernel: str) -> Iterator[None]:
-        start = time.monotonic()
-        try:
-            yield
-        except Exception as error:
-            failures.count_failure(kernel, error)
-            raise
-        finally:
-            seconds = time.monotonic() - start
-            for timing in timings:
-                timing.kernels[kernel] = timing.kernels.get(kernel, 0.0) + seconds
+class KernelCall:
+    __slots__ = ("_failures", "_kernel", "_start", "_timings")
 
-    with observing_kernels(watch), observing_recoveries(failures.count_recovery):
-        yield
+    def __init__(self, timings: Sequence[Timing], failures: Failures, kernel: str) -> None:
+        self._timings, self._failures, self._kernel = timings, failures, kernel
+
+    def __enter__(self) -> None:
+        self._start = time.monotonic()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        kernel, seconds = self._kernel, time.monotonic() - self._start
+        for timing in self._timings:
+            timing.kernels[kernel] = timing.kernels.get(kernel, 0.0) + seconds
+        if isinstance(error, Exception):
+            self._failures.count_failure(kernel, error)

@@ -12,39 +12,34 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_HEADER_BYTES = 2**16
 # A client that sends less than this in the idle time, and not a whole request either, has stalled.
 MIN_PROGRESS_BYTES = 2**12
-# Up to this size, copying a body costs less than a write of two buffers.
+# Up to this size, copying a body costs less than a write of its own.
 MAX_JOINED_BYTES = 2**14
 
 
-class _OneWrite:
-    """The transport for one reply. A head that goes alone costs a system call, and wakes the client twice.
+class _Joining:
+    """A transport that holds small writes until the end of the loop's turn, and then makes one of them.
 
-    A small reply waits for the end of the loop's turn, because a batch's writes cost less back to back.
+    A head that goes alone costs a system call and wakes the client twice, and a batch's replies cost less
+    back to back. With 32 connections and a tiny model, it is worth a sixth of the rate.
     """
 
-    __slots__ = ("_head", "_reply", "_transport")
-
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = None
-        self._reply = b""
+        self._transport, self._held = transport, b""
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-            return
-        self.flush()
-        if len(data) <= MAX_JOINED_BYTES:
-            self._reply = self._head + data
-            asyncio.get_running_loop().call_soon(self.flush)
-        else:
-            self._transport.writelines((self._head, data))
-        self._head = b""
+        if len(self._held) + len(data) > MAX_JOINED_BYTES:
+            held, self._held = self._held, b""
+            return self._transport.writelines((held, data))
+        if not self._held:
+            self._call_soon(self.flush)
+        self._held += data
 
     def flush(self) -> None:
-        reply, self._reply = self._reply, b""
-        if reply and not self._transport.is_closing():
-            self._transport.write(reply)
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
 
     def close(self) -> None:
         self.flush()
@@ -56,36 +51,20 @@ class _OneWrite:
 
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        self._joining = _Joining(transport)
+        super().connection_made(self._joining)  # type: ignore[arg-type]
         self._active_at = time.monotonic()
         self._progress = self._unsent = 0
-        self._writer: _OneWrite | None = None
         # None except while a request's headers are arriving.
         self._header_bytes: int | None = None
 
-    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
-        self._flush()
-        self._writer = cycle.transport if isinstance(cycle.transport, _OneWrite) else None
-        super()._start_asgi_task(cycle, app)
-
-    def _flush(self) -> None:
-        """A reply that is held back goes before anything else is written, and before the close."""
-        if self._writer is not None:
-            self._writer.flush()
-
     def eof_received(self) -> None:
-        self._flush()
-
-    def shutdown(self) -> None:
-        self._flush()
-        super().shutdown()
+        self._joining.flush()
 
     def data_received(self, data: bytes) -> None:
-        self._flush()
         self._progress += len(data)
         if self._header_bytes is not None:
             self._header_bytes += len(data)
-        self._unset_keepalive_if_required()
         try:
             while data:
                 data = self._parse(data)
@@ -117,14 +96,8 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         self._progress += MIN_PROGRESS_BYTES
-        if self.parser.should_upgrade():
-            return
-        super().on_headers_complete()
-        if self.scope["method"] == "POST" and not self.expect_100_continue:
-            writer = _OneWrite(self.transport)
-            self.cycle.transport = writer  # type: ignore[assignment]
-            if not self.pipeline:
-                self._writer = writer
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
