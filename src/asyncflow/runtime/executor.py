@@ -54,16 +54,17 @@ def execute(plan: Plan, arguments: Sequence[Any], on_result: Sink) -> Awaitable[
 class Call:
     """What the frames of one call share: the work that is ready, and the tasks that do it."""
 
-    __slots__ = ("actions", "cause", "jobs", "profile", "spawn", "watch")
+    __slots__ = ("actions", "cause", "jobs", "profile", "tasks", "watch")
 
+    open_tasks: Any = staticmethod(trio.open_nursery)
     check_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
     give_way = staticmethod(trio.lowlevel.checkpoint)
 
     def __init__(self) -> None:
         self.actions: deque[tuple[Callable[..., None], tuple[Any, ...], int | None]] = deque()
         self.jobs: list[Job] = []
-        # Starts a task for a job, once the call has forked.
-        self.spawn: Callable[[Job], Any] | None = None
+        # Its nursery, once the call has forked.
+        self.tasks: Any = None
         self.profile = PROFILE.get()
         self.watch = WATCH.get()
         # When profiling, the event that led to what is being done now.
@@ -92,10 +93,11 @@ class Call:
                 self._act()
             if not jobs:
                 return
-            if len(jobs) > 1 and self.spawn is None:
+            if len(jobs) > 1 and self.tasks is None:
                 return await self._fork()
             job = jobs.pop()
-            self._spawn_jobs()
+            if jobs:
+                self._spawn_jobs()
             done += 1
             if done % JOBS_PER_TURN == 0:
                 await self.give_way()
@@ -111,25 +113,24 @@ class Call:
 
     async def _fork(self) -> None:
         try:
-            async with trio.open_nursery() as nursery:
-                self.spawn = lambda job: nursery.start_soon(self.work, job, name="asyncflow step")
+            async with self.open_tasks() as self.tasks:
                 self._spawn_jobs()
         except BaseExceptionGroup as group:
             awaiting.raise_ungrouped(group)
-        finally:
-            self.spawn = None
 
     def _spawn_jobs(self) -> None:
-        if self.spawn is not None:
-            for job in self.jobs:
-                self.spawn(job)
-            self.jobs.clear()
+        start_soon, work = self.tasks.start_soon, self.work
+        for job in self.jobs:
+            start_soon(work, job, name="asyncflow step")
+        self.jobs.clear()
 
 
 class AsyncioCall(Call):
     """On an asyncio caller's own loop, for a function whose kernels are all asyncio's."""
 
     __slots__ = ()
+
+    open_tasks = asyncio.TaskGroup
 
     @staticmethod
     async def check_cancelled() -> None:
@@ -139,15 +140,10 @@ class AsyncioCall(Call):
     async def give_way() -> None:
         await asyncio.sleep(0)
 
-    async def _fork(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                self.spawn = lambda job: tasks.create_task(self.work(job))
-                self._spawn_jobs()
-        except BaseExceptionGroup as group:
-            awaiting.raise_ungrouped(group)
-        finally:
-            self.spawn = None
+    def _spawn_jobs(self) -> None:
+        for job in self.jobs:
+            self.tasks.create_task(self.work(job))
+        self.jobs.clear()
 
 
 class Frame:

@@ -15,7 +15,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.ir import STRING, Dim, Op, Size, TensorType, Value, dims
 from asyncflow.ir.graph import symbols_in
-from asyncflow.ops.registry import Form, Trait, definition_of
+from asyncflow.ops.registry import NO_EFFECTS, Form, Trait, definition_of, effects_of
 
 # In elementwise steps, of about a nanosecond each. Going to a thread and back takes over 100 µs, and
 # this much work holds the event loop up for about as long.
@@ -25,6 +25,8 @@ STEPS_PER_INSTRUCTION = 1_000
 STEPS_PER_STRING = 100
 STEPS_PER_CHARACTER = 10
 MAX_REMEMBERED_SHAPES = 256
+# What a size is supposed to be when a function is planned.
+TYPICAL_SIZE = 64
 
 
 class Cost:
@@ -88,6 +90,17 @@ class Cost:
         if spare < 0:
             return -1
         return spare / (strings * STEPS_PER_CHARACTER) if strings else math.inf
+
+
+def typical_steps(ops: Sequence[Op], most: int) -> float:
+    """For planning, before any size is known. Infinite if there is an effect, or plainly more than `most`."""
+    if len(ops) * STEPS_PER_INSTRUCTION > most or any(effects_of(op) != NO_EFFECTS for op in ops):
+        return math.inf
+    cost = Cost(ops, (), len(ops))
+    try:
+        return _total(cost._terms, dict.fromkeys(cost._symbols, TYPICAL_SIZE))
+    except ValueError:
+        return math.inf
 
 
 def _total(terms: Counter[Size], sizes: dict[Dim, Size]) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Set
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ir.graph import once_per_graph
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
+from asyncflow.runtime.segments.merging import merged
 from asyncflow.runtime.segments.segment import is_constant
 
 # A larger set is replaced by the op that has it, which keeps planning linear.
@@ -45,7 +46,7 @@ def partition(graph: Graph, pending: Set[int], separate_results: bool) -> list[O
     groups: dict[object, list[Op]] = {}
     for op in ops:
         groups.setdefault(keys[op], []).append(op)
-    return [key if isinstance(key, Op) else group for key, group in groups.items()]
+    return merged([key if isinstance(key, Op) else group for key, group in groups.items()], graph, pending)
 
 
 @once_per_graph

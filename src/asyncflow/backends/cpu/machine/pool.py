@@ -15,10 +15,16 @@ from asyncflow.ir.dtypes import INT32
 MAX_THREADS = 256
 # Longer than the gaps between the kernels of a call, or between calls in a loop.
 SPIN_NANOSECONDS = 300_000
+# Between tasks, a thread offers its core this often, so that an event loop needn't wait for the system's next
+# tick. If it doesn't get the core back soon, the host is busy with more than that, and offers pause for this
+# many times the loss.
+YIELD_NANOSECONDS, SLOW_YIELD_NANOSECONDS, BACK_OFF = 150_000, 1_000_000, 50
 # Words that different threads write lie this far apart: processors fetch cache lines in pairs.
 LINE = 16
 
-# The shared state starts with the count of calls in progress, then has a line for each worker.
+# The shared state starts with the count of calls in progress and the end of the pause in offers, then has a
+# line for each worker.
+_NO_YIELD_UNTIL = 1
 STATE_WORDS = LINE * MAX_THREADS
 _MAILBOX, _ASLEEP, _ALARM = range(3)
 # A mailbox holds zero or a job's address, with this bit set once the worker has begun.
@@ -65,6 +71,7 @@ def _emit_work(f: Function) -> None:
     job, seat = f.parameters[0].pointer(), f.parameters[1]
     kernel, arguments, ranges = job[KERNEL], job[ARGUMENTS], job[_RANGES]
     scratch = job[SCRATCH] + seat * job[SCRATCH_BYTES]
+    yielded = f.variable(now(f))
     with f.loop(0, ranges) as turn:
         tasks = job + ((seat + turn) % ranges + 1) * LINE
         with f.repeat() as leave_if:
@@ -72,6 +79,18 @@ def _emit_work(f: Function) -> None:
             leave_if(task >= tasks[_END])
             with f.when(f.call(kernel, arguments, task, scratch, returns=INT64).differs(0)):
                 (job + _FAILED).publish(1)
+            with f.when((moment := now(f)) > yielded.value + YIELD_NANOSECONDS):
+                yielded.value = _offer_core(f, moment)
+
+
+def _offer_core(f: Function, moment: Val) -> Val:
+    paused = callers(f) + _NO_YIELD_UNTIL
+    with f.when(moment > paused.observe()):
+        f.call("sched_yield", returns=INT32)
+        lost = now(f) - moment
+        with f.when(lost > SLOW_YIELD_NANOSECONDS):
+            paused.publish(moment + lost.at_most(10 * SLOW_YIELD_NANOSECONDS) * BACK_OFF)
+    return now(f)
 
 
 def _emit_worker(f: Function) -> None:
