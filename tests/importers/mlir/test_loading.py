@@ -153,7 +153,7 @@ def test_what_the_text_leaves_out_is_explained(load, text, reason):
         (constant("dense<[1, 2, 3]>", "2xi32"), "line 2: the elements"),
         (constant("dense<[1, oops, 2]>", "2xi32"), "is no number"),
         (NEWTON.replace("%1:", "%1:99999999"), "expected a count"),
-        (b"ML\xefR\x00", "bytecode"),
+        (b"ML\xefR\x00tf\x00", "bytecode"),
         ("module {" * 2000, "nested too deeply"),
     ],
     ids=["value", "function", "names", "count", "number", "results", "bytecode", "depth"],
@@ -177,3 +177,15 @@ def test_text_with_a_piece_missing_loads_or_gives_our_own_error(load):
         except (af.FormatError, af.UnsupportedError):
             refused += 1
     assert refused > 75
+
+
+def test_a_placeholder_that_no_result_needs_may_be_left_out(load):
+    main = load("""
+    func.func @main() {
+      %x = "tf.Placeholder"() : () -> tensor<2xf32> loc("x")
+      %labels = "tf.Placeholder"() : () -> tensor<?xi32> loc("labels")
+      %y = "tf.Neg"(%x) : (tensor<2xf32>) -> tensor<2xf32> loc("y")
+      return
+    }""")["main"]
+    assert main(np.float32([1, 2]))["y:0"].tolist() == [-1, -2]
+    assert main(**{"x:0": np.float32([1, 2]), "labels:0": np.int32([7])})["y:0"].tolist() == [-1, -2]

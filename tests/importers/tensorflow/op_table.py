@@ -26,7 +26,7 @@ FAMILIES = {
     "Sparse and ragged tensors": "sparse ragged sets",
     "Strings and hashing": "strings hashing",
     "Parsing": "parsing",
-    "Calls and control flow": "calls branches loops",
+    "Calls and control flow": "calls branches loops xla",
     "Lists": "lists",
     "Variables": "variables",
     "Tables": "tables",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asyncflow.importers.mlir.attributes import Type
-from asyncflow.importers.mlir.parser import Operation
+from asyncflow.importers.mlir_syntax.attributes import Type
+from asyncflow.importers.mlir_syntax.parser import Operation
 from asyncflow.ir.dtypes import DTYPES
 
 # Attributes that are the element type of the result at some position.

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from asyncflow.importers.mlir.attributes import Type
+import numpy as np
+
+from asyncflow.importers.common.operands import zero
 from asyncflow.importers.mlir.lowering import Body, Library
-from asyncflow.importers.mlir.parser import Operation
-from asyncflow.importers.mlir.scanner import Malformed
+from asyncflow.importers.mlir_syntax.attributes import Type
+from asyncflow.importers.mlir_syntax.parser import Operation
+from asyncflow.importers.mlir_syntax.scanner import Malformed
 from asyncflow.importers.tensorflow.dataflow_loops import SWITCHES
 from asyncflow.importers.tensorflow.model import Edge, Entry
 from asyncflow.importers.tensorflow.registry import Unsupported
-from asyncflow.importers.tensorflow.schedule import sources
-from asyncflow.ir import TensorType, tensor
+from asyncflow.importers.tensorflow.schedule import needed, sources
+from asyncflow.ir import Array, TensorType, tensor
 from asyncflow.ir.dtypes import DTYPES
 
 
@@ -106,4 +109,13 @@ def _graph_entry(body: Body) -> Entry:
 
     types = {key: _input_type(key, body.types[edge]) for key, edge in zip(names(feeds, "inputs"), feeds)}
     function = replace(body.function(), parameters=tuple(feeds), results=tuple(fetches))
-    return Entry(function, types, tuple(names(fetches, "outputs")))
+    reached = needed(nodes, (edge.node for edge in fetches), frozenset())
+    unused = {key: _blank(types[key]) for key, edge in zip(types, feeds) if edge.node not in reached}
+    return Entry(function, types, tuple(names(fetches, "outputs")), unused, is_ordered=False)
+
+
+def _blank(type: TensorType) -> Array:
+    """The default of a placeholder that no result needs."""
+    return np.broadcast_to(
+        zero(type.dtype), [size if isinstance(size, int) else 0 for size in type.shape or ()]
+    )

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from asyncflow.errors import Location
-from asyncflow.importers.mlir.attributes import Opaque, Shape, Symbol, Type
 from asyncflow.importers.mlir.derived import derived_attributes, element_of
-from asyncflow.importers.mlir.parser import Block, Operation, Parser
-from asyncflow.importers.mlir.scanner import Malformed
+from asyncflow.importers.mlir_syntax.attributes import Opaque, Shape, Symbol, Type
+from asyncflow.importers.mlir_syntax.parser import Block, Operation, Parser
+from asyncflow.importers.mlir_syntax.scanner import Malformed
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
 from asyncflow.importers.tensorflow.registry import Unsupported
 
@@ -142,7 +142,7 @@ class Body:
         if op in ("IfRegion", "CaseRegion", "WhileRegion"):
             op = op.removesuffix("Region")
             inputs += self._lift_regions(op, operation, attributes)
-        label = self.library.parser.node_name(operation) or ""
+        label = self.library.parser.name_at(operation.location) or ""
         name = label if label and label not in self.nodes else f"{op} on line {operation.line}"
         while name in self.nodes:
             name += "'"

@@ -21,6 +21,8 @@ IN_SAVED_MODELS = {
     "AnonymousMutableDenseHashTable", "AnonymousMutableHashTable", "AnonymousMutableHashTableOfTensors",
     "InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "ReadFile", "RestoreV2",
 }  # fmt: skip
+# Its cases are in `tests/importers/stablehlo`.
+FROM_JAX = "XlaCallModule"
 
 
 def ops_of(graph):
@@ -31,7 +33,7 @@ def ops_of(graph):
 
 def test_every_converter_has_a_case():
     reached = set().union(*map(ops_of, GRAPHS.values()))
-    assert all_converters().keys() - reached - {BAGS, FORWARD} == IN_SAVED_MODELS
+    assert all_converters().keys() - reached - {BAGS, FORWARD, FROM_JAX} == IN_SAVED_MODELS
 
 
 @pytest.mark.parametrize("name", [name for name in GRAPHS if name.startswith("embeddings-")])

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncflow.importers.common.limits import MAX_COUNT
-from asyncflow.importers.mlir.attributes import (
+from asyncflow.importers.mlir_syntax.attributes import (
     Type,
     parse_attribute,
     parse_dictionary,
     parse_symbol,
     parse_type,
 )
-from asyncflow.importers.mlir.scanner import STRING, WORD, Malformed, Scanner, unquoted
+from asyncflow.importers.mlir_syntax.scanner import STRING, WORD, Malformed, Scanner, unquoted
 
 _VALUE = re.compile(r"%[\w$.\-]+")
 _USE = re.compile(r"%[\w$.\-]+(?:#\d+)?")
@@ -24,6 +24,8 @@ _LABEL = re.compile(r"\^[\w$.]+")
 _REST_OF_LINE = re.compile(r"[^\n]*")
 # A location is a tree of aliases and strings. The strings that end in ":" are op types, not node names.
 _LOCATION_PART = re.compile(rf"#[\w$.]+|{STRING.pattern}(?!:)")
+# A resource starts with four bytes that give its alignment.
+_RESOURCE = re.compile(r'^\s*("[^"\n]*"|[\w$.\-]+): "0x\w{8}(\w*)"', re.MULTILINE)
 _SHORT_NAMES = {"module": "builtin.module", "func": "func.func", "return": "func.return", "call": "func.call"}
 
 
@@ -32,6 +34,7 @@ class Argument:
     value: str
     type: Type
     attributes: dict[str, Any]
+    location: str
 
 
 @dataclass
@@ -59,6 +62,8 @@ class Parser:
     def __init__(self, text: str) -> None:
         self.scanner = Scanner(text)
         self._locations: dict[str, str] = {}
+        # The bytes of each `dense_resource`, in hexadecimal, by its name as written.
+        self.resources: dict[str, str] = {}
         # `%name:count` is short, but nearly every value also takes some text, for its type or its uses.
         self._values_left = len(text) + MAX_COUNT
 
@@ -72,14 +77,18 @@ class Parser:
                 else:
                     parse_attribute(scanner)
             elif scanner.sees("{-#"):
-                scanner.balanced()
+                self.resources.update(_RESOURCE.findall(scanner.balanced()))
             else:
                 operations.append(self._operation())
         return operations
 
-    def node_name(self, operation: Operation) -> str | None:
-        """The name of the TensorFlow node that an operation came from, if debug information gives it."""
-        pending, seen = _LOCATION_PART.findall(operation.location)[::-1], set()
+    def resolved(self, location: str) -> str:
+        """A location's own text, if it is an alias."""
+        return self._locations.get(location, location)
+
+    def name_at(self, location: str) -> str | None:
+        """The name of the node or the argument that a location stands for, if it has one."""
+        pending, seen = _LOCATION_PART.findall(location)[::-1], set()
         while pending:
             part = pending.pop()
             if part.startswith('"') and not part.endswith(':"'):
@@ -140,9 +149,7 @@ class Parser:
     def _argument(self) -> Argument:
         value = self._use()
         self.scanner.expect(":")
-        argument = Argument(value, self._type(), self._dictionary())
-        self._location()
-        return argument
+        return Argument(value, self._type(), self._dictionary(), self._location())
 
     def _region(self, arguments: list[Argument] | None = None) -> Block:
         scanner = self.scanner

@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.importers.mlir.scanner import STRING, WORD, Malformed, Scanner, unquoted
+from asyncflow.importers.mlir_syntax.scanner import STRING, WORD, Malformed, Scanner, unquoted
 from asyncflow.ir import Array, DType
-from asyncflow.ir.dtypes import DTYPES
+from asyncflow.ir.dtypes import DTYPES, is_float
 from asyncflow.ir.types import MAX_RANK
 
 _ELEMENT_NAMES = {
     "i1": "bool", "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64",
     "complex<f32>": "complex64", "complex<f64>": "complex128", "f8E4M3FN": "float8_e4m3fn",
-    "f8E5M2": "float8_e5m2",
-    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "f8E5M2": "float8_e5m2", "f8E4M3FNUZ": "float8_e4m3fnuz", "f8E5M2FNUZ": "float8_e5m2fnuz",
+    "f8E8M0FNU": "float8_e8m0fnu", "f6E2M3FN": "float6_e2m3fn", "f6E3M2FN": "float6_e3m2fn",
+    "f4E2M1FN": "float4_e2m1fn", "index": "int64",
+    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (2, 4, 8, 16, 32, 64)},
 }  # fmt: skip
 _SIZE = re.compile(r"(\d+|\?|\*)x")
 _NUMBER = re.compile(r"-?(?:0x[0-9A-Fa-f]+|\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)")
@@ -56,6 +58,7 @@ class Opaque:
     """An attribute of another dialect, or a constant whose elements aren't in the file."""
 
     text: str
+    type: Type | None = None
 
 
 def parse_type(scanner: Scanner) -> Type:
@@ -110,6 +113,8 @@ def parse_attribute(scanner: Scanner) -> Any:
         return parse_dictionary(scanner)
     if scanner.sees("@"):
         return parse_symbol(scanner)
+    if scanner.sees("("):
+        return _function_type(scanner)
     if scanner.sees("#"):
         return _dialect_attribute(scanner)
     if text := scanner.match(STRING):
@@ -131,9 +136,15 @@ def parse_attribute(scanner: Scanner) -> Any:
 
 def _opaque(scanner: Scanner, name: str) -> Opaque:
     text = f"{name}<{scanner.balanced()}>" if scanner.sees("<") else name
-    if scanner.take(":"):
-        parse_type(scanner)
-    return Opaque(text)
+    return Opaque(text, parse_type(scanner) if scanner.take(":") else None)
+
+
+def _function_type(scanner: Scanner) -> Opaque:
+    """A function's arguments and its return repeat these types."""
+    scanner.balanced()
+    scanner.expect("->")
+    scanner.balanced() if scanner.sees("(") else parse_type(scanner)
+    return Opaque("a function type")
 
 
 def _dialect_attribute(scanner: Scanner) -> Any:
@@ -197,7 +208,7 @@ def _elements(text: str, dtype: DType, count: int) -> Array:
 
 
 def _numbers(literals: list[str], dtype: DType) -> Array:
-    if dtype.kind in "biu":
+    if not is_float(dtype):
         return np.array([_untyped(literal) for literal in literals], dtype)
     # A float in hexadecimal gives its bits: that is how infinities and NaN are written.
     numbers = np.array([0.0 if "0x" in literal else float(literal) for literal in literals]).astype(dtype)

@@ -1,0 +1,1 @@
+"""MLIR's text, whatever the dialect: from characters to operations."""

@@ -1,0 +1,1 @@
+"""Imports StableHLO, as JAX exports it: inside a SavedModel's `XlaCallModule`, or in a `.mlir` file."""

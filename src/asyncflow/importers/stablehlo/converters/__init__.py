@@ -1,0 +1,1 @@
+"""StableHLO's ops as traced NumPy, a family to a module."""
