@@ -8,8 +8,8 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
-import operator
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 # How long the interpreter's exit waits for cancelled kernels to clean up.
 EXIT_GRACE = 2.0
+_STRAY_CANCELLATION = "its asyncio task was cancelled from outside the call"
 
 _CALLER_LOOP: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvars.ContextVar(
     "caller's asyncio loop", default=None
@@ -221,8 +222,9 @@ def asyncio_loop() -> asyncio.AbstractEventLoop:
 
 async def run_on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Runs an asyncio coroutine in a task of its own. Cancelling this cancels it, and waits for that."""
+    if not under_trio():
+        return await _in_own_task(work())
     loop = asyncio_loop()
-    on_loop: Callable[[Callable[[], Any]], Any] = loop.call_soon_threadsafe if under_trio() else operator.call
     done: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 
@@ -233,17 +235,33 @@ async def run_on_asyncio(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         tasks.append(loop.create_task(run()))
         tasks[0].add_done_callback(done.set_result)
 
-    on_loop(start)
+    loop.call_soon_threadsafe(start)
     try:
         task = await wait_for(done)
     except BaseException:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            on_loop(lambda: tasks[0].cancel())
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             await outlast(done)
         raise
     if task.cancelled():
-        raise RuntimeError("its asyncio task was cancelled from outside the call")
+        raise RuntimeError(_STRAY_CANCELLATION)
     return task.result()
+
+
+async def _in_own_task(work: Coroutine[Any, Any, T]) -> T:
+    """The waiter's cancellation passes on to the task, and stands even if the task swallows it."""
+    waiter = asyncio.current_task()
+    assert waiter is not None
+    cancellations = waiter.cancelling()
+    try:
+        return await asyncio.create_task(work)
+    except asyncio.CancelledError:
+        if waiter.cancelling() > cancellations:
+            raise
+        raise RuntimeError(_STRAY_CANCELLATION) from None
+    finally:
+        if waiter.cancelling() > cancellations and not isinstance(sys.exception(), asyncio.CancelledError):
+            raise asyncio.CancelledError
 
 
 def _host_loop() -> asyncio.AbstractEventLoop | None:
