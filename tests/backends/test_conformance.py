@@ -6,6 +6,7 @@ import asyncflow as af
 from asyncflow.backends.cuda.cupy_kernels import KINDS
 from asyncflow.backends.cuda.expressions import RULES
 from asyncflow.ops.builder import RULE_ERRORS
+from tests.backends.cpu import random_graphs
 from tests.backends.op_cases import DTYPES, ELEMENTWISE, SHAPED, check_elementwise, check_shaped, moved
 from tests.backends.present import DEVICES
 from tests.frontend.numpy.cases import CASES, UFUNCS
@@ -39,6 +40,7 @@ def test_an_op_on_random_operands(definition, device, handed_back, effort):
 @pytest.mark.parametrize("kind", DEVICES[1:], indirect=True)
 def test_numpys_functions(device):
     """These reach the rarer ops. Nothing is fused, so the first kind, which compiles fusions, is left out."""
+    refused = []
     for case in CASES[len(UFUNCS) :]:
         python, names = function_of(case)
         for dtype in dtypes_of(case.kinds)[1:]:
@@ -50,11 +52,19 @@ def test_numpys_functions(device):
                 continue
             assert_same(moved(on_host, device, jit=False)(*arguments), wanted)
             break
+        else:
+            refused.append(case.source)
+    assert not refused, "the host took none of these cases' operands, so nothing was compared"
 
 
 def test_random_programs(device, effort):
     check_programs(range(1000, 1000 + 12 * effort), device=device, jit=False)
     check_programs(range(2000, 2000 + 4 * effort), device=device, jit=True)
+
+
+def test_random_array_programs_with_free_sizes(device, effort):
+    seeds = range(3000, 3000 + 3 * effort**3)
+    assert random_graphs.check_programs(seeds, device) >= len(seeds)
 
 
 @pytest.mark.parametrize("name", ONNX_MODELS)

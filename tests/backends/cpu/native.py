@@ -15,6 +15,7 @@ from asyncflow.backends.cpu.processor import host_processor, processor_for
 from asyncflow.ir import Op
 from asyncflow.loops.lowering import arrays as arrays_of
 from asyncflow.ops.registry import definition_of
+from tests.backends.cpu.rounding import assert_within_rounding
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -148,8 +149,8 @@ class Native:
         expected = list(expected) if isinstance(expected, tuple | list) else [expected]
         results = self(*arrays)
         assert results is not None, self.kernels
-        for result, wanted in zip(results, expected, strict=True):
-            assert_close(result, wanted, tolerance, least_scale)
+        graph = self.reference._compiled[0].trace.graph
+        assert_within_rounding(results, expected, graph, [*map(np.asarray, arrays)], tolerance, least_scale)
         return results
 
     def check_between_guards(self, *arrays, **closeness):
@@ -164,16 +165,6 @@ class Native:
             )
             check_fenced(cluster, inputs, outputs)
         return results
-
-
-def assert_close(result, wanted, tolerance, least_scale=0):
-    wanted = np.asarray(wanted)
-    assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-    if wanted.dtype.kind != "f" or tolerance == 0:
-        np.testing.assert_array_equal(result, wanted)
-    else:
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=least_scale)
-        np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance * scale)
 
 
 def spec(*shape, dtype="float32"):

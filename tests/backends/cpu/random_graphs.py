@@ -21,6 +21,7 @@ from asyncflow.loops.lowering import arrays
 from asyncflow.ops.arrays.searching import top_indices
 from asyncflow.runtime import Options
 from tests.backends.cpu.native import check_fenced, runnable_processors
+from tests.backends.cpu.rounding import assert_within_rounding
 
 SIZES = [1, 2, 3, 5, 8, 9, 17, 24, 33, 41, 57, 130, 290]
 MAX_ELEMENTS = 60_000
@@ -156,7 +157,7 @@ def _is_ill_conditioned(on_numpy, arguments, wanted, tolerance):
     return False
 
 
-def check_program(seed):
+def check_program(seed, device="cpu"):
     """Returns how many calls gave values to compare."""
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     dtype, with_gradient = rng.choice(["float32", "float64"]), rng.random() < 0.5
@@ -188,8 +189,9 @@ def check_program(seed):
         reference = on_numpy.trace(*specs)
     except _MISFITS:
         return 0  # A statement needs a size that is now free.
-    native = Function("random", signature_of(reference), Options(threads=rng.choice([1, 2, 3])))
+    native = Function("random", signature_of(reference), Options(device, threads=rng.choice([1, 2, 3])))
 
+    graph = signature_of(reference).traces[0].graph
     compared, tolerance = 0, 2e-3 if dtype == "float32" else 1e-9
     with (
         compiling_for(rng.choice(list(runnable_processors().values()))),
@@ -205,7 +207,7 @@ def check_program(seed):
                 assert got == wanted
                 continue
             try:
-                _assert_agree(got, wanted, tolerance)
+                assert_within_rounding(got, wanted, graph, given, tolerance, least_scale=1)
             except AssertionError:
                 if not _is_ill_conditioned(on_numpy, given, wanted, tolerance):
                     raise
@@ -214,11 +216,11 @@ def check_program(seed):
     return compared
 
 
-def check_programs(seeds):
+def check_programs(seeds, device="cpu"):
     compared = 0
     for seed in seeds:
         try:
-            compared += check_program(seed)
+            compared += check_program(seed, device)
         except BaseException as error:
             error.add_note(f"in the random program with seed {seed}")
             raise

@@ -1,6 +1,7 @@
 """The CUDA device's own Python, against a test double of CuPy. None of this shows that a GPU agrees."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -43,6 +44,14 @@ def test_asking_for_cuda_without_it_says_why(cupy, reason, monkeypatch):
         af.function(products, device="cuda")
 
 
+def test_a_driver_that_is_too_old_names_the_remedy(double, monkeypatch):
+    monkeypatch.setattr(cupy_double.runtime, "getDeviceCount", cupy_double.no_driver)
+    monkeypatch.setattr(cupy_double.runtime, "driverGetVersion", lambda: 12040)
+    monkeypatch.setattr(names, "_drivers", {})
+    with pytest.raises(af.Error, match=r"driver is for CUDA 12.*Update it.*\[cuda12\]"):
+        af.function(products, device="cuda")
+
+
 def test_the_double_shows_a_missing_event(double, monkeypatch):
     monkeypatch.setattr(cupy_double.Stream, "wait_event", lambda self, event: None)
     assert not np.array_equal(af.function(products, device="cuda:0")(X), products(X))
@@ -54,6 +63,52 @@ def test_naming_a_gpu_allocates_nothing(double, monkeypatch):
     af.function(products, device="cuda:1").trace(X)._compiled[0].executable.prepare()
     assert af.devices()[:3] == ["cpu", "cuda:0", "cuda:1"]
     assert len(double.streams) == before[0] and double.free_bytes >= before[1]
+
+
+def test_using_the_second_gpu_doesnt_open_the_first(double, monkeypatch):
+    def work():
+        with af.profile():
+            return np.asarray(af.function(products, device="cuda:1", keep_on_device=True)(X))
+
+    monkeypatch.setattr(double, "opened", set())
+    with ThreadPoolExecutor(1) as new_thread:
+        np.testing.assert_array_equal(new_thread.submit(work).result(), products(X))
+    assert double.opened == {1}
+
+
+def test_a_thread_that_has_a_gpu_keeps_it(double):
+    cupy_double.set_device(0)
+    af.function(products, device="cuda:1")(X)
+    assert cupy_double.current.context == 0
+
+
+def test_lent_memory_is_not_reused_while_the_borrower_has_yet_to_read_it(double):
+    f = af.function(products, device="cuda:0", keep_on_device=True)
+    borrower, seen = names.driver("cuda:0").device.stream(), np.zeros_like(X)
+    with borrower.current():
+        borrower.download(cupy_double.from_dlpack(f(X)), seen)
+    for _ in range(3):
+        f(X + 1)
+    borrower.record().wait()
+    np.testing.assert_array_equal(seen, products(X))
+    assert double.calls["synchronise"] == 1
+
+
+@pytest.mark.parametrize("total", [np.sum, np.cumsum])
+def test_float16_is_added_up_as_on_the_host(total, double):
+    """Down a column, NumPy adds one row at a time, and so the double rounds at each step as CuPy would."""
+    ones = np.ones((4096, 2), np.float16)
+    result = af.function(lambda x: total(x, axis=0), device="cuda:0")(ones)
+    np.testing.assert_array_equal(result, af.function(lambda x: total(x, axis=0))(ones))
+
+
+def test_running_out_of_pinned_memory_is_a_memory_error(double, monkeypatch):
+    def refuse(size):
+        raise cupy_double.CUDARuntimeError(2)
+
+    monkeypatch.setattr(cupy_double.cupy.cuda, "alloc_pinned_memory", refuse)
+    with pytest.raises(af.OpError, match=r"MemoryError.*pinned memory"):
+        af.function(products, device="cuda:0")(X)
 
 
 def test_cupys_kernels_are_given_only_what_cupy_takes(double, handed_back):
@@ -126,9 +181,11 @@ def test_running_out_of_memory_is_an_op_error_and_the_next_call_works(spare, dou
     np.testing.assert_array_equal(f(X), products(X))
 
 
-def test_a_foreign_array_comes_in_without_a_copy_after_the_work_that_makes_it(double):
+@pytest.mark.parametrize("memory", [2, 13], ids=["the GPU's own", "managed"])
+def test_a_foreign_array_comes_in_without_a_copy_after_the_work_that_makes_it(memory, double):
     stream = names.driver("cuda:1").device.stream()
     foreign = stream.upload(X)
+    foreign.__dlpack_device__ = lambda: (memory, 1)
     f = af.function(products, device="cuda:1", keep_on_device=True)
     f(X)
     double.calls.clear()

@@ -75,6 +75,53 @@ def test_a_kernel_gives_numpys_answer(name, device, handed_back):
     assert not handed_back
 
 
+def test_a_sample_of_the_kernels_runs_on_the_double(running_double, handed_back):
+    """The slow tests run every case there. As one function, these take g++ only one run."""
+    sample = [
+        CASES[name] for name in ("softmax-129", "long-sum", "strided", "indexed", "attention", "conv-2")
+    ]
+
+    def all_of_them(arguments):
+        return [function(*own) for (function, *_), own in zip(sample, arguments)]
+
+    arguments = [own for _, *own in sample]
+    assert_same(af.function(all_of_them, device="cuda:0")(arguments), all_of_them(arguments))
+    assert running_double.calls["kernel"] > len(sample) and not handed_back
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, make = [], Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda self, *given: made.append(self) or make(self, *given))
+    return made
+
+
+def test_one_plan_serves_every_batch_and_length(device, handed_back, plans):
+    weights = list(floats(3, 8, 8))
+    f = af.function(lambda x: attention(x, weights), device=device).trace(af.Spec(["b", "n", 8], "float32"))
+    for shape in (2, 5), (1, 1), (3, 40), (1, 7):
+        assert_same(f(floats(*shape, 8)), attention(floats(*shape, 8), weights))
+    assert len(plans) == 1 and not handed_back
+
+
+def test_long_rows_and_stretched_sizes_each_take_one_more_plan(device, handed_back, plans):
+    f = af.function(lambda x, y: (x * y).sum(axis=1), device=device)
+    f.trace(af.Spec(["n", "m"], "float32"), af.Spec(["k", "m"], "float32"))
+    for n, k, m, count in (
+        (2, 2, 9, 1),
+        (0, 0, 9, 1),
+        (2, 2, 0, 1),
+        (2, 2, 20480, 2),
+        (3, 3, 17001, 2),
+        (3, 1, 5, 3),
+        (4, 1, 6, 3),
+    ):
+        x, y = floats(n, m), floats(k, m)
+        assert_same(f(x, y), (x * y).sum(axis=1))
+        assert len(plans) == count
+    assert not handed_back
+
+
 def test_indices_may_be_64_bits_wide(device, monkeypatch):
     monkeypatch.setattr(source, "MAX_NARROW_INDEX", 0)
     assert_same(af.function(softmax, device=device)(floats(3, 9)), softmax(floats(3, 9)))

@@ -3,12 +3,20 @@
 import copy
 import warnings
 
+import ml_dtypes
 import numpy as np
 
 import asyncflow as af
 
-# By item size: float16 and bfloat16, float32, float64.
-TOLERANCES = {2: 4e-2, 4: 2e-4, 8: 1e-9}
+# Relative, then absolute, by item size. A narrow float's relative error is no excuse for a small element.
+TOLERANCES = {2: (5e-3, 1e-4), 4: (2e-4, 2e-4), 8: (1e-9, 1e-9)}
+BFLOAT16_TOLERANCE = 4e-2, 1e-4
+
+
+def tolerance_of(dtype):
+    return (
+        BFLOAT16_TOLERANCE if dtype == ml_dtypes.bfloat16 else TOLERANCES[np.zeros((), dtype).real.itemsize]
+    )
 
 
 def plainly(function, *args):
@@ -18,7 +26,7 @@ def plainly(function, *args):
         return function(*copy.deepcopy(args))
 
 
-def assert_same(actual, expected, tolerance=0.0):
+def assert_same(actual, expected, tolerance=(0.0, 0.0)):
     if isinstance(expected, dict):
         assert list(actual) == list(expected)
         actual, expected = list(actual.values()), list(expected.values())
@@ -35,11 +43,11 @@ def assert_same(actual, expected, tolerance=0.0):
     if expected.dtype.kind in "biuO":
         np.testing.assert_array_equal(actual, expected)
         return
-    tolerance = max(tolerance, TOLERANCES[expected.real.dtype.itemsize])
+    relative, absolute = np.maximum(tolerance, tolerance_of(expected.dtype))
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     actual, expected = actual.astype(wide), expected.astype(wide)
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+        np.testing.assert_allclose(actual, expected, rtol=relative, atol=absolute)
 
 
 def assert_as_numpy(function, *args, **options):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import asyncflow as af
 from tests.frontend.numpy.cases import CASES
-from tests.frontend.numpy.comparing import TOLERANCES, assert_same, plainly
+from tests.frontend.numpy.comparing import assert_same, plainly, tolerance_of
 from tests.frontend.numpy.operands import NAMES, dtypes_of, make, operands
 
 # What NumPy raises about operands that a case doesn't suit.
@@ -38,10 +38,8 @@ def compare(case, values, specs, folder, symbolic, jit):
     if symbolic:
         compiled.trace(*(specs[name] for name in names))
     # A narrow operand leaves its rounding in a wider result.
-    narrowest = min(
-        [x.real.itemsize for x in args if getattr(x, "dtype", np.dtype(int)).kind in "fc"], default=8
-    )
-    tolerance = TOLERANCES[narrowest]
+    floats = [x.dtype for x in args if getattr(x, "dtype", np.dtype(int)).kind in "fc"]
+    tolerance = np.max([tolerance_of(dtype) for dtype in (np.float64, *floats)], axis=0)
     assert_same(compiled(*args), expected, tolerance)
     if jit:
         af.save(folder / "case.afb", {"main": compiled})

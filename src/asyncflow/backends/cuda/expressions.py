@@ -62,7 +62,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "divide": {"f": "{0} / {1}"},
     "logaddexp": {"f": "({0} < {1} ? {1} : {0}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))"},
     **{name: {"f": "{0} * ({T})(3.141592653589793 / 180)"} for name in ["deg2rad", "radians"]},
-    **{name: {"f": "{0} * ({T})(180 / 3.141592653589793)"} for name in ["rad2deg", "degrees"]},
+    **{name: {"f": "{0} * (180 / ({T})3.141592653589793)"} for name in ["rad2deg", "degrees"]},
     "reciprocal": {"f": "1 / {0}"},
     "floor_divide": {
         "u": "{1} ? {0} / {1} : 0",

@@ -50,11 +50,11 @@ def _bound(rewriter: Rewriter, value: Value, steps: int = _MAX_STEPS) -> int | N
         return 255
     if value.constant is not None:
         return whole_bound(value.constant)
-    op = rewriter.maker(value, Trait.VIEW, "cast", "add", "subtract") if steps else None
+    op = rewriter.maker(value, Trait.VIEW, "take", "cast", "add", "subtract") if steps else None
     if op is None or value.dtype.kind == "u":
         return None
     total = 0
-    parts = op.operands[:1] if ops.has_trait(op, Trait.VIEW) else op.operands
+    parts = op.operands if op.name in ("add", "subtract") else op.operands[:1]
     for part in sorted(parts, key=lambda part: part.constant is not None):  # Constants take time to read.
         if (bound := _bound(rewriter, part, steps - 1)) is None:
             return None
@@ -69,7 +69,7 @@ def _bound(rewriter: Rewriter, value: Value, steps: int = _MAX_STEPS) -> int | N
 
 def _as_bytes(rewriter: Rewriter, x: Value) -> tuple[Value, Value | None] | None:
     """The bytes that `x` was made from, in its shape, and the number that was taken from them."""
-    op = rewriter.maker(x, Trait.VIEW, "cast", "subtract")
+    op = rewriter.maker(x, Trait.VIEW, "take", "cast", "subtract")
     if op is None:
         return None
     first, *others = op.operands

@@ -155,6 +155,7 @@ OPERATIONS: dict[str, Operation] = {
     "round_to_half": Operation("f", maths.round_to_half, 4),
     "where": Operation("biuf", Val.choose),
     **dict.fromkeys(["deg2rad", "radians"], Operation("f", lambda x: x * (math.pi / 180))),
+    **dict.fromkeys(["rad2deg", "degrees"], Operation("f", lambda x: x * (x.like(180) / math.pi))),
     **{name: Operation("f", getattr(maths, name), 40) for name in _DERIVED},
     **{name: Operation("f", partial(maths.from_c_library, c_name), 100) for name, c_name in _C_NAMES.items()},
 }

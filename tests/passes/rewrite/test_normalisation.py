@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from asyncflow.passes.rewrite.normalisation import NORMALISATION
+from asyncflow.passes.rewrite.rewriter import rewritten
+from tests.passes.rewrite.checking import check, evaluated, traced
+
+ROWS = np.array([[0, -20, -30], [5, 5, 1], [-np.inf, 1, 2], [np.nan, 1, 2], [np.inf, 1, 2], [-np.inf] * 3])
+
+
+def log_softmax(x, axis=-1, peak_axis=-1, keepdims=True):
+    shifted = x - x.max(axis=peak_axis, keepdims=True)
+    return np.log(np.exp(shifted).sum(axis=axis, keepdims=keepdims))
+
+
+@pytest.mark.parametrize("keepdims", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), ("float32", 1e-6), ("float64", 1e-14)])
+def test_ties_infinities_and_nan_give_the_same_results(dtype, tolerance, keepdims):
+    counts = check(
+        NORMALISATION, lambda x: log_softmax(x, keepdims=keepdims), ROWS.astype(dtype), tolerance=tolerance
+    )
+    assert (counts["log"], counts["log1p"]) == (0, 1)
+
+
+def test_a_dominant_term_leaves_the_others_their_digits():
+    x = ROWS[:1].astype(np.float32)
+    (result,) = evaluated(rewritten(traced(log_softmax, x), NORMALISATION), [x])
+    np.testing.assert_allclose(result, np.exp(-20) + np.exp(-30), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.log(np.exp(x - 100).sum(axis=-1)),
+        lambda x: log_softmax(x, peak_axis=0),
+        lambda x: np.log(np.exp(x - (x + 100).max(axis=-1, keepdims=True)).sum(axis=-1)),
+    ],
+)
+def test_a_sum_that_may_have_no_term_of_one_is_left(function):
+    assert check(NORMALISATION, function, ROWS[:2])["log"] == 1
