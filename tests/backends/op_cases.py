@@ -11,6 +11,7 @@ from asyncflow import ops
 from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ops.builder import RULE_ERRORS
 from asyncflow.ops.flow import guards
+from asyncflow.ops.registry import all_definitions
 from asyncflow.runtime import Options
 from tests.frontend.numpy.comparing import assert_same
 from tests.ops import test_type_rules as drawn
@@ -18,7 +19,13 @@ from tests.ops import test_type_rules as drawn
 DTYPES = [
     np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8")
 ]
-ELEMENTWISE = [*ops.UFUNCS.values(), ops.erf, ops.erfc, ops.real, ops.imag, ops.cast, ops.bitcast]
+CONVERSIONS = [ops.cast, ops.bitcast]
+# So a new elementwise op is checked on every device with no case of its own.
+ELEMENTWISE = [
+    each
+    for each in all_definitions().values()
+    if ops.Trait.ELEMENTWISE in each.traits and each is not ops.where
+]
 
 
 def _condition(operands):
@@ -53,8 +60,8 @@ def hard_numbers(dtype):
 
 def elementwise_uses(dtype):
     """Each op that takes the dtype, with its attributes."""
-    uses = [(each, {}) for each in ELEMENTWISE[:-2]]
-    uses += [(each, {"dtype": target}) for each in ELEMENTWISE[-2:] for target in DTYPES]
+    uses = [(each, {}) for each in ELEMENTWISE if each not in CONVERSIONS]
+    uses += [(each, {"dtype": target}) for each in CONVERSIONS for target in DTYPES]
     for definition, attributes in uses:
         with suppress(*RULE_ERRORS):
             numbers = hard_numbers(dtype)
