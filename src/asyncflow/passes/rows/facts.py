@@ -1,4 +1,9 @@
-"""How a value relates to the rows of the batch."""
+"""How a value relates to the rows of the batch.
+
+The proof gives each value a fact, and each op's rule makes its results' facts from its operands', or gives
+up. A value that knows of other rows, such as their number, has a kind that lets it be used only where that
+can't reach a result: as a shape, say. The rows are independent if every result is `ROWS` along axis 0.
+"""
 
 from __future__ import annotations
 

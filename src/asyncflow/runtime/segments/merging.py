@@ -36,7 +36,9 @@ def _with_their_siblings(parts: list[Part], late: Set[Value]) -> list[Part]:
             continue
         inputs = [value for op in part for value in op.inputs if value in makers or value in late]
         # A control op's results arrive one by one, so it is the value that is waited for.
-        key = frozenset(makers[x] if x in makers and isinstance(parts[makers[x]], list) else x for x in inputs)
+        key = frozenset(
+            makers[x] if x in makers and isinstance(parts[makers[x]], list) else x for x in inputs
+        )
         ops, total = eldest.get(key - {at}, ([], MAX_MERGED_STEPS))
         if total + steps > MAX_MERGED_STEPS:
             ops, total = [], 0

@@ -1,4 +1,9 @@
-"""Emits a kernel's terms for one row at a time, as vector loops over its columns."""
+"""Emits a kernel's terms for one row at a time, as vector loops over its columns.
+
+A term that is the same along a row is computed once for it. The others are computed in sweeps: a reduction's
+total is known only when a sweep ends, so what needs it waits for the next. Costly values that a later sweep
+needs are kept in scratch space. A row's last vector is masked, so nothing outside an array is touched.
+"""
 
 import itertools
 import math
