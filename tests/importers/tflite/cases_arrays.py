@@ -190,3 +190,45 @@ def sparse_weights(n):
     by_block = {0: np.int32([0, 1, 2, 3]), 1: np.int32([0, 1]), 2: levels}
     for count, sparsity in [(4, by_element), (12, by_block)]:
         yield one("DENSIFY", Tensor("float32", (4, 4), constant=n.normal(count), sparsity=sparsity))
+
+
+def stablehlo(n):
+    for name in ("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"):
+        yield one(f"STABLEHLO_{name}", n.normal(2, 3), n.normal(2, 3))
+    for name in ("AND", "SHIFT_LEFT"):
+        yield one(f"STABLEHLO_{name}", n.integers(-99, 99, 2, 3), n.integers(0, 9, 2, 3))
+    widths = {"edge_padding_low": [1, -1], "edge_padding_high": [0, 2], "interior_padding": [2, 0]}
+    yield one("STABLEHLO_PAD", n.normal(2, 3), 7.0, **widths)
+    axes = {"offset_dims": [1], "collapsed_slice_dims": [0], "start_index_map": [0, 1], "index_vector_dim": 1}
+    yield one(
+        "STABLEHLO_GATHER",
+        n.normal(4, 5),
+        np.int32([[3, 1], [0, 4]]),
+        out=Tensor("float32", (2, 2)),
+        slice_sizes=[1, 2],
+        **axes,
+    )
+
+    def body(name):
+        a, b, result = (Tensor("float32", ()) for _ in range(3))
+        return (
+            Subgraph([a, b], [result], [Operator(name, [a, b], [result])])
+            if name
+            else Subgraph([a, b], [b], [])
+        )
+
+    axes = {"update_window_dims": [1], "inserted_window_dims": [0], "scatter_dims_to_operand_dims": [0]}
+    for name in ("STABLEHLO_ADD", "STABLEHLO_MAXIMUM", None):
+        operands = n.normal(4, 3), np.int32([[2], [0], [2 if name else 3]]), n.normal(3, 3)
+        yield [*one("STABLEHLO_SCATTER", *operands, index_vector_dim=1, subgraph=1, **axes), body(name)]
+    window = {"window_dimensions": [2, 3], "window_strides": [1, 2], "padding": [1, 0, 1, 1], "subgraph": 1}
+    for name, first, gaps in [("STABLEHLO_ADD", 0.0, [1, 1]), ("STABLEHLO_MAXIMUM", -0.5, [2, 1])]:
+        dilations = {"base_dilations": gaps, "window_dilations": gaps[::-1]}
+        yield [*one("STABLEHLO_REDUCE_WINDOW", n.normal(4, 7), first, **window, **dilations), body(name)]
+
+
+def random(n):
+    for name in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"):
+        yield one(name, [3, 5], out="float32", seed=7, seed2=11)
+    for dtype in ("int32", "int64"):
+        yield one("MULTINOMIAL", n.normal(3, 5), 6, out=dtype, seed=7, seed2=11)

@@ -9,7 +9,7 @@ from asyncflow.importers.tflite import schema
 
 _SLOT_WRITERS = {
     "bool": "Bool", "int8": "Int8", "uint8": "Uint8", "int32": "Int32", "uint32": "Uint32",
-    "uint64": "Uint64", "float32": "Float32",
+    "int64": "Int64", "uint64": "Uint64", "float32": "Float32",
 }  # fmt: skip
 
 

@@ -83,6 +83,7 @@ _CONV_3D = _options(
     106, "padding stride_d stride_w stride_h activation dilation_d=1 dilation_w=1 dilation_h=1"
 )
 _REDUCER = _options(27, "keep_dims:bool")
+_RANDOM = _options(114, "seed:int64 seed2:int64")
 _CLIPS = "activation cell_clip:float32 projection_clip:float32"
 
 OPTIONS = {
@@ -120,8 +121,11 @@ OPTIONS = {
     "MEAN": _REDUCER,
     "MIRROR_PAD": _options(77, "mode:mirror"),
     "MUL": _options(21, "activation"),
+    "MULTINOMIAL": _RANDOM,
     "ONE_HOT": _options(61, "axis"),
     "PACK": _options(59, "count axis"),
+    "RANDOM_STANDARD_NORMAL": _RANDOM,
+    "RANDOM_UNIFORM": _RANDOM,
     "REDUCE_ALL": _REDUCER,
     "REDUCE_ANY": _REDUCER,
     "REDUCE_MAX": _REDUCER,
@@ -141,6 +145,27 @@ OPTIONS = {
     "SQUEEZE": _options(30, "axes:int32[]"),
     "STABLEHLO_CASE": _options(23, "subgraphs:int32[]", second_union=True),
     "STABLEHLO_COMPOSITE": _options(21, "name:text subgraph attributes:uint8[]", second_union=True),
+    "STABLEHLO_GATHER": _options(
+        16,
+        "offset_dims:int64[] collapsed_slice_dims:int64[] start_index_map:int64[] index_vector_dim:int64 "
+        "slice_sizes:int64[]",
+        second_union=True,
+    ),
+    "STABLEHLO_PAD": _options(
+        10, "edge_padding_low:int64[] edge_padding_high:int64[] interior_padding:int64[]", second_union=True
+    ),
+    "STABLEHLO_REDUCE_WINDOW": _options(
+        13,
+        "window_dimensions:int64[] window_strides:int64[] base_dilations:int64[] window_dilations:int64[] "
+        "padding:int64[] subgraph",
+        second_union=True,
+    ),
+    "STABLEHLO_SCATTER": _options(
+        7,
+        "is_sorted:bool update_window_dims:int64[] inserted_window_dims:int64[] "
+        "scatter_dims_to_operand_dims:int64[] index_vector_dim:int64 unique_indices:bool subgraph",
+        second_union=True,
+    ),
     "STRIDED_SLICE": _options(
         32, "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset:bool"
     ),
