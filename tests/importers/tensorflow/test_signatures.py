@@ -137,3 +137,10 @@ def test_a_meta_graph_loads_as_the_graph_inside_it(tmp_path):
     for name, content in [("m.pb", meta.SerializeToString()), ("m.pbtxt", str(meta).encode())]:
         (tmp_path / name).write_bytes(content)
         assert af.load(tmp_path / name, outputs=["less"], jit=False)["main"](3.0)["less"] == 2
+
+
+def test_assigning_the_first_value_again_resets_a_variable_that_another_signature_changes(load, tmp_path):
+    module = load(saved_model(tmp_path, a_reset=["init"], b_step=["price", "step"]))
+    assert module["b_step"](2.0)["y"] == 3
+    module["a_reset"]()
+    assert module["b_step"](5.0)["y"] == 6

@@ -14,7 +14,7 @@ from asyncflow.importers.common.operands import zero
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
-from asyncflow.ir.dtypes import frozen
+from asyncflow.ir.dtypes import contents_key, frozen
 from asyncflow.ir.types import conflicts
 from asyncflow.ops.flow.state import Update
 
@@ -89,6 +89,15 @@ class Variable(Handle):
 
     def take_value_of(self, other: Self) -> None:
         self.write(other.read())
+
+    def always_holds(self, value: Tensor) -> bool:
+        """Whether it has this value, and nothing is known to give it another."""
+        if self.settled().is_written or not self.is_initialised or not isinstance(value, np.ndarray):
+            return False
+        own = self.resource.state[0]
+        return (own.dtype, own.shape) == (value.dtype, value.shape) and contents_key(own) == contents_key(
+            value
+        )
 
     def allow_any_shape(self, value: Tensor) -> None:
         """For an assignment that doesn't check shapes."""

@@ -54,6 +54,9 @@ converts("ResourceGatherNd", access="read")(lambda variable, at: indexing.gather
 
 def _assignment(combine: Update) -> Callable[..., Tensor]:
     def assign(variable: Variable, value: Tensor, *, node: Node, conversion: Conversion) -> Tensor:
+        # Keras on JAX writes every statistic and seed back after each call, changed or not.
+        if combine == "set" and current_tracing() is not None and variable.always_holds(value):
+            return value if variable.is_reference else None
         if not node.attributes.get("validate_shape", True) and variable.is_reference:
             variable.allow_any_shape(dereferenced(value))
         new = variable.write(conversion.guarded(dereferenced(value)), combine)
