@@ -6,7 +6,6 @@ its op's NumPy kernel would, so every view stays inside its buffer.
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,8 +48,8 @@ class Rule(NamedTuple):
     always: bool = False
 
 
-class RuleTable(ChainMap[str, Rule]):
-    """Rules by the op's name. A back end's table is a child of `SHARED_RULES`."""
+class RuleTable(dict[str, Rule]):
+    """Rules by the op's name. A back end's table starts as a copy of `SHARED_RULES`."""
 
     def rule(self, *names: str, **how: Any) -> Callable[[Lower], None]:
         return lambda lower: self.update(dict.fromkeys(names, Rule(lower, **how)))

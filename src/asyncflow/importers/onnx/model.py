@@ -40,6 +40,7 @@ from asyncflow.ir import (
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.stored import MAX_SIZE_NAME
 from asyncflow.ir.types import conflicts, map_dims
+from asyncflow.passes.rewrite.layout import LAYOUT, has_windows
 from asyncflow.passes.rewrite.normalisation import NORMALISATION
 from asyncflow.passes.rewrite.rewriter import rewritten
 
@@ -209,7 +210,8 @@ def _graph(
             if isinstance(result, Entries):
                 raise UnsupportedError(f"the output '{output}' is a map, which only an input can be")
         traced = tracing.finish([runnable(result) for result in results.values()])
-    return rewritten(traced, NORMALISATION)
+    # Lowering would see to the layout, but a saved file then has it done already.
+    return rewritten(traced, NORMALISATION + LAYOUT * has_windows(traced))
 
 
 def _argument(first: Any, values: Any = None) -> Any:

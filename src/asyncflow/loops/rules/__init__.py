@@ -9,4 +9,4 @@ from asyncflow.loops.rules.elementwise import elementwise_rule
 
 def rules_for(arithmetic: Mapping[str, str]) -> RuleTable:
     """`arithmetic` has each elementwise op that a renderer can write, and the kinds of dtype for which."""
-    return RuleTable({}, SHARED_RULES, {name: elementwise_rule(kinds) for name, kinds in arithmetic.items()})
+    return RuleTable({name: elementwise_rule(kinds) for name, kinds in arithmetic.items()} | SHARED_RULES)
