@@ -5,7 +5,7 @@ import pytest
 
 from asyncflow import ops
 from tests.backends.cpu.native import Native, random, spec
-from tests.backends.cpu.test_convolution import convolve
+from tests.backends.cpu.windows.test_convolution import convolve
 
 # Either side of a group of pixels, with and without its margins, and of a strip.
 IMAGES = [

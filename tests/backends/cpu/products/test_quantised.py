@@ -11,7 +11,7 @@ from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.processor import compiling_for, current_processor
 from asyncflow.backends.cpu.products.tiles import PAIRS, QUADS, Tiles, has_vnni, is_plain_avx2
 from tests.backends.cpu.native import Native, integer_processors, random, spec
-from tests.backends.cpu.test_convolution import CONVOLUTIONS, convolve
+from tests.backends.cpu.windows.test_convolution import CONVOLUTIONS, convolve
 
 
 @pytest.fixture

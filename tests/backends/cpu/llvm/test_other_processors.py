@@ -12,9 +12,9 @@ from asyncflow.backends.cpu.machine.interpreter import Machine
 from asyncflow.backends.cpu.processor import compiling_for, processor_for
 from asyncflow.ops.arrays.searching import top_indices
 from tests.backends.cpu.native import Native, random, spec
-from tests.backends.cpu.test_convolution import convolve
-from tests.backends.cpu.test_elementwise import applicable
-from tests.backends.cpu.test_trees import ensemble, forest
+from tests.backends.cpu.routines.test_trees import ensemble, forest
+from tests.backends.cpu.rows.test_elementwise import applicable
+from tests.backends.cpu.windows.test_convolution import convolve
 
 X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 # With the ELF or Mach-O number of each one's machine, and where that lies in an object file.

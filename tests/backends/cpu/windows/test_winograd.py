@@ -6,7 +6,7 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from tests.backends.cpu.native import Native, random, spec, spec_of
-from tests.backends.cpu.test_convolution import convolve
+from tests.backends.cpu.windows.test_convolution import convolve
 
 SAME = {"padding": ((1, 1), (1, 1))}
 
