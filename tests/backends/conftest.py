@@ -9,7 +9,7 @@ import asyncflow as af
 from asyncflow.backends import names
 from asyncflow.backends.cuda import libraries
 from asyncflow.backends.plans import Gemm
-from asyncflow.backends.simulated import HostDevice
+from asyncflow.backends.simulated import SimulatedDevice
 from asyncflow.runtime.segments.offload import Collect
 from tests.backends.cuda import cupy_double, kernel_checks
 from tests.backends.present import DEVICES
@@ -54,13 +54,13 @@ def second_device(kind):
 def delays(monkeypatch):
     schedule = random.Random(0)
     monkeypatch.setattr(
-        HostDevice, "before_work", lambda self: time.sleep(schedule.choice([0, 0, 1e-4, 1e-3]))
+        SimulatedDevice, "before_work", lambda self: time.sleep(schedule.choice([0, 0, 1e-4, 1e-3]))
     )
 
 
 @pytest.fixture
 def compiled_for_hopper(monkeypatch):
-    sources, compile_for_host = [], HostDevice.compile
+    sources, compile_for_host = [], SimulatedDevice.compile
 
     def compile_for_both(self, plan, resident):
         def kernel_for(measure):
@@ -70,7 +70,7 @@ def compiled_for_hopper(monkeypatch):
 
         return kernel_for
 
-    monkeypatch.setattr(HostDevice, "compile", compile_for_both)
+    monkeypatch.setattr(SimulatedDevice, "compile", compile_for_both)
     yield
     kernel_checks.compile_for_hopper(sources)
 

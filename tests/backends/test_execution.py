@@ -13,9 +13,8 @@ import pytest
 import trio
 
 import asyncflow as af
-from asyncflow.backends import driver
-from asyncflow.backends import simulated as host
-from asyncflow.backends.simulated import HostDevice, HostStream
+from asyncflow.backends import driver, simulated
+from asyncflow.backends.simulated import SimulatedDevice, SimulatedStream
 
 X = np.arange(6.0).reshape(2, 3)
 TABLE = np.arange(20.0).reshape(10, 2)
@@ -37,14 +36,14 @@ class Gate:
 @pytest.fixture
 def gate(monkeypatch):
     gate = Gate()
-    monkeypatch.setattr(HostDevice, "before_work", lambda self: self.index or gate())
+    monkeypatch.setattr(SimulatedDevice, "before_work", lambda self: self.index or gate())
     yield gate
     gate.opened.set()
 
 
 def test_a_stream_device_shows_a_missing_event(delays, monkeypatch):
     f = af.function(lambda x: x + 1, device="stream:5")
-    monkeypatch.setattr(HostStream, "wait", lambda *args: None)
+    monkeypatch.setattr(SimulatedStream, "wait", lambda *args: None)
     monkeypatch.setattr(driver._Lane, "release", lambda self: None)
     assert not all(np.array_equal(f(X), X + 1) for _ in range(500))
 
@@ -73,12 +72,12 @@ def test_ready_means_enqueued_and_the_host_works_meanwhile(gate):
 
 def test_two_devices_work_at_the_same_time(monkeypatch):
     both = threading.Barrier(2, timeout=PATIENCE)
-    compute = HostDevice._queued
+    compute = SimulatedDevice._queued
 
     def meeting(self, work, may_fail):
         return compute(self, lambda *operands: (both.wait(), work(*operands))[1], may_fail)
 
-    monkeypatch.setattr(HostDevice, "_queued", meeting)
+    monkeypatch.setattr(SimulatedDevice, "_queued", meeting)
     lookup = af.replicate(lambda ids: TABLE[ids] * 2, ["stream:0", "stream:1"])
     np.testing.assert_array_equal(lookup(np.arange(4)), TABLE[:4] * 2)
     assert not both.broken
@@ -191,18 +190,20 @@ def test_a_failure_of_the_device_itself_is_an_op_error(keep, monkeypatch):
     def broken(*operands):
         raise OSError("the device fell over")
 
-    queued = HostDevice._queued
+    queued = SimulatedDevice._queued
     with monkeypatch.context() as patch:
-        patch.setattr(HostDevice, "_queued", lambda self, compute, may_fail: queued(self, broken, may_fail))
+        patch.setattr(
+            SimulatedDevice, "_queued", lambda self, compute, may_fail: queued(self, broken, may_fail)
+        )
         with pytest.raises(af.OpError, match="fell over"):
             af.function(lambda x: x + 1, device="stream:0", keep_on_device=keep)(X)
     np.testing.assert_array_equal(af.function(lambda x: x + 1, device="stream:0")(X), X + 1)
 
 
 def test_no_buffer_outlives_its_call(monkeypatch):
-    buffers, construct = weakref.WeakSet(), host.HostBuffer.__init__
+    buffers, construct = weakref.WeakSet(), simulated.SimulatedBuffer.__init__
     monkeypatch.setattr(
-        host.HostBuffer, "__init__", lambda self, x: (construct(self, x), buffers.add(self))[0]
+        simulated.SimulatedBuffer, "__init__", lambda self, x: (construct(self, x), buffers.add(self))[0]
     )
     f = af.function(lambda x: np.sort(x + x) * x, device="stream:0")
     gc.disable()

@@ -10,7 +10,7 @@ import pytest
 
 import asyncflow as af
 from asyncflow.backends import names
-from asyncflow.backends.simulated import HostStream
+from asyncflow.backends.simulated import SimulatedStream
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(3, 4) / 8
 X = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3)
@@ -25,8 +25,8 @@ def plan_of(function):
 
 @pytest.fixture
 def uploads(monkeypatch):
-    shapes, upload = [], HostStream.upload
-    monkeypatch.setattr(HostStream, "upload", lambda self, x: shapes.append(x.shape) or upload(self, x))
+    shapes, upload = [], SimulatedStream.upload
+    monkeypatch.setattr(SimulatedStream, "upload", lambda self, x: shapes.append(x.shape) or upload(self, x))
     return shapes
 
 

@@ -22,6 +22,9 @@ MAX_GEMM_SIZE = 2**31 - 1
 MAX_REDUCED_ROW = 16384
 PIECE = 4096
 
+# Gives a plan's kernel for the sizes of a call.
+KernelFor = Callable[[Measure], DeviceKernel]
+
 
 class Gemm(Routine):
     """Multiplies two stacks of matrices, each of which has a `matrix_layout`."""
@@ -104,5 +107,5 @@ class FusingDevice(Device):
     rules: ClassVar[RuleTable]
 
     @abstractmethod
-    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> Callable[[Measure], DeviceKernel]:
-        """What gives the plan's kernel for the sizes of a call. `resident` gives the buffer of a constant."""
+    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> KernelFor:
+        """`resident` gives the buffer of a constant."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from asyncflow.backends.driver import DeviceArray, Driver, Label
 from asyncflow.backends.interface import DeviceKernel
-from asyncflow.backends.plans import MAX_REDUCED_ROW, FusingDevice, Plan
+from asyncflow.backends.plans import MAX_REDUCED_ROW, FusingDevice, KernelFor, Plan
 from asyncflow.ir import CHAIN, Array, DType, Graph, Op, Size, TensorType, Value
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.graph import inputs_of
@@ -75,7 +75,7 @@ class Run(ABC):
         names = [*dict.fromkeys(op.name for op in self.work)]
         self.summary = ", ".join(names[:4] + ["..."] * (len(names) > 4))
         self._ready: dict[tuple[Any, ...], _Ready | None] = {}
-        self._plans: dict[object, Any] = {}
+        self._plans: dict[object, tuple[Plan, KernelFor] | None] = {}
         self._lock = threading.Lock()
 
     def launch(self, inputs: Sequence[Any]) -> tuple[list[Any], DeviceArray | None] | None:
@@ -141,20 +141,22 @@ class FusedRun(Run):
         actual = [given[value] for value in declared]
         # From the most general plan to one for just these sizes.
         for assumed in frozenset(), ones_among(declared, actual), frozenset(free_sizes(declared, actual)):
-            with suppress(Declined, *RULE_ERRORS, ArithmeticError):
+            with suppress(Declined, ValueError, IndexError):  # As NumPy raises about sizes.
                 plan, kernel_for, measure = self._fitting(assumed, frozenset(), actual)
                 if long_rows := frozenset(row for row in plan.row_lengths if measure(row) > MAX_REDUCED_ROW):
                     plan, kernel_for, measure = self._fitting(assumed, long_rows, actual)
                 return self._bound(plan, kernel_for(measure), measure, given)
         return None
 
-    def _fitting(self, assumed: Assumed, long_rows: frozenset[Size], actual: Sequence[Any]) -> Any:
+    def _fitting(
+        self, assumed: Assumed, long_rows: frozenset[Size], actual: Sequence[Any]
+    ) -> tuple[Plan, KernelFor, Measure]:
         found = _remembered(self._plans, (assumed, long_rows), lambda: self._planned(assumed, long_rows))
         if found is None or (measure := found[0].conditions.met_by(actual)) is None:
             raise Declined("the plan doesn't suit these sizes")
         return *found, measure
 
-    def _planned(self, assumed: Assumed, long_rows: frozenset[Size]) -> Any:
+    def _planned(self, assumed: Assumed, long_rows: frozenset[Size]) -> tuple[Plan, KernelFor] | None:
         driver, fuser = self.device.driver, self.device.fuser
         assert fuser is not None
         results = tuple(value for value in self.outputs if value in self.computed)

@@ -17,9 +17,8 @@ import numpy as np
 
 from asyncflow.backends.cuda.expressions import RULES
 from asyncflow.backends.interface import DeviceKernel, Stream
-from asyncflow.backends.plans import FusingDevice, Plan
+from asyncflow.backends.plans import FusingDevice, KernelFor, Plan
 from asyncflow.ir import BOOL, Array, DType, TensorType, Value
-from asyncflow.loops.conditions import Measure
 from asyncflow.ops.registry import Trait, all_definitions, definition_of
 
 # Each has three threads.
@@ -47,7 +46,7 @@ class _Memory:
         return self.array
 
 
-class HostBuffer:
+class SimulatedBuffer:
     def __init__(self, memory: _Memory) -> None:
         self.memory = memory
 
@@ -65,7 +64,7 @@ class HostBuffer:
         return self.memory.array.__dlpack_device__()
 
 
-class HostEvent(threading.Event):
+class SimulatedEvent(threading.Event):
     failure: Exception | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -75,8 +74,8 @@ class HostEvent(threading.Event):
         return is_set
 
 
-class HostStream(Stream):
-    def __init__(self, device: HostDevice) -> None:
+class SimulatedStream(Stream):
+    def __init__(self, device: SimulatedDevice) -> None:
         self._device = device
         self._process: int | None = None
         # What has gone wrong since the last event.
@@ -89,19 +88,19 @@ class HostStream(Stream):
             threading.Thread(target=self._work, name=name, daemon=True).start()
         self._jobs.put(job)
 
-    def upload(self, array: Array) -> HostBuffer:
+    def upload(self, array: Array) -> SimulatedBuffer:
         memory = _Memory(array.shape, array.dtype)
         self.enqueue(lambda: self._device.before_work())
         self.enqueue(lambda: np.copyto(memory.array, array))
-        return HostBuffer(memory)
+        return SimulatedBuffer(memory)
 
-    def download(self, buffer: HostBuffer, array: Array) -> None:
+    def download(self, buffer: SimulatedBuffer, array: Array) -> None:
         memory = buffer.memory
         self.enqueue(lambda: self._device.before_work())
         self.enqueue(lambda: np.copyto(array, memory.read()))
 
-    def record(self) -> HostEvent:
-        event = HostEvent()
+    def record(self) -> SimulatedEvent:
+        event = SimulatedEvent()
 
         def reach() -> None:
             event.failure, self._failure = self._failure, None
@@ -110,7 +109,7 @@ class HostStream(Stream):
         self.enqueue(reach)
         return event
 
-    def wait(self, event: HostEvent) -> None:
+    def wait(self, event: SimulatedEvent) -> None:
         self.enqueue(lambda: threading.Event.wait(event))
 
     def clock(self) -> Callable[[], float]:
@@ -127,7 +126,7 @@ class HostStream(Stream):
                 self._failure = error
 
 
-class HostDevice(FusingDevice, kind="stream"):
+class SimulatedDevice(FusingDevice, kind="stream"):
     rules = RULES
 
     @classmethod
@@ -137,8 +136,8 @@ class HostDevice(FusingDevice, kind="stream"):
     def before_work(self) -> None:
         """Runs on a stream's thread before each copy and kernel. Tests put their delays here."""
 
-    def stream(self) -> HostStream:
-        return HostStream(self)
+    def stream(self) -> SimulatedStream:
+        return SimulatedStream(self)
 
     def kernel(self, op: str, attributes: Mapping[str, Any], dtypes: Sequence[DType]) -> DeviceKernel:
         definition = all_definitions()[op]
@@ -149,7 +148,7 @@ class HostDevice(FusingDevice, kind="stream"):
 
         return self._queued(compute, may_fail=Trait.INFALLIBLE not in definition.traits)
 
-    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> Callable[[Measure], DeviceKernel]:
+    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> KernelFor:
         """One job, on NumPy, for any sizes that the plan suits."""
         graph = plan.graph
         last_use = {value: op for op in graph.ops for value in op.operands if value not in graph.results}
@@ -168,9 +167,9 @@ class HostDevice(FusingDevice, kind="stream"):
 
     def _queued(self, compute: Callable[..., Any], may_fail: bool) -> DeviceKernel:
         def kernel(
-            stream: HostStream, operands: Sequence[Any], types: Sequence[TensorType]
-        ) -> list[HostBuffer]:
-            sources = [each.memory if isinstance(each, HostBuffer) else each for each in operands]
+            stream: SimulatedStream, operands: Sequence[Any], types: Sequence[TensorType]
+        ) -> list[SimulatedBuffer]:
+            sources = [each.memory if isinstance(each, SimulatedBuffer) else each for each in operands]
             results = [_Memory(type.shape, type.dtype) for type in types]
             flags = [_Memory((), BOOL)] if may_fail else []
 
@@ -193,6 +192,6 @@ class HostDevice(FusingDevice, kind="stream"):
                         flag.array.fill(False)
 
             stream.enqueue(job)
-            return [HostBuffer(memory) for memory in results + flags]
+            return [SimulatedBuffer(memory) for memory in results + flags]
 
         return kernel
