@@ -90,8 +90,7 @@ def test_structure_survives_a_save(reloaded):
 
 
 def test_the_most_specific_trace_is_used(reloaded):
-    runs = iter([0, 1])
-    f = af.function(lambda x: next(runs))
+    f = af.function(lambda x: int(isinstance(x.value.shape[0], int)))  # It looks inside the tracer.
     f = reloaded(f.trace(af.Spec([None, 3], "float32")).trace(af.Spec([2, 3], "float32")))
     assert (f(X), f(X[:1])) == (1, 0)
 

@@ -9,10 +9,12 @@ from asyncflow import ops
 from asyncflow.errors import OpError
 from asyncflow.frontend import nests
 from asyncflow.frontend.numpy.dispatch import astype, result_type
+from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.recording import Tracing, current_location, current_tracing, trace_error
-from asyncflow.frontend.trace.tracer import Tracer, as_operand, is_weak, type_of, weakened
+from asyncflow.frontend.trace.tracer import Home, Tracer, as_operand, is_weak, type_of, weakened
 from asyncflow.ir import Dim, DType, Graph, Size, TensorType, Tree, Type, Value, tensor
 from asyncflow.ir.dims import symbols_of
+from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
@@ -20,16 +22,23 @@ from asyncflow.ops.flow.control import chosen_branch, steady_part
 
 
 def constant(array: Any) -> Any:
-    """An array as a traced value, for where the tracer can't see it."""
+    """An array to fold into a function. Outside one it is a read-only copy, which no call has to check."""
     tracing = current_tracing()
-    if tracing is None or isinstance(array, Tracer):
-        return as_operand(array)
+    if tracing is None:
+        return frozen(as_operand(array))
+    if isinstance(array, Tracer):
+        return array if array.fold is None else array.fold()
     return Tracer(tracing, tracing.value_of(array))
 
 
 def check(condition: Any, message: str) -> Any:
-    """Fails the call unless `condition` is true everywhere. Returns a chain, for `af.after`."""
-    if current_tracing() is not None:
+    """Fails the call unless `condition` is true everywhere, and then holds back the effects that follow.
+
+    Returns a chain, for `af.after`.
+    """
+    if (tracing := current_tracing()) is not None:
+        texts.logged([message])
+        tracing.messages.add(str(message))
         return ops.check(astype(condition, bool), message=str(message))
     if not np.all(condition):
         raise OpError("check", current_location(), message) from AssertionError(message)
@@ -69,7 +78,7 @@ def _recover_leaf(value: Any, default: Any) -> Any:
     return _like(ops.recover(value, default), value)
 
 
-def _is_chosen_by_kernel(size: Size, tracing: Tracing) -> bool:
+def _is_chosen_by_kernel(size: Size, tracing: Home) -> bool:
     symbols = symbols_of(size)
     kernels = (op for op in tracing.builder.ops if op.name == ops.python.name)
     chosen = (symbols_in(*op.results) - symbols_in(*op.operands) for op in kernels)
@@ -165,6 +174,7 @@ def loop(
     # The state's types widen until the body keeps them: a number may become an array, a size may vary.
     while True:
         tracing = Tracing(f"{outer.builder.name}_loop", outer)
+        tracing.is_loop_body = True
         with tracing.active():
             state = [tracing.parameter(*slot) for slot in slots]
             before = [parameter.type for parameter in state]

@@ -1,12 +1,13 @@
 """Arrays nested in tuples, lists and dicts, to and from flat lists."""
 
+import enum
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from asyncflow.frontend.trace.tracer import is_weak
+from asyncflow.frontend.trace.tracer import Tracer, is_weak
 from asyncflow.ir import Container, Fixed, Leaf, Tree
 
 _STRONG, _WEAK = Leaf(), Leaf(weak=True)
@@ -14,17 +15,32 @@ _STRONG, _WEAK = Leaf(), Leaf(weak=True)
 
 def flatten(value: Any, leaves: list[Any], weak: Callable[[Any], bool] = is_weak) -> Tree:
     """Appends the leaves of `value` to `leaves`, and returns its structure."""
-    if isinstance(value, dict):
-        return Container("dict", tuple(flatten(item, leaves, weak) for item in value.values()), tuple(value))
-    if isinstance(value, tuple | list):
-        children = tuple(flatten(item, leaves, weak) for item in value)
-        if hasattr(value, "_fields"):
-            return Container("namedtuple", children, value._fields, type(value))
-        return Container("tuple" if isinstance(value, tuple) else "list", children)
+    if isinstance(value, dict | tuple | list):
+        items = value.values() if isinstance(value, dict) else value
+        return container_of(value, tuple(flatten(item, leaves, weak) for item in items))
     if value is None:
         return Fixed(None)
     leaves.append(value)
     return _WEAK if weak(value) else _STRONG
+
+
+def container_of(value: Any, children: tuple[Tree, ...], factory: Any = None) -> Container:
+    """`factory` makes a dict into what it stands for."""
+    if isinstance(value, dict):
+        return Container("dict", children, tuple(value), factory)
+    if hasattr(value, "_fields"):
+        return Container("namedtuple", children, value._fields, type(value))
+    return Container("tuple" if isinstance(value, tuple) else "list", children)
+
+
+def is_pandas(value: Any) -> bool:
+    """Whether it is a Series or a DataFrame, or the stand-in for one from outside."""
+    return not isinstance(value, Tracer) and hasattr(value.__class__, "iloc")
+
+
+def enum_text(member: enum.Enum) -> str:
+    """What a file holds in place of a member of an enum."""
+    return f"<enum {type(member).__name__}.{member.name}>"
 
 
 def split(value: Any) -> tuple[list[Any], Tree]:
@@ -40,9 +56,10 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         return tree.value
     children = [next(leaves) if type(child) is Leaf else unflatten(child, leaves) for child in tree.children]
     if tree.kind == "dict":
-        return dict(zip(tree.keys, children))
+        items = dict(zip(tree.keys, children))
+        return items if tree.factory is None else tree.factory(items)
     if tree.kind == "namedtuple":
-        return (tree.factory or _record_class(tree.keys))(*children)
+        return (tree.factory or record_class(tree.keys))(*children)
     return children if tree.kind == "list" else tuple(children)
 
 
@@ -67,22 +84,38 @@ def leaves_like(tree: Tree, value: Any, path: str) -> list[tuple[str, Leaf, Any]
     if isinstance(tree, Leaf):
         return [(path, tree, value)]
     if isinstance(tree, Fixed):
+        if isinstance(value, enum.Enum) and type(tree.value) is str:
+            value = enum_text(value)
         if type(value) is not type(tree.value) or Fixed(value) != tree:
             raise ValueError(f"{path} should be {tree.value!r}, not {describe(value)}")
         return []
+    return [found for child in _children_like(tree, value, path) for found in leaves_like(*child)]
+
+
+def nodes_like(tree: Tree, value: Any, path: str) -> Iterator[tuple[str, Tree, Any]]:
+    """Every part of a `value` that has the form of `tree`, containers too."""
+    yield path, tree, value
+    # Traced code gets a frame as one value.
+    if isinstance(tree, Container) and not isinstance(value, Tracer):
+        for child in _children_like(tree, value, path):
+            yield from nodes_like(*child)
+    elif isinstance(tree, Container):
+        yield from ((path, child, None) for child in tree.children)
+
+
+def _children_like(tree: Container, value: Any, path: str) -> list[tuple[Tree, Any, str]]:
     if tree.kind == "dict":
-        if not isinstance(value, dict) or set(value) != set(tree.keys):
+        is_frame = is_pandas(value) and value.ndim == 2 and all(key in value for key in tree.keys)
+        if not is_frame and (not isinstance(value, dict) or set(value) != set(tree.keys)):
             raise ValueError(f"{path} should be a dict with keys {list(tree.keys)}, not {describe(value)}")
         items = [(key, value[key]) for key in tree.keys]
     else:
         if not isinstance(value, tuple | list) or len(value) != len(tree.children):
             raise ValueError(f"{path} should be a {tree.kind} of {len(tree.children)}, not {describe(value)}")
+        if tree.keys and getattr(value, "_fields", tree.keys) != tree.keys:
+            raise ValueError(f"{path} should have the fields {list(tree.keys)}, not {list(value._fields)}")  # type: ignore[union-attr]
         items = list(enumerate(value))
-    return [
-        found
-        for child, (key, item) in zip(tree.children, items)
-        for found in leaves_like(child, item, f"{path}[{key!r}]")
-    ]
+    return [(child, item, f"{path}[{key!r}]") for child, (key, item) in zip(tree.children, items)]
 
 
 def describe(value: Any) -> str:
@@ -93,8 +126,12 @@ def describe(value: Any) -> str:
     return "an array" if getattr(value, "ndim", 0) else f"{value!r:.60}"
 
 
+def is_loaded_record(value: Any) -> bool:
+    return hasattr(type(value), "_fields") and type(value) is record_class(value._fields)
+
+
 @lru_cache(maxsize=256)
-def _record_class(fields: tuple[str, ...]) -> Any:
+def record_class(fields: tuple[str, ...]) -> Any:
     """A named tuple for a loaded function. `namedtuple` generates source, so it gets no names from a file."""
     base: Any = namedtuple("Record", [f"f{index}" for index in range(len(fields))])  # type: ignore[misc]
     public = {name: getattr(base, f"f{at}") for at, name in enumerate(fields) if not name.startswith("_")}

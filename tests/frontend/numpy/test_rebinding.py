@@ -87,6 +87,9 @@ class Settings:
 class Mode(enum.Enum):
     FAST = 1
 
+    def table(self):
+        return TABLE
+
 
 MODEL, SETTINGS = Child(), Settings(TABLE)
 NESTED = {"layers": [namedtuple("Layer", "table")(TABLE), SimpleNamespace(table=TABLE)]}
@@ -154,14 +157,6 @@ def test_a_closure_may_be_recursive():
         return table[ids] + (total(ids, depth - 1) if depth else 0)
 
     assert_as_numpy(lambda ids: total(ids, 2), IDS)
-
-
-def test_a_closed_over_array_is_frozen_when_traced():
-    table = np.ones(5)
-    compiled = af.function(lambda ids: table[ids])
-    before = compiled(IDS)
-    table[:] = 2
-    assert_same(compiled(IDS), before)
 
 
 def test_a_static_argument_is_rebound_too():
@@ -293,10 +288,9 @@ def test_a_kernel_sees_real_arrays():
 
 
 def test_an_array_that_the_tracer_cant_see_names_af_constant():
-    hidden = iter([TABLE] * 3)
     with pytest.raises(af.TraceError, match=r"test_rebinding.py:\d+: .*af\.constant"):
-        af.function(lambda ids: next(hidden)[ids])(IDS)
-    assert_same(af.function(lambda ids: af.constant(next(hidden))[ids])(IDS), TABLE[IDS])
+        af.function(lambda ids: Mode.FAST.table()[ids])(IDS)
+    assert_same(af.function(lambda ids: af.constant(Mode.FAST.table())[ids])(IDS), TABLE[IDS])
 
 
 class Scorer:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
-from asyncflow.frontend.calling.python_function import MAX_AUTOMATIC_TRACES
+from asyncflow.frontend.calling.trace_sets import MAX_AUTOMATIC_TRACES
 from tests.frontend.numpy.comparing import assert_same, reloaded, traces_of
 
 
@@ -110,14 +110,25 @@ def test_a_call_that_the_function_rejects_leaves_the_sizes_free():
     assert len(runs) == 1
 
 
-def test_a_saved_trace_checks_the_tests_of_sizes_that_it_was_made_under(tmp_path):
-    compiled = af.function(lambda x: x if len(x) > 4 else -x, jit=False)
-    for size in (5, 6, 3):
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x if len(x) > 4 else -x,
+        lambda x: af.function(lambda y: y if 2 * len(y) > 6 else -y)(x[1:]),
+        lambda x: af.cond(x.sum() > 0, lambda y: y * (2 if len(y) > 4 else 3), np.negative, x),
+        lambda x: af.while_loop(lambda s: s < 9, lambda s: s + (2 if len(x) > 4 else 5), (x[0],))[0],
+    ],
+)
+def test_a_loaded_function_picks_the_trace_whose_tests_of_sizes_hold(f, tmp_path):
+    compiled = af.function(f, jit=False)
+    for size in (5, 6):
         compiled(np.ones(size))
-    loaded = reloaded(compiled, tmp_path)
-    assert [loaded(np.ones(size))[0] for size in (5, 6, 3, 70)] == [1, 1, -1, 1]
     with pytest.raises(af.OpError, match=r"test_retracing.py.*other answer"):
-        loaded(np.ones(2))
+        reloaded(compiled, tmp_path)(np.ones(2))
+    compiled(np.ones(3))
+    loaded = reloaded(compiled, tmp_path)
+    for size in (5, 2, 6, 3, 70, 4):
+        assert_same(loaded(np.ones(size)), f(np.ones(size)))
 
 
 def test_a_registered_trace_cant_test_a_size():

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
+
+import numpy as np
 
 from asyncflow import bytecode, ops
-from asyncflow.errors import SignatureError
+from asyncflow.errors import OpError, SignatureError
 from asyncflow.frontend import nests
-from asyncflow.frontend.calling import fitting, remembered_calls
+from asyncflow.frontend.calling import fitting, looks, remembered_calls
+from asyncflow.frontend.outside.reads import mutable
+from asyncflow.frontend.trace import size_guards
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Attributes, Dim, Program, Signature, TensorType, Trace
 from asyncflow.ops.registry import RECORDER
@@ -20,6 +26,8 @@ from asyncflow.runtime.values import PendingArgument
 
 # How many forms of call a function remembers having checked.
 MAX_REMEMBERED_CALLS = 512
+
+C = TypeVar("C", bound="Compiled")
 
 
 @dataclass(frozen=True)
@@ -32,20 +40,32 @@ class Call:
 class Compiled:
     """A trace, and the executable that runs it."""
 
-    __slots__ = ("_elsewhere", "executable", "package", "trace")
-
-    def __init__(self, trace: Trace, options: Options, homes: tuple[str, ...] = ()) -> None:
+    def __init__(self, trace: Trace, options: Options) -> None:
         self.trace = trace
-        self.executable = executable_for(trace.graph, options, homes)
+        self.executable = executable_for(trace.graph, options, ())
         self.package = nests.builder(trace.results)
+        # How many of the graph's parameters come from the call's arguments.
+        self.given = len(trace.graph.parameters)
         self._elsewhere: dict[tuple[str, ...], Compiled] = {}
 
     def where(self, arguments: Sequence[Any]) -> Compiled:
         """This trace for arguments of which some may be on devices."""
         homes = homes_of(arguments)
         if homes and homes not in self._elsewhere:
-            self._elsewhere[homes] = Compiled(self.trace, self.executable.options, homes)
+            moved = copy.copy(self)
+            moved.executable = executable_for(self.trace.graph, self.executable.options, homes)
+            self._elsewhere[homes] = moved
         return self._elsewhere[homes] if homes else self
+
+    def remembered(self, route: remembered_calls.Route | None) -> remembered_calls.Route | None:
+        """The route for later calls of a form. Raises `Converted` if each must be checked."""
+        if any(aspect == looks.LAYOUT for aspect, _, _ in looks.expectations(self.trace.graph)):
+            raise remembered_calls.Converted
+        return route
+
+
+class OtherSizes(OpError, SignatureError):
+    """The sizes fail a test that the function made of them while it was traced."""
 
 
 class Function:
@@ -55,7 +75,7 @@ class Function:
         self.__name__ = name
         self._options = options
         self._attributes: Attributes = signature.attributes
-        self._compiled = [Compiled(trace, options) for trace in signature.traces]
+        self._compiled: Sequence[Compiled] = [Compiled(trace, options) for trace in signature.traces]
         # A call skips the checks when one of the same form has fitted before.
         self._checked: dict[tuple[Any, ...], tuple[Compiled, remembered_calls.Route | None]] = {}
 
@@ -77,6 +97,9 @@ class Function:
         Leaving the block waits for the rest, and raises a failure that nobody awaited.
         """
         compiled, arguments = self._select(args, kwargs)
+        self._startable(compiled)
+        # The caller may refill its buffers inside the block.
+        arguments = [*map(_detached, arguments[: compiled.given]), *arguments[compiled.given :]]
         async with compiled.executable.start(arguments) as results:
             yield Call(compiled.package(results))
 
@@ -98,13 +121,19 @@ class Function:
         form, leaves = remembered_calls.form_of(args, kwargs)
         if form is not None and (checked := self._checked.get(form)) is not None:
             compiled, route = checked
-            return compiled, leaves if route is None else route(leaves)
+            if route is None:
+                return compiled, leaves
+            if (routed := route(leaves)) is not None:
+                return compiled, routed
         compiled, arguments = self._fit(args, kwargs)
         if not awaits and any(isinstance(each, PendingArgument) for each in arguments):
             raise SignatureError(f"{self.__name__}: an async value needs .acall() or .start(), or an await")
         if form is not None:
             with suppress(remembered_calls.Converted):
-                route = remembered_calls.route(compiled.trace, args, kwargs, leaves, arguments)
+                given = arguments[: compiled.given]
+                route = compiled.remembered(
+                    remembered_calls.route(compiled.trace, args, kwargs, leaves, given)
+                )
                 if len(self._checked) >= MAX_REMEMBERED_CALLS:
                     self._checked = {}
                 self._checked[form] = compiled, route
@@ -112,11 +141,31 @@ class Function:
 
     def _fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
         # Conversions come second, so that a call finds the trace that was made for it.
+        broken = None
         for exact in (True, False) if len(self._compiled) > 1 else (False,):
-            fitted, reasons = best_fit(self._compiled, args, kwargs, exact)
-            if fitted is not None:
-                return fitted
+            fits, reasons = fits_of(self._compiled, args, kwargs, exact)
+            suitable = []
+            for compiled, arguments in fits:
+                try:
+                    score = _agreement(compiled.trace, args, kwargs)
+                except ValueError as error:
+                    reasons.append(str(error))
+                    continue
+                failed = size_guards.failed_test(compiled.trace.graph, arguments)
+                broken = broken or failed
+                if failed is None:
+                    suitable.append((score, compiled, arguments))
+            if suitable:
+                return max(suitable, key=itemgetter(0))[1:]
+        if broken is not None:
+            raise OtherSizes(broken.name, broken.location, broken.attributes["message"])
         raise SignatureError(f"{self.__name__}: {'; '.join(dict.fromkeys(reasons))}. {self._accepted()}")
+
+    def _signature(self) -> Signature:
+        return Signature(tuple(compiled.trace for compiled in self._compiled), self._attributes)
+
+    def _startable(self, compiled: Compiled) -> None:
+        """Raises if a trace can't give its results one by one."""
 
     def _accepted(self) -> str:
         lines = [f"\n  {fitting.describe(self.__name__, c.trace)}" for c in self._compiled]
@@ -129,14 +178,29 @@ class Function:
 
 
 def signature_of(function: Function) -> Signature:
-    """What `af.save` stores of a function."""
-    return Signature(tuple(compiled.trace for compiled in function._compiled), function._attributes)
+    """What `af.save` stores of a function: its traces, with the values that it reads from outside now."""
+    return function._signature()
 
 
-def best_fit(
-    candidates: Sequence[Compiled], args: Sequence[Any], kwargs: dict[str, Any], exact: bool
-) -> tuple[tuple[Compiled, list[Any]] | None, list[str]]:
-    """The most specific trace that fits, with its arguments; and why the others don't."""
+def _agreement(trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    expected = looks.expectations(trace.graph)
+    if not expected:
+        return 0
+    return looks.agreement(
+        expected, looks.facts_of(trace.parameters, fitting.bind_names(trace.parameters, args, kwargs))
+    )
+
+
+def _detached(argument: Any) -> Any:
+    if type(argument) is tuple:
+        return tuple(map(_detached, argument))
+    return argument.copy() if isinstance(argument, np.ndarray) and mutable(argument) else argument
+
+
+def fits_of(
+    candidates: Sequence[C], args: Sequence[Any], kwargs: dict[str, Any], exact: bool
+) -> tuple[list[tuple[C, list[Any]]], list[str]]:
+    """The traces whose types fit, the most specific first, with their arguments; and why the others don't."""
     fits, reasons = [], []
     for compiled in candidates:
         try:
@@ -146,16 +210,16 @@ def best_fit(
     if len(fits) > 1:
         # A traced size may be anything, so only the most general trace is sure to fit it.
         traced = any(isinstance(argument, Tracer) for argument in fits[0][1])
-        fits.sort(key=lambda fit: _freedom(fit[0].trace), reverse=traced)
-    return (fits[0] if fits else None), reasons
+        fits.sort(key=lambda fit: _freedom(fit[0]), reverse=traced)
+    return fits, reasons
 
 
-def _freedom(trace: Trace) -> tuple[int, int]:
-    """How much a trace leaves open: ranks, then sizes."""
-    shapes = [value.type.shape for value in trace.graph.parameters if isinstance(value.type, TensorType)]
-    return shapes.count(None), len(
-        {size for shape in shapes for size in shape or () if isinstance(size, Dim)}
-    )
+def _freedom(compiled: Compiled) -> tuple[int, int, int]:
+    """How much a trace leaves open: ranks, then sizes, then values."""
+    types = [value.type for value in compiled.trace.graph.parameters]
+    shapes = [type.shape for type in types if isinstance(type, TensorType)]
+    sizes = {size for shape in shapes for size in shape or () if isinstance(size, Dim)}
+    return shapes.count(None), len(sizes), compiled.given
 
 
 def _unpickle(data: bytes, options: Options) -> Function:

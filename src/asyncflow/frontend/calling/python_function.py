@@ -4,47 +4,37 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
-import numpy as np
-
-from asyncflow import ops
-from asyncflow.errors import Location, SignatureError, TraceError
+from asyncflow.errors import OpError, TraceError
 from asyncflow.frontend import nests
-from asyncflow.frontend.calling import fitting
-from asyncflow.frontend.calling.compiled_function import Compiled, Function, best_fit
-from asyncflow.frontend.calling.generalising import attempts, generalised
-from asyncflow.frontend.calling.parameters import OMITTED, Arguments, flattened, leaf_type
-from asyncflow.frontend.rebinding import Session, original, rebinding, rebound
-from asyncflow.frontend.spec import Spec
-from asyncflow.frontend.trace import surprises
-from asyncflow.frontend.trace.locations import located, uncatchable_errors
-from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
-from asyncflow.frontend.trace.size_guards import Guards, guarded_by
-from asyncflow.frontend.trace.tracer import Tracer, is_weak, weakened
-from asyncflow.ir import Container, Fixed, Graph, Signature, Trace, Tree, Type
+from asyncflow.frontend.calling import fitting, looks
+from asyncflow.frontend.calling.compiled_function import Compiled, Function
+from asyncflow.frontend.calling.parameters import Arguments
+from asyncflow.frontend.calling.runs import recorded_call
+from asyncflow.frontend.calling.trace_sets import MAX_AUTOMATIC_TRACES, Fit, TraceSet
+from asyncflow.frontend.calling.traces import Traced
+from asyncflow.frontend.labelled import Labelled
+from asyncflow.frontend.rebinding import rebound
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.ir import Signature
+from asyncflow.ir.graph import reachable, symbols_in
+from asyncflow.ops.registry import RECORDER, graph_effects
 from asyncflow.runtime import Options
-
-# Traces that calls caused, beyond which the oldest is dropped. Registered traces are always kept.
-MAX_AUTOMATIC_TRACES = 32
-# Sizes that take the other side of a test get exact traces, until there have been this many.
-MAX_EXCEPTIONAL_SIZES = 4
+from asyncflow.runtime.waiting.kernels import python_ops
 
 _METHODS = "_asyncflow_methods"
-T = TypeVar("T")
 
 
-class Guarded(Compiled):
-    """A trace that is only for sizes that pass its tests."""
-
-    def __init__(self, trace: Trace, options: Options, guards: Guards) -> None:
-        super().__init__(trace, options)
-        self.guards = guards
+class Uncaught(OpError, TraceError):
+    """An op failed where Python would have gone to an `except`."""
 
 
 class TracedFunction(Function):
@@ -54,27 +44,43 @@ class TracedFunction(Function):
         if inspect.iscoroutinefunction(python):
             raise TraceError(f"'{self.__name__}' is async. Put the awaiting in an @af.op, and call that")
         self._python = python
-        self._signature = inspect.signature(python)
         self._static = {static} if isinstance(static, str) else set(static)
-        for name in self._static - set(self._signature.parameters):
+        self._traces = TraceSet(self.__name__, python, self._static, options)
+        for name in self._static - set(self._traces.signature.parameters):
             raise TraceError(f"static names '{name}', but '{self.__name__}' has no such argument")
-        self._automatic: list[Compiled] = []
-        # Symbolic signatures that failed to trace, so that each new size doesn't try them again.
-        self._too_general: deque[tuple[Any, ...]] = deque(maxlen=MAX_AUTOMATIC_TRACES)
-        self._lock = threading.RLock()
+        # Failures that an exact trace had too.
+        self._real_failures: deque[tuple[Any, ...]] = deque(maxlen=MAX_AUTOMATIC_TRACES)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if RECORDER.get() is not None:
+            return self._call_traced(args, kwargs)
+        traced: Any
+        traced, arguments = self._select(args, kwargs, awaits=False)
+        try:
+            results = traced.executable.call(arguments)
+        except OpError as error:
+            with self._exactly(traced, error, args, kwargs) as (traced, arguments):
+                results = traced.where(arguments).executable.call(arguments)
+        return traced.package(
+            results if traced.writes is None else self._written(traced, results, args, kwargs)
+        )
+
+    async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
+        traced: Any
+        traced, arguments = self._select(args, kwargs)
+        try:
+            results = await traced.executable.acall(arguments)
+        except OpError as error:
+            with self._exactly(traced, error, args, kwargs) as (traced, arguments):
+                results = await traced.where(arguments).executable.acall(arguments)
+        return traced.package(
+            results if traced.writes is None else self._written(traced, results, args, kwargs)
+        )
 
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         """Registers a trace for these specs (or example values), and returns this function."""
-        compiled = self._with_defaults(
-            lambda arguments: self._compile(arguments, list(map(leaf_type, arguments.leaves))),
-            specs,
-            named_specs,
-        )
-        description = fitting.describe("", compiled.trace)
-        with self._lock:
-            others = [c for c in self._compiled if fitting.describe("", c.trace) != description]
-            self._automatic = [c for c in self._automatic if c in others]
-            self._keep([*(c for c in others if c not in self._automatic), compiled])
+        self._traces.register(specs, named_specs)
+        self._take_traces()
         return self
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
@@ -99,167 +105,99 @@ class TracedFunction(Function):
         importable = getattr(sys.modules.get(self.__module__), self.__name__, None) is self
         return self.__name__ if importable else super().__reduce__()
 
+    def _signature(self) -> Signature:
+        return Signature(self._traces.frozen(), self._attributes)
+
+    def _take_traces(self) -> None:
+        if self._compiled is not self._traces.all:
+            self._compiled, self._checked = self._traces.all, {}
+
     def _fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
-        fitted = self._existing(args, kwargs)
-        if fitted is not None:
-            return fitted
-        with self._lock:
-            # Another thread may have made the trace meanwhile.
-            fitted = self._existing(args, kwargs)
-            if fitted is not None:
-                return fitted
-            compiled = self._with_defaults(self._compile_for_call, args, kwargs)
-            registered = [c for c in self._compiled if c not in self._automatic]
-            self._automatic = [*self._automatic, compiled][-MAX_AUTOMATIC_TRACES:]
-            self._keep(registered)
-        return compiled, fitting.fit(compiled.trace, args, kwargs, exact=False)
+        traced, arguments = self._traces.fit(args, kwargs)
+        self._take_traces()
+        if traced.writes is not None and not traced.writes.is_safe_for(self._nodes(traced, args, kwargs)):
+            raise TraceError(
+                f"'{self.__name__}' changes its argument '{traced.writes.paths[0]}', so that must be a "
+                "list or a dict that is passed only once. Pass a copy"
+            )
+        return traced, arguments
 
-    def _keep(self, registered: list[Compiled]) -> None:
-        """A server shows the first trace: a registered one, or else the newest, which is the most general."""
-        self._compiled, self._checked = [*registered, *reversed(self._automatic)], {}
+    def _nodes(self, traced: Traced, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        defaults = {name: each.default for name, each in self._traces.signature.parameters.items()}
+        given = defaults | fitting.bind_names(traced.trace.parameters, args, kwargs)
+        return [value for _, _, value in looks.nodes_of(traced.request.arguments.varying, given)]
 
-    def _existing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]] | None:
-        """Only a registered trace converts its arguments: the others must give what NumPy would."""
-        candidates = self._compiled
-        while (fitted := best_fit(candidates, args, kwargs, exact=True)[0]) is not None:
-            compiled, arguments = fitted
-            if not isinstance(compiled, Guarded) or compiled.guards.hold_for(arguments):
-                return fitted
-            candidates = [other for other in candidates if other is not compiled]
-        registered = [compiled for compiled in self._compiled if compiled not in self._automatic]
-        return best_fit(registered, args, kwargs, exact=False)[0]
+    def _written(
+        self, traced: Traced, results: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Sequence[Any]:
+        assert traced.writes is not None
+        own = len(results) - traced.writes.count
+        traced.writes.apply(self._nodes(traced, args, kwargs), results[own:])
+        return results[:own]
 
-    def _with_defaults(
-        self, trace: Callable[[Arguments], T], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> T:
-        """Traces; and again if that fails, with the defaults that the caller left out as constants."""
-        flatten = functools.partial(flattened, self.__name__, self._signature, self._static, args, kwargs)
-        arguments = flatten()
-        try:
-            return trace(arguments)
-        except TraceError:
-            fixed = flatten(fix_defaults=True)
-            if fixed.structure == arguments.structure:
-                raise
-        return trace(fixed)
+    def _startable(self, compiled: Compiled) -> None:
+        if isinstance(compiled, Traced) and compiled.writes is not None:
+            raise TraceError(
+                f"'{self.__name__}' changes its argument '{compiled.writes.paths[0]}', which .start() can't. "
+                "Use .acall(), or change a copy and return it"
+            )
 
-    def _compile_for_call(self, arguments: Arguments) -> Compiled:
-        """Traces for these shapes, with the sizes that have differed between calls left symbolic."""
-        if any(isinstance(leaf, Spec) for leaf in arguments.leaves):
-            raise SignatureError(f"{self.__name__}: a Spec goes to .trace(), and an array to a call")
-        types = [leaf_type(leaf) for leaf in arguments.leaves]
-        general = types
-        for compiled in self._automatic:
-            if _structure(compiled) == arguments.structure:
-                general = generalised(general, _types(compiled))
-        failed = []
-        for attempt in attempts(general, types):
-            guards = Guards(attempt, arguments.leaves)
-            # Sizes of 0 and 1 tend to be the special cases, so no answer is taken from them.
-            typical = all(isinstance(size, int) and size > 1 for size in guards.example.values())
-            key = arguments.structure, tuple(attempt), typical
-            if key not in self._too_general and not self._has_guarded(arguments, attempt):
-                try:
-                    compiled = self._compile(arguments, attempt, guards if typical else None)
-                    break
-                except Exception:
-                    # It needs a size as a Python int, as `for row in x` does; or it fails again below.
-                    failed.append(key)
-        else:
-            compiled = self._compile(arguments, types)
-        # Not before, or one call that the function rejects would keep every later size exact.
-        self._too_general.extend(failed)
-        return compiled
+    @contextmanager
+    def _exactly(
+        self, failed: Traced, error: OpError, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Iterator[Fit]:
+        """A second chance, with a trace for just this call; or else raises the failure.
 
-    def _has_guarded(self, arguments: Arguments, types: Sequence[Type]) -> bool:
-        """Whether to trace for exact sizes, as a file can't choose between traces of the same types."""
-        similar = [compiled for compiled in self._automatic if _structure(compiled) == arguments.structure]
-        rivals = [
-            at
-            for at, compiled in enumerate(similar)
-            if isinstance(compiled, Guarded) and _types(compiled) == list(types)
-        ]
-        return bool(rivals) and len(similar) - rivals[-1] <= MAX_EXCEPTIONAL_SIZES
-
-    def _compile(self, arguments: Arguments, types: Sequence[Type], guards: Guards | None = None) -> Compiled:
-        with rebinding(self._python) as session, guarded_by(guards):
-            graph, results, _ = self._run(Tracing(self.__name__), arguments, types)
-        with located(self._definition()):
-            surprises.refuse_placeholders(graph, results)
-        if session.doubts and current_tracing() is None:
-            self._rehearse(graph, session, arguments, types, guards and Guards(types, arguments.leaves))
-        trace = Trace(graph, arguments.parameters, results)
-        return (
-            Guarded(trace, self._options, guards)
-            if guards and guards.answers
-            else Compiled(trace, self._options)
-        )
-
-    def _definition(self) -> Location | None:
-        code = getattr(inspect.unwrap(self._python), "__code__", None)
-        return None if code is None else Location(code.co_filename, code.co_firstlineno)
-
-    def _rehearse(
-        self, graph: Graph, first: Session, arguments: Arguments, types: Sequence[Type], guards: Guards | None
-    ) -> None:
-        """Runs the Python once more, to see that a second call would do the same as the first."""
-        cause = None
-        try:
-            with rebinding(self._python, is_rehearsal=True), guarded_by(guards):
-                again = self._run(Tracing(self.__name__), arguments, types)[0]
-            if surprises.same_computation(graph, again):
-                return
-        except Exception as error:
-            cause = error
-        first.undo.close()
-        with located(self._definition()):
-            raise trace_error(
-                f"'{self.__name__}' {' and '.join(dict.fromkeys(first.doubts))}, and so does something else "
-                "on its next call; but Python runs only while tracing. Keep state in an af.Variable, "
-                "pass it in and return it, or use af.random"
-            ) from cause
+        Python may do something else for one size or number, as `10**k` gives a float for a negative `k`.
+        """
+        failure = error.location, re.sub(r"\d+", "", error.reason)
+        if failure not in self._real_failures and _may_run_again(failed, error):
+            try:
+                exact = self._traces.exact(args, kwargs)
+            except Exception:
+                exact = None
+            try:
+                if exact is not None:
+                    yield self._traces.first_call(exact, args, kwargs)
+                    self._traces.keep(exact)
+                    self._take_traces()
+                    return
+            except OpError:
+                pass
+            self._real_failures.append(failure)
+        if error.location not in failed.under_except:
+            raise error
+        remedy = "An `except` can't catch that, as Python runs only while tracing. Use af.recover"
+        raise Uncaught(error.op, error.location, f"{error.reason}. {remedy}") from error.__cause__
 
     def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._with_defaults(self._record_call, args, kwargs)
+        leaves = nests.split((args, kwargs))[0]
+        has_labels = any(type(leaf) is Labelled or nests.is_pandas(leaf) for leaf in leaves)
+        results = (
+            NotImplemented if has_labels else self._traces.with_arguments(self._record_call, args, kwargs)
+        )
+        # A function in the graph's library could take neither labels nor the caller's own lists.
+        return rebound(self._python)(*args, **kwargs) if results is NotImplemented else results
 
-    def _record_call(self, arguments: Arguments) -> Any:
-        """A call from another traced function, which makes this one a function in its library."""
+    def _record_call(self, arguments: Arguments, leaves: list[Any]) -> Any:
         outer = current_tracing()
         assert outer is not None
-        values = [Tracer(outer, outer.value_of(leaf)) for leaf in arguments.leaves]
-        tracing = Tracing(self.__name__, outer)
-        graph, tree, weak = self._run(tracing, arguments, [value.type for value in values])
-        results = ops.call(*values, *(Tracer(outer, value) for value in tracing.captures), function=graph)
-        return nests.unflatten(tree, (weakened(x) if number else x for x, number in zip(results, weak)))
+        values = [Tracer(outer, outer.value_of(leaf)) for leaf in leaves]
+        request = self._traces.request(arguments, [value.type for value in values])
+        return recorded_call(replace(request, trusts_layout=True), outer, values)
 
-    def _run(
-        self, tracing: Tracing, arguments: Arguments, types: Sequence[Type]
-    ) -> tuple[Graph, Tree, list[bool]]:
-        """Runs the Python function on tracers. Returns its graph, its results' form, and which are weak."""
-        try:
-            with tracing.active(), rebinding(self._python) as session, uncatchable_errors():
-                reached = len(session.codes)
-                tracers = iter([_parameter(tracing, t, leaf) for t, leaf in zip(types, arguments.leaves)])
-                bound = self._signature.bind_partial()
-                for parameter in arguments.parameters:
-                    value = nests.unflatten(_with_classes(parameter.tree, rebound), tracers)
-                    if parameter.tree == OMITTED:
-                        value = self._signature.parameters[parameter.name].default
-                    bound.arguments[parameter.name] = (
-                        rebound(value) if type(parameter.tree) is Fixed else value
-                    )
-                leaves, tree = nests.split(rebound(self._python)(*bound.args, **bound.kwargs))
-                flags = any(type(leaf) is bool for leaf in arguments.leaves)
-                surprises.refuse_identity_tests(session.codes[reached:], flags)
-                try:
-                    graph = tracing.finish(leaves)
-                except TypeError as error:
-                    wanted = "arrays and numbers, in tuples, lists and dicts"
-                    raise trace_error(f"'{self.__name__}' must return {wanted}: {error}") from None
-                outermost = tracing.parent is None
-                return graph, _with_classes(tree, original) if outermost else tree, list(map(is_weak, leaves))
-        finally:
-            tracing.finished = True
+
+def _may_run_again(failed: Traced, error: OpError) -> bool:
+    """Whether the trace left something open that may explain the failure, and the call changed nothing."""
+    graph = failed.trace.graph
+    has_numbers = failed.has_inputs or any(each.weak for each in failed.request.arguments.samples)
+    if graph_effects(graph).writes or not (has_numbers or symbols_in(*graph.parameters)):
+        return False
+    kernels = {op.attributes["kernel"] for op in python_ops(reachable([graph]))}
+    is_on_values = isinstance(error.__cause__, IndexError) and error.location not in failed.under_except
+    return not (
+        failed.is_registered or is_on_values or error.op in kernels or error.reason in failed.messages
+    )
 
 
 class _Methods:
@@ -271,29 +209,6 @@ class _Methods:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Methods, ()
-
-
-def _structure(compiled: Compiled) -> tuple[Tree, ...]:
-    return tuple(parameter.tree for parameter in compiled.trace.parameters)
-
-
-def _types(compiled: Compiled) -> list[Type]:
-    return [value.type for value in compiled.trace.graph.parameters]
-
-
-def _with_classes(tree: Tree, change: Callable[[Any], Any]) -> Tree:
-    """Swaps the classes of named tuples for their stand-ins, or back."""
-    if not isinstance(tree, Container):
-        return tree
-    children = tuple(_with_classes(child, change) for child in tree.children)
-    return replace(tree, children=children, factory=change(tree.factory))
-
-
-def _parameter(tracing: Tracing, type: Type, leaf: Any) -> Tracer:
-    tracer = tracing.parameter(type, is_weak(leaf))
-    # `x += 1` would write to a 0-d array too. A Spec without axes stands for a scalar.
-    tracer.is_array = isinstance(leaf, np.ndarray) or getattr(leaf, "is_array", False)
-    return tracer
 
 
 @overload
@@ -312,7 +227,7 @@ def function(  # type: ignore[misc]
 ) -> Any:
     """Compiles a NumPy function, tracing it on its first call.
 
-    `static` names the arguments that are compile-time constants. Closed-over arrays are frozen when traced.
+    `static` names the arguments that are compile-time constants.
     """
     options = Options(device, threads, jit, keep_on_device)
     if python is None:

@@ -12,8 +12,8 @@ from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting
 from asyncflow.ir import Array, Trace
 
-# From a call's leaves to its graph's arguments.
-Route = Callable[[list[Array]], list[Array]]
+# From a call's leaves to its graph's arguments; or to None, if the trace no longer holds.
+Route = Callable[[list[Array]], list[Array] | None]
 
 # A longer list is likely to stand for an array, and a longer string to be data.
 MAX_LENGTH = 256

@@ -1,6 +1,7 @@
 """What happens around every NumPy call on tracers: known arguments, `out=`, aliasing and errors."""
 
 import inspect
+import warnings
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,7 +11,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from asyncflow.errors import Error
-from asyncflow.frontend.trace import aliasing
+from asyncflow.frontend.nests import is_pandas
+from asyncflow.frontend.trace import aliasing, handlers
+from asyncflow.frontend.trace.hooks import unhooked
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import (
     FUNCTIONS,
@@ -106,7 +109,31 @@ def call(
     kwargs: dict[str, Any],
 ) -> Any:
     """Calls `native` if nothing in the arguments is traced, and otherwise `traced`."""
+    # Unless it reads a file, or calls the user's code back.
+    if (
+        traced is None
+        or any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
+        or name == "np.piecewise"
+    ):
+        return _call(name, native, traced, memory, args, kwargs)
+    return unhooked(_call, name, native, traced, memory, args, kwargs)
+
+
+def _call(
+    name: str,
+    native: Callable[..., Any],
+    traced: Callable[..., Any] | None,
+    memory: Memory,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     args, kwargs = _with_out_by_name(native, args, kwargs)
+    if any(map(_has_labels, args)) and any(isinstance(x, Tracer) and x.known is None for x in args):
+
+        def again(*plain: Any, **options: Any) -> Any:
+            return call(name, native, traced, memory, plain, options)
+
+        return METHODS["<labelled>"](name, native, again, args, kwargs)
     arguments = Arguments(args, kwargs)
     out = kwargs.get("out")
     targets = out if isinstance(out, tuple) else (out,)
@@ -120,6 +147,8 @@ def call(
     for at, argument in enumerate(args if memory == "views" else args[: memory in ("view", "writes")]):
         if isinstance(argument, Tracer):
             arguments.args[at] = argument
+    if name == "indexing" and memory != "writes" and handlers.is_under_except():
+        _raise_as_numpy_would(native, args, kwargs)  # The op would fail only when it runs.
     # The others say what kind of array to make, and there is only one.
     for option in ("out", "subok", "like", "device"):
         arguments.kwargs.pop(option, None)
@@ -130,14 +159,50 @@ def call(
             return _stored(
                 result, targets, kwargs.get("casting", "same_kind"), kwargs.get("where", True), name
             )
-    except Error:
-        raise
-    except RULE_ERRORS as error:
+    except (Error, *RULE_ERRORS) as error:
+        if handlers.is_under_except():
+            _raise_as_numpy_would(native, args, kwargs)
+        if isinstance(error, Error):
+            raise
         raise trace_error(f"{name}: {_explained(error)}") from error
     if memory in ("view", "views"):
         return result
     layout = arguments.layout if memory == "ordered" else Layout.UNKNOWN
     return each_result(result, lambda item: _unshared(item, layout))
+
+
+def _has_labels(x: Any) -> bool:
+    return x.labels is not None if isinstance(x, Tracer) else is_pandas(x)
+
+
+def _raise_as_numpy_would(native: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """If NumPy rejects these shapes too, an `except` is meant to see its error."""
+
+    def zeros(x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(zeros, x))
+        if not isinstance(x, Tracer):
+            return x
+        if x.known is not None:
+            return x.known.copy()
+        if (
+            x.weak
+            or (x.dtype.kind not in "fc" and x is not args[0])
+            or not all(type(size) is int for size in x.shape)
+        ):
+            raise LookupError  # Its value may be what matters.
+        return np.zeros(x.shape, x.dtype)
+
+    try:
+        samples, options = zeros(args), {name: zeros(x) for name, x in kwargs.items()}
+    except LookupError:
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            native(*samples, **options)
+    except RULE_ERRORS as error:
+        if "Singular" not in str(error) and "positive definite" not in str(error):
+            raise error from None
 
 
 def _with_out_by_name(

@@ -1,6 +1,7 @@
 """Python's operators. Between Python numbers they follow Python, not NumPy."""
 
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,11 +9,19 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.numpy.calls import call
-from asyncflow.frontend.numpy.dispatch import apply_function, as_python_int, astype, check, dtype_of, hook
+from asyncflow.frontend.numpy.dispatch import (
+    apply_function,
+    as_python_int,
+    astype,
+    check,
+    dtype_of,
+    hook,
+    is_nonnegative,
+)
 from asyncflow.frontend.numpy.ufuncs import COMPOSED, apply_ufunc, elementwise
 from asyncflow.frontend.trace.aliasing import is_scalar
-from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Tracer, is_size, is_weak, weakened
+from asyncflow.frontend.trace.locations import REBOUND, trace_error
+from asyncflow.frontend.trace.tracer import METHODS, Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
 from asyncflow.ops.arrays.elementwise import COMPARISONS
 
@@ -27,6 +36,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 _KEEP_BOOLEANS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, *COMPARISONS)
 # No loop runs long enough to count past 64 bits in steps this small.
 _SMALL_STEP = 2**20
+_OVERFLOW = "a Python integer overflows 64 bits; use floats"
 
 
 @hook("operator")
@@ -43,7 +53,7 @@ def apply_operator(name: str, *operands: Any) -> Any:
             return items * operator.index(count)
     traced: Callable[..., Any]
     if all(map(is_weak, operands)):
-        traced = partial(_between_numbers, ufunc)
+        traced = partial(_between_numbers, ufunc, _is_users_own())
     else:
         traced = _power if name == "pow" else COMPOSED.get(ufunc) or partial(elementwise, ufunc)
     native = divmod if name == "divmod" else getattr(operator, f"__{name}__")
@@ -63,22 +73,41 @@ def _power(base: Any, exponent: Any) -> Any:
     return elementwise(np.power, base, exponent)
 
 
-def _between_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
+def _is_users_own() -> bool:
+    """Whether the user's code wrote the operator. The numbers in our own are sizes and positions."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, Tracer.__module__):
+        frame = frame.f_back
+    return REBOUND in frame.f_globals
+
+
+def _between_numbers(ufunc: np.ufunc, is_users: bool, *numbers: Any) -> Any:
     if ufunc not in _KEEP_BOOLEANS:
         numbers = tuple(weakened(astype(x, INT64)) if _is_boolean(x) else x for x in numbers)
-    if ufunc is np.power and type(numbers[1]) is int and numbers[1] < 0:
-        numbers = numbers[0], float(numbers[1])
+    if ufunc is np.power and _is_negative_integer(numbers[1]):
+        numbers = numbers[0], weakened(astype(numbers[1], np.float64))
     result = elementwise(ufunc, *numbers)
     if len(numbers) == 2 and not all(is_size(x) or not isinstance(x, Tracer) for x in numbers):
-        _check_as_python(ufunc, *numbers, result)
+        _check_as_python(ufunc, is_users, *numbers, result)
+    elif (
+        is_users and ufunc in (np.negative, np.absolute) and result.dtype == INT64 and not is_size(numbers[0])
+    ):
+        check(numbers[0] != -(2**63), _OVERFLOW)
     return tuple(map(weakened, result)) if isinstance(result, tuple) else weakened(result)
+
+
+def _is_negative_integer(x: Any) -> bool:
+    """False too if that isn't known until the function runs."""
+    if not isinstance(x, Tracer):
+        return type(x) is int and x < 0
+    return x.dtype == INT64 and not is_nonnegative(x) and bool(METHODS["<decide>"](x < 0))
 
 
 def _is_boolean(x: Any) -> bool:
     return x.dtype == BOOL if isinstance(x, Tracer) else type(x) is bool
 
 
-def _check_as_python(ufunc: np.ufunc, a: Any, b: Any, result: Any) -> None:
+def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: Any) -> None:
     """Fails the call where Python would raise, or would answer with a number that the dtype can't hold."""
     if ufunc in (np.left_shift, np.right_shift):
         check(b >= 0, "a Python integer is shifted by a negative count")
@@ -87,12 +116,14 @@ def _check_as_python(ufunc: np.ufunc, a: Any, b: Any, result: Any) -> None:
     if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
         check(b != 0, "division of a Python number by zero")
     elif result.dtype == INT64 and ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
-        if ufunc in (np.add, np.subtract) and any(type(x) is int and abs(x) < _SMALL_STEP for x in (a, b)):
+        is_step = any(type(x) is int and abs(x) < _SMALL_STEP for x in (a, b))
+        counts = not is_users or any(isinstance(x, Tracer) and x.tracing.is_counter(x.value) for x in (a, b))
+        if ufunc in (np.add, np.subtract) and is_step and counts:
             return
         a, b = astype(a, np.float64), astype(b, np.float64)
         rough = a * np.exp2(b) if ufunc is np.left_shift else ufunc(a, b)
         # A wrapped result is off by a multiple of 2**64, far more than rounding explains.
-        check(abs(rough - result) < 2.0**62, "a Python integer overflows 64 bits; use floats")
+        check(abs(rough - result) < 2.0**62, _OVERFLOW)
     elif ufunc is np.power and result.dtype.kind == "f" and dtype_of(b).kind == "f":
         check((a >= 0) | (a != a) | (np.floor(b) == b), "a negative Python number has a complex power")
 

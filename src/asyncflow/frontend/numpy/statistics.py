@@ -31,7 +31,7 @@ from asyncflow.frontend.numpy.shapes import (
     on_axis,
     with_rank,
 )
-from asyncflow.frontend.trace.tracer import Tracer, as_operand, rank_of
+from asyncflow.frontend.trace.tracer import METHODS, Tracer, as_operand, rank_of
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import as_dtype, is_float
 
@@ -305,7 +305,8 @@ def _squeezed(matrix: Any) -> Any:
     """One variable gives a scalar."""
     if sizes_of(matrix) == (1, 1):
         return matrix[0, 0]
-    check(matrix.shape[0] != 1, "one variable gives a scalar, but this was traced for a matrix")
+    if isinstance(rows := matrix.shape[0], Tracer) and METHODS["<decide>"](rows != 1) is None:
+        check(rows != 1, "one variable gives a scalar, but this was traced for a matrix")
     return matrix
 
 

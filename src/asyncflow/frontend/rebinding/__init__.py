@@ -5,7 +5,7 @@ asked. So the copy sees arrays as known tracers, `numpy` as a namespace that loo
 helper functions and objects as copies and proxies that do the same. Nothing else in the process changes.
 """
 
-from asyncflow.frontend.rebinding.rules import rebound
-from asyncflow.frontend.rebinding.session import Session, original, rebinding
+from asyncflow.frontend.rebinding.rules import rebound, seen
+from asyncflow.frontend.rebinding.session import SESSION, Session, original
 
-__all__ = ["Session", "original", "rebinding", "rebound"]
+__all__ = ["SESSION", "Session", "original", "rebound", "seen"]

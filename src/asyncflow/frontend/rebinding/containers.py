@@ -5,23 +5,29 @@ from collections import deque
 from types import FunctionType
 from typing import Any
 
+from asyncflow.frontend.outside import reads
+from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.rebinding import rules
 from asyncflow.frontend.rebinding.origins import Origin, origin_of
 from asyncflow.frontend.rebinding.session import Session, carried_state, replaces_number, settled
 
-KINDS = (tuple, list, dict, set, frozenset, deque)
+KINDS: tuple[type[Any], ...] = (tuple, list, dict, set, frozenset, deque)
+_BY_POSITION = (tuple.__getitem__, list.__getitem__, deque.__getitem__)
 
 
 def container(real: Any, session: Session) -> Any:
-    """The container itself if nothing of it needs a stand-in, and otherwise a copy."""
+    """The container itself if nothing of it needs a stand-in, and otherwise a copy. All of it is read."""
     session.remember(real, real)  # It may hold itself.
     items, kind = _items(real), type(real)
-    changed = items if set(map(type, items)) <= rules.PLAIN else list(map(rules.rebound, items))
+    changed = _rebound_items(real, items, session)
     kind = kind if kind in KINDS else rules.rebound(kind)
     needs_copy = kind is not type(real) or not _same(items, changed)
+    if type(real).__dictoffset__ and id(real) not in session.made:
+        note_state(session.reads, [vars(real)])
+        session.reads.pinned.add(id(real))
     if isinstance(real, tuple | frozenset):
         return getattr(kind, "_make", kind)(changed) if needs_copy else real
-    seen = _refilled(copy.copy(real), changed) if needs_copy or session.is_rehearsal else real
+    seen = refilled(copy.copy(real), changed) if needs_copy else real
     if kind is not type(real):
         object.__setattr__(seen, "__class__", kind)
         if type(real).__dictoffset__ and seen is not vars(real):
@@ -29,20 +35,39 @@ def container(real: Any, session: Session) -> Any:
 
     def write_back() -> None:
         now = _items(seen)
-        if _same(now, changed) or session.is_rehearsal:
+        if _same(now, changed):
             return
-        session.changed("a " + type(real).__name__, lambda: _refilled(real, items))
+        if id(real) not in session.made:
+            session.touched.add(id(real))
+            session.changed("a " + type(real).__name__, lambda: refilled(real, items))
         if isinstance(real, dict):
             for key, value in zip(changed[::2], changed[1::2]):
-                if replaces_number(seen.get(key), value):
-                    _refilled(real, items)
+                if replaces_number(seen.get(key), value) and id(real) not in session.made:
+                    refilled(real, items)
                     raise carried_state(str(key))
         kept = list(map(settled, now))
         if seen is not real or not _same(kept, now):
-            _refilled(real, kept)
+            refilled(real, kept)
 
     session.at_end(write_back)
     return seen
+
+
+def _rebound_items(real: Any, items: list[Any], session: Session) -> list[Any]:
+    is_made, noted = id(real) in session.made, session.reads
+    if not is_made and len(real) <= reads.MAX_SEPARATE_ITEMS:
+        if isinstance(real, dict):
+            noted.note_whole(reads.members if real else reads.length, real)
+            pairs = zip(items[::2], items[1::2])
+            return [x for k, v in pairs for x in (rules.rebound(k), rules.seen(reads.item, real, k, v))]
+        if getattr(type(real), "__getitem__", None) in _BY_POSITION:
+            noted.note_whole(reads.length, real)
+            return [rules.seen(reads.item, real, at, item) for at, item in enumerate(items)]
+    if not is_made:
+        noted.note_whole(reads.members, real)
+        if isinstance(real, dict):
+            noted.note_whole(reads.dict_values, real)
+    return items if set(map(type, items)) <= rules.PLAIN else [rules.rebound(x, is_made) for x in items]
 
 
 def with_rebound_methods(kind: type, session: Session) -> type:
@@ -80,7 +105,7 @@ def _items(container: Any) -> list[Any]:
     return list(container)
 
 
-def _refilled(container: Any, items: list[Any]) -> Any:
+def refilled(container: Any, items: list[Any]) -> Any:
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(items[::2], items[1::2]):

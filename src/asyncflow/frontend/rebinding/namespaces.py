@@ -10,14 +10,23 @@ import numpy as np
 from asyncflow.frontend.numpy import helper_classes, mapping
 from asyncflow.frontend.numpy.calls import call, each_result
 from asyncflow.frontend.numpy.creation import asarray
-from asyncflow.frontend.numpy.dispatch import apply_function, astype
+from asyncflow.frontend.numpy.dispatch import apply_function, astype, public_name
 from asyncflow.frontend.numpy.ufuncs import apply_ufunc
-from asyncflow.frontend.rebinding import proxies, python_builtins, python_math, randomness, rules
+from asyncflow.frontend.outside.unknown import Unknown
+from asyncflow.frontend.rebinding import (
+    libraries,
+    proxies,
+    python_builtins,
+    python_math,
+    randomness,
+    rules,
+    sources,
+)
 from asyncflow.frontend.rebinding.session import originals
 from asyncflow.frontend.trace.aliasing import is_scalar, known
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.recording import current_tracing
-from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer
 from asyncflow.ir.dtypes import DTYPES
 
 _NUMBER_TYPES = {dtype.type for dtype in DTYPES.values() if not dtype.hasobject}
@@ -39,8 +48,13 @@ def stand_in(x: Any) -> Any:
 def numpy_function(function: Any) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def traced(*args: Any, **kwargs: Any) -> Any:
-        options = {name: _data(value) for name, value in kwargs.items()}
-        return each_result(apply_function(function, *map(_data, args), **options), _writable)
+        handed: list[Any] = []
+        data = [_data(x, handed) for x in args]
+        options = {name: _data(value, handed) for name, value in kwargs.items()}
+        run = functools.partial(apply_function, function, *data, **options)
+        if handed or function not in FUNCTIONS or sources.means_now(args):
+            run = functools.partial(libraries.unwatched, public_name(function), run, handed, list(args))
+        return each_result(run(), _writable)
 
     return traced
 
@@ -50,9 +64,9 @@ def _writable(result: Any) -> Any:
     return known(np.array(result)) if type(result) is np.ndarray and current_tracing() else result
 
 
-def _data(x: Any) -> Any:
+def _data(x: Any, handed: list[Any]) -> Any:
     """A callback stays rebound."""
-    return x if callable(x) and not isinstance(x, type) else originals(x)
+    return x if callable(x) and not isinstance(x, type) else originals(x, handed)
 
 
 class Ufunc:
@@ -73,6 +87,8 @@ def _converted(x: Any, kind: type) -> Any:
 
 
 def _scalar(kind: type, /, *args: Any) -> Any:
+    if args and type(args[0]) is Unknown:
+        return args[0]
     return call(f"np.{kind.__name__}", kind, lambda x: _converted(x, kind), "view", args, {})
 
 
@@ -83,6 +99,17 @@ def _error_handling(native: Callable[..., Any], /, *args: Any, **modes: Any) -> 
             "af.check(np.isfinite(result), message)"
         )
     return native(*args, **modes)
+
+
+def _array(
+    shape: Any, dtype: Any = float, buffer: Any = None, *rest: Any, order: Any = None, **others: Any
+) -> Any:
+    """`np.ndarray(...)`."""
+    if buffer is None and not rest and not others:
+        return numpy_function(np.empty)(shape, dtype, order or "C")
+    return call(
+        "np.ndarray with a buffer", np.ndarray, None, "new", (shape, originals(dtype), buffer, *rest), others
+    )
 
 
 def _helper_class(real: type, traced: Callable[..., Any]) -> Any:
@@ -101,6 +128,7 @@ _FIXED: dict[int, Callable[[], Any]] = {
     id(np.errstate): lambda: proxies.class_stand_in(
         np.errstate, functools.partial(_error_handling, np.errstate)
     ),
+    id(np.ndarray): lambda: proxies.class_stand_in(np.ndarray, _array),
     id(np.seterr): lambda: functools.partial(_error_handling, np.seterr),
     id(np.vectorize): lambda: proxies.class_stand_in(
         np.vectorize, lambda *args, **kwargs: rules.rebound(np.vectorize(*args, **kwargs))

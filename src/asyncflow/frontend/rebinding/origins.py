@@ -3,7 +3,7 @@
 import enum
 import sys
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from asyncflow.frontend.trace.locations import is_installed, is_standard
@@ -22,6 +22,13 @@ def origin_of(x: Any, own_package: str) -> Origin:
     if isinstance(x, FunctionType):
         # Not `__module__`, which a decorator copies from the function that it wraps.
         name, file = x.__globals__.get("__name__"), x.__code__.co_filename
+    elif isinstance(x, BuiltinFunctionType) and x.__module__ is None and not isinstance(x.__self__, type):
+        # An extension such as OpenCV names no module for its functions; nor does any for its methods.
+        return (
+            Origin.LIBRARY
+            if x.__self__ is None and "." not in x.__qualname__
+            else origin_of(type(x.__self__), own_package)
+        )
     else:
         name = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None)
         module = x if isinstance(x, ModuleType) else sys.modules.get(name or "builtins")

@@ -1,7 +1,8 @@
 """Stand-ins for objects, modules and classes: what is read from them comes rebound."""
 
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from inspect import getattr_static
 from types import MemberDescriptorType, MethodType
@@ -9,14 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.rebinding import rules
+from asyncflow.frontend.outside import reads
+from asyncflow.frontend.outside.reads import MISSING
+from asyncflow.frontend.rebinding import libraries, rules
 from asyncflow.frontend.rebinding.session import (
     SESSION,
     carried_state,
     class_of,
     is_traced,
     original,
+    originals,
     settled,
+    unbound,
 )
 from asyncflow.frontend.trace.locations import REBOUND
 
@@ -25,7 +30,8 @@ _NOT_FORWARDED = {
     "__class__", "__class_getitem__", "__del__", "__delattr__", "__getattr__", "__getattribute__", "__init__",
     "__init_subclass__", "__new__", "__setattr__", "__subclasshook__",
 }  # fmt: skip
-_MISSING = object()
+# As `object` has them, these go by identity.
+_READ_NO_STATE = {"__hash__", "__repr__", "__str__", "__format__"}
 
 
 def _real(proxy: Any) -> Any:
@@ -47,8 +53,6 @@ class Proxy:
             caller = sys._getframe(1)
             asked = REBOUND in caller.f_globals and name in caller.f_code.co_names
             return rules.rebound(real.__class__) if asked else real.__class__
-        if name == "__dict__":
-            return _Attributes(real) if hasattr(real, name) else real.__dict__
         declared = getattr_static(type(real), name, None)
         if type(declared) is property and declared.fget is not None:
             return rules.rebound(declared.fget)(self)
@@ -56,10 +60,15 @@ class Proxy:
         made = session is not None and id(real) in session.made
         if made and type(declared) is cached_property and name not in vars(real):
             vars(real)[name] = original(rules.rebound(declared.func)(self))
-        value = getattr(real, name)
-        if session is not None and (id(real), name) not in session.written:
-            session.read.add((id(real), name))
-        return rules.rebound(value)
+        try:
+            value = getattr(real, name)
+        except AttributeError:
+            rules.seen(reads.attribute, real, name, MISSING)
+            raise
+        if type(value) is MethodType and value.__self__ is real:
+            function = rules.seen(reads.method, real, name, value.__func__)
+            return MethodType(function, rules.rebound(real))
+        return rules.seen(reads.attribute, type(real) if made and value is declared else real, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         declared = getattr_static(type(_real(self)), name, None)
@@ -69,47 +78,46 @@ class Proxy:
             _assign(_real(self), name, value)
 
     def __delattr__(self, name: str) -> None:
+        _assign(_real(self), name, getattr(self, name))
         delattr(_real(self), name)
 
 
-class _Attributes(MutableMapping[str, Any]):
-    """A proxy's `__dict__`."""
+class SteadyModule(Proxy):
+    """One of Python's or NumPy's. Each guard costs a call a little, and their functions don't change."""
 
-    def __init__(self, real: Any) -> None:
-        self._real = real
+    __slots__ = ()
 
-    def __getitem__(self, name: str) -> Any:
-        return rules.rebound(vars(self._real)[name])
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        _assign(self._real, name, value, lambda real, *item: vars(real).__setitem__(*item))
-
-    def __delitem__(self, name: str) -> None:
-        del vars(self._real)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(vars(self._real)))
-
-    def __len__(self) -> int:
-        return len(vars(self._real))
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
+    def __getattribute__(self, name: str) -> Any:
+        value = getattr(_real(self), name)
+        is_setting = _real(self) is sys and isinstance(value, list)
+        return rules.seen(reads.attribute, sys, name, value) if is_setting else rules.rebound(value)
 
 
 def _assign(real: Any, name: str, value: Any, store: Callable[..., None] = setattr) -> None:
     session = SESSION.get()
     if session is not None and id(real) not in session.made:
-        if is_traced(value) and (id(real), name) in session.read:
+        if is_traced(unbound(value)) and session.reads.has(reads.attribute, real, name):
             raise carried_state(name)
         if (id(real), name) not in session.written:
             session.written.add((id(real), name))
             session.at_end(lambda: _settle(real, name, store))
-            before = getattr(real, name, _MISSING)
-            session.changed(
-                f"'{name}'", lambda: delattr(real, name) if before is _MISSING else store(real, name, before)
+            own = getattr(real, "__dict__", None)
+            is_inherited = (
+                own is not None
+                and name not in own
+                and getattr_static(real, name, None) is getattr(real, name, None)
             )
+            before = MISSING if is_inherited else getattr(real, name, MISSING)
+            session.changed(f"'{name}'", lambda: _restore(real, name, before, store))
     store(real, name, original(value))
+
+
+def _restore(real: Any, name: str, before: Any, store: Callable[..., None]) -> None:
+    if before is not MISSING:
+        store(real, name, before)
+    else:
+        with suppress(AttributeError):
+            delattr(real, name)
 
 
 def _settle(real: Any, name: str, store: Callable[..., None]) -> None:
@@ -127,7 +135,13 @@ def proxy_class(kind: type) -> type:
             bound = getattr(_real(self), name)
             if isinstance(bound, MethodType):
                 return rules.rebound(bound)(*args, **kwargs)
-            return rules.rebound(bound(*map(original, args), **kwargs))
+            handed = [] if name in _READ_NO_STATE else [_real(self)]
+            if (session := SESSION.get()) is not None:
+                session.reads.pinned.add(id(_real(self)))
+                handed = [x for x in handed if id(x) not in session.made]
+            given = originals(args, handed)
+            result = libraries.unwatched(name, lambda: bound(*given, **kwargs), handed, list(args))
+            return rules.rebound(result, made=True)
 
         return method
 
@@ -167,7 +181,8 @@ class ClassStandIn(type):
         return cls._call(*args, **kwargs)
 
     def __getattr__(cls, name: str) -> Any:
-        return rules.rebound(getattr(cls._real, name))
+        value = rules.seen(reads.attribute, cls._real, name, getattr(cls._real, name, MISSING))
+        return getattr(cls._real, name) if value is MISSING else value
 
     def __setattr__(cls, name: str, value: Any) -> None:
         _assign(cls._real, name, value)

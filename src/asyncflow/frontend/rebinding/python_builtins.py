@@ -12,6 +12,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import TracedRange, call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
+from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals
 from asyncflow.frontend.trace.aliasing import is_scalar
@@ -25,6 +26,8 @@ def _classes(classes: Any) -> Any:
 
 
 def _isinstance(x: Any, classes: Any, /) -> bool:
+    if type(x) is Unknown:
+        return bool(x)
     if isinstance(x, Tracer | TracedRange):
         return issubclass(class_of(x), _classes(classes))
     return isinstance(original(x), _classes(classes))
@@ -63,6 +66,8 @@ class _Parent(proxies.Proxy):
 
 
 def _len(x: Any, /) -> Any:
+    if type(x) is Unknown:
+        return x
     if isinstance(x, Tracer):
         return x.shape[0] if x.ndim else len(x)
     # Python's own would insist on an int.
@@ -80,6 +85,8 @@ def is_number(x: Any) -> bool:
 def _number(kind: type, *args: Any, **kwargs: Any) -> Any:
     """`int(0.8 * len(x))` stays traced, so that it doesn't fix the size. So does `float` of a number."""
     x = args[0] if len(args) == 1 and not kwargs else None
+    if type(x) is Unknown:
+        return x
     if not (isinstance(x, Tracer) and is_scalar(x) and x.dtype.kind in "biuf"):
         return kind(*args, **kwargs)
     if not (x.weak or x.tracing.follows_from_sizes(x.value)):
@@ -103,6 +110,8 @@ def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> C
         return weakened(best) if all(map(is_weak, items)) else best
 
     def extreme(*args: Any, **kwargs: Any) -> Any:
+        if any(type(x) is Unknown for x in args):
+            return Unknown()
         if len(args) == 1 and not kwargs and _is_long_vector(args[0]):
             x = args[0]
             return reduce.reduce(np.where(np.isnan(x), x[0], x) if x.dtype.kind == "f" else x)
@@ -115,6 +124,8 @@ def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> C
 
 
 def _sum(items: Any, /, start: Any = 0) -> Any:
+    if type(items) is Unknown:
+        return items
     if _is_long_vector(items) and is_number(start) and result_type(start, items).kind != "b":
         return start + items.sum(dtype=result_type(start, items))
     return sum(items, start)

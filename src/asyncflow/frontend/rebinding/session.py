@@ -1,24 +1,36 @@
-"""The stand-ins made during one trace, and what the function assigned through them."""
+"""The stand-ins made during one run of a function, and what it read and assigned through them."""
 
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from types import CodeType
 from typing import Any
 
+import numpy as np
+
 from asyncflow.frontend.numpy.calls import TracedRange
+from asyncflow.frontend.outside.reads import Path, Reads, Treatment
+from asyncflow.frontend.outside.states import note_state
+from asyncflow.frontend.outside.watch import Watch
+from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer, python_class
+from asyncflow.ir import Value
 from asyncflow.scopes import setting
 
 
 class Session:
-    def __init__(self, package: str, is_rehearsal: bool) -> None:
+    def __init__(
+        self, function: Any, tracing: Tracing, treatment: Treatment, is_rehearsal: bool = False
+    ) -> None:
         # The traced function's own package, which is the user's code even if it is installed.
-        self.package = package
-        # A rehearsal leaves the user's objects as it found them.
+        self.package = str(getattr(function, "__module__", "")).partition(".")[0]
+        self.tracing = tracing
+        # A rehearsal leaves the user's objects as it found them, and gets unknowns from clocks and files.
         self.is_rehearsal = is_rehearsal
         # Each by id, with the object whose id it is kept alive.
         self.stand_ins: dict[int, tuple[Any, Any]] = {}
@@ -27,15 +39,38 @@ class Session:
         self.scopes: dict[int, dict[str, Any]] = {}
         # Objects that the function made itself, and so may keep anything in.
         self.made: dict[int, Any] = {}
-        # The attributes and globals that were read before the function assigned to them.
-        self.read: set[tuple[int, str]] = set()
-        self.written: set[tuple[int, str]] = set()
+        self.reads = Reads(treatment)
+        self.watch = Watch(self.reads)
+        # What it assigned to, by the owner's id and the key; and the containers that it changed.
+        self.written: set[tuple[int, Hashable]] = set()
+        self.touched: set[int] = set()
+        # The places that it read and left changed.
+        self.carried: set[Path] = set()
         self.endings = ExitStack()
         # Why running the function again might do something else; and how to take its assignments back.
         self.doubts: list[str] = []
         self.undo = ExitStack()
         # The user's functions that it reached.
         self.codes: list[CodeType] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, `rebound` makes stand-ins. On leaving, what was assigned reaches the real objects."""
+        seeds = _random_states()
+        try:
+            with setting(SESSION, self), self.endings, self.watch.active():
+                yield
+            self.carried = {
+                read.path
+                for read in (self.reads.changed() if self.written or self.touched else ())
+                if id(read.owner) in self.touched or (id(read.owner), read.key) in self.written
+            }
+        finally:
+            if self.is_rehearsal:
+                self.undo.close()
+        self.doubts += self.watch.unsteady or ["uses a clock"] * self.watch.saw_clock
+        if any(before != now for before, now in zip(seeds, _random_states())):
+            self.doubts.append("draws random numbers")
 
     def remember(self, real: Any, stand_in: Any) -> Any:
         self.stand_ins[id(real)] = real, stand_in
@@ -51,26 +86,20 @@ class Session:
         self.doubts.append(f"changes {what} outside itself")
         self.undo.callback(undo)
 
+    @cached_property
+    def from_inputs_alone(self) -> set[Value]:
+        """Once the run is over: the values that would be known, were it not for its inputs from outside."""
+        inputs = {each.parameter for each in self.reads.inputs}
+        found, others = set(inputs), set(self.tracing.builder.parameters) - inputs
+        for op in self.tracing.builder.ops if inputs else ():
+            if not others.isdisjoint(op.operands):
+                others.update(op.results)
+            elif not found.isdisjoint(op.operands):
+                found.update(op.results)
+        return found
+
 
 SESSION: ContextVar[Session | None] = ContextVar("rebinding", default=None)
-
-
-@contextmanager
-def rebinding(function: Any, is_rehearsal: bool = False) -> Iterator[Session]:
-    """Inside, `rebound` makes stand-ins. On leaving, what was assigned to them reaches the real objects."""
-    if (session := SESSION.get()) is not None:
-        yield session
-        return
-    session = Session(str(getattr(function, "__module__", "")).partition(".")[0], is_rehearsal)
-    seeds = _random_states()
-    try:
-        with setting(SESSION, session), session.endings:
-            yield session
-    finally:
-        if is_rehearsal:
-            session.undo.close()
-    if any(before != now for before, now in zip(seeds, _random_states())):
-        session.doubts.append("draws random numbers")
 
 
 def _random_states() -> list[Any]:
@@ -89,9 +118,17 @@ def original(x: Any) -> Any:
     return x
 
 
-def originals(x: Any) -> Any:
-    """`original`, also of the items of an argument such as a list of dtypes."""
-    return type(x)(map(originals, x)) if type(x) in (list, tuple) else original(x)
+def originals(x: Any, handed: list[Any] | None = None) -> Any:
+    """`original`, also of the items of an argument such as a list of dtypes, for code that isn't rebound.
+
+    The objects from outside among them go to `handed`; by default, their whole state counts as read.
+    """
+    if type(x) in (list, tuple):
+        return type(x)(originals(item, handed) for item in x)
+    real, session = original(x), SESSION.get()
+    if real is not x and session is not None and id(real) not in session.made:
+        note_state(session.reads, [real]) if handed is None else handed.append(real)
+    return real
 
 
 def class_of(x: Any) -> type:
@@ -102,14 +139,23 @@ def class_of(x: Any) -> type:
     return kind
 
 
-def settled(x: Any) -> Any:
-    """What to leave in the user's own objects: no stand-in, and a real array for a known tracer."""
+def unbound(x: Any) -> Any:
+    """No stand-in, and a real array for a known tracer."""
     session = SESSION.get()
     if session is not None and id(x) in session.originals:
         return session.originals[id(x)][1]
     if type(x) is tuple:
-        return tuple(map(settled, x))
+        return tuple(map(unbound, x))
     return x.known if isinstance(x, Tracer) and x.known is not None else x
+
+
+def settled(x: Any) -> Any:
+    """What to leave in the user's own objects when the run is over."""
+    x, session = unbound(x), SESSION.get()
+    texts.logged([x])
+    if session is not None and isinstance(x, Tracer) and x.held in session.from_inputs_alone:
+        raise trace_error("this keeps something that is computed from an outside array on each call")
+    return x
 
 
 def is_traced(x: Any) -> bool:
@@ -118,7 +164,8 @@ def is_traced(x: Any) -> bool:
 
 def replaces_number(now: Any, before: Any) -> bool:
     """Whether a traced value has taken the place of a known one, as in `total += x`."""
-    return is_traced(now) and isinstance(before, Tracer | int | float) and not is_traced(before)
+    before = unbound(before)
+    return is_traced(unbound(now)) and isinstance(before, int | float | np.ndarray | np.generic)
 
 
 def carried_state(name: str) -> Exception:

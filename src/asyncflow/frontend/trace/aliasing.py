@@ -16,7 +16,7 @@ from asyncflow.frontend.trace.tracer import Alias, Layout, Tracer, snapshot
 from asyncflow.ir import Array
 
 CLOSED_OVER = (
-    "this writes to an array from outside the function, which is frozen when traced. "
+    "this writes to an array from outside the function, but Python runs only while tracing. "
     "Write to a .copy() of it, or keep state in an af.Variable"
 )
 

@@ -19,6 +19,8 @@ LIBRARY_FOLDERS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(np.__file__).
 STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen")
 # The global that marks a frame as running a rebound copy of a function; and whether that is the user's.
 REBOUND = "__asyncflow_is_users__"
+# Among such a frame's built-ins: gives a value's class as that code sees it.
+CLASS_OF = "__asyncflow_class_of__"
 
 _LOCATION: ContextVar[Location | None] = ContextVar("location", default=None)
 _RAISED: ContextVar[list[TraceError] | None] = ContextVar("raised", default=None)
@@ -50,6 +52,11 @@ def is_installed(file: str) -> bool:
 @lru_cache(maxsize=4096)
 def is_standard(file: str) -> bool:
     return file.startswith(STANDARD_LIBRARY) and not is_installed(file)
+
+
+@lru_cache(maxsize=4096)
+def is_users_file(file: str) -> bool:
+    return not (is_standard(file) or is_installed(file) or file.startswith(LIBRARY_FOLDERS))
 
 
 def trace_error(message: str, kind: type[TraceError] = TraceError) -> TraceError:

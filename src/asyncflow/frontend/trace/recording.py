@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend.trace import handlers
 from asyncflow.frontend.trace.locations import current_location, located, trace_error
-from asyncflow.frontend.trace.tracer import Tracer, as_operand
+from asyncflow.frontend.trace.tracer import Home, Tracer, as_operand
 from asyncflow.ir import INT64, Array, Attributes, Dim, Graph, Op, Size, TensorType, Type, Value, dims
 from asyncflow.ir.dtypes import contents_key
+from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import map_dims
 from asyncflow.ops.builder import RULE_ERRORS, Builder, infer_results
-from asyncflow.ops.registry import RECORDER, OpDef, constant_value, plain
+from asyncflow.ops.registry import RECORDER, OpDef, Trait, constant_value, plain
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code
 from asyncflow.scopes import setting
 
@@ -28,6 +30,7 @@ INTERCEPTOR: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", d
 
 # A longer array of one repeated number, such as a buffer of zeros, is stored as that number.
 MAX_REPEATED_ELEMENTS = 1024
+TEXT = "text"
 
 _ARGUMENT = (
     "this writes to an argument, or to a view of one, and a compiled function never changes its caller's "
@@ -50,7 +53,7 @@ class Tracing:
     def __init__(self, name: str, parent: Tracing | None = None) -> None:
         self.builder = Builder(name)
         self.parent = parent
-        self.finished = False
+        self.finished = self.is_loop_body = False
         # The parent's values, and the parameters that stand for them here.
         self.captures: dict[Value, Value] = {}
         # The parent's sizes, and the symbols that stand for them here.
@@ -63,6 +66,14 @@ class Tracing:
         # The values computed from sizes and constants alone, and the op that gives each.
         self.made_from_sizes: dict[Value, Op] = {}
         self._constants: dict[int, tuple[Array, Value]] = {}
+        # Ops that may be there only to see whether they raise, which must run even if nothing uses them.
+        self._tried: list[Op] = []
+        # Of the outermost: the classes of its string arguments; and what the code has asked about its
+        # arguments beyond their types, by the aspects of `calling/looks.py`.
+        self.text_classes: set[type] = set()
+        self.asked: set[str] = set() if parent is None else parent.asked
+        # The messages of the user's own checks.
+        self.messages: set[str] = set() if parent is None else parent.messages
 
     @contextmanager
     def active(self) -> Iterator[Tracing]:
@@ -77,8 +88,23 @@ class Tracing:
 
     def finish(self, results: Sequence[Any], attributes: Attributes | None = None) -> Graph:
         values = [self.value_of(result) for result in results]
+        graph = without_dead_code(self.builder.finish(values, attributes))
+        kept = set(graph.ops) if self._tried else ()
+        if unused := [op.results[0] for op in self._tried if op not in kept]:
+            passed = self.builder.add(ops.after, [self.value_of(True), *unused], {}).result
+            self.builder.add(ops.check, [passed], {"message": "an op under `try` failed"})
+            graph = without_dead_code(self.builder.finish(values, attributes))
         self.finished = True
-        return without_dead_code(self.builder.finish(values, attributes))
+        return graph
+
+    def text_class(self, known: type | None) -> type:
+        """Whether a traced string stands for a `str` or for `bytes`: as the arguments' strings are."""
+        *_, outermost = self._lineage()
+        self.asked.add(TEXT)
+        classes = {known} if known else outermost.text_classes or {str}
+        if len({issubclass(each, bytes) for each in classes}) > 1:
+            raise trace_error("the arguments have both str and bytes, so this string's class isn't known")
+        return min(classes, key=lambda each: len(each.__mro__))
 
     def record(self, definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Any:
         """Adds an op, or computes it now if its operands are known. Results are tracers or arrays."""
@@ -96,6 +122,8 @@ class Tracing:
             op = self.builder.add(definition, values, attributes, current_location(), DEVICE.get())
         except RULE_ERRORS as error:
             raise trace_error(f"{definition.name}: {error}") from error
+        if handlers.is_under_except(op.location) and op.results and _may_fail(definition, values):
+            self._tried.append(op)
         if definition.is_pure and all(map(self.follows_from_sizes, values)):
             self.made_from_sizes.update(dict.fromkeys(op.results, op))
         results = tuple(map(self._wrap, op.results))
@@ -140,6 +168,10 @@ class Tracing:
     def follows_from_sizes(self, value: Value) -> bool:
         """Whether a scalar is computed from sizes and constants alone."""
         return value.sizes is not None or value.constant is not None or value in self.made_from_sizes
+
+    def is_counter(self, value: Value) -> bool:
+        """Whether it is the state of a loop."""
+        return self.is_loop_body and value in self.builder.parameters and value not in self.captures.values()
 
     def _parameter(self, type: Type) -> Value:
         value = self.builder.parameter(map_dims(type, self._local_size) if self.parent else type)
@@ -197,7 +229,7 @@ class Tracing:
             value = self._size_value(size) if known else self._size_values.setdefault(size, value)
         return Tracer(self, value)
 
-    def _imported(self, owner: Tracing, value: Value) -> Value:
+    def _imported(self, owner: Home, value: Value) -> Value:
         if owner is self and not self.finished:
             return value
         if self.parent is None or owner.finished:
@@ -218,6 +250,11 @@ class Tracing:
         if outer not in self.captures:
             self.captures[outer] = self._parameter(outer.type)
         return self.captures[outer]
+
+
+def _may_fail(definition: OpDef, operands: Sequence[Value]) -> bool:
+    """On its operands' elements, or on sizes that aren't known yet."""
+    return Trait.INFALLIBLE not in definition.traits or (len(operands) > 1 and len(symbols_in(*operands)) > 1)
 
 
 def _as_size(value: Value) -> Dim | None:

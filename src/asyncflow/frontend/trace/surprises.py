@@ -4,16 +4,13 @@ import dis
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import Any
 
 import numpy as np
 
 from asyncflow.errors import Location, TraceError
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import PLACEHOLDER
+from asyncflow.frontend.trace.texts import PLACEHOLDER
 from asyncflow.ir import STRING, Container, Graph, Tree
-from asyncflow.ir.dtypes import contents_key
-from asyncflow.ir.graph import reachable
 
 
 def refuse_placeholders(graph: Graph, results: Tree) -> None:
@@ -72,28 +69,3 @@ def _identity_tests(code: CodeType, file: str) -> dict[str, Location]:
         if isinstance(constant, CodeType):
             found = _identity_tests(constant, file) | found
     return found
-
-
-def same_computation(first: Graph, second: Graph) -> bool:
-    return _outline(first) == _outline(second)
-
-
-def _outline(root: Graph) -> list[Any]:
-    outline: list[Any] = []
-    for graph in reachable([root]):
-        numbers = {value: at for at, value in enumerate(graph.parameters)}
-        # Constants count by their contents, as equal ones may or may not be shared.
-        for op in graph.ops:
-            if op.name != "constant":
-                outline.append((op.name, [_operand(value, numbers) for value in op.operands]))
-                outline += [x for x in op.attributes.values() if isinstance(x, int | tuple) and not op.graphs]
-                numbers.update({result: len(numbers) + at for at, result in enumerate(op.results)})
-        outline.append([_operand(value, numbers) for value in graph.results])
-    return outline
-
-
-def _operand(value: Any, numbers: dict[Any, int]) -> Any:
-    if value in numbers:
-        return numbers[value]
-    array = value.constant
-    return array.shape, array.dtype, hash(contents_key(array))

@@ -9,26 +9,25 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from asyncflow.errors import TraceError
-from asyncflow.frontend.trace.locations import REBOUND, trace_error
-from asyncflow.ir import Array, DType, TensorType, Type, Value
+from asyncflow.frontend.trace.locations import CLASS_OF, REBOUND, trace_error
+from asyncflow.frontend.trace.texts import described
+from asyncflow.ir import STRING, Array, DType, Size, TensorType, Type, Value
 from asyncflow.ir.dtypes import as_array, as_dtype
+from asyncflow.ops.builder import Builder
 from asyncflow.ops.registry import RECORDER, constant_value
-
-if TYPE_CHECKING:
-    from asyncflow.frontend.trace.recording import Tracing
 
 # The traced form of each NumPy function and `ndarray` method; `frontend.numpy` fills these.
 # A name in angle brackets is a hook that only this module calls.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 
-# How a value without contents begins as text.
-PLACEHOLDER = "<traced "
 _NO_VALUE = "has no value until the function runs"
 _STATIC = "If it comes from an argument that is an option, name that in @af.function(static=...)"
 
@@ -39,6 +38,22 @@ class Layout(enum.IntEnum):
     CONTIGUOUS = 0
     STRIDED = 1  # In C order, with gaps.
     UNKNOWN = 2
+
+
+class Home(Protocol):
+    """What a tracer needs of the `Tracing` that it belongs to."""
+
+    builder: Builder
+    finished: bool
+    asked: set[str]
+
+    def active(self) -> AbstractContextManager[Home]: ...
+    def value_of(self, operand: Any) -> Value: ...
+    def known_value(self, array: Array) -> Value: ...
+    def size(self, size: Size) -> int | Tracer: ...
+    def follows_from_sizes(self, value: Value) -> bool: ...
+    def is_counter(self, value: Value) -> bool: ...
+    def text_class(self, known: type | None) -> type: ...
 
 
 class Alias(NamedTuple):
@@ -58,6 +73,15 @@ class MissingAttribute(TraceError, AttributeError):
 
 class Unhashable(TraceError, TypeError):
     pass
+
+
+class NeedsLayout(TraceError):
+    """The answer depends on how an array lies in memory."""
+
+
+def _asks_for_kinds(frame: FrameType) -> bool:
+    names = frame.f_code.co_names
+    return bool(frame.f_globals.get(REBOUND)) and not {"kind", "char", "issubdtype"}.isdisjoint(names)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -101,6 +125,12 @@ class Tracer:
     layout = Layout.CONTIGUOUS
     # Without axes, a tracer is an immutable scalar unless this is set.
     is_array = False
+    # The class of what it stands for, where its dtype doesn't tell.
+    stands_for: type | None = None
+    # Of a pandas object or a matrix; see `frontend/labelled.py`.
+    labels: Any = None
+    # Of an outside array that each call passes in: gives its contents as a constant instead.
+    fold: Callable[[], Any] | None = None
     # Counts the writes to a root. A view has the count at which it last read its parent.
     version = 0
     # Of a root: why it can't be written; why it can't be read; the roots that may share its memory.
@@ -108,7 +138,7 @@ class Tracer:
     spoiled: str | None = None
     rivals: list[Tracer] | None = None
 
-    def __init__(self, tracing: Tracing, value: Value | None, weak: bool = False) -> None:
+    def __init__(self, tracing: Home, value: Value | None, weak: bool = False) -> None:
         self.home = tracing
         self.held = value
         self.weak = weak
@@ -126,7 +156,7 @@ class Tracer:
         return self.array if root.held is None and root.spoiled is None else None
 
     @property
-    def tracing(self) -> Tracing:
+    def tracing(self) -> Home:
         if self.array is None:
             return self.home
         return self.root.home if self.known is None else RECORDER.get() or self.home  # type: ignore[return-value]
@@ -135,7 +165,7 @@ class Tracer:
     def value(self) -> Value:
         root = self.root
         if root.spoiled is not None:
-            raise trace_error(root.spoiled)
+            raise trace_error(root.spoiled, NeedsLayout)
         if self.held is not None and self.version == root.version:
             return self.held
         if self.known is not None:
@@ -155,7 +185,14 @@ class Tracer:
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype if self.array is None else self.array.dtype
+        if self.array is not None:
+            return self.array.dtype
+        dtype: DType = self.value.dtype
+        # Code that sorts dtypes into kinds must find strings among the strings.
+        if dtype is STRING and _asks_for_kinds(sys._getframe(1)):
+            kind = self.tracing.text_class(self.stands_for)
+            dtype = np.dtype(kind) if issubclass(kind, np.generic) else dtype
+        return dtype
 
     @property
     def ndim(self) -> int:
@@ -190,7 +227,10 @@ class Tracer:
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`match` and `singledispatchmethod` go by this, so they are told what it stands for."""
-        scope = sys._getframe(1).f_globals
+        caller = sys._getframe(1)
+        scope = caller.f_globals
+        if REBOUND in scope and "__class__" in caller.f_code.co_names:
+            return scope["__builtins__"][CLASS_OF](self)
         return python_class(self) if REBOUND in scope or scope.get("__name__") == "functools" else Tracer
 
     def _reassign(self, value: Any) -> None:
@@ -222,10 +262,15 @@ class Tracer:
         return METHODS["<function>"](function, *args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"{PLACEHOLDER}{self.type}>" if self.known is None else repr(self.known)
+        return described(self.type, sys._getframe(1)) if self.known is None else repr(self.known)
+
+    def __str__(self) -> str:
+        return described(self.type, sys._getframe(1)) if self.known is None else str(self.known)
 
     def __format__(self, format_spec: str) -> str:
-        return repr(self) if self.known is None else format(self.known, format_spec)
+        return (
+            described(self.type, sys._getframe(1)) if self.known is None else format(self.known, format_spec)
+        )
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -302,9 +347,11 @@ class Tracer:
 
 def python_class(x: Tracer) -> type:
     """The class of what a tracer stands for."""
-    if x.array is not None or x.is_array or rank_of(x) != 0:
+    if x.labels is None and (x.array is not None or x.is_array or rank_of(x) != 0):
         return np.ndarray
-    return type(x.dtype.type(0).item()) if x.weak else bytes if x.dtype.hasobject else x.dtype.type
+    if x.labels is None and x.dtype.hasobject:
+        return x.tracing.text_class(x.stands_for)
+    return x.stands_for or (type(x.dtype.type(0).item()) if x.weak else x.dtype.type)
 
 
 def is_weak(x: Any) -> bool:

@@ -1,0 +1,175 @@
+"""One run of a Python function on tracers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from asyncflow import ops
+from asyncflow.errors import Location
+from asyncflow.frontend import nests
+from asyncflow.frontend.calling import looks
+from asyncflow.frontend.calling.parameters import OMITTED, Arguments
+from asyncflow.frontend.calling.writes import Writes
+from asyncflow.frontend.labelled import Labelled
+from asyncflow.frontend.outside import reads
+from asyncflow.frontend.outside.reads import Input, Path, Treatment
+from asyncflow.frontend.outside.states import note_state
+from asyncflow.frontend.rebinding import SESSION, Session, original, rebound, seen
+from asyncflow.frontend.trace import handlers, surprises, texts
+from asyncflow.frontend.trace.holding import with_effects_held
+from asyncflow.frontend.trace.locations import located, trace_error, uncatchable_errors
+from asyncflow.frontend.trace.outlines import Outline, outline_of
+from asyncflow.frontend.trace.recording import Tracing
+from asyncflow.frontend.trace.size_guards import Guards, guarded_by
+from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, rank_of, weakened
+from asyncflow.ir import Container, Fixed, Graph, Tree, Type
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to trace. It holds none of the caller's arrays, so it can be kept and traced again."""
+
+    name: str
+    python: Callable[..., Any]
+    signature: inspect.Signature
+    arguments: Arguments
+    types: list[Type]
+    # Whether a test of a symbolic size gets the answer for the samples' sizes.
+    tests_sizes: bool = False
+    # Whether an array in C order is taken to be so on every call.
+    trusts_layout: bool = False
+
+    @property
+    def definition(self) -> Location | None:
+        code = getattr(inspect.unwrap(self.python), "__code__", None)
+        return None if code is None else Location(code.co_filename, code.co_firstlineno)
+
+
+class Run:
+    """Constructing it runs nothing, so that the caller can undo the assignments of one that fails."""
+
+    graph: Graph
+    results: Tree
+    writes: Writes
+    handlers: handlers.Handlers
+    # Those that the graph uses. They follow the arguments among its parameters.
+    inputs: list[Input]
+
+    def __init__(self, request: Request, treatment: Treatment, is_rehearsal: bool = False) -> None:
+        self.request = request
+        self.tracing = Tracing(request.name)
+        self.session = Session(request.python, self.tracing, treatment, is_rehearsal)
+        self.guards = Guards(request.types, request.arguments.samples) if request.tests_sizes else None
+
+    def go(self, rearranged: Callable[[Any], Any] = lambda value: value) -> Run:
+        request, session = self.request, self.session
+        self.tracing.text_classes = {each.text for each in request.arguments.samples if each.text}
+        with (
+            texts.only_for_logs(),
+            handlers.following_exceptions() as self.handlers,
+            session.active(),
+            guarded_by(self.guards),
+        ):
+            note_state(session.reads, request.arguments.mutable_defaults)
+            graph, results, _, self.writes = _called(request, self.tracing, rearranged)
+            self.results = _with_classes(results, original)
+        with located(request.definition):
+            surprises.refuse_placeholders(graph, self.results)
+            for path in self.writes.paths:
+                if path.partition("[")[0] in request.arguments.omitted:
+                    raise trace_error(f"'{request.name}' changes the default of '{path}'")
+        used = {*graph.results, *(value for op in graph.ops for value in op.operands)}
+        self.inputs = [each for each in session.reads.inputs if each.parameter in used]
+        parameters = (*graph.parameters[: len(request.types)], *(each.parameter for each in self.inputs))
+        self.graph = with_effects_held(Graph(graph.name, parameters, graph.ops, graph.results))
+        return self
+
+    @property
+    def passed(self) -> frozenset[Path]:
+        """The places that it made inputs of, used or not."""
+        return frozenset(each.path for each in self.session.reads.inputs)
+
+    @cached_property
+    def outline(self) -> Outline:
+        names = [*range(len(self.request.types)), *(each.path for each in self.inputs)]
+        return outline_of(self.graph, names, self.results)
+
+
+def recorded_call(request: Request, outer: Tracing, values: list[Tracer]) -> Any:
+    """A call from another traced function, which makes this one a function in its library.
+
+    Returns NotImplemented if the function changes a list or a dict of its caller's.
+    """
+    tracing = Tracing(request.name, outer)
+    if SESSION.get() is None:
+        with Session(request.python, tracing, Treatment(inputs=frozenset())).active():
+            graph, tree, weak, writes = _called(request, tracing)
+    else:
+        graph, tree, weak, writes = _called(request, tracing)
+    if writes.paths:
+        return NotImplemented
+    results = ops.call(*values, *(Tracer(outer, value) for value in tracing.captures), function=graph)
+    return nests.unflatten(tree, (weakened(x) if number else x for x, number in zip(results, weak)))
+
+
+def _called(
+    request: Request, tracing: Tracing, rearranged: Callable[[Any], Any] = lambda value: value
+) -> tuple[Graph, Tree, list[bool], Writes]:
+    """The graph, its results' form, which of them are Python numbers, and the writes to its arguments."""
+    arguments, session = request.arguments, SESSION.get()
+    assert session is not None
+    try:
+        with tracing.active(), uncatchable_errors():
+            reached = len(session.codes)
+            tracers = iter(
+                [_parameter(request, tracing, *each) for each in zip(request.types, arguments.samples)]
+            )
+            bound = request.signature.bind_partial()
+            for parameter in arguments.parameters:
+                name, tree = parameter.name, parameter.tree
+                if tree == OMITTED:
+                    bound.arguments[name] = rebound(request.signature.parameters[name].default)
+                elif name in arguments.statics and tracing.parent is None:
+                    value = arguments.statics[name]
+                    bound.arguments[name] = seen(
+                        reads.static_argument, arguments.statics, name, value, (name,)
+                    )
+                elif type(tree) is Fixed:
+                    bound.arguments[name] = rebound(tree.value)
+                else:
+                    bound.arguments[name] = rearranged(nests.unflatten(_with_classes(tree, rebound), tracers))
+            writes = Writes(looks.nodes_of(arguments.varying, bound.arguments))
+            leaves, tree = nests.split(rebound(request.python)(*bound.args, **bound.kwargs))
+            surprises.refuse_identity_tests(session.codes[reached:], arguments.has_flags)
+            try:
+                graph = tracing.finish([*leaves, *writes.finish()])
+            except TypeError as error:
+                wanted = "arrays and numbers, in tuples, lists and dicts"
+                raise trace_error(f"'{request.name}' must return {wanted}: {error}") from None
+            return graph, tree, list(map(is_weak, leaves)), writes
+    finally:
+        tracing.finished = True
+
+
+def _parameter(request: Request, tracing: Tracing, type: Type, sample: looks.Sample) -> Tracer:
+    tracer = tracing.parameter(type, sample.weak)
+    tracer.is_array = sample.is_array
+    rank = rank_of(tracer)
+    if (rank or 0) > 1 and (sample.is_permuted or not request.trusts_layout):
+        tracer.layout = Layout.UNKNOWN
+    if rank == 0 and not sample.is_array:
+        tracer.stands_for = sample.text
+    return tracer if sample.labels is None else Labelled(tracer, sample.labels)
+
+
+def _with_classes(tree: Tree, change: Callable[[Any], Any]) -> Tree:
+    """Swaps the classes of named tuples for their stand-ins, or back."""
+    if not isinstance(tree, Container):
+        return tree
+    children = tuple(_with_classes(child, change) for child in tree.children)
+    factory = change(tree.factory) if tree.kind == "namedtuple" else tree.factory
+    return replace(tree, children=children, factory=factory)

@@ -1,0 +1,96 @@
+"""Notes the whole state of an object that goes to code whose reads can't be watched, such as a library's."""
+
+import datetime
+import enum
+import functools
+import gc
+import io
+import logging
+import numbers
+import os
+import re
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from asyncflow.frontend.outside import reads
+from asyncflow.frontend.outside.reads import Reads, Snapshot
+from asyncflow.frontend.trace.locations import is_users_file
+
+# These have no state that a result could depend on, or it is watched in another way.
+_STATELESS = (
+    type(None), int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc, enum.Enum, type, ModuleType,
+    CodeType, FrameType, weakref.ref, logging.Filterer, logging.LoggerAdapter, io.IOBase, type(os.environ),
+    np.lib.npyio.NpzFile, os.PathLike, type(functools.cache(len)), numbers.Number, re.Pattern, range, slice,
+    datetime.date, datetime.timedelta, type(...), type(threading.Lock()), type(threading.RLock()),
+)  # fmt: skip
+
+
+def note_state(noted: Reads, objects: Iterable[Any]) -> None:
+    waiting = list(objects)
+    while waiting:
+        x = waiting.pop()
+        kind = type(x)
+        if issubclass(kind, _STATELESS) or kind.__module__.startswith(("asyncflow.", "typing")):
+            continue
+        if id(x) not in noted.walked:
+            noted.pinned.add(id(x))
+            noted.walked[id(x)] = x
+            waiting += _note_own_state(noted, x)
+
+
+def _referents(owner: Any, _: None) -> Snapshot:
+    return Snapshot(gc.get_referents(owner))
+
+
+def _exported(owner: Any, _: None) -> Any:
+    return reads.contents(np.asarray(owner), None)
+
+
+def _note_own_state(noted: Reads, x: Any) -> Iterator[Any]:
+    """Yields what `x` holds."""
+    if isinstance(x, np.ndarray):
+        noted.note_array(x)
+    elif isinstance(x, FunctionType):
+        for cell in (x.__closure__ or ()) if is_users_file(x.__code__.co_filename) else ():
+            with suppress(ValueError):  # It is empty.
+                yield noted.note(reads.attribute, cell, "cell_contents", cell.cell_contents).value
+    elif isinstance(x, MethodType | BuiltinFunctionType | MethodWrapperType):
+        yield from (x.__self__, getattr(x, "__func__", None))
+    elif isinstance(x, dict):
+        noted.note_whole(reads.members, x)
+        yield from noted.note_whole(reads.dict_values, x)
+    elif isinstance(x, tuple | frozenset):
+        yield from x
+    elif isinstance(x, list | set | deque):
+        yield from noted.note_whole(reads.members, x)
+    elif type(x).__module__.startswith("pandas") and hasattr(x, "equals"):
+        # Its insides change whenever a view of it is taken.
+        noted.note(reads.called, x, functools.partial(x.equals, x.copy()), True)
+    else:
+        if hasattr(type(x), "__array__") or _has_buffer(x):
+            with suppress(Exception):  # It may be on a device, or ragged.
+                noted.note_whole(_exported, x)
+        getattr(x, "__dict__", None)  # Python may make it only now, which changes the referents.
+        yield from noted.note_whole(_referents, x)
+
+
+def _has_buffer(x: Any) -> bool:
+    try:
+        return not memoryview(x).readonly
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,143 @@
+"""Copies of functions, whose globals, closures and defaults are rebound."""
+
+import builtins
+import functools
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from asyncflow.frontend.outside import reads
+from asyncflow.frontend.outside.reads import MISSING
+from asyncflow.frontend.rebinding import containers, libraries, python_builtins, rules
+from asyncflow.frontend.rebinding.origins import Origin
+from asyncflow.frontend.rebinding.session import (
+    Session,
+    carried_state,
+    class_of,
+    is_traced,
+    replaces_number,
+    settled,
+    unbound,
+)
+from asyncflow.frontend.trace.locations import CLASS_OF, REBOUND
+
+_REPLACED = {*python_builtins.BUILTINS, "open", "print"}
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+class Globals(dict[str, Any]):
+    """A module's globals, rebound as they are read. Python stores assignments in the dict itself."""
+
+    def __init__(self, real: dict[str, Any], is_users: bool, session: Session) -> None:
+        super().__init__({name: value for name, value in real.items() if _is_special(name)})
+        self.update({"__builtins__": _Builtins(self, real), REBOUND: is_users})
+        self.real = real
+        session.at_end(lambda: self._write_back(session))
+
+    def __missing__(self, name: str) -> Any:
+        value = self.real.get(name, MISSING)
+        # Each read costs every call a little, and these don't change.
+        if value is MISSING and name in vars(builtins):
+            raise KeyError(name)
+        if not self[REBOUND] and (callable(value) or isinstance(value, ModuleType)):
+            return rules.rebound(value)
+        value = rules.seen(reads.item, self.real, name, value)
+        if value is MISSING:
+            raise KeyError(name)
+        return value
+
+    def __contains__(self, name: Any) -> bool:
+        return self.get(name, MISSING) is not MISSING
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def _write_back(self, session: Session) -> None:
+        for name in [name for name in self if not _is_special(name)]:
+            value, before = self.pop(name), reads.item(self.real, name)
+            if is_traced(unbound(value)) and session.reads.has(reads.item, self.real, name):
+                raise carried_state(name)
+            session.written.add((id(self.real), name))
+            session.changed(f"'{name}'", functools.partial(self._restore, name, before))
+            self.real[name] = settled(value)
+
+    def _restore(self, name: str, value: Any) -> None:
+        self.real.pop(name, None) if value is MISSING else self.real.update({name: value})
+
+
+class _Builtins(dict[str, Any]):
+    """The body of a class doesn't ask the globals for a missing name, but it does ask the built-ins."""
+
+    def __init__(self, scope: Globals, real: dict[str, Any]) -> None:
+        super().__init__(vars(builtins))
+        for name in self.keys() & {*real, *_REPLACED}:
+            del self[name]
+        # Python looks this one up past `__missing__`.
+        self["__import__"] = rules.rebound(__import__)
+        self[CLASS_OF] = lambda x: rules.rebound(class_of(x))
+        self._scope = scope
+
+    def __missing__(self, name: str) -> Any:
+        if name in _REPLACED and name not in self._scope.real:
+            return self.setdefault(name, rules.rebound(getattr(builtins, name)))
+        return self._scope[name]
+
+
+def copied(real: FunctionType, origin: Origin, session: Session) -> Any:
+    is_users = origin is Origin.USER
+    if id(real.__globals__) not in session.scopes:
+        session.scopes[id(real.__globals__)] = Globals(real.__globals__, is_users, session)
+    if is_users:
+        session.codes.append(real.__code__)
+        # A notebook's autoreload swaps the code of a function in place.
+        session.reads.note(reads.attribute, real, "__code__", real.__code__)
+    unseen = [cell for cell in real.__closure__ or () if id(cell) not in session.stand_ins]
+    for cell in unseen:
+        session.remember(cell, CellType())
+    cells = [session.stand_ins[id(cell)][1] for cell in real.__closure__ or ()]
+    function = FunctionType(
+        real.__code__, session.scopes[id(real.__globals__)], real.__name__, None, tuple(cells)
+    )
+    functools.update_wrapper(function, real, updated=())
+    # Before anything that it holds is rebound, as that may hold the function.
+    stand_in = session.remember(real, function if is_users else libraries.library_function(real, function))
+    # Python reads a function's attributes past the methods of any stand-in for a dict.
+    function.__dict__ = containers.container(real.__dict__, session) if is_users else real.__dict__
+    function.__defaults__ = real.__defaults__ and tuple(map(rules.rebound, real.__defaults__))
+    keywords = real.__kwdefaults__
+    function.__kwdefaults__ = keywords and {name: rules.rebound(value) for name, value in keywords.items()}
+    for name, cell, own in zip(real.__code__.co_freevars, real.__closure__ or (), cells):
+        if any(cell is other for other in unseen):
+            _fill(own, cell, name, session)
+    return stand_in
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _fill(own: CellType, real: CellType, name: str, session: Session) -> None:
+    before = value = _contents(real)
+    if value is not MISSING:
+        if name != "__class__":
+            before = rules.seen(reads.attribute, real, "cell_contents", value)
+        own.cell_contents = before
+
+    def write_back() -> None:
+        now = _contents(own)
+        if now is not before and now is not MISSING:
+            if replaces_number(now, before):
+                raise carried_state(name)
+            session.written.add((id(real), "cell_contents"))
+            session.changed(f"'{name}'", functools.partial(setattr, real, "cell_contents", value))
+            real.cell_contents = settled(now)
+
+    session.at_end(write_back)

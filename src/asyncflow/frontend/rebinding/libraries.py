@@ -1,0 +1,101 @@
+"""Calls of other packages' functions, which get real objects whenever they can."""
+
+import functools
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncflow.errors import Error, TraceError
+from asyncflow.frontend.numpy import scipy_special
+from asyncflow.frontend.numpy.calls import Arguments, call
+from asyncflow.frontend.outside import reads, watch
+from asyncflow.frontend.outside.states import note_state
+from asyncflow.frontend.outside.unknown import Unknown
+from asyncflow.frontend.rebinding import rules, sources
+from asyncflow.frontend.rebinding.session import SESSION, originals
+from asyncflow.frontend.trace import texts
+from asyncflow.frontend.trace.hooks import unhooked
+from asyncflow.frontend.trace.locations import REBOUND, trace_error, uncatchable_errors
+
+# Other functions look at the clock too, to time themselves.
+_ABOUT_TIME = re.compile(r"now|today|time|date|clock")
+
+
+def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+    """`traced` is called if an argument is traced."""
+    package = str(getattr(real, "__module__", None) or "").split("._")[0]
+    name = f"{package}.{getattr(real, '__qualname__', real)}".lstrip(".")
+
+    @functools.wraps(real, updated=())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        handed = [getattr(real, "__self__", None)]
+        arguments = Arguments(originals(args, handed), {k: originals(x, handed) for k, x in kwargs.items()})
+        if not arguments.traced:
+            if hasattr(real, "cache_info"):
+                return _cached(functools.partial(real, *arguments.args, **arguments.kwargs), handed)
+            return unwatched(name, lambda: arguments.pass_to(real), handed, [*args, *kwargs.values()])
+        if name in scipy_special.FUNCTIONS:
+            return call(name, real, scipy_special.FUNCTIONS[name], "new", args, kwargs)
+        with _blaming(name):
+            return traced(*args, **kwargs)
+
+    function.__dict__.update({name: getattr(real, name) for name in dir(real) if not name.startswith("_")})
+    return function
+
+
+def unwatched(name: str, function: Callable[[], Any], handed: list[Any], given: list[Any]) -> Any:
+    """Calls code whose reads can't be seen. Its result depends on the whole state of what it is `handed`."""
+    session = SESSION.get()
+    if session is None:
+        return function()
+    if any(type(x) is Unknown for x in given):
+        return Unknown()
+    before = reads.Reads()
+    note_state(before, handed)
+    with session.watch.collecting() as used:
+        result = function()
+    if not _ABOUT_TIME.search(name.rpartition(".")[2]):
+        used.discard(watch.CLOCK)
+    if sources.means_now(given):
+        used.add(watch.CLOCK)
+    if next(before.changed(), None) is not None:
+        used.add("changes what it is given")
+    session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
+    if result is None:
+        texts.logged(given)
+    elif not used:
+        note_state(session.reads, handed)
+    elif session.is_rehearsal:
+        return Unknown()
+    return result
+
+
+def _cached(load: functools.partial[Any], handed: list[Any]) -> Any:
+    """Each call asks the cache again, as it may have been cleared."""
+    session = SESSION.get()
+    if session is None:
+        return load()
+    session.reads.pinned.update(map(id, handed))
+    result = unhooked(load)
+    return rules.seen(
+        reads.called, load.func, load, result, (id(load.func), load.args, *load.keywords.items())
+    )
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """The remedy for a line of a library is no use to its caller."""
+    try:
+        with uncatchable_errors():
+            yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_globals.get(REBOUND) for frame, _ in frames):
+            raise  # It came from a function of the user's that the library called.
+        if isinstance(error, Error) and not isinstance(error, TraceError):
+            raise
+        raise trace_error(
+            f"{name} can't be traced. Use NumPy's own functions, or call it in an @af.op"
+        ) from error

@@ -1,0 +1,140 @@
+"""What traced code sees of clocks, files and iterators, which give something else each time; and of logs."""
+
+import builtins
+import datetime
+import functools
+import io
+import logging
+import queue
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from asyncflow.frontend.outside import reads, watch
+from asyncflow.frontend.outside.unknown import Unknown
+from asyncflow.frontend.rebinding import proxies, rules
+from asyncflow.frontend.rebinding.session import SESSION, Session, originals
+from asyncflow.frontend.trace import texts
+from asyncflow.frontend.trace.hooks import unhooked
+
+_NOW = ("now", "today", "utcnow")
+# Given this many arguments, these convert a time and don't read one.
+_CONVERSIONS = {"asctime": 1, "ctime": 1, "gmtime": 1, "localtime": 1, "strftime": 2}
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+_DRAWS = {"send", "read", "readline", "readlines", "readinto", "get", "get_nowait", "qsize", "empty"}
+_SILENT = logging.Logger("rehearsal", logging.CRITICAL + 1)
+
+
+def stand_in(x: Any, is_users: bool, session: Session) -> Any:
+    """The stand-in for a source or a log, and None for anything else."""
+    if not callable(x):
+        if isinstance(x, Iterator | queue.Queue | queue.SimpleQueue):
+            is_own = id(x) in session.made or (isinstance(x, io.IOBase) and not x.closed and not x.readable())
+            return None if is_users or is_own else _Drawn(x)
+        if isinstance(x, ContextVar):
+            return _Variable(x)
+        return _SILENT if session.is_rehearsal and isinstance(x, logging.Logger) else None
+    if isinstance(x, type):
+        is_date = x is np.datetime64 or (issubclass(x, datetime.date) and not is_users)
+        return proxies.class_stand_in(x, functools.partial(_date, x)) if is_date else None
+    if id(x) in FUNCTIONS:
+        return FUNCTIONS[id(x)]
+    module, name, owner = (getattr(x, each, None) for each in ("__module__", "__name__", "__self__"))
+    if not isinstance(name, str):
+        return None
+    if owner is time and name in _CONVERSIONS:
+        return lambda *args: (
+            x(*args)
+            if len(args) == _CONVERSIONS[name] and args[-1] is not None
+            else _drawn(f"uses time.{name}", x, *args)
+        )
+    if (owner is time and name.removesuffix("_ns") in _CLOCKS) or module == "secrets":
+        return functools.partial(_drawn, f"uses {module}.{name}", x)
+    if module == "uuid" and name in ("uuid1", "uuid4", "uuid6", "uuid7"):
+        return functools.partial(_drawn, f"uses uuid.{name}", x)
+    if name in _NOW and isinstance(owner, type) and issubclass(owner, datetime.date):
+        return functools.partial(_drawn, f"uses {owner.__name__}.{name}", x)
+    if module == "logging" and session.is_rehearsal:
+        return (lambda name=None: _SILENT) if x is logging.getLogger else getattr(_SILENT, name, None)
+    return None
+
+
+def _drawn(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    session = SESSION.get()
+    if session is None:
+        return function(*args, **kwargs)
+    session.doubts.append(what)
+    if session.is_rehearsal:
+        return Unknown()
+    result = unhooked(function, *originals(args), **kwargs)
+    return rules.rebound(result, made=True) if type(result) is np.ndarray else result
+
+
+def means_now(arguments: Any) -> bool:
+    return any(type(x) is str and x in _NOW for x in arguments)
+
+
+def _date(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    return _drawn("uses the date", kind, *args, **kwargs) if means_now(args) else kind(*args, **kwargs)
+
+
+class _Drawn:
+    """An iterator, a queue or an open file from outside."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+        self._what = f"reads from a {type(real).__name__} outside itself"
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._real, name)
+        return functools.partial(_drawn, self._what, found) if name in _DRAWS else found
+
+    def __iter__(self) -> Any:
+        session = SESSION.get()
+        return iter(Unknown()) if session is not None and session.is_rehearsal else self
+
+    def __next__(self) -> Any:
+        return _drawn(self._what, next, self._real)
+
+
+class _Variable:
+    """A context variable."""
+
+    def __init__(self, real: ContextVar[Any]) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def get(self, *default: Any) -> Any:
+        read = functools.partial(self._real.get, *default)
+        return rules.seen(reads.called, self._real, read, read(), (id(self._real),))
+
+
+def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if (session := SESSION.get()) is not None and watch.is_for_reading(mode):
+        session.watch.saw(watch.FILE)
+    return open(file, mode, *args, **kwargs)
+
+
+def _print(*values: Any, **options: Any) -> None:
+    texts.logged(values)
+    if (session := SESSION.get()) is None or not session.is_rehearsal:
+        print(*values, **options)
+
+
+def _warn(message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+    texts.logged([str(message)])
+    if (session := SESSION.get()) is None or not session.is_rehearsal:
+        warnings.warn(message, category, stacklevel + 1, **options)
+
+
+FUNCTIONS: dict[int, Callable[..., Any]] = {
+    id(builtins.open): _open,
+    id(print): _print,
+    id(warnings.warn): _warn,
+}

@@ -1,0 +1,21 @@
+"""Takes the profiling hook of `outside/watch.py` away from code that it would only slow down."""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+HOOK: ContextVar[Any] = ContextVar("hook", default=None)
+
+
+def unhooked(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    hook = HOOK.get()
+    if hook is None or sys.getprofile() is not hook:
+        return function(*args, **kwargs)
+    sys.setprofile(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.setprofile(hook)
