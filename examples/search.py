@@ -8,17 +8,15 @@ The first run downloads the model (90 MB) from Hugging Face.
 import sqlite3
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import asyncflow as af
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-WIDTH = 384
 ARTICLES = [
     "Refunds for duplicate payments reach your bank within five days.",
     "To reset a forgotten password, choose 'Trouble signing in' on the login page.",
@@ -31,57 +29,46 @@ ARTICLES = [
 ]
 
 encoder = af.load(hf_hub_download(MODEL, "onnx/model.onnx"))["main"]
-tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+tokenizer = af.Tokenizer(hf_hub_download(MODEL, "tokenizer.json"), max_length=256)
 
 
-def tokenize(sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    rows = [tokenizer.encode(sentence, padding=None).ids for sentence in sentences]
-    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for at, row in enumerate(rows):
-        ids[at, : len(row)] = row
-    return ids, (ids != 0).astype(np.int64)
+def pooled(**tokens):
+    mask = tokens["attention_mask"][:, :, None].astype(np.float32)
+    total = (encoder(**tokens)["last_hidden_state"] * mask).sum(axis=1)
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+
+@contextmanager
+def articles():
+    database = sqlite3.connect(":memory:", check_same_thread=False)
+    database.execute("create table articles (id integer primary key, vector blob)")
+    vectors = af.function(lambda texts: tokenizer.map(pooled, texts))(np.array(ARTICLES))
+    database.executemany("insert into articles values (?, ?)", enumerate(map(bytes, vectors)))
+    yield database
+    database.close()
+
+
+@af.op(returns=lambda ids: af.Spec([ids.shape[0], 384], "float32"), needs=articles, blocking=True)
+def article_vectors(database, ids):
+    found = [database.execute("select vector from articles where id = ?", [i]) for i in ids.tolist()]
+    return np.array([np.frombuffer(each.fetchone()[0], np.float32) for each in found])
 
 
 @af.function
-def embed(ids, mask):
-    tokens = encoder(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))[
-        "last_hidden_state"
-    ]
-    total = (tokens * mask[:, :, None].astype(np.float32)).sum(axis=1)
-    return total / np.sqrt((total * total).sum(axis=1, keepdims=True))
+def rank(query, candidates):
+    vectors = article_vectors(candidates)  # Neither of these two lines needs the other, so they overlap.
+    wanted = tokenizer.map(pooled, query)[0]
+    return vectors @ wanted
 
 
-def main(query: str, folder: Path) -> None:
-    with closing(sqlite3.connect(folder / "articles.db")) as database, database:
-        database.execute("create table articles (id integer primary key, vector blob)")
-        database.executemany(
-            "insert into articles values (?, ?)", enumerate(map(bytes, embed(*tokenize(ARTICLES))))
-        )
+def main(query: str, file: Path) -> None:
+    af.save(file, {"rank": rank.trace(af.Spec([], "string"), af.Spec(["n"], "int64"))})
+    loaded = af.load(file)["rank"]
+    print(f"Saved and loaded {file.name} ({file.stat().st_size / 1e6:.0f} MB): {loaded}\n")
 
-    @af.op(returns=lambda ids: af.Spec([ids.shape[0], WIDTH], "float32"), blocking=True, per_row=True)
-    def article_vectors(ids):
-        with closing(sqlite3.connect(folder / "articles.db")) as database:
-            rows = [
-                database.execute("select vector from articles where id = ?", [i]).fetchone()
-                for i in ids.tolist()
-            ]
-        return np.frombuffer(b"".join(vector for (vector,) in rows), np.float32).reshape(-1, WIDTH)
-
-    @af.function
-    def rank(candidates, ids, mask):
-        vectors = article_vectors(candidates)  # Neither of these two lines needs the other, so they overlap.
-        wanted = embed(ids, mask)[0]
-        return {"score": vectors @ wanted}
-
-    tokens = af.Spec([1, "length"], "int64")
-    af.save(folder / "search.afb", {"rank": rank.trace(af.Spec(["n"], "int64"), tokens, tokens)})
-    loaded = af.load(folder / "search.afb")["rank"]
-    print(f"Saved and loaded search.afb ({(folder / 'search.afb').stat().st_size / 1e6:.0f} MB): {loaded}\n")
-
-    arguments = np.arange(len(ARTICLES)), *tokenize([query])
-    loaded(*arguments)  # The first call compiles.
+    loaded(query, np.arange(len(ARTICLES)))  # The first call compiles, and opens the database.
     with af.profile() as profile:
-        scores = loaded(*arguments)["score"]
+        scores = loaded(query, np.arange(len(ARTICLES)))
     print(f"Query: {query}")
     for at in np.argsort(-scores):
         print(f"  {scores[at]:6.3f}  {ARTICLES[at]}")
@@ -90,4 +77,4 @@ def main(query: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(" ".join(sys.argv[1:]) or "my card was charged twice", Path(scratch))
+        main(" ".join(sys.argv[1:]) or "my card was charged twice", Path(scratch, "search.afb"))

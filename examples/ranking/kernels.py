@@ -3,40 +3,34 @@
 import os
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from stores import open_store
-from tokenizers import Tokenizer
 
 import asyncflow as af
 
-MODEL = "Xenova/all-MiniLM-L6-v2"
-WIDTH = 384
-# A fixed length, so that a row's tokens don't depend on the other rows.
-TOKENS = 24
-
-tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+USUAL_CLICK_RATE = 0.1
 
 
-@af.op(returns=lambda texts: af.Spec([texts.shape[0], TOKENS], "int64"), per_row=True)
-def tokenize(texts):
-    rows = np.zeros((len(texts), TOKENS), np.int64)
-    for row, text in zip(rows, texts):
-        ids = tokenizer.encode(text.decode(), padding=None).ids[:TOKENS]
-        row[: len(ids)] = ids
-    return rows
+def vector_store():
+    return open_store(os.environ["VECTOR_STORE"])
 
 
-@af.op(returns=lambda articles: af.Spec([articles.shape[0], WIDTH], "float32"), blocking=True, per_row=True)
-def article_vectors(articles):
-    vectors = open_store(os.environ["VECTOR_STORE"]).get(articles.tolist())
+def click_store():
+    return open_store(os.environ["CLICK_STORE"])
+
+
+def one_vector_each(ids):
+    return af.Spec([ids.shape[0], 384], "float32")
+
+
+@af.op(returns=one_vector_each, needs=vector_store, blocking=True, per_row=True)
+def article_vectors(store, ids):
+    vectors = store.get(ids.tolist())
     if None in vectors:
-        raise KeyError(f"there is no article {articles[vectors.index(None)]}")
-    return np.frombuffer(b"".join(vectors), np.float32).reshape(-1, WIDTH)
+        raise KeyError(f"there is no article {ids[vectors.index(None)]}")
+    return np.frombuffer(b"".join(vectors), np.float32).reshape(-1, 384)
 
 
-@af.op(returns=af.Spec([], "float32"), blocking=True, timeout=1)
-def click_rate(article):
-    (rate,) = open_store(os.environ["CLICK_STORE"]).get([int(article)])
-    if rate is None:
-        raise KeyError(f"article {article} has no clicks yet")
-    return np.float32(rate)
+@af.op(returns=af.Spec([], "float32"), needs=click_store, blocking=True, timeout=1)
+def click_rate(store, article):
+    (rate,) = store.get([int(article)])
+    return np.float32(rate or USUAL_CLICK_RATE)  # A new article has none.

@@ -15,9 +15,10 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+from kernels import click_store, vector_store
 from model import embed, rank
 from picture import draw
-from stores import new_store, open_store
+from stores import new_store
 
 import asyncflow as af
 
@@ -58,8 +59,9 @@ def from_batch_runner(file: Path, query: str) -> list[float]:
     return [json.loads(line)["score"] for line in scores.read_text().splitlines()]
 
 
-def main(folder: Path, query: str = "my card was charged twice", picture: str | None = None) -> None:
-    vectors, clicks = open_store(os.environ["VECTOR_STORE"]), open_store(os.environ["CLICK_STORE"])
+def main(
+    folder: Path, vectors, clicks, query: str = "my card was charged twice", picture: str | None = None
+) -> None:
     vectors.put(dict(enumerate(map(bytes, embed(np.array(list(ARTICLES)))))))
     clicks.put({at: str(rate).encode() for at, rate in enumerate(ARTICLES.values()) if rate is not None})
 
@@ -89,5 +91,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         new_store(Path(scratch, "vectors")) as os.environ["VECTOR_STORE"],
         new_store(Path(scratch, "clicks")) as os.environ["CLICK_STORE"],
+        vector_store() as vectors,
+        click_store() as clicks,
     ):
-        main(Path(scratch), *sys.argv[1:])
+        main(Path(scratch), vectors, clicks, *sys.argv[1:])

@@ -4,23 +4,25 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from kernels import MODEL, article_vectors, click_rate, tokenize
+from kernels import USUAL_CLICK_RATE, article_vectors, click_rate
 
 import asyncflow as af
 
-USUAL_CLICK_RATE = np.float32(0.1)
-
+MODEL = "Xenova/all-MiniLM-L6-v2"
+tokenizer = af.Tokenizer(hf_hub_download(MODEL, "tokenizer.json"), max_length=256)
 encoder = af.load(hf_hub_download(MODEL, "onnx/model.onnx"))["main"]
 scorer = af.load(Path(__file__).parent / "scorer")["serving_default"]
 
 
+def pooled(**tokens):
+    mask = tokens["attention_mask"][:, :, None].astype(np.float32)
+    total = (encoder(**tokens)["last_hidden_state"] * mask).sum(axis=1)
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+
 @af.function
 def embed(texts):
-    ids = tokenize(texts)
-    mask = (ids != 0).astype(np.int64)
-    tokens = encoder(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
-    total = (tokens["last_hidden_state"] * mask[:, :, None].astype(np.float32)).sum(axis=1)
-    return total / np.linalg.norm(total, axis=1, keepdims=True)
+    return tokenizer.map(pooled, texts)
 
 
 @af.function

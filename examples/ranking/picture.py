@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-KERNELS = ["tokenize", "article_vectors", "click_rate"]
+KERNELS = ["article_vectors", "click_rate"]
 
 
 def draw(trace: Path, picture: str) -> None:
@@ -23,6 +23,6 @@ def draw(trace: Path, picture: str) -> None:
     axes.set_yticks(list(lanes), list(lanes.values()))
     axes.set_xlabel("milliseconds")
     axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=4)
+    figure.legend(loc="outside upper center", ncols=3)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(picture)

@@ -6,15 +6,14 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import cache
 from pathlib import Path
 
 import redis
 
 
 class RedisStore:
-    def __init__(self, socket: str) -> None:
-        self.client = redis.Redis(unix_socket_path=socket)
+    def __init__(self, client: redis.Redis) -> None:
+        self.client = client
 
     def put(self, values: dict[int, bytes]) -> None:
         self.client.mset(values)
@@ -49,9 +48,13 @@ class SqliteStore:
             yield
 
 
-@cache
-def open_store(address: str) -> RedisStore | SqliteStore:
-    return RedisStore(address) if address.endswith(".sock") else SqliteStore(address)
+@contextmanager
+def open_store(address: str) -> Iterator[RedisStore | SqliteStore]:
+    if address.endswith(".sock"):
+        with redis.Redis(unix_socket_path=address) as client:
+            yield RedisStore(client)
+    else:
+        yield SqliteStore(address)
 
 
 @contextmanager

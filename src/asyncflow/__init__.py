@@ -11,13 +11,15 @@ from asyncflow.frontend.composites import composite, replace_composite
 from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
 from asyncflow.frontend.gradients import custom_gradient, grad, stop_gradient, value_and_grad
+from asyncflow.frontend.images import decode_image
 from asyncflow.frontend.kernels import op
 from asyncflow.frontend.module import Module
 from asyncflow.frontend.placing import device
 from asyncflow.frontend.replicas import all_gather, all_reduce, replicate
 from asyncflow.frontend.spec import Spec
 from asyncflow.frontend.state import Table, Variable
-from asyncflow.loading import load, save
+from asyncflow.frontend.tokenizer import Tokenizer
+from asyncflow.loading import from_torch, load, save
 from asyncflow.runtime.profiling import profile
 
 __version__ = "0.1.0"
@@ -34,6 +36,7 @@ __all__ = [
     "Spec",
     "Stream",
     "Table",
+    "Tokenizer",
     "TraceError",
     "UnsupportedError",
     "Variable",
@@ -45,8 +48,10 @@ __all__ = [
     "cond",
     "constant",
     "custom_gradient",
+    "decode_image",
     "device",
     "devices",
+    "from_torch",
     "function",
     "grad",
     "load",

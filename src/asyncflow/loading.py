@@ -1,4 +1,4 @@
-"""`af.load` and `af.save`: which reader a path needs."""
+"""`af.load`, `af.from_torch` and `af.save`: which reader a model needs."""
 
 import contextvars
 import importlib
@@ -11,7 +11,6 @@ from asyncflow import bytecode
 from asyncflow.errors import Error, FormatError, needs_extra
 from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.module import Module, program_of
-from asyncflow.importers.common.other_formats import advice_on
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Options
@@ -64,6 +63,8 @@ def load(
     try:
         program = contextvars.Context().run(_read, Path(path), chosen)
     except FormatError:
+        from asyncflow.importers.common.other_formats import advice_on  # Start-up loads no importer.
+
         if advice := advice_on(Path(path)):
             raise FormatError(advice) from None
         raise
@@ -89,6 +90,17 @@ def _read(path: Path, options: dict[str, Any]) -> Program:
         module = importlib.import_module(f"asyncflow.importers.{importer[0]}")
     program: Program = module.read(path, **options)
     return program
+
+
+def from_torch(module: Any, /, *specs: Any, **named_specs: Any) -> Function:
+    """A PyTorch module, in evaluation mode, as a function with its arguments and results.
+
+    Call this as you would the module, with a Spec for each tensor. PyTorch is needed only here.
+    """
+    with needs_extra("torch", "af.from_torch"):
+        from asyncflow.importers import torch_modules
+    with setting(RECORDER, None):
+        return torch_modules.convert(module, specs, named_specs)
 
 
 def save(path: str | os.PathLike[str], functions: Mapping[str, Function] | Function) -> None:

@@ -42,6 +42,10 @@ class Kind(enum.Enum):
     GREATEST = enum.auto()  # Of the integers in all the rows.
     LEAST = enum.auto()
     MIXED = enum.auto()  # An integer computed from those, which is `at_least` something if that is known.
+    GROUPS = enum.auto()  # Which group each row of `source` is in.
+    GROUPED = (
+        enum.auto()
+    )  # A sequence of results for the groups that `source` gives; together they are `item`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +64,7 @@ class Fact:
     # For a sequence, what holds of every item; and whether it is known to have none.
     item: Fact | None = None
     empty: bool = False
+    source: Value | None = None
     # Whether one bad row can turn the whole value into an error.
     exposed: bool = False
 
@@ -110,7 +115,7 @@ def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
             raise Unproved("holds a sequence that has rows in only some of its items")
         item = joined(a.item, b.item, ragged, ragged)
         return a if item is a.item else replace(a, item=item)
-    if (a.kind, a.parts, a.at_least) != (b.kind, b.parts, b.at_least) or (
+    if (a.kind, a.parts, a.at_least, a.source) != (b.kind, b.parts, b.at_least, b.source) or (
         a.has_rows and (a.axis, a.outer, a.row_size) != (b.axis, b.outer, b.row_size)
     ):
         raise Unproved("gives a value whose rows aren't always in the same place")

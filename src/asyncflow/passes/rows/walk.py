@@ -16,6 +16,7 @@ from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, definition_of, effects_of
 from asyncflow.ops.rules import contents
 from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Unproved, joined, sizes_fact
+from asyncflow.passes.rows.groups import GROUP_OPS, group_fact, group_loop
 from asyncflow.passes.rows.kernels import kernel_facts, takes_one_row
 
 # These fail with their other operands, or if those are false, and hand on only this many.
@@ -73,6 +74,10 @@ class Walk:
             if any(fact.kind not in (Kind.SHARED, Kind.ROWS, Kind.ALL_ROWS) for fact in tested):
                 raise Unproved("tests the number of rows")
             return operands[:1] if kept else [Fact(op.result)]
+        if op.name in GROUP_OPS and any(fact.kind is not Kind.SHARED for fact in operands):
+            return [group_fact(op, operands)]
+        if any(fact.kind in (Kind.GROUPS, Kind.GROUPED) for fact in operands):
+            raise Unproved("mixes the rows of the batch")
         if (found := self._sequence(op, operands)) is not None:
             return [found]
         if all(fact.kind is Kind.SHARED for fact in operands):
@@ -127,7 +132,7 @@ class Walk:
 
     def _loop(self, op: Op, go: Fact, arguments: list[Fact]) -> list[Fact]:
         body, carried = op.attributes["body"], op.attributes["carried"]
-        if (found := self._row_loop(op, go, arguments)) is not None:
+        if found := self._row_loop(op, go, arguments) or group_loop(op, go, arguments, self._facts):
             return found
         state, free = arguments[:carried], set[Dim]()
         while True:
