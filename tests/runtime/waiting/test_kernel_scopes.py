@@ -181,3 +181,10 @@ def test_a_closed_scope_is_freed_with_its_modules(tmp_path, model):
     gc.collect()
     gc.collect()
     assert module() is None
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_left_alone(tmp_path, version, monkeypatch):
+    """As cffi's libraries do."""
+    impostor = type("Lib", (), {"__slots__": (), "__class__": type(sys)})()
+    monkeypatch.setitem(sys.modules, "impostor", impostor)
+    assert version(write(tmp_path / "ops.py", "return x * 2"))(1) == 2

@@ -210,6 +210,6 @@ def _spec_of(module: Any) -> Any:
     """Without waking a module that loads itself when it is first touched."""
     return (
         object.__getattribute__(module, "__dict__").get("__spec__")
-        if isinstance(module, ModuleType)
+        if issubclass(type(module), ModuleType)
         else None
     )
