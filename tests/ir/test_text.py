@@ -1,5 +1,3 @@
-import codecs
-
 import numpy as np
 import pytest
 
@@ -41,26 +39,18 @@ def test_a_large_tensor_goes_to_the_end_once():
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        (b"", "utf-8"),
-        (codecs.BOM_UTF8, "utf-8"),
-        (codecs.BOM_UTF16_LE, "utf-16-le"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-        (b"", "utf-16-le"),
-        (b"", "utf-16-be"),
-        (codecs.BOM_UTF32_LE, "utf-32-le"),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newline):
-    (tmp_path / "m.aft").write_bytes(mark + EVERYTHING.replace("\n", newline).encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "m.aft").write_bytes(EVERYTHING.replace("\n", newline).encode(encoding))
     assert bytecode.encode(bytecode.read(tmp_path / "m.aft")) == bytecode.encode(everything())
 
 
-def test_an_encoding_that_would_be_a_guess_is_refused_with_the_place(tmp_path):
-    (tmp_path / "m.aft").write_bytes("// A\n// café".encode("cp1252"))
-    with pytest.raises(af.FormatError, match=r"m\.aft: line 2, column 7: .*Save the file as UTF-8"):
+@pytest.mark.parametrize(
+    ("encoding", "place"), [("cp1252", "line 2, column 7"), ("utf-16", "line 1, column 1")]
+)
+def test_another_encoding_is_refused_with_the_place(tmp_path, encoding, place):
+    (tmp_path / "m.aft").write_bytes("// A\n// café".encode(encoding))
+    with pytest.raises(af.FormatError, match=rf"m\.aft: {place}: .*Save the file as UTF-8"):
         bytecode.read(tmp_path / "m.aft")
 
 

@@ -1,7 +1,6 @@
 """The words of the text form, and a cursor over them whose errors give the line and column."""
 
 import bisect
-import codecs
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,22 +33,13 @@ _ESCAPED = {character: f"\\{name}" for name, character in _NAMED_ESCAPES.items()
 
 
 def decode_text(data: bytes) -> str:
-    """A file's text, in any of the encodings that editors and shells save Unicode in, without a BOM."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
+    """A UTF-8 file's text, without its BOM."""
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        lines = data[: error.start].decode(encoding, "replace").split("\n")
+        lines = error.object[: error.start].decode().split("\n")
         raise FormatError(
-            f"line {len(lines)}, column {len(lines[-1]) + 1}: this is not {encoding.upper()} text. "
-            "Save the file as UTF-8"
+            f"line {len(lines)}, column {len(lines[-1]) + 1}: this is not UTF-8 text. Save the file as UTF-8"
         ) from None
 
 
