@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from asyncflow.batch.storage import place_of
 from tests.batch import models
 
 ROWS = 3000
@@ -17,7 +18,8 @@ def arguments(output, *more):
         Path("in").mkdir()
         pq.write_table(models.people(1010), "in/0.parquet", row_group_size=300)
         pq.write_table(models.people(ROWS - 1010, 1010), "in/1.parquet")
-    options = ["--keep", "id", "--batch-size", "20", "--concurrency", "2", "--rejects", f"{output}.csv"]
+    rejects = f"{output.rstrip('/')}.csv"
+    options = ["--keep", "id", "--batch-size", "20", "--concurrency", "2", "--rejects", rejects]
     return [f"{models.__file__}:interruptible", "in", "-o", output, *options, *more]
 
 
@@ -26,10 +28,16 @@ def run(arguments, **options):
     return subprocess.run(line, **{"capture_output": True, "text": True, "timeout": 600, **options})
 
 
+def contents(output):
+    """The bytes of an output, by name if it has parts; and of its rejects file."""
+    place = place_of(output)
+    files = {name: (place / name).read() for name in place.children()} or {"": place.read()}
+    return files, place_of(f"{output.rstrip('/')}.csv").read()
+
+
 def assert_same(output, clean):
-    assert pq.read_metadata(clean).num_rows == ROWS - 3
-    assert Path(output).read_bytes() == Path(clean).read_bytes()
-    assert Path(f"{output}.csv").read_text() == Path(f"{clean}.csv").read_text()
+    assert len(pq.read_table(clean)) == ROWS - 3
+    assert contents(output) == contents(clean)
 
 
 def calls():

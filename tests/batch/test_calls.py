@@ -1,6 +1,9 @@
 """How columns become arguments, rows become batches, and results become columns."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx.parser
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -195,3 +198,55 @@ def test_wide_rows_get_small_batches(score):
     wide = traced(lambda x: (note(x)[:, None] * np.ones(1 << 18, "float32")).max(axis=1), x="float32")
     score(wide, stored(x=range(20)))
     assert sorted(sizes) == [4, 8, 8]
+
+
+@pytest.mark.parametrize("format", ["parquet", "jsonl", "csv"])
+def test_the_batch_size_follows_the_rows_in_any_order(score, format):
+    shapes = []
+
+    def note(x):
+        shapes.append(x.shape)
+        return x
+
+    noted = af.op(note, returns=lambda x: x, per_row=True, name="batch_test_shapes")
+    attending = traced(
+        lambda x: (noted(x)[:, :, None] * x[:, None, :]).sum(axis=(1, 2)), x=(["n", "k"], "float64")
+    )
+    short, long = [[1.0] * 2] * 200, [[1.0] * 500] * 12
+    for rows in (short + long, long + short):
+        lines = [f'{{"x": {row}}}' if format == "jsonl" else f'"{row}"' for row in rows]
+        Path(f"in.{format}").write_text("\n".join(["x"] * (format == "csv") + lines))
+        stored(x=rows)
+        shapes.clear()
+        assert score(attending, f"in.{format}")["output"] == [len(row) ** 2 for row in rows]
+        # Four long rows make a tensor of 8 MB.
+        assert {length: max(count for count, own in shapes if own == length) for length in (2, 500)} == {
+            2: 200,
+            500: 4,
+        }
+
+
+def test_long_rows_are_read_a_few_at_a_time_wherever_they_are(score, monkeypatch):
+    monkeypatch.setattr("asyncflow.batch.job.pace.BATCH_BYTES", 1 << 16)
+    monkeypatch.setattr("asyncflow.batch.readers.text.BLOCK_BYTES", 1 << 12)
+    sizes = []
+
+    async def lookup(user):
+        sizes.append(int((user >= 5000).sum()))
+        return user
+
+    Path("in.csv").write_text(
+        "user,note\n" + "".join(f"{at},{'a' * 10_000 * (at >= 5000)}\n" for at in range(5050))
+    )
+    assert score(with_lookup(lookup), "in.csv") == {"found": list(range(5050))}
+    assert max(sizes) <= 13
+
+
+def test_a_column_overrides_an_onnx_initialiser(score):
+    graph = "g (float[n] price, float[1] cut) => (float[n] total) <float[1] cut = {1}>"
+    graph += "{ total = Sub(price, cut) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}'), "model.onnx")
+    function = af.load("model.onnx", jit=False)["main"]
+    Path("more.csv").write_text("price\n10\n")
+    assert score(function, [stored(price=[10, 10], Cut=[4, 5]), "more.csv"]) == {"total": [6, 5, 9]}
+    assert score(function, stored(price=[10], rebate=[3]), columns={"cut": "rebate"}) == {"total": [7]}

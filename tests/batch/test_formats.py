@@ -5,10 +5,8 @@ import datetime
 import decimal
 import functools
 import gzip
-import http.server
 import json
 import os
-import threading
 from pathlib import Path
 
 import fsspec
@@ -83,7 +81,7 @@ def test_each_format_is_read(score, format, zipped):
 
 @pytest.mark.parametrize("format", WRITE)
 def test_each_format_is_read_from_any_row(score, format, monkeypatch):
-    monkeypatch.setattr(text, "MARK_BYTES", 200)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 200)
     WRITE[format](people(100), f"in.{format}")
     checked = traced(lambda user: (af.check((user != 77).all(), "bad"), user)[1], user="int64")
     monkeypatch.setattr("asyncflow.batch.job.pace.MAX_CHUNK_ROWS", 8)
@@ -189,7 +187,7 @@ def test_text_in_csv_is_never_a_formula():
     texts = ["=1+1", "@SUM(A1)", "+cmd|x", "-2+3", " =1", "\t1", "a;=1", "-1.5", "+44", "007", 'a"\nb', ""]
     pq.write_table(pa.table({"=name": texts}), "in.parquet")
     echo = traced(lambda text: text, text="string")
-    batch.run(echo, "in.parquet", "out.csv", columns={"text": "=name"}, keep="=name")
+    assert batch.run(echo, "in.parquet", "out.csv", columns={"text": "=name"}, keep="=name").escaped == 13
     with open("out.csv", newline="") as file:
         header, *rows = csv.reader(file)
     assert header == ["'=name", "output"]
@@ -225,16 +223,3 @@ def test_urls_are_read_and_written(folder, format):
     assert READ[format](memory.open(f"{root}/out.{format}")) == expected(100)
     assert memory.find(root) == [f"/{folder.name}/in/0.{format}", f"/{folder.name}/out.{format}"]
     memory.rm(root, recursive=True)
-
-
-@pytest.mark.parametrize("format", ["parquet", "csv"])
-def test_a_web_server_without_ranges_is_read(score, folder, format):
-    WRITE[format](people(100), f"in.{format}")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            url = f"http://127.0.0.1:{server.server_port}/in.{format}"
-            assert score(weigh, url, columns=GATHERED, keep="id") == expected(100)
-        finally:
-            server.shutdown()

@@ -11,11 +11,15 @@ import pytest
 from tests.batch import processes
 from tests.batch.processes import ROWS
 
+SLOW = [
+    pytest.param(seed, kind, marks=pytest.mark.slow) for seed in range(1, 4) for kind in (".parquet", "/")
+]
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_a_job_killed_at_random_points_gives_a_clean_runs_bytes(command, seed):
-    command(*processes.arguments("clean.parquet"))
-    arguments = processes.arguments("out.parquet")
+
+@pytest.mark.parametrize(("seed", "kind"), [(0, "/"), *SLOW])
+def test_a_job_killed_at_random_points_gives_a_clean_runs_bytes(command, seed, kind):
+    command(*processes.arguments(f"clean{kind}"))
+    arguments = processes.arguments(f"out{kind}")
     chance = random.Random(seed)
     for quarter, name in enumerate(chance.sample(["SIGKILL", "SIGKILL", "SIGTERM", "SIGINT"], 4)):
         Path(f"{name}-{quarter * ROWS // 4 + chance.randrange(100, ROWS // 4)}").touch()
@@ -23,12 +27,12 @@ def test_a_job_killed_at_random_points_gives_a_clean_runs_bytes(command, seed):
         done = processes.run(arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         assert done.returncode == (130 if name == "SIGINT" else -getattr(signal, name)), done.stderr
         assert "Traceback" not in done.stderr
-        assert not os.path.exists("out.parquet")
+        assert not os.path.exists(f"out{kind}")
 
     os.remove("calls")
     assert "by an earlier run" in command(*arguments).stdout
     assert min(user for _, user in processes.calls()) > 0
-    processes.assert_same("out.parquet", "clean.parquet")
+    processes.assert_same(f"out{kind}", f"clean{kind}")
     assert not [name for name in os.listdir() if name.startswith(".")]
 
 

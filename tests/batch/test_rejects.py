@@ -130,13 +130,13 @@ def test_a_failed_lookup_is_retried(retries, written):
 def test_retries_wait_longer_each_time(score, monkeypatch):
     pauses = []
 
-    async def sleep(seconds):
+    def pause(self, seconds):
         pauses.append(seconds)
 
     async def down(user):
         raise ConnectionError
 
-    monkeypatch.setattr(scoring.trio, "sleep", sleep)
+    monkeypatch.setattr(scoring.Calls, "pause", pause)
     pq.write_table(people(1), "in.parquet")
     with pytest.raises(batch.JobError, match=r"row 1: down failed.*ConnectionError"):
         score(with_lookup(down), "in.parquet", retries=4)

@@ -1,6 +1,7 @@
 """Checkpoints, locks and the output's atomic appearance."""
 
 import errno
+import functools
 import json
 import os
 import shutil
@@ -19,7 +20,7 @@ import asyncflow as af
 from asyncflow import batch
 from asyncflow.batch.job import locks, pipeline
 from asyncflow.batch.job.checkpoint import Checkpoint
-from asyncflow.batch.storage import Place
+from asyncflow.batch.storage import LocalPlace, place_of
 from tests.batch.models import double, people, with_lookup
 
 CHECKPOINT = Path(".out.csv.checkpoint")
@@ -142,7 +143,7 @@ def test_an_existing_file_is_replaced_only_on_request_and_at_the_end(name):
 
 @pytest.mark.parametrize("step", ["rejects.csv", "out.csv", "removal"])
 def test_a_job_that_dies_while_publishing_resumes(monkeypatch, step):
-    move = Place.move_to
+    move = LocalPlace.move_to
 
     def dying_move(self, target):
         move(self, target)
@@ -155,7 +156,7 @@ def test_a_job_that_dies_while_publishing_resumes(monkeypatch, step):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Place, "move_to", dying_move)
+        patch.setattr(LocalPlace, "move_to", dying_move)
         patch.setattr(Checkpoint, "remove", dying_removal)
         Store().run(rejects="rejects.csv")
     assert Store().run(rejects="rejects.csv").resumed >= 90
@@ -164,7 +165,7 @@ def test_a_job_that_dies_while_publishing_resumes(monkeypatch, step):
 
 @pytest.mark.parametrize("room", [0, 1, 4, 11])
 def test_a_full_disk_stops_the_job_and_it_resumes(monkeypatch, room):
-    write, written = Place.write, []
+    write, written = LocalPlace.write, []
 
     def filling(self, data, **options):
         written.append(self)
@@ -173,7 +174,7 @@ def test_a_full_disk_stops_the_job_and_it_resumes(monkeypatch, room):
         write(self, data, **options)
 
     with monkeypatch.context() as patch, pytest.raises(batch.JobError, match=r"No space left.*resumes"):
-        patch.setattr(Place, "write", filling)
+        patch.setattr(LocalPlace, "write", filling)
         Store().run()
     assert sorted(os.listdir()) == [CHECKPOINT.name, "in.parquet"]
     assert Store().run().resumed == 10 * max(0, room - 1)
@@ -192,11 +193,11 @@ def test_two_jobs_cant_share_an_output_or_a_rejects_file(folder, scheme, second)
 
     Store(intrude).run(f"{root}/out.csv", rejects=f"{root}/rejects.csv")
     assert len(refusals) == 1
-    assert Place.of(f"{root}/out.csv").read().decode() == CLEAN
+    assert place_of(f"{root}/out.csv").read().decode() == CLEAN
 
 
 def test_a_remote_lock_ends_when_it_is_not_renewed(folder):
-    url, lock = f"memory://{folder}/out.csv", Place.of(f"memory://{folder}/.out.csv.lock")
+    url, lock = f"memory://{folder}/out.csv", place_of(f"memory://{folder}/.out.csv.lock")
 
     def held(age):
         lock.write(json.dumps({"host": "other", "pid": 1, "token": "t", "time": time.time() - age}).encode())
@@ -207,7 +208,7 @@ def test_a_remote_lock_ends_when_it_is_not_renewed(folder):
     held(locks.LEASE_SECONDS + 1)
     with pytest.raises(batch.JobError, match="lost its lock"):
         Store(lambda: held(0)).run(url)
-    assert not Place.of(url).exists()
+    assert not place_of(url).exists()
 
 
 def test_a_checkpoint_of_version_1_resumes(folder):
@@ -230,6 +231,40 @@ def test_a_checkpoint_of_version_1_resumes(folder):
     reason = "column 'user' has 'four', which is not a number"
     reject = {"file": "moved/a.csv", "row": 5, "line": 6, "reason": reason, "text": "004,four"}
     assert json.loads(Path("rejects.jsonl").read_text()) == reject
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "resumes"),
+    [
+        ("western", "cp1252", True),
+        ("western", "latin-1", True),
+        ("western", "cp1250", False),
+        ("wide", "utf-16", True),
+    ],
+)
+def test_a_checkpoint_whose_encoding_was_guessed_resumes_when_it_is_given(name, encoding, resumes):
+    """These are frozen too. Their jobs stopped at the row that has no number."""
+    shutil.copytree(Path(__file__).parent / "checkpoint_v1_guessed", "moved")
+    os.rename(f"moved/{name}", ".out.csv.checkpoint")
+    job = functools.partial(
+        batch.run, "moved/model.afb", f"moved/{name}.csv", "out.csv", keep="name", rejects="bad.csv"
+    )
+    if not resumes:
+        with pytest.raises(af.Error, match="--encoding has changed"):
+            job(encoding=encoding)
+        return
+    assert job(encoding=encoding).resumed == 2
+    assert Path("out.csv").read_text("utf-8") == "name,output\nSøren,2\nZoë,4\nJosé,8\n"
+
+
+def test_a_job_that_stopped_for_its_encoding_goes_on_when_it_is_given(monkeypatch):
+    Path("in.csv").write_bytes("user,name\n1,Ann\n2,Dvořák\n".encode("cp1250"))
+    job = functools.partial(batch.run, double, "in.csv", "out.csv", keep="name")
+    monkeypatch.setattr("asyncflow.batch.job.pace.MAX_CHUNK_ROWS", 1)
+    with pytest.raises(batch.JobError, match="--encoding"):
+        job()
+    assert job(encoding="cp1250").resumed == 1
+    assert Path("out.csv").read_text("utf-8") == "name,output\nAnn,2\nDvořák,4\n"
 
 
 def _onnx_with_external_weights(step):

@@ -40,11 +40,6 @@ JSONL = json_lines(RECORDS)
 ANY_TEXT = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be with a bom": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "utf-16-le without a bom": lambda text: text.encode("utf-16-le"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "mixed line ends": lambda text: text.replace("\n", "\r\n", 2).encode(),
@@ -63,6 +58,8 @@ SAME_CSV = {
     "thousands points": DECIMAL_COMMAS.replace("1234,5", "1.234,5"),
     "thousands spaces": DECIMAL_COMMAS.replace("1234,5", "1\xa0234,5"),
     "thousands commas": CSV.replace("1234.5", '"1,234.5"'),
+    "thousands in a whole number": CSV.replace("1045", '"1,045"'),
+    "thousands beside decimal commas": DECIMAL_COMMAS.replace("1045", "1.045"),
     "tabs": SEMICOLONS.replace(";", "\t"),
     "bars": SEMICOLONS.replace(";", "|"),
     "all quoted": '"' + SEMICOLONS.strip().replace(";", '","').replace("\n", '"\n"') + '"\n',
@@ -92,8 +89,12 @@ SAME_JSONL = {
 }
 # The text, what the message says, and the options that settle it.
 AMBIGUOUS_CSV = {
-    "1,045": (CSV.replace("1045", '"1,045"'), r"line 4.*'1,045'.*--decimal", {"decimal": "."}),
-    "1.045": (DECIMAL_COMMAS.replace("1045", "1.045"), r"line 4.*'1.045'.*--decimal", {"decimal": ","}),
+    "1,045": (
+        HEADER
+        + '007,José Müller,34,12345e-1,true\n012,"Smith, Anna",51,-25e-2,false\n103,Zoë,"1,045",450,true\n',
+        r"line 4.*'1,045'.*--decimal",
+        {"decimal": "."},
+    ),
     "totals": (CSV + "Total,,1130,1684.25,true\n", "line 5.*--footer-rows 1", {"footer_rows": 1}),
     "two headers": ("a,b,c,d,e\n" + CSV, "line 2.*line 1.*--header-line", {"header_line": 2}),
     "colons": (SEMICOLONS.replace(";", ":"), "--delimiter", {"delimiter": ":"}),
@@ -163,12 +164,49 @@ def test_a_wrong_file_is_refused_with_the_cause(score, variant):
         score(echo, saved(f"in.{format}", text))
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("Мито Гипаре", "cp1251"), ("山田 太郎", "shift_jis")])
-def test_another_code_page_is_not_taken_for_windows_1252(score, name, encoding):
-    saved("in.csv", f"{HEADER}1,{name},2,3,true\n".encode(encoding))
-    with pytest.raises(af.Error, match=r"line 2.*--encoding"):
-        score(echo, "in.csv")
-    assert score(echo, "in.csv", encoding=encoding)["n"] == [name]
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("Müller", "cp1252"),
+        ("Dvořák řeka", "cp1250"),
+        ("Мито Гипаре", "cp1251"),
+        ("山田 太郎", "shift_jis"),
+        ("Zoë", "utf-16"),
+        ("Zoë", "utf-16-le"),
+        ("Zoë", "utf-32"),
+    ],
+)
+def test_another_encoding_is_asked_for_and_never_guessed(score, name, encoding):
+    texts = {"in.csv": f"{HEADER}1,{name},2,3,true\n", "in.jsonl": json_lines([{**RECORDS[0], "name": name}])}
+    for file, text in texts.items():
+        with pytest.raises(af.Error, match=r"line \d.*--encoding"):
+            score(echo, saved(file, text.encode(encoding)))
+        assert score(echo, file, encoding=encoding)["n"] == [name]
+
+
+product = traced(lambda count: count, count="float64")
+
+
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ('price,count\n19.99,3\n5,"1,200"\n', 1200),
+        ("price;count\n19,99;3\n5;1.200\n", 1200),
+        ("id;count\n" + "a;1\n" * 3000 + "a;0.5\na;1.200\n", 1.2),
+        ("id\tcount\n" + "a\t1\n" * 3000 + "a\t0,5\na\t1.200\n", 1200),
+        ("id,count\n" + "a,1\n" * 3000 + 'a,0.5\na,"1,200"\n', 1200),
+        ("id,count\n" + "a,1\n" * 3000 + 'a,"0,5"\na,"1,200"\n', 1.2),
+        ("version;count\n1.2;3\n1.2.1;1.200\n", None),
+        ('id,count\na,0.5\na,0.25\na,"0,5"\na,"1,200"\n', None),
+    ],
+    ids=range(8),
+)
+def test_any_of_a_files_numbers_may_show_its_decimal_mark(score, text, last):
+    if last is None:
+        with pytest.raises(af.Error, match="may separate decimals or thousands"):
+            score(product, saved("in.csv", text), rejects="rejects.csv")
+    else:
+        assert score(product, saved("in.csv", text))["output"][-1] == last
 
 
 @pytest.mark.parametrize(

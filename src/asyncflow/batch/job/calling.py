@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from asyncflow.errors import Error
-from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.interface import Interface, Port
 from asyncflow.ir import Resource, Shape, Size, TensorType
-from asyncflow.ops.registry import graph_effects
 
 log = logging.getLogger("asyncflow.batch")
 
@@ -31,15 +29,17 @@ class Calling:
     fixed_rows: int | None = None
 
     @staticmethod
-    def of(function: Function, interface: Interface, batch_size: int | None) -> Calling:
+    def of(interface: Interface, batch_size: int | None) -> Calling:
         if not interface.inputs or not interface.outputs:
             raise Error(f"'{interface.name}' has no {'outputs' if interface.inputs else 'inputs'}")
-        writes = graph_effects(signature_of(function).traces[0].graph).writes
-        stateful = any(isinstance(each, Resource) for each in writes)
+        stateful = any(isinstance(each, Resource) for each in interface.writes)
         batched = frozenset(name for name, port in interface.inputs.items() if _first_size(port) is None)
         if not batched:
             return _of_fixed_shapes(interface, batch_size, stateful)
         reason = interface.why_not_per_row
+        # A batch in which `af.recover` steps in is halved, so only calls that don't fail need the proof.
+        if reason is not None and interface.optimistic() is not None:
+            reason = None
         if reason is not None and batch_size is None:
             raise Error(
                 f"the results may depend on the batch size, so give one with --batch-size N. "

@@ -1,93 +1,78 @@
-"""A job on Dask. Workers read their own rows and save their own pieces; only names come back."""
+"""A job on Dask. Workers read their own rows and write their own results; only names and counts come back.
+
+The scheduler unpickles what it is sent, and needn't have asyncflow. So it is sent only bytes, and code that
+is defined inside a function, which pickles by value.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import logging
 import pickle
-import threading
+import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import cloudpickle
 import distributed
 
 from asyncflow.backends.cores import usable_cores
-from asyncflow.batch.job.checkpoint import Checkpoint, Gap, Piece, pieces_in
-from asyncflow.batch.job.pipeline import Pipeline
+from asyncflow.batch.job.checkpoint import Checkpoint, Piece
+from asyncflow.batch.job.models import kernels_of
+from asyncflow.batch.job.output import Output
 from asyncflow.batch.job.plan import Job
 from asyncflow.batch.job.progress import Progress
-from asyncflow.batch.job.scoring import Scorer
-from asyncflow.batch.outcomes import JobError, Scored
+from asyncflow.batch.job.worker import Done, WorkerJob
+from asyncflow.batch.outcomes import JobError
 from asyncflow.errors import Error
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
-from asyncflow.frontend.module import program_of
 from asyncflow.runtime.waiting.kernel_scope import register
 
 log = logging.getLogger("asyncflow.batch")
 
-# Enough to even out the workers' loads. No more, because a task may have to skip the rows before its own.
-TASKS_PER_WORKER = 4
-# Workers may join after the job has begun.
-MIN_TASKS = 16
 POLL_SECONDS = 1.0
 # A terminal sends Ctrl-C to local workers too, and each would print a traceback. The job stops them.
 _IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
-
-# Kernels are registered by name for the whole process, so two jobs must not load at once.
-_LOADING = threading.Lock()
+_TRIES = 3
 
 
-class _WorkerJob(distributed.WorkerPlugin):  # type: ignore[misc]
-    """The scheduler gives it to each worker, those that join later too. The first task there loads it."""
+def _plugin_and_task(name: str, arguments: bytes) -> tuple[Any, Callable[[int, int], bytes]]:
+    """The scheduler gives the plugin to each worker, those that join later too."""
+    run = secrets.token_hex(8)
 
-    def __init__(self, checkpoint: Checkpoint, setup: bytes, work: bytes) -> None:
-        self.checkpoint, self._setup, self._work = checkpoint, setup, work
-        self._scorer: Scorer | None = None
-        self.stopped = False
+    class Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
+        job: Any = None
 
-    def teardown(self, worker: Any) -> None:
-        self.stopped = True
+        def setup(self, worker: Any) -> None:
+            import threading
 
-    def scorer(self) -> Scorer:
-        with _LOADING:
-            if self._scorer is None:
-                if not self.checkpoint.is_visible():
-                    raise JobError(
-                        f"a worker can't see {self.checkpoint.folder}. The input and the output must be "
-                        "at the same paths on every machine, or behind URLs"
-                    )
-                pickle.loads(self._setup)()
-                self._scorer = Scorer(*pickle.loads(self._work))
-            return self._scorer
+            self.run, self.lock = run, threading.Lock()
 
+        def loaded(self) -> Any:
+            with self.lock:
+                if self.job is None:
+                    kind, own = pickle.loads(arguments)
+                    self.job = kind(*own)
+            return self.job
 
-def _score_on_worker(name: str, token: str, gap: Gap) -> list[Piece] | Error:
-    """An error is returned, because Dask would log one that is raised, with its traceback."""
-    plugin = distributed.get_worker().plugins.get(name)
-    pieces: list[Piece] = []
+        async def teardown(self, worker: Any) -> None:
+            import asyncio
 
-    def deliver(piece: Piece, _: Scored) -> None:
-        pieces.append(piece)
-        if plugin.stopped:
-            raise JobError("the job was stopped")
+            self.run = ""
+            if self.job is not None:
+                await asyncio.to_thread(self.job.close)
 
-    try:
-        if not isinstance(plugin, _WorkerJob) or plugin.checkpoint.token != token:
-            raise JobError("the job was stopped")
-        scorer = plugin.scorer()
-        # A worker that died may have done some of it.
-        for span in plugin.checkpoint.spans(gap.start, gap.stop):
-            if isinstance(span, Piece):
-                pieces.append(span)
-            else:
-                Pipeline(scorer, plugin.checkpoint, deliver, rejected=0).run(span)
-    except Error as error:
-        return error
-    return pieces
+    def task(start: int, stop: int) -> bytes:
+        plugin = distributed.get_worker().plugins.get(name)
+        if getattr(plugin, "run", None) != run:
+            raise RuntimeError("another run of the job has taken this one's place")
+        return pickle.dumps(plugin.loaded().task(start, stop))
+
+    return Plugin(), task
 
 
 class Cluster:
@@ -108,45 +93,63 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        with suppress(OSError):  # The scheduler or a worker has gone.
+            self._stack.close()
 
-    def pieces(
+    def score(
         self,
         job: Job,
         function: Function,
         setup: Callable[[], None] | None,
         checkpoint: Checkpoint,
-        spans: Sequence[Piece | Gap],
-        progress: Progress,
-    ) -> Iterator[Piece]:
-        """All the job's pieces, in order, each once it is saved."""
-        client = self._client
-        # Named after the output, so that a job's next run replaces what a killed run left.
-        name = f"asyncflow-{hashlib.sha256(checkpoint.folder.path.encode(errors='replace')).hexdigest()[:16]}"
-        work = cloudpickle.dumps((job, self._for_workers(function)))
-        client.register_plugin(_WorkerJob(checkpoint, _pickled_setup(setup, function), work), name=name)
-        self._stack.callback(self._withdraw, name)
-        workers = len(client.nthreads())
+        out: Output,
+        bar: bool,
+    ) -> int:
+        """Gives the number of rows that were done before."""
+
+        def rows_done() -> int:
+            spans = checkpoint.spans(0, job.rows, checked=False)
+            return sum(span.stop - span.start for span in spans if isinstance(span, Piece))
+
+        with _talking():
+            workers = len(self._client.nthreads())
         if not workers:
             log.warning("Waiting for a worker to join the scheduler at %s", self._address)
-        parts = list(_divided(job, spans, max(MIN_TASKS, TASKS_PER_WORKER * workers)))
-        futures = {
-            part: client.submit(_score_on_worker, name, checkpoint.token, part, pure=False, priority=-at)
-            for at, part in enumerate(parts)
-            if isinstance(part, Gap)
-        }
+        starts = job.divided(workers)
+        parts = out.divide(checkpoint.folder, starts)
+        work = cloudpickle.dumps((job, self._for_workers(function)))
+        arguments = checkpoint, parts and parts.staging, _pickled_setup(setup, function), work
+        resumed, looked = rows_done(), time.monotonic()
+        futures = self._submit(checkpoint, pickle.dumps((WorkerJob, arguments)), starts)
+        with closing(Progress(job.rows, resumed, bar)) as shown:
+            for (start, stop), future in futures.items():
+                while not _has_ended(future) or time.monotonic() > looked + POLL_SECONDS:
+                    shown.reach(rows_done())
+                    looked = time.monotonic()
+                done = _result(future, job, start, stop)
+                for each in map(checkpoint.load, done.pieces) if done.part is None else [done.part]:
+                    out.add(each)
+        return resumed
+
+    def _submit(
+        self, checkpoint: Checkpoint, arguments: bytes, starts: list[int]
+    ) -> dict[tuple[int, int], Any]:
+        # Named after the output, so that a job's next run replaces what a killed run left.
+        name = f"asyncflow-{hashlib.sha256(checkpoint.folder.path.encode(errors='replace')).hexdigest()[:16]}"
+        plugin, task = _plugin_and_task(name, arguments)
+        self._stack.callback(self._withdraw, name)
+        with _talking():
+            for tries_left in reversed(range(_TRIES)):
+                # It fails if a worker dies just then.
+                with suppress(OSError) if tries_left else ExitStack():
+                    self._client.register_plugin(plugin, name=name)
+                    break
+            futures = {
+                span: self._client.submit(task, *span, pure=False, priority=-at)
+                for at, span in enumerate(itertools.pairwise(starts))
+            }
         self._stack.callback(futures.clear)
-        looked = time.monotonic()
-        for part in parts:
-            if isinstance(part, Piece):
-                yield part
-                continue
-            while (
-                pieces := _result(futures[part], job, part)
-            ) is None or time.monotonic() > looked + POLL_SECONDS:
-                progress.reach(sum(piece.stop - piece.start for piece in pieces_in(checkpoint.folder)))
-                looked = time.monotonic()
-            yield from pieces
+        return futures
 
     def _local_cluster(self) -> Any:
         # Memory is bounded already, and Dask would pause a worker for holding a large model.
@@ -169,45 +172,44 @@ class Cluster:
 
     def _withdraw(self, name: str) -> None:
         if self._client.status == "running":
-            with suppress(OSError, ValueError):
+            with suppress(OSError, ValueError, KeyError):
                 self._client.unregister_worker_plugin(name)
 
 
-def _result(future: Any, job: Job, gap: Gap) -> list[Piece] | None:
-    """None if it isn't ready yet."""
+@contextmanager
+def _talking() -> Iterator[None]:
     try:
-        result: list[Piece] | Error = future.result(timeout=POLL_SECONDS)
-    except TimeoutError:
-        return None
-    except distributed.KilledWorker:
-        raise JobError(
-            f"workers keep dying on the {gap.stop - gap.start:,} rows from {job.place(gap.start, None)}. "
-            "If they run out of memory, lower --batch-size or --concurrency. The same command resumes"
-        ) from None
+        yield
     except Exception as error:
-        raise JobError(f"Dask failed: {type(error).__name__}: {error}. The same command resumes") from error
+        is_missing = isinstance(error, ModuleNotFoundError)
+        remedy = "Install it on every worker" if is_missing else "The same command resumes"
+        raise JobError(f"Dask failed: {type(error).__name__}: {error}. {remedy}") from error
+
+
+def _has_ended(future: Any) -> bool:
+    """A task's own `TimeoutError` can't be told from that of a wait for its result, so its state decides."""
+    with suppress(Exception):
+        distributed.wait([future], timeout=POLL_SECONDS)
+    return bool(future.status not in ("pending", "lost") or future.client.status != "running")
+
+
+def _result(future: Any, job: Job, start: int, stop: int) -> Done:
+    with _talking():
+        try:
+            result: Done | Error = pickle.loads(future.result())
+        except distributed.KilledWorker:
+            result = JobError(
+                f"workers keep dying on the {stop - start:,} rows from {job.place(start, None)}. "
+                "If they run out of memory, lower --batch-size or --concurrency. The same command resumes"
+            )
     if isinstance(result, Error):
         raise result
     return result
 
 
-def _divided(job: Job, spans: Sequence[Piece | Gap], tasks: int) -> Iterator[Piece | Gap]:
-    """Cut only where one machine would, so that every batch has the same rows."""
-    size = 1 + sum(span.stop - span.start for span in spans if isinstance(span, Gap)) // tasks
-    for span in spans:
-        if isinstance(span, Piece):
-            yield span
-            continue
-        start = span.start
-        while start < span.stop:
-            stop = min(span.stop, job.next_boundary(start + size))
-            yield Gap(start, stop)
-            start = stop
-
-
 def _pickled_setup(setup: Callable[[], None] | None, function: Function) -> bytes:
     """By default it registers copies of the function's kernels."""
-    used = function._options.scope.kernels_of(program_of({"main": function}).graphs())
+    used = kernels_of(function)
 
     def register_copies() -> None:
         for kernel in used.values():

@@ -1,6 +1,5 @@
 """Keeps two jobs from writing one file. A lock outlives no job, however the job ends."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -11,20 +10,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import filelock
+
 from asyncflow.batch.outcomes import JobError
-from asyncflow.batch.storage import Place
+from asyncflow.batch.storage import LocalPlace, Place
 from asyncflow.errors import Error
 
 # A remote file can't be locked, so the holder keeps writing the time to it.
 RENEWAL_SECONDS = 10
 LEASE_SECONDS = 60
+# The tokens of this process's running jobs. One that an outage stopped may have left its lease behind.
+_RUNNING: set[str] = set()
 
 
 @contextmanager
 def locked(target: Place) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if the lock has been lost."""
     lock = target.beside(f".{target.base}.lock")
-    with (_file_lock if target.is_local else _lease)(lock, target) as is_held:
+    with (_file_lock if isinstance(target, LocalPlace) else _lease)(lock, target) as is_held:
 
         def check() -> None:
             if not is_held():
@@ -40,38 +43,37 @@ def _busy(target: Place, detail: str = "") -> Error:
 @contextmanager
 def _file_lock(lock: Place, target: Place) -> Iterator[Callable[[], bool]]:
     def is_held() -> bool:
-        return lock.exists() and os.path.samestat(os.fstat(file.fileno()), os.stat(lock.path))
+        return os.path.exists(lock.path) and os.path.samestat(own, os.stat(lock.path))
 
-    while True:
-        try:
-            file = open(lock.path, "ab")  # noqa: SIM115
-        except OSError as error:
-            raise Error(f"can't write {target}: {error.strerror}") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise _busy(target) from None
-            if not is_held():
-                continue  # Its last holder removed it after we had opened it.
-            try:
-                yield is_held
-            finally:
-                if is_held():
-                    lock.remove()
-            return
+    holder = filelock.FileLock(lock.path, timeout=0)
+    try:
+        holder.acquire()
+    except filelock.Timeout:
+        raise _busy(target) from None
+    except OSError as error:
+        raise Error(f"can't write {target}: {error.strerror}") from None
+    try:
+        own = os.stat(lock.path)
+        yield is_held
+    finally:
+        # While it is held, so that no job locks a file that is about to go. Windows removes it on release.
+        with suppress(OSError):
+            if is_held():
+                lock.remove()
+        holder.release()
 
 
 @contextmanager
 def _lease(lock: Place, target: Place) -> Iterator[Callable[[], bool]]:
-    own = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    token = secrets.token_hex(16)
+    own = {"host": socket.gethostname(), "pid": os.getpid(), "token": token}
     released = threading.Event()
 
     def renew() -> None:
-        lock.system.pipe_file(lock.path, json.dumps({**own, "time": time.time()}).encode())
+        lock.write(json.dumps({**own, "time": time.time()}).encode())
 
     def is_held() -> bool:
-        return _holder(lock).get("token") == own["token"]
+        return _holder(lock).get("token") == token
 
     def keep() -> None:
         while not released.wait(RENEWAL_SECONDS):
@@ -86,14 +88,14 @@ def _lease(lock: Place, target: Place) -> Iterator[Callable[[], bool]]:
         renew()
     except OSError as error:
         raise Error(f"can't write {target}: {error.strerror or error}") from None
-    except NotImplementedError:
-        raise Error(f"can't write {target}: its file system is read-only") from None
     # Of two jobs that get here together, the last to write has the lock. The other finds out in `check`.
     keeper = threading.Thread(target=keep, name="asyncflow lease", daemon=True)
+    _RUNNING.add(token)
     keeper.start()
     try:
         yield is_held
     finally:
+        _RUNNING.discard(token)
         released.set()
         keeper.join()
         with suppress(OSError):
@@ -111,7 +113,10 @@ def _holder(lock: Place) -> dict[str, Any]:
 def _is_alive(holder: dict[str, Any]) -> bool:
     if time.time() - holder.get("time", 0) > LEASE_SECONDS:
         return False
-    if holder["host"] == socket.gethostname():
+    if (holder["host"], holder["pid"]) == (socket.gethostname(), os.getpid()):
+        return holder["token"] in _RUNNING
+    # On Windows, any signal ends a process.
+    if holder["host"] == socket.gethostname() and os.name == "posix":
         try:
             os.kill(holder["pid"], 0)
         except OSError as error:

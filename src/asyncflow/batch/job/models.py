@@ -5,16 +5,22 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from asyncflow import bytecode
 from asyncflow.errors import Error
-from asyncflow.frontend.calling.compiled_function import Function
+from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.interface import default_signature
 from asyncflow.frontend.module import program_of
+from asyncflow.ir.graph import reachable
 from asyncflow.loading import SAVED_MODEL_FILES, load
+from asyncflow.runtime import KernelScope
+from asyncflow.runtime.waiting.kernel_scope import PROCESS
+from asyncflow.runtime.waiting.kernels import RegisteredKernel
 
 # How ONNX's protobuf spells the name of a file of weights: the key, then the name's length as a varint.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
@@ -39,6 +45,42 @@ class Chosen(NamedTuple):
 
 
 def choose(model: object, signature: str | None) -> Chosen:
+    """Its function is fixed as it is now, and belongs to a scope of kernels that is the job's own."""
+    chosen = _named(model, signature)
+    function, options = chosen.function, chosen.function._options
+    frozen = Function(function.__name__, signature_of(function), options)
+    if options.scope is PROCESS and _has_needs(frozen):
+        frozen = Function(frozen.__name__, signature_of(frozen), replace(options, scope=KernelScope()))
+    return chosen._replace(function=frozen)
+
+
+def kernels_of(function: Function) -> dict[str, RegisteredKernel]:
+    return function._options.scope.kernels_of(
+        reachable([trace.graph for trace in signature_of(function).traces])
+    )
+
+
+@contextmanager
+def needs_held(function: Function) -> Iterator[None]:
+    """Opens what the kernels need before the first row, so that a failure is the job's and not each row's."""
+    if not _has_needs(function):
+        yield
+        return
+    from asyncflow.runtime.waiting.event_loops import run_blocking  # trio is slow to import.
+
+    scope = function._options.scope
+    try:
+        run_blocking(scope.open)
+        yield
+    finally:
+        run_blocking(scope.close)
+
+
+def _has_needs(function: Function) -> bool:
+    return any(kernel.needs is not None for kernel in kernels_of(function).values())
+
+
+def _named(model: object, signature: str | None) -> Chosen:
     if isinstance(model, Chosen):
         return model
     if isinstance(model, Function):

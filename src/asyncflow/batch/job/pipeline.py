@@ -1,22 +1,21 @@
-"""Reading, scoring and saving, all at once. Each stage waits for the next, so memory stays bounded."""
+"""Reading, scoring and saving, all at once. Each stage waits for the next, so memory stays bounded.
+
+The caller's thread reads chunks and puts their results in order, a pool scores them, and one thread saves.
+"""
 
 import math
 import time
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from contextvars import copy_context
 
-import outcome
-import trio
-
-from asyncflow.batch.job.checkpoint import Checkpoint, Gap, Piece
+from asyncflow.batch.job.calls import Calls
+from asyncflow.batch.job.checkpoint import Checkpoint, Piece
 from asyncflow.batch.job.plan import Chunk
 from asyncflow.batch.job.scoring import Scorer
 from asyncflow.batch.outcomes import JobError, Scored
-from asyncflow.runtime.waiting.event_loops import run_blocking
-
-T = TypeVar("T")
 
 # Results are saved when there are this many bytes, or after a twentieth of the time so far, within bounds.
 PIECE_BYTES = 2 << 20
@@ -24,122 +23,97 @@ MIN_PIECE_SECONDS = 0.2
 MAX_PIECE_SECONDS = 10.0
 
 
-@dataclass
-class _Slot:
-    """A chunk's place in the order."""
-
-    ready: trio.Event = field(default_factory=trio.Event)
-    result: Any = None
-
-    def fill(self, result: outcome.Outcome[Scored]) -> None:
-        self.result = result
-        self.ready.set()
-
-
 class Pipeline:
-    """Scores one gap. `deliver` gets each piece, in order and on a worker thread, once it is saved."""
+    """`deliver` gets the rows in order, on one thread at a time, once they are saved."""
 
     def __init__(
-        self, scorer: Scorer, checkpoint: Checkpoint, deliver: Callable[[Piece, Scored], None], rejected: int
+        self, scorer: Scorer, checkpoint: Checkpoint | None, deliver: Callable[[Scored], None]
     ) -> None:
-        self._scorer, self._checkpoint, self._deliver, self._rejected = scorer, checkpoint, deliver, rejected
-        self._job = scorer.job
-        # Trio's own limiter is shared with the user's kernels, which these threads wait for.
-        self._threads = trio.CapacityLimiter(math.inf)
+        self._scorer, self._job, self._checkpoint, self._deliver = scorer, scorer.job, checkpoint, deliver
+        self._calls, self._began = Calls(), time.monotonic()
         self._unsaved: list[Scored] = []
+        self._unsaved_bytes, self._due = 0, math.inf
+        self._saving: Future[None] | None = None
+        self._saved: list[Piece] = []
+        self._rejected = 0
 
-    def run(self, gap: Gap) -> None:
-        """On the runtime's own event loop, so that a kernel's connections last from one gap to the next."""
-        try:
-            with closing(self._job.chunks(gap.start, gap.stop)) as chunks:
-                run_blocking(lambda: self._run(chunks))
-        finally:
-            if self._unsaved:
-                with suppress(JobError):  # What stopped the job matters more.
-                    self._checkpoint.save(Scored.joined(self._unsaved))
+    def resume(self, piece: Piece) -> None:
+        assert self._checkpoint is not None
+        scored = self._checkpoint.load(piece)
+        self._rejected += len(scored.rejects)
+        self._deliver(scored)
 
-    async def _run(self, chunks: Generator[Chunk, None, None]) -> None:
-        send_slot, slots = trio.open_memory_channel[_Slot](self._job.pace.concurrency)
-        send_part, parts = trio.open_memory_channel[list[Scored]](0)
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._read, chunks, send_slot, nursery)
-                nursery.start_soon(self._collect, slots, send_part)
-                nursery.start_soon(self._save, parts)
-        except BaseExceptionGroup as group:
-            failure = group.exceptions[0]
-        else:
-            return
-        raise failure
-
-    async def _read(
-        self,
-        chunks: Generator[Chunk, None, None],
-        slots: trio.MemorySendChannel[_Slot],
-        nursery: trio.Nursery,
-    ) -> None:
-        running = trio.Semaphore(self._job.pace.concurrency)
-
-        async def score(chunk: Chunk, slot: _Slot) -> None:
+    def score(self, start: int, stop: int) -> None:
+        concurrency = self._job.pace.concurrency
+        with (
+            closing(self._job.chunks(start, stop)) as chunks,
+            ThreadPoolExecutor(concurrency, "asyncflow scoring") as scorers,
+            ThreadPoolExecutor(1, "asyncflow saving") as self._saver,
+        ):
             try:
-                slot.fill(outcome.Value(await self._on_thread(self._scorer.score, chunk)))
-            except Exception as error:
-                slot.fill(outcome.Error(error))
-            running.release()
+                pending: deque[Future[Scored]] = deque()
+                for future in self._started(chunks, scorers):
+                    pending.append(future)
+                    while pending and (len(pending) > concurrency or pending[0].done()):
+                        self._collect(pending.popleft())
+                while pending:
+                    self._collect(pending.popleft())
+                self._pass_on()
+                self._wait_until_saved()
+            except BaseException:
+                self.stop()
+                if self._unsaved and self._checkpoint is not None:
+                    with suppress(JobError):  # What stopped the job matters more.
+                        self._checkpoint.save(Scored.joined(self._unsaved))
+                raise
 
-        while True:
-            slot = _Slot()
-            try:
-                chunk = await self._on_thread(next, chunks, None)
-            except Exception as error:
-                # In its turn, so that the rows before it are saved, and a bad one among them is named first.
-                slot.fill(outcome.Error(error))
-                await slots.send(slot)
-                return
-            if chunk is None:
-                slots.close()
-                return
-            await slots.send(slot)
-            await running.acquire()
-            nursery.start_soon(score, chunk, slot)
+    def take_saved(self) -> list[Piece]:
+        saved, self._saved = self._saved, []
+        return saved
 
-    async def _collect(
-        self, slots: trio.MemoryReceiveChannel[_Slot], parts: trio.MemorySendChannel[list[Scored]]
-    ) -> None:
-        began, due, held = time.monotonic(), math.inf, 0
+    def stop(self) -> None:
+        """From any thread."""
+        self._calls.stop()
 
-        async def pass_on() -> None:
-            nonlocal due, held
-            if self._unsaved:
-                await parts.send(self._unsaved)
-            self._unsaved, due, held = [], math.inf, 0
+    def _started(self, chunks: Iterator[Chunk], scorers: ThreadPoolExecutor) -> Iterator[Future[Scored]]:
+        try:
+            for chunk in chunks:
+                yield scorers.submit(copy_context().run, self._scorer.score, chunk, self._calls)
+        except Exception as error:
+            # In its turn, so that the rows before it are saved, and a bad one among them is named first.
+            failed: Future[Scored] = Future()
+            failed.set_exception(error)
+            yield failed
 
-        async for slot in slots:
-            with trio.move_on_at(due):
-                await slot.ready.wait()
-            if trio.current_time() >= due:
-                await pass_on()
-            await slot.ready.wait()
-            scored: Scored = slot.result.unwrap()
-            self._job.check_rejects(self._rejected, scored.rejects)
-            self._rejected += len(scored.rejects)
-            self._unsaved.append(scored)
-            held += scored.table.nbytes
-            wait = min(max(MIN_PIECE_SECONDS, (time.monotonic() - began) / 20), MAX_PIECE_SECONDS)
-            due = min(due, trio.current_time() + wait)
-            if held >= PIECE_BYTES:
-                await pass_on()
-        await pass_on()
-        parts.close()
+    def _collect(self, future: Future[Scored]) -> None:
+        if self._unsaved:
+            wait([future], max(0, self._due - time.monotonic()))
+            if time.monotonic() >= self._due:
+                self._pass_on()
+        scored = future.result()
+        self._job.check_rejects(self._rejected, scored.rejects)
+        self._rejected += len(scored.rejects)
+        self._unsaved.append(scored)
+        self._unsaved_bytes += scored.table.nbytes
+        now = time.monotonic()
+        self._due = min(
+            self._due, now + min(max(MIN_PIECE_SECONDS, (now - self._began) / 20), MAX_PIECE_SECONDS)
+        )
+        if self._unsaved_bytes >= PIECE_BYTES:
+            self._pass_on()
 
-    async def _save(self, parts: trio.MemoryReceiveChannel[list[Scored]]) -> None:
-        def save(part: list[Scored]) -> None:
-            scored = Scored.joined(part)
-            self._deliver(self._checkpoint.save(scored), scored)
+    def _pass_on(self) -> None:
+        self._wait_until_saved()
+        if self._unsaved:
+            self._saving = self._saver.submit(self._save, self._unsaved)
+        self._unsaved, self._unsaved_bytes, self._due = [], 0, math.inf
 
-        async for part in parts:
-            with trio.CancelScope(shield=True):
-                await self._on_thread(save, part)
+    def _wait_until_saved(self) -> None:
+        if self._saving is not None:
+            self._saving.result()
 
-    async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await trio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+    def _save(self, parts: list[Scored]) -> None:
+        scored = Scored.joined(parts)
+        if self._checkpoint is not None:
+            self._saved.append(self._checkpoint.save(scored))
+        self._deliver(scored)

@@ -4,52 +4,68 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing, suppress
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
+from asyncflow.batch.inputs.dataset import Member, Surveyed, kept_types_of, members_of, selected, with_fills
+from asyncflow.batch.inputs.selection import Wanted
 from asyncflow.batch.job.calling import Calling
-from asyncflow.batch.job.feeding import AmbiguousRow, Feeder
-from asyncflow.batch.job.pace import Pace, bytes_per_row
+from asyncflow.batch.job.feeding import Feeder, varying_lengths
+from asyncflow.batch.job.pace import USUAL_LENGTH, Growth, Pace
+from asyncflow.batch.job.settings import Settings
 from asyncflow.batch.outcomes import JobError, Reject, TooManyRejects
-from asyncflow.batch.readers import reading, survey
-from asyncflow.batch.readers.source import ReadOptions, Rows, Source
-from asyncflow.batch.selection import Wanted
-from asyncflow.batch.storage import Place
+from asyncflow.batch.readers import reading
+from asyncflow.batch.readers.source import Rows, Unparsed, printable
 from asyncflow.errors import Error
-from asyncflow.frontend.calling.compiled_function import Function
-from asyncflow.frontend.interface import Interface
-from asyncflow.ir import STRING
+from asyncflow.frontend.interface import Interface, Port
+from asyncflow.ir import STRING, Graph
 
-# The default batch size is judged from this many rows.
-SAMPLE_ROWS = 16
-
-
-@dataclass(frozen=True)
-class Settings:
-    columns: Mapping[str, tuple[str, ...]]
-    keep: tuple[str, ...]
-    reading: ReadOptions
-    nulls_as_nan: bool
-    binary_strings: bool
-    batch_size: int | None
-    concurrency: int | None
-    retries: int
-    # None if there is no rejects file.
-    max_rejects: int | None
+MAX_REJECT_TEXT = 10_000
+# A job is divided into at least this many parts, if it has the chunks, since Dask's workers may join late.
+MIN_PARTS = 16
+# Enough to even out the workers' loads. No more, because a task may have to skip the rows before its own.
+PARTS_PER_WORKER = 4
+MAX_PART_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Rows of one file, the first of which is row `start` of the job."""
+    """Rows of one file, which are the job's rows from `start` to `stop`."""
 
-    source: Source
-    rows: Rows
+    member: Member
     start: int
+    stop: int
+    unparsed: Unparsed
+
+    @property
+    def rows(self) -> Rows:
+        # `cached_property` would hold one lock for all chunks while it parsed.
+        if "_rows" not in self.__dict__:
+            with reading(self.member.source.name, JobError):
+                self.__dict__["_rows"] = self.unparsed()
+        rows: Rows = self.__dict__["_rows"]
+        return rows
+
+    def reject(self, at: int, reason: str) -> Reject:
+        rows = self.rows
+        text = self._as_json(at) if rows.records is None else rows.records.text(at).rstrip("\r\n")
+        return Reject(self.start + at, printable(reason), rows.line(at), printable(text[:MAX_REJECT_TEXT]))
+
+    def _as_json(self, at: int) -> str:
+        """Kept columns come first, so that an id isn't what a long row loses."""
+        from asyncflow.batch.values.cells import json_records  # It is slow to import.
+
+        selection = self.member.selection
+        names = {**selection.kept, **{name: name for name in selection.fed if name not in selection.kept}}
+        return str(
+            json_records({name: self.rows.column(own)[at : at + 1] for name, own in names.items()})[0].as_py()
+        )
 
 
 @dataclass(frozen=True)
@@ -57,65 +73,110 @@ class Job:
     """Its rows are numbered from 0, through all the files in order."""
 
     settings: Settings
-    sources: Sequence[Source]
+    members: Sequence[Member]
     kept_types: Mapping[str, Any]
+    # The inputs that columns feed.
+    ports: Mapping[str, Port]
     calling: Calling
     pace: Pace
+    growth: Growth
 
     @staticmethod
-    def plan(function: Function, files: Sequence[Place], settings: Settings) -> Job:
-        interface = Interface(function)
-        interface.prepare()
-        calling = Calling.of(function, interface, settings.batch_size)
-        sources = _surveyed(files, _wanted(interface, settings), settings.reading)
-        kept_types = _kept_types(sources)
+    def plan(interface: Interface, graph: Graph, found: Sequence[Surveyed], settings: Settings) -> Job:
+        whole = selected(found, wanted_by(interface, settings))
+        supplied = interface.supplying(whole.feeds)
+        ports = {name: supplied.inputs[name] for name in whole.feeds}
+        calling = Calling.of(supplied, settings.batch_size)
+        members = members_of(found, with_fills(whole, ports, settings.fill, settings.nulls_as_nan), ports)
+        kept_types = kept_types_of(members)
         for name in kept_types.keys() & interface.outputs.keys():
             raise Error(
                 f"'{name}' is both a kept column and an output. Rename it, with --keep NEW_NAME={name}"
             )
-        stored_bytes, length = _measured(sources, interface, calling)
-        row_bytes = max(stored_bytes, bytes_per_row(function, length))
+        growth, sources = Growth.of(graph), [member.source for member in members if member.source.rows]
+        stored = sum(source.sizes[1][-1] for source in sources) // max(
+            1, sum(source.rows for source in sources)
+        )
+        lengths = [len(columns) for name, columns in whole.feeds.items() if _varies(ports[name], calling)]
+        row_bytes = max(1 + stored, int(growth.bytes_at(max(lengths, default=USUAL_LENGTH))))
         concurrency = 1 if calling.stateful else settings.concurrency
-        pace = Pace.of(interface, row_bytes, settings.batch_size, concurrency)
-        return Job(settings, sources, kept_types, calling, pace)
+        pace = Pace.of(supplied, row_bytes, settings.batch_size, concurrency)
+        job = Job(settings, members, kept_types, ports, calling, pace, growth)
+        for member in members if settings.fill else ():
+            job.feeder(member).check_fills()
+        return job
 
     @cached_property
     def _starts(self) -> list[int]:
-        return [0, *itertools.accumulate(source.rows for source in self.sources)]
+        return [0, *itertools.accumulate(member.source.rows for member in self.members)]
 
     @property
     def rows(self) -> int:
         return self._starts[-1]
 
-    def locate(self, row: int) -> tuple[Source, int]:
-        """A row's file, and its number there."""
-        at = bisect.bisect_right(self._starts, row) - 1
-        return self.sources[at], row - self._starts[at]
+    def feeder(self, member: Member) -> Feeder:
+        return Feeder(member, self.ports, self.calling.batched, self.settings.time_unit)
 
-    def next_boundary(self, row: int) -> int:
-        """The first row from this one on at which a chunk would begin, in a run from the start."""
-        if row >= self.rows:
-            return self.rows
-        source, own = self.locate(row)
-        return row + min(-own % self.pace.chunk_size, source.rows - own)
+    def origin(self, row: int) -> tuple[str, int]:
+        """A row's file, and its number there, from 1."""
+        member, own = self._locate(row)
+        return member.source.origin(own)
+
+    def place(self, row: int, line: int | None) -> str:
+        file, number = self.origin(row)
+        return f"{file}, row {number}" if line is None else f"{file}, line {line}"
+
+    def divided(self, workers: int) -> list[int]:
+        """The first row of each part, and then the number of rows. No batch of a given size is cut."""
+        stored = sum(member.source.sizes[1][-1] for member in self.members if member.source.rows)
+        size = math.ceil(self.rows / max(MIN_PARTS, PARTS_PER_WORKER * workers, stored // MAX_PART_BYTES))
+        starts = [0]
+        while (row := starts[-1] + size) < self.rows:
+            member, own = self._locate(row)
+            grain = self.pace.step if self._measured(member) else self.pace.chunk_size
+            starts.append(row + min(-own % grain, member.source.rows - own))
+        return [*starts, self.rows] if starts[-1] < self.rows else starts
 
     def chunks(self, start: int, stop: int) -> Generator[Chunk, None, None]:
         while start < stop:
-            source, first = self.locate(start)
-            offset, last = start - first, min(source.rows, first + stop - start)
-            with (
-                reading(source.file, JobError),
-                closing(source.read(first, last, self.pace.chunk_size)) as parts,
-            ):
-                for rows in parts:
-                    yield Chunk(source, rows, start)
-                    start += rows.count
+            member, first = self._locate(start)
+            source, offset = member.source, start - first
+            last = min(source.rows, stop - offset)
+            stops, own_stops = itertools.tee(self.pace.stops(source, first, last))
+            with reading(source.name, JobError), closing(member.read(first, own_stops)) as parts:
+                for unparsed, end in zip(parts, stops):
+                    yield from self._within_budget(Chunk(member, start, offset + end, unparsed))
+                    start = offset + end
             if start != offset + last:
-                raise JobError(f"{source.file} ends early: it is damaged, or was changed while the job ran")
+                raise JobError(f"{source.name} ends early: it is damaged, or was changed while the job ran")
 
-    def place(self, row: int, line: int | None) -> str:
-        source, own = self.locate(row)
-        return f"{source.file}, row {own + 1}" if line is None else f"{source.file}, line {line}"
+    def _within_budget(self, chunk: Chunk) -> Iterator[Chunk]:
+        measured = self._measured(chunk.member)
+        if not measured:
+            yield chunk
+            return
+        rows, feeds = chunk.rows, chunk.member.selection.feeds
+        lengths = [varying_lengths(rows.column(feeds[port.name][0]), port) for port in measured]
+        costs = self.growth.bytes_at(np.maximum.reduce(lengths))
+        for part in self.pace.cuts(costs, is_padded=any(port.spec.dtype == STRING for port in measured)):
+            start, stop = chunk.start + part.start, chunk.start + part.stop
+            yield Chunk(chunk.member, start, stop, partial(rows.__getitem__, part))
+
+    def _measured(self, member: Member) -> list[Port]:
+        """The inputs whose rows decide how large the tensors are.
+
+        Gathered columns give all rows one length.
+        """
+        feeds = member.selection.feeds if max(self.growth.factors) else {}
+        return [
+            self.ports[name]
+            for name in feeds
+            if len(feeds[name]) == 1 and _varies(self.ports[name], self.calling)
+        ]
+
+    def _locate(self, row: int) -> tuple[Member, int]:
+        at = bisect.bisect_right(self._starts, row) - 1
+        return self.members[at], row - self._starts[at]
 
     def check_rejects(self, earlier: int, rejects: Sequence[Reject]) -> None:
         """Raises at the first of these that is one too many."""
@@ -130,61 +191,18 @@ class Job:
             raise TooManyRejects(f"{self.place(reject.row, reject.line)}: {reject.reason}. {remedy}")
 
 
-def _wanted(interface: Interface, settings: Settings) -> Wanted:
-    inputs = interface.inputs
+def wanted_by(interface: Interface, settings: Settings) -> Wanted:
+    inputs = interface.inputs | interface.overrides
     for name in settings.columns.keys() - inputs.keys():
         raise Error(f"--column names {name!r}, which is not an input. The inputs are: {', '.join(inputs)}")
     return Wanted(
         {name: settings.columns.get(name, (name,)) for name in inputs},
         settings.keep,
         frozenset(name for name, port in inputs.items() if port.optional and name not in settings.columns),
-        frozenset(name for name, port in inputs.items() if port.spec.dtype != STRING),
     )
 
 
-def _surveyed(files: Sequence[Place], wanted: Wanted, options: ReadOptions) -> list[Source]:
-    sources: list[Source] = []
-    settled = False
-    for file in files:
-        sources.append(survey(file, wanted, options))
-        if sources[-1].rows and not settled:
-            wanted, settled = wanted.settled(sources[-1].selection), True
-    return sources
-
-
-def _kept_types(sources: Sequence[Source]) -> dict[str, Any]:
-    """A file without rows has no say, unless all are empty."""
-    first, *others = [source for source in sources if source.rows] or sources[:1]
-    schema = pa.schema(first.kept_types.items())
-    for source in others:
-        try:
-            schema = pa.unify_schemas(
-                [schema, pa.schema(source.kept_types.items())], promote_options="permissive"
-            )
-        except pa.ArrowException as error:
-            raise Error(
-                f"{source.file}: a kept column has another type than in the files before it ({error}). "
-                "Score the files apart, or leave the column out of --keep"
-            ) from None
-    return {field.name: field.type for field in schema}
-
-
-def _measured(sources: Sequence[Source], interface: Interface, calling: Calling) -> tuple[int, int | None]:
-    """The bytes of a row as it is read, and the longest of its sizes that vary."""
-    source = next((source for source in sources if source.rows), None)
-    if source is None:
-        return 1, None
-    count = min(SAMPLE_ROWS, source.rows)
-    with reading(source.file, Error), closing(source.read(0, count, count)) as parts:
-        rows = next(parts, None)
-    if rows is None:
-        return 1, None
-    stored = sum(map(len, rows.texts)) if rows.texts else sum(each.nbytes for each in rows.columns.values())
-    lengths = []
-    with suppress(AmbiguousRow):  # The run will name it.
-        for group in Feeder(interface.inputs, calling.batched, nulls_as_nan=True).groups(source, rows):
-            for name, array in group.arrays.items():
-                declared = interface.inputs[name].spec.shape or [None] * array.ndim
-                pairs = zip(reversed(array.shape[1:]), reversed(declared))
-                lengths += [size for size, own in pairs if not isinstance(own, int)]
-    return 1 + stored // count, max(lengths, default=None)
+def _varies(port: Port, calling: Calling) -> bool:
+    if port.spec.shape is None or port.spec.dtype == STRING:
+        return True
+    return not all(isinstance(size, int) for size in port.spec.shape[port.name in calling.batched :])

@@ -1,24 +1,30 @@
-"""One chunk's results. A failed call is retried, then halved until the rows at fault stand alone."""
+"""One chunk's results.
+
+A call that fails is retried, then halved until the rows at fault stand alone. So is one in which `af.recover`
+gives its default, which is for the whole batch: the results of such a call are used only if it has one row.
+"""
 
 from __future__ import annotations
 
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import trio
 
-from asyncflow.batch.columns import column_of
-from asyncflow.batch.job.feeding import AmbiguousRow, Feeder, Group
+from asyncflow.batch.job.calls import Calls
+from asyncflow.batch.job.feeding import AmbiguousRow, Group
 from asyncflow.batch.job.plan import Chunk, Job
 from asyncflow.batch.outcomes import JobError, Reject, Scored, joined_tables
+from asyncflow.batch.values.columns import column_of
 from asyncflow.errors import OpError, SignatureError
-from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.interface import Interface, Port
 from asyncflow.ir import STRING, Array
+from asyncflow.runtime import observing_recoveries
 
 FIRST_RETRY_SECONDS = 0.1
 MAX_RETRY_SECONDS = 30.0
@@ -27,42 +33,53 @@ MAX_RETRY_SECONDS = 30.0
 _ROW_FAILURES = (OpError, SignatureError)
 
 
-class Scorer:
-    """`score` runs on trio's worker threads, several at once."""
+class _Attempt(NamedTuple):
+    """It has both if `af.recover` replaced the error."""
 
-    def __init__(self, job: Job, function: Function) -> None:
-        self.job = job
-        self._interface = Interface(function)
-        self._interface.prepare()
-        self._feeder = Feeder(self._interface.inputs, job.calling.batched, job.settings.nulls_as_nan)
-        self._outputs = self._interface.outputs
+    result: Group | None
+    error: Exception | None
+
+
+@dataclass
+class _Work:
+    """A chunk while it is scored."""
+
+    chunk: Chunk
+    calls: Calls
+    failed: list[Reject] = field(default_factory=list)
+    recovered: list[int] = field(default_factory=list)
+
+
+class Scorer:
+    """`score` runs on several threads at once."""
+
+    def __init__(self, job: Job, interface: Interface) -> None:
+        self.job, self._interface = job, interface
+        self._outputs = interface.outputs
         self._failed_in_kernels: set[int] = set()
 
-    def score(self, chunk: Chunk) -> Scored:
+    def score(self, chunk: Chunk, calls: Calls) -> Scored:
         """It gives up on the remaining rows once it has more rejects than the job allows."""
-        rows = chunk.rows
         try:
-            groups = self._feeder.groups(chunk.source, rows)
+            groups = self.job.feeder(chunk.member).groups(chunk.rows)
         except AmbiguousRow as error:
-            place = self.job.place(chunk.start + error.at, rows.line(error.at))
-            raise JobError(f"{place}: {error}") from None
-        failed: list[Reject] = []
+            raise JobError(f"{self._place(chunk, error.at)}: {error}") from None
+        work = _Work(chunk, calls)
         results = [
-            result
-            for group in groups
-            for batch in self._batches(group)
-            for result in self._results(chunk, batch, failed)
+            each for group in groups for batch in self._batches(group) for each in self._results(work, batch)
         ]
-        malformed = [rows.reject(at, chunk.start + at, reason) for at, reason in rows.problems.items()]
-        table = self._table(chunk, results) if results else self.empty_table()
-        return Scored(chunk.start, chunk.start + rows.count, table, sorted([*malformed, *failed]))
+        malformed = [chunk.reject(at, reason) for at, reason in chunk.rows.problems.items()]
+        table = self._table(chunk, results) if results else self.empty_table
+        recovered = sorted(chunk.start + at for at in work.recovered)
+        return Scored(chunk.start, chunk.stop, table, sorted([*malformed, *work.failed]), recovered)
 
+    @cached_property
     def empty_table(self) -> Any:
         columns = {name: pa.nulls(0, type) for name, type in self.job.kept_types.items()}
         for name, port in self._outputs.items():
             sizes = [size or 0 for size in self._row_shape(port)]
             columns[name] = self._column(port, np.empty((0, *sizes), port.spec.dtype))
-        return pa.table(columns)
+        return _table_of(columns)
 
     def _batches(self, group: Group) -> Iterator[Group]:
         """A batch is what remains of so many consecutive rows, so a bad row changes no other batch."""
@@ -71,90 +88,99 @@ class Scorer:
         cuts = [0, *np.searchsorted(group.positions, firsts).tolist(), len(group)]
         return (group[start:stop] for start, stop in itertools.pairwise(cuts) if start < stop)
 
-    def _results(self, chunk: Chunk, batch: Group, failed: list[Reject]) -> list[Group]:
-        if self._has_given_up(failed):
+    def _results(self, work: _Work, batch: Group) -> list[Group]:
+        if self._has_given_up(work):
             return []
-        try:
-            return [self._retried(batch)]
-        except _ROW_FAILURES as error:
+        result, error = attempt = self._retried(work, batch)
+        if self.job.calling.independent or error is None:
+            return self._isolated(work, batch, attempt)
+        if result is None:
             if self.job.calling.stateful:
                 raise self._stopped(
-                    chunk, batch, error, "A function that writes variables can't try again"
+                    work, batch, error, "A function that writes variables can't try again"
                 ) from error
-            results = self._isolated(chunk, batch, error, failed)
-            if self.job.calling.independent or len(batch) == 1 or self._has_given_up(failed):
+            results = self._isolated(work, batch, attempt)
+            if len(batch) == 1 or self._has_given_up(work):
                 return results
             if not results:
-                raise self._stopped(chunk, batch, error, "Each of them fails alone too") from error
-        # Those results came from other batches than the user asked for.
-        rest = batch[np.isin(batch.positions, np.concatenate([result.positions for result in results]))]
-        try:
-            return [self._retried(rest)]
-        except _ROW_FAILURES as error:
-            raise self._stopped(chunk, batch, error, "No one row is at fault") from error
+                raise self._stopped(work, batch, error, "Each of them fails alone too") from error
+            # Those results came from other batches than the user asked for.
+            rest = batch[np.isin(batch.positions, np.concatenate([each.positions for each in results]))]
+            result, error = self._retried(work, rest)
+            if result is None:
+                raise self._stopped(work, batch, error, "No one row is at fault") from error
+        if error is not None:
+            work.recovered += result.positions.tolist()
+        return [result]
 
-    def _isolated(self, chunk: Chunk, batch: Group, error: Exception, failed: list[Reject]) -> list[Group]:
-        """The results of those rows of a failed batch that succeed apart from the others."""
+    def _isolated(self, work: _Work, batch: Group, attempt: _Attempt) -> list[Group]:
+        """The results of those rows of a batch that succeed apart from the others."""
+        result, error = attempt
+        if result is not None and (error is None or not self.job.calling.independent):
+            return [result]
         if len(batch) == 1:
-            failed.append(self._rejected(chunk, int(batch.positions[0]), error))
-            return []
+            if result is None:
+                work.failed.append(self._rejected(work.chunk, int(batch.positions[0]), error))
+                return []
+            work.recovered.append(int(batch.positions[0]))
+            return [result]
         results = []
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-            if self._has_given_up(failed):
-                break
-            try:
-                results.append(self._retried(half) if len(half) == 1 else self._called(half))
-            except _ROW_FAILURES as own:
-                results += self._isolated(chunk, half, own, failed)
+            if not self._has_given_up(work):
+                results += self._isolated(
+                    work, half, (self._retried if len(half) == 1 else self._attempt)(work, half)
+                )
         return results
 
-    def _rejected(self, chunk: Chunk, at: int, error: Exception) -> Reject:
+    def _rejected(self, chunk: Chunk, at: int, error: Exception | None) -> Reject:
         reason = str(error).partition(". It accepts:")[0]
-        reject = chunk.rows.reject(at, chunk.start + at, reason)._replace(
-            from_kernel=self._is_from_kernel(error)
-        )
+        reject = chunk.reject(at, reason)._replace(from_kernel=self._is_from_kernel(error))
         if reject.from_kernel and self.job.settings.max_rejects:
             # When a service is down every batch in flight fails, and each would use up the whole limit.
             self._failed_in_kernels.add(reject.row)
             self.job.check_rejects(len(self._failed_in_kernels) - 1, [reject])
         return reject
 
-    def _has_given_up(self, failed: Sequence[Reject]) -> bool:
-        return len(failed) > (self.job.settings.max_rejects or 0)
+    def _has_given_up(self, work: _Work) -> bool:
+        return len(work.failed) > (self.job.settings.max_rejects or 0)
 
-    def _is_from_kernel(self, error: Exception) -> bool:
+    def _is_from_kernel(self, error: Exception | None) -> bool:
         return isinstance(error, OpError) and error.op in self._interface.kernels
 
-    def _stopped(self, chunk: Chunk, batch: Group, error: Exception, why: str) -> JobError:
-        at = int(batch.positions[0])
-        place = self.job.place(chunk.start + at, chunk.rows.line(at))
+    def _place(self, chunk: Chunk, at: int) -> str:
+        return self.job.place(chunk.start + at, chunk.rows.line(at))
+
+    def _stopped(self, work: _Work, batch: Group, error: Exception | None, why: str) -> JobError:
+        place = self._place(work.chunk, int(batch.positions[0]))
         return JobError(f"{place}: the batch of {len(batch):,} rows that starts here failed: {error}. {why}")
 
-    def _retried(self, batch: Group) -> Group:
+    def _retried(self, work: _Work, batch: Group) -> _Attempt:
         pause = FIRST_RETRY_SECONDS
         for _ in range(0 if self.job.calling.stateful else self.job.settings.retries):
-            try:
-                return self._called(batch)
-            except OpError as error:
-                if not self._is_from_kernel(error):
-                    raise
+            attempt = self._attempt(work, batch)
+            if not self._is_from_kernel(attempt.error):
+                return attempt
             # Batches that failed together shouldn't come back together.
-            trio.from_thread.run(trio.sleep, pause * random.uniform(0.5, 1))
+            work.calls.pause(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, MAX_RETRY_SECONDS)
-        return self._called(batch)
+        return self._attempt(work, batch)
 
-    def _called(self, batch: Group) -> Group:
+    def _attempt(self, work: _Work, batch: Group) -> _Attempt:
+        replaced: list[Exception] = []
+        try:
+            with observing_recoveries(replaced.append):
+                return _Attempt(self._called(batch, work.calls), next(iter(replaced), None))
+        except _ROW_FAILURES as error:
+            return _Attempt(None, error)
+
+    def _called(self, batch: Group, calls: Calls) -> Group:
         calling = self.job.calling
         count = calling.fixed_rows or len(batch)
         filled = batch if count == len(batch) else batch[np.minimum(np.arange(count), len(batch) - 1)]
         inputs = {
             name: array if name in calling.batched else array[0, ...] for name, array in filled.arrays.items()
         }
-        if self._interface.kernels:
-            outputs = trio.from_thread.run(self._interface.acall, inputs)
-        else:
-            trio.from_thread.check_cancelled()
-            outputs = self._interface.call(inputs)
+        outputs = calls.call(self._interface, inputs)
         rows = {name: self._rows_of(name, outputs, count)[: len(batch)] for name in self._outputs}
         return Group(batch.positions, rows)
 
@@ -174,23 +200,30 @@ class Scorer:
     def _table(self, chunk: Chunk, results: Sequence[Group]) -> Any:
         groups = Group.by_shape(results)
         tables = [
-            pa.table({name: self._column(self._outputs[name], array) for name, array in group.arrays.items()})
+            _table_of(
+                {name: self._column(self._outputs[name], array) for name, array in group.arrays.items()}
+            )
             for group in groups
         ]
         table = joined_tables(tables)
         positions = np.concatenate([group.positions for group in groups])
         if (positions[1:] < positions[:-1]).any():
             table = table.take(np.argsort(positions))
-        for at, (name, type) in enumerate(self.job.kept_types.items()):
-            column = chunk.rows.kept[name]
+        kept = {}
+        for name, type in self.job.kept_types.items():
+            column = chunk.rows.table.column(chunk.member.selection.kept[name])
             column = column if len(positions) == len(column) else column.take(np.sort(positions))
             try:
-                table = table.add_column(at, name, column if column.type == type else column.cast(type))
+                if column.type != type:
+                    column = (
+                        pa.nulls(len(column), type) if pa.types.is_null(column.type) else column.cast(type)
+                    )
+                kept[name] = column
             except pa.ArrowException as error:
                 raise JobError(
-                    f"{chunk.source.file}: kept column '{name}' is {type} in other files: {error}"
+                    f"{chunk.member.source.name}: kept column '{name}' is {type} in other files: {error}"
                 ) from None
-        return table
+        return _table_of(kept | dict(zip(table.column_names, table.columns)))
 
     def _row_shape(self, port: Port) -> list[int | None]:
         """It is empty if the rank is unknown."""
@@ -209,3 +242,7 @@ class Scorer:
             raise JobError(
                 f"output '{port.name}' has a string that is not UTF-8. Give --binary-strings"
             ) from None
+
+
+def _table_of(columns: Mapping[str, Any]) -> Any:
+    return pa.Table.from_arrays(list(columns.values()), list(columns))

@@ -1,49 +1,55 @@
 """A reader for each format. A file is surveyed once, and then any range of its rows can be read."""
 
+import importlib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
 
-from asyncflow.batch.readers.arrays import ArraySource
-from asyncflow.batch.readers.columnar import ArrowSource, ParquetSource
-from asyncflow.batch.readers.delimited import DelimitedSource
-from asyncflow.batch.readers.json_lines import JsonLinesSource
-from asyncflow.batch.readers.source import ReadOptions, Source
-from asyncflow.batch.selection import Wanted
-from asyncflow.batch.storage import KNOWN_SUFFIXES, Place
+from asyncflow.batch.inputs.selection import Wanted
+from asyncflow.batch.readers.source import DataFile, ReadOptions, Source
+from asyncflow.batch.storage import KNOWN_SUFFIXES
 from asyncflow.errors import Error
 
-_SOURCES: dict[str, Callable[[Place, Wanted, ReadOptions], Source]] = {
-    "parquet": ParquetSource,
-    "arrow": ArrowSource,
-    "arrows": ArrowSource,
-    "csv": DelimitedSource,
-    "tsv": DelimitedSource,
-    "jsonl": JsonLinesSource,
-    "npy": ArraySource,
-    "npz": ArraySource,
+# By name, so that a job's start waits only for the reader that it needs.
+_SOURCES = {
+    "parquet": "parquet.ParquetSource",
+    "arrow": "columnar.ArrowSource",
+    "arrows": "columnar.ArrowSource",
+    "csv": "delimited.DelimitedSource",
+    "tsv": "delimited.DelimitedSource",
+    "jsonl": "json_lines.JsonLinesSource",
+    "npy": "arrays.ArraySource",
+    "npz": "arrays.ArraySource",
 }
 
 
-def survey(file: Place, wanted: Wanted, options: ReadOptions) -> Source:
-    format = options.format or file.format
+def survey(file: DataFile, wanted: Wanted, options: ReadOptions) -> Source:
+    format = "parquet" if file.delta is not None else options.format or file.place.format
     if format not in _SOURCES:
         raise Error(
-            f"can't tell the format of {file}. Its name should end in {KNOWN_SUFFIXES}; "
-            f"or give --format, one of {', '.join(_SOURCES)}"
+            f"can't tell the format of {file.place}. Its name should end in {KNOWN_SUFFIXES}; "
+            f"or give --format, one of {', '.join(_SOURCES)}, files"
         )
+    module, _, name = _SOURCES[format].partition(".")
+    with surveying(file.place):
+        source: Source = getattr(importlib.import_module(f"{__name__}.{module}"), name)(file, wanted, options)
+    return source
+
+
+@contextmanager
+def surveying(file: object) -> Iterator[None]:
     with reading(file, Error):
         try:
-            return _SOURCES[format](file, wanted, options)
+            yield
         except Error as error:
             raise Error(f"{file}: {error}") from None
 
 
 @contextmanager
-def reading(file: Place, kind: type[Error]) -> Iterator[None]:
+def reading(file: object, kind: type[Error]) -> Iterator[None]:
     """Names the file in whatever the libraries raise for one that is damaged or out of reach."""
     try:
         yield

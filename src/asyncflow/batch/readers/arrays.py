@@ -4,16 +4,16 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
-from asyncflow.batch.columns import column_of
-from asyncflow.batch.readers.source import ReadOptions, Rows, Source
-from asyncflow.batch.selection import Wanted
-from asyncflow.batch.storage import Place
+from asyncflow.batch.inputs.selection import Wanted
+from asyncflow.batch.readers.source import DataFile, Needs, ReadOptions, Rows, Source, Unparsed, batch_of
+from asyncflow.batch.values.columns import column_of
 from asyncflow.errors import Error
 from asyncflow.ir import Array
 
@@ -54,40 +54,50 @@ class _Stored:
 
 
 class ArraySource(Source):
-    def __init__(self, file: Place, wanted: Wanted, options: ReadOptions) -> None:
-        self.file = file
-        self._zipped = (options.format or file.format) == "npz"
+    def __init__(self, file: DataFile, wanted: Wanted, options: ReadOptions) -> None:
+        self.name, self._file = file.place.name, file.place
+        self._zipped = (options.format or file.place.format) == "npz"
         # A lone array has no name. It takes that of the only input, or else that of its file.
         required = [terms for name, terms in wanted.feeds.items() if name not in wanted.optional]
-        self._lone_name = required[0][0] if len(required) == 1 else file.base.partition(".")[0]
+        self._lone_name = required[0][0] if len(required) == 1 else file.place.base.partition(".")[0]
         with ExitStack() as stack:
             arrays = self._arrays(stack)
-            self.selection = wanted.select(list(arrays))
-            self.kept_types = {name: kept.type for name, kept in self._rows(arrays, 0, 0).kept.items()}
-            counts = {name: arrays[name][0].shape[0] for name in self.selection.columns}
-        if len(set(counts.values())) > 1:
-            listed = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
+        self.names = self.paths = list(arrays)
+        self.rows = max((stored.shape[0] for stored, _ in arrays.values() if stored.shape), default=0)
+
+    def choose(self, needs: Needs) -> Mapping[str, Any]:
+        self._columns = needs.columns
+        with ExitStack() as stack:
+            arrays = self._arrays(stack)
+            schema = self._table(arrays, 0, 0).schema
+        chosen = {name: arrays[name][0] for name in needs.columns}
+        if len({stored.shape[0] for stored in chosen.values()}) > 1:
+            listed = ", ".join(f"'{name}' has {stored.shape[0]:,}" for name, stored in chosen.items())
             raise Error(f"its arrays must have the same number of rows, but {listed}")
-        self.rows = next(iter(counts.values()))
+        self.rows = next((stored.shape[0] for stored in chosen.values()), self.rows)
+        size = sum(math.prod(stored.shape) * stored.dtype.itemsize for stored in set(chosen.values()))
+        self.sizes = [0, self.rows], [0, size]
+        return {name: schema.field(name).type for name in needs.kept}
 
-    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
+    def read(self, start: int, stops: Iterable[int]) -> Generator[Unparsed, None, None]:
         with ExitStack() as stack:
             arrays = self._arrays(stack)
-            for at in range(start, stop, size):
-                yield self._rows(arrays, at, min(size, stop - at))
+            for stop in stops:
+                yield partial(Rows, self._table(arrays, start, stop - start))
+                start = stop
 
-    def _rows(self, arrays: dict[str, tuple[_Stored, str | None]], start: int, count: int) -> Rows:
+    def _table(self, arrays: dict[str, tuple[_Stored, str | None]], start: int, count: int) -> Any:
         loaded: dict[_Stored, Array] = {}
         columns: dict[str, Any] = {}
-        for name in self.selection.columns:
+        for name in self._columns:
             stored, field = arrays[name]
             if stored not in loaded:
                 loaded[stored] = stored.rows(start, count)
             columns[name] = column_of(loaded[stored] if field is None else loaded[stored][field])
-        return Rows(count, columns, self.selection.kept_from(columns))
+        return batch_of(columns, count)
 
     def _arrays(self, stack: ExitStack) -> dict[str, tuple[_Stored, str | None]]:
-        stream = stack.enter_context(self.file.unzipped())
+        stream = stack.enter_context(self._file.unzipped())
         if not self._zipped:
             stored = _Stored(stream, stack)
             return {field or self._lone_name: (stored, field) for field in stored.dtype.names or [None]}

@@ -1,71 +1,129 @@
-"""CSV and TSV as people save them. Every cell is read as text, so that a kept one stays as it is."""
+"""CSV and TSV as people save them. A kept cell is read as text, so that it stays as it is."""
 
+import codecs
 import logging
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from asyncflow.batch.numerals import Numerals
+from asyncflow.batch.inputs.selection import Wanted
 from asyncflow.batch.readers.dialect import Dialect
-from asyncflow.batch.readers.headers import Candidate, find_header
-from asyncflow.batch.readers.source import ReadOptions, Rows
-from asyncflow.batch.readers.text import SAMPLE_RECORDS, Lines, Mark, Records, TextSource
-from asyncflow.batch.selection import Wanted
-from asyncflow.batch.storage import Place
+from asyncflow.batch.readers.headers import Candidate, find_header, first_rows
+from asyncflow.batch.readers.records import SPACED, SPANS_LINES, UNCLOSED, Records
+from asyncflow.batch.readers.source import DataFile, Needs, ReadOptions, Rows, batch_of
+from asyncflow.batch.readers.stray_quotes import StrayQuotes
+from asyncflow.batch.readers.text import TextSource, Utf8
+from asyncflow.batch.values.numerals import Numerals
 from asyncflow.errors import Error
 
 log = logging.getLogger("asyncflow.batch")
 
-MAX_TITLE_ROWS = 50
+# The layout and the decimal mark are judged from this many records, or from as many as have this many cells.
+SAMPLE_RECORDS = 1000
+SAMPLE_CELLS = 5000
 _TOTAL = re.compile(r"((grand |sub)?total(s|e|es)?|sum|summe|gesamt|totaal|suma|somme|合计|合計):?", re.I)
+_UNCLOSED = (
+    "a quoted value has no closing quote, or has text after it (if quotes are text, give --quote none)"
+)
+# After a mark, any number of digits but three shows that it is the decimal one.
+_TELLING = rb"(?:[0-9]{1,2}|[0-9]{4,})(?![0-9.,:]*[.:])(?![0-9])"
 
 
 class DelimitedSource(TextSource):
-    def __init__(self, file: Place, wanted: Wanted, options: ReadOptions) -> None:
-        super().__init__(file, options)
-        usual = "\t,;|" if (options.format or file.format) == "tsv" else ",;\t|"
-        tops = [self._first_rows(Dialect(mark), options.header_line) for mark in options.delimiter or usual]
-        found, self.selection = find_header(tops, wanted)
-        if found.above:
-            log.warning("%s: taking line %d as the header, and leaving out what is above", file, found.line)
-        header, self._dialect, self._marks = found.fields, found.dialect_of_table(), [found.after]
-        self._positions = {name: header.index(name) for name in self.selection.columns}
-        self.kept_types = dict.fromkeys(self.selection.kept, pa.string())
+    is_untyped = True
 
-        with self._lines(self._marks[0]) as lines:
-            sample = [self._dialect.fields(text) for text in self._take(lines, SAMPLE_RECORDS).texts]
-        self._width = _width(header, sample)
-        feeds = self.selection.feeds
-        numeric = [
-            self._positions[column] for name in wanted.numeric & feeds.keys() for column in feeds[name]
+    def __init__(self, file: DataFile, wanted: Wanted, options: ReadOptions) -> None:
+        super().__init__(file.place, options)
+        self._options = options
+        self.names = self.paths = []
+        self._sample: list[list[str]] = []
+        self._last: tuple[str, int] | None = None
+        usual = "\t,;|" if (options.format or file.place.format) == "tsv" else ",;\t|"
+        with self._opened() as text:
+            dialects = [Dialect(mark, options.quote_mark) for mark in options.delimiter or usual]
+            header = find_header([first_rows(text, each, options.header_line) for each in dialects], wanted)
+            if header is None:
+                self.rows, self.hint = 0, "It is empty, without even a header"
+                return
+            if re.search("[\0\udc80-\udcff]", header.text):
+                raise Error(f"line {header.line}: {self._not_text}")
+            if header.above:
+                log.warning(
+                    "%s: taking line %d as the header, and leaving out what is above", self.name, header.line
+                )
+            self.names = self.paths = header.fields
+            self.hint = "If its fields are separated by something else, give --delimiter" * (
+                len(self.names) == 1
+            )
+            self._dialect = header.dialect_of_table()
+            self._survey(text, header)
+        self.rows = max(0, self.rows - (options.footer_rows or 0))
+
+    def _survey(self, text: Utf8, header: Candidate) -> None:
+        dialect, most = self._dialect, max(3, min(SAMPLE_RECORDS, SAMPLE_CELLS // len(self.names)))
+        first: list[str] = []
+        for _, records in text.blocks(dialect.split, header.end, header.next_line):
+            first += records[: most - len(first)].texts()
+            if len(first) == most:
+                break
+        self._sample = list(map(dialect.fields, first))
+        self._width = _width(header.fields, self._sample)
+        # A program that quotes all text, even the header, leaves no quote unescaped.
+        is_all_quoted = header.text.startswith(dialect.quote) and all(dialect.quote in each for each in first)
+        is_sure = self._options.quote is not None or (is_all_quoted and header.next_line == header.line + 1)
+        strays = StrayQuotes(dialect, self._width, self._sample)
+        if not is_sure:
+            strays.check(header.text, header.line)
+        shown = self._options.decimal or Numerals.judged_from_columns(self._sampled_columns()).mark
+        for records in self._scan(text, header.end, header.next_line):
+            for at in [] if is_sure else np.flatnonzero(records.flaws & SPANS_LINES).tolist():
+                strays.check(records.text(at), int(records.lines[at]))
+            if not shown and len(self._sample) < 2 * most:
+                self._sample += map(dialect.fields, self._with_fractions(records, most).texts())
+            self._last = records.text(-1), int(records.lines[-1])
+
+    def _with_fractions(self, records: Records, most: int) -> Records:
+        """Some that may show the decimal mark."""
+        quote = re.escape(self._dialect.quote).encode() or b"(?!)"
+        comma = quote + rb"-?[0-9.]++," if self._dialect.delimiter == "," else b","
+        places = [
+            match.start()
+            for mark, before in ((b".", rb"\."), (b",", comma))
+            if mark in records.data
+            for match, _ in zip(re.finditer(before + _TELLING, records.data), range(most))
         ]
-        if options.decimal is not None:
-            self.numerals = Numerals(options.decimal, stated=True)
-        else:
-            cells = (row[at] for row in sample if len(row) == self._width for at in numeric)
-            # Semicolons are what a spreadsheet writes where the comma is the decimal mark.
-            self.numerals = Numerals.judged_from(cells, None if self._dialect.delimiter == ";" else ".")
+        found = np.unique(records.stops.searchsorted(places, "right"))
+        return records[found[found < len(records)]]
 
-        last = None
-        for records in self._scan():
-            last = records.texts[-1], records.lines[-1]
-        if options.footer_rows is not None:
-            self.rows = max(0, self.rows - options.footer_rows)
-        elif last is not None and numeric and self.rows > 1:
-            self._refuse_totals(*last)
+    def choose(self, needs: Needs) -> Mapping[str, Any]:
+        positions = {name: at for at, name in enumerate(self.names)}
+        self._positions = {name: positions[name] for name in needs.columns}
+        # Numbers that aren't kept go straight to their types.
+        self._numbers = {name: whole for name, whole in needs.numeric.items() if name not in needs.kept}
+        if self.rows:
+            self.numerals = self._numerals([positions[name] for name in needs.numeric])
+        if self._options.footer_rows is None and self._last and needs.numeric and self.rows > 1:
+            self._refuse_totals(*self._last)
+        self._sample = []
+        return dict.fromkeys(needs.kept, pa.string())
 
-    def _first_rows(self, dialect: Dialect, header_line: int | None) -> list[Candidate]:
-        rows: list[Candidate] = []
-        with self._lines(self._start) as lines:
-            while lines.number + 1 < (header_line or 0) and lines.take(1):
-                pass
-            while len(rows) <= (0 if header_line else MAX_TITLE_ROWS) and (records := dialect.take(lines, 1)):
-                fields, after = dialect.fields(records.texts[0]), Mark(0, lines.offset, lines.number)
-                rows.append(Candidate(dialect, fields, records.lines[0], after, len(rows)))
-        return rows
+    def _numerals(self, fed: list[int]) -> Numerals:
+        if self._options.decimal is not None:
+            return Numerals(self._options.decimal, is_sure=True)
+        columns = self._sampled_columns()
+        numerals = Numerals.judged_from(cell for at in fed if columns for cell in columns[at])
+        if numerals.mark is None:
+            numerals = Numerals.judged_from_columns(columns)
+        # Semicolons are what a spreadsheet writes where the comma is the decimal mark.
+        return numerals if numerals.mark or self._dialect.delimiter == ";" else Numerals(".")
+
+    def _sampled_columns(self) -> list[tuple[str, ...]]:
+        return list(zip(*(row for row in self._sample if len(row) == self._width)))
 
     def _refuse_totals(self, text: str, line: int) -> None:
         label = next((field.strip() for field in self._dialect.fields(text) if field.strip()), "")
@@ -75,20 +133,92 @@ class DelimitedSource(TextSource):
                 "Give --footer-rows 1 to leave it out, or --footer-rows 0 to score it"
             )
 
-    def _take(self, lines: Lines, count: int) -> Records:
-        return self._dialect.take(lines, count)
+    def _split(self, lines: Records, has_more: bool) -> tuple[Records, int]:
+        return self._dialect.split(lines, has_more)
 
     def _parse(self, records: Records) -> Rows:
-        problems = records.problems
-        table = self._table(records)
+        problems = dict.fromkeys(np.flatnonzero(records.flaws & UNCLOSED).tolist(), _UNCLOSED)
+        problems |= dict.fromkeys(records.not_text(), self._not_text)
+        data = self._standard(records, problems)
+        table = self._with_numbers(data) if self._numbers else None
         if table is None:
-            for at, text in enumerate(records.texts):
-                if at not in problems and (count := len(self._dialect.fields(text))) != self._width:
-                    problems[at] = self._miscounted(text, count)
-            table = self._table(records, checked=True)
-        columns = {name: table[str(at)].combine_chunks() for name, at in self._positions.items()}
-        kept = self.selection.kept_from(columns)
-        return Rows(len(records), columns, kept, problems, records.lines, records.texts)
+            try:
+                table = self._table(data, {})
+            except pa.ArrowInvalid:
+                for at, text in enumerate(records.texts()):
+                    if at not in problems and (count := len(self._dialect.fields(text))) != self._width:
+                        problems[at] = self._miscounted(text, count)
+                table = self._table(self._standard(records, problems), {})
+        if len(table) != len(records):
+            raise ValueError(
+                f"the {len(records)} records from line {records.lines[0]} give {len(table)} rows"
+            )
+        return Rows(table, problems, records)
+
+    def _standard(self, records: Records, problems: Mapping[int, str]) -> bytes:
+        """As pyarrow must have them. Zeros stand in for a bad record."""
+        dialect = self._dialect
+        spaced = range(len(records)) if dialect.padded else np.flatnonzero(records.flaws & SPACED).tolist()
+        if spaced or problems:
+            each = records.each()
+            for at in spaced:
+                each[at] = dialect.standard(records.text(at)).encode("utf-8", "surrogateescape")
+            for at in problems:
+                each[at] = f"{dialect.delimiter.join('0' * self._width)}\n".encode()
+            data = b"".join(each)
+        else:
+            data = records.whole()
+        # The empty line keeps pyarrow from taking U+FEFF in the first cell for a byte-order mark.
+        return b"\n" + data if data.startswith(codecs.BOM_UTF8) else data
+
+    def _with_numbers(self, data: bytes) -> Any:
+        """None if any number needs a closer look.
+
+        pyarrow would take 0x10 and nan(1), and 1e999 for infinity.
+        """
+        mark, wholes = self.numerals.mark, set(self._numbers.values())
+        for rare, odd in ((b"x", b"0x"), (b"X", b"0X"), (b"(", b"n("), (b"(", b"N(")):
+            if rare in data and odd in data:
+                return None
+        types = {
+            name: pa.int64() if whole or mark is None else pa.float64()
+            for name, whole in self._numbers.items()
+        }
+        try:
+            table = self._table(data, types)
+        except pa.ArrowInvalid:
+            return None
+        if False in wholes and mark is not None:
+            floats = table.select([name for name, whole in self._numbers.items() if not whole])
+            if np.isinf(floats.to_tensor(null_to_nan=True, row_major=False).to_numpy()).any():
+                return None
+        return table
+
+    def _table(self, data: bytes, types: Mapping[str, Any]) -> Any:
+        # pyarrow reads every column if it is given none.
+        wanted = {str(at): types.get(name, pa.string()) for name, at in self._positions.items()}
+        wanted = wanted or {"0": pa.string()}
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            read_options=pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(self._width)))
+            ),
+            parse_options=pyarrow.csv.ParseOptions(
+                delimiter=self._dialect.delimiter,
+                quote_char=self._dialect.quote or False,
+                newlines_in_values=True,
+            ),
+            convert_options=pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                include_columns=list(wanted),
+                column_types=wanted,
+                null_values=[""],
+                decimal_point=self.numerals.mark or ".",
+            ),
+        )
+        if not self._positions:
+            return batch_of({}, len(table))
+        return table.combine_chunks().to_batches()[0].rename_columns(list(self._positions))
 
     def _miscounted(self, text: str, count: int) -> str:
         reason = f"it has {count} field{'s' * (count != 1)}, but the header has {self._width}"
@@ -96,37 +226,10 @@ class DelimitedSource(TextSource):
             return f"{reason} (if {self._dialect.delimiter!r} is part of the value, give another --delimiter)"
         return f"{reason} (a quoted value runs over several lines)" if "\n" in text.rstrip() else reason
 
-    def _table(self, records: Records, checked: bool = False) -> Any:
-        """None if a record that isn't known to be bad has the wrong number of fields."""
-        texts = records.texts
-        if records.problems:
-            empty = self._dialect.delimiter.join(['""'] * self._width) + "\n"
-            texts = [empty if at in records.problems else text for at, text in enumerate(texts)]
-        # The empty line keeps pyarrow from taking U+FEFF in the first cell for a byte-order mark.
-        data = f"\n{self._dialect.standard(texts)}\n".encode()
-        names = [str(at) for at in self._positions.values()]
-        try:
-            return pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=len(data) + 1,
-                    column_names=list(map(str, range(self._width))),
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self._dialect.delimiter, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(
-                    include_columns=names, column_types=dict.fromkeys(names, pa.string())
-                ),
-            )
-        except pa.ArrowInvalid:
-            if checked:
-                raise
-            return None
-
 
 def _width(header: list[str], sample: list[list[str]]) -> int:
     """Some programs end every row with a delimiter but not the header, or the other way round."""
-    named = max(at + 1 for at, name in enumerate(header) if name.strip())
+    named = max((at + 1 for at, name in enumerate(header) if name.strip()), default=1)
     widths = Counter(len(row) for row in sample)
     usual = widths.most_common(1)[0][0] if widths else len(header)
     ends_empty = not any(field.strip() for row in sample if len(row) == usual for field in row[named:])

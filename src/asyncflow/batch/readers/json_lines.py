@@ -8,92 +8,150 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from asyncflow.batch.inputs.selection import Wanted, plain
 from asyncflow.batch.outcomes import BadValue
-from asyncflow.batch.readers.source import ReadOptions, Rows, printable
-from asyncflow.batch.readers.text import SAMPLE_RECORDS, Lines, Records, TextSource, is_unicode
-from asyncflow.batch.selection import Selection, Wanted, plain
-from asyncflow.batch.storage import Place
+from asyncflow.batch.readers.records import Records, is_utf8
+from asyncflow.batch.readers.source import DataFile, Needs, ReadOptions, Rows, batch_of, printable
+from asyncflow.batch.readers.text import TextSource
 from asyncflow.errors import Error
 
 log = logging.getLogger("asyncflow.batch")
 
 # For a kept column whose values no one Arrow type holds exactly.
 JSON_TEXT = pa.json_()
+# The types that pyarrow tries are those of this many records.
+SAMPLE_RECORDS = 1000
+# Where keys are data, pyarrow would make a column for each.
+MAX_TYPED_PATHS = 1000
+_BLANK = " \t\r\n\x1a"
 _ABSENT = object()
 
 
 class JsonLinesSource(TextSource):
-    def __init__(self, file: Place, wanted: Wanted, options: ReadOptions) -> None:
-        super().__init__(file, options)
-        with self._lines(self._start) as lines:
-            sample = self._take(lines, SAMPLE_RECORDS)
-        objects = _objects(sample, ())
-        self.selection = _select(sample, objects, wanted)
-        if not sample:
-            log.warning("%s is empty", file)
-        kinds = {name: _kinds_in(objects, name) for name in self.selection.columns}
-        kept = self.selection.kept
-        for records in self._scan():
-            if kept and _by_arrow(records, {name: _type_for(kinds[name]) for name in kept.values()}) is None:
-                objects = _objects(records, ())
-                for name in kept.values():
-                    kinds[name] |= _kinds_in(objects, name)
-        self._types = {name: _type_for(found) for name, found in kinds.items()}
-        self.kept_types = self.selection.kept_from(self._types)
+    def __init__(self, file: DataFile, wanted: Wanted, options: ReadOptions) -> None:
+        super().__init__(file.place, options)
+        keys = _Keys()
+        with self._opened() as text:
+            for at, records in enumerate(self._scan(text)):
+                if not at:
+                    self._check_start(records[:SAMPLE_RECORDS])
+                    keys.add(records[:SAMPLE_RECORDS])
+                # Any line may bring a key that a glob takes, or that an input with a default is named after.
+                if not wanted.is_named_in([*keys.paths, *wanted.besides]):
+                    keys.add(records)
+        self.names, self.paths = list(keys.outermost), list(keys.paths)
+        if not self.rows:
+            log.warning("%s is empty", self.name)
+            self.names = self.paths = list(dict.fromkeys(wanted.terms))
         self.rows = max(0, self.rows - (options.footer_rows or 0))
 
-    def _take(self, lines: Lines, count: int) -> Records:
-        records = Records()
-        while len(records) < count and (block := lines.take(count - len(records))):
-            records.add_filled(block, lines.number - len(block) + 1, " \t\r\n\x1a")
-        return records
+    def _check_start(self, sample: Records) -> None:
+        first = sample.text(0)
+        if "\0" in first:
+            raise Error(f"line {sample.lines[0]}: {self._not_text}")
+        # As against a first line that is merely a bad row among objects.
+        if first.lstrip().startswith("[") and (len(sample) == 1 or not first.rstrip().endswith("]")):
+            raise Error("it is a JSON array, not an object on each line. Convert it, as with: jq -c '.[]'")
+        problems: dict[int, str] = {}
+        if not any(_objects(sample, (), problems)) and len(problems) == len(sample):
+            raise Error(f"line {sample.lines[0]}: {problems[0]}. JSON Lines has an object on each line")
+
+    def choose(self, needs: Needs) -> Mapping[str, Any]:
+        kinds: dict[str, set[tuple[int, str]]] = {name: set() for name in needs.columns}
+        with self._opened() as text:
+            for at, block in enumerate(self._blocks if needs.kept else self._blocks[:1]):
+                records = self._records(text, block)
+                if not at:
+                    objects = _objects(records[:SAMPLE_RECORDS], (), {})
+                    kinds = {name: _kinds_in(objects, name) for name in kinds}
+                if (
+                    needs.kept
+                    and _by_arrow(records, {name: _type_for(kinds[name]) for name in needs.kept}) is None
+                ):
+                    objects = _objects(records, (), {})
+                    for name in needs.kept:
+                        kinds[name] |= _kinds_in(objects, name)
+        self._types = {name: _type_for(found) for name, found in kinds.items()}
+        self._kept_types = {name: type for name, type in self._types.items() if name in needs.kept}
+        return self._kept_types
+
+    def _split(self, lines: Records, has_more: bool) -> tuple[Records, int]:
+        return lines.without_blanks(_BLANK, lambda text: not text.strip(_BLANK)), len(lines)
 
     def _parse(self, records: Records) -> Rows:
-        columns = _by_arrow(records, self._types)
-        if columns is not None:
-            return Rows(
-                len(records), columns, self.selection.kept_from(columns), {}, records.lines, records.texts
-            )
-        objects = _objects(records, {key for name in self._types for key in (name, *name.split("."))})
-        fed = set(self.selection.fed)
-        columns = {}
-        for name in self.selection.columns:
+        table = _by_arrow(records, self._types)
+        if table is not None:
+            return Rows(table, {}, records)
+        problems = dict.fromkeys(records.not_text(), self._not_text)
+        objects = _objects(
+            records, {key for name in self._types for key in (name, *name.split("."))}, problems
+        )
+        loose, absent = {}, {}
+        for name in self._types:
             values = [each[name] if name in each else _find(each, name) for each in objects]
-            for at in [at for at, value in enumerate(values) if value is _ABSENT]:
-                values[at] = None
-                if name in fed:
-                    records.problems.setdefault(at, f"it has no key {name!r}")
-            columns[name] = values
-        kept = {name: _kept(columns[own], self.kept_types[name]) for name, own in self.selection.kept.items()}
-        return Rows(len(records), columns, kept, records.problems, records.lines, records.texts)
+            absent[name] = np.array([value is _ABSENT for value in values])
+            loose[name] = [None if value is _ABSENT else value for value in values]
+        kept = {name: _kept(loose[name], type) for name, type in self._kept_types.items()}
+        return Rows(batch_of(kept, len(records)), problems, records, loose, absent)
 
 
-def _by_arrow(records: Records, types: Mapping[str, pa.DataType]) -> dict[str, Any] | None:
-    """None unless every record has every key, with a value that its type holds exactly."""
-    if records.problems or JSON_TEXT in types.values():
-        return None
-    # With one object that starts on each line and as many in all, none spans lines.
-    if not all(text.startswith("{") and text.rstrip().endswith("}") for text in records.texts):
-        return None
+class _Keys:
+    """All that records have, in the order in which they first come."""
+
+    def __init__(self) -> None:
+        self.outermost: dict[str, None] = {}
+        self.paths: dict[str, None] = {}
+        self._schema: Any = None
+
+    def add(self, records: Records) -> None:
+        if self._schema is not None and _read(records, self._schema, unexpected="error") is not None:
+            return
+        objects = _objects(records, (), {})
+        self.outermost |= dict.fromkeys(key for each in objects for key in each)
+        self.paths |= dict.fromkeys(path for each in objects for path in _paths(each))
+        if len(self.paths) <= MAX_TYPED_PATHS:
+            with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
+                self._schema = pa.schema(pa.infer_type(objects).fields)
+
+
+def _read(records: Records, schema: Any, unexpected: str) -> Any:
+    data = records.whole()
     try:
-        data = "".join(records.texts).encode()
-        table = pyarrow.json.read_json(
+        return pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(
-                explicit_schema=pa.schema(types.items()), unexpected_field_behavior="ignore"
-            ),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
         )
+    except pa.ArrowException:
+        return None
+
+
+def _by_arrow(records: Records, types: Mapping[str, pa.DataType]) -> Any:
+    """None unless every record has every key, with a value that its type holds exactly."""
+    if not types or JSON_TEXT in types.values() or not is_utf8(records.data):
+        return None
+    codes, last = np.frombuffer(records.data, np.uint8), records.stops - 1
+    for end in b"\n\r":
+        last = last - (codes[last] == end)
+    # With one object that starts on each line and as many in all, none spans lines.
+    if (codes[records.starts] != ord("{")).any() or (codes[last] != ord("}")).any():
+        return None
+    try:
+        table = _read(records, pa.schema(types.items()), unexpected="ignore")
+        if table is None or len(table) != len(records):
+            return None
         table.validate(full=True)
     except (pa.ArrowException, UnicodeError):
         return None
-    columns = {name: table[name].combine_chunks() for name in types}
-    return columns if len(table) == len(records) and all(map(_is_plain, columns.values())) else None
+    batch = table.combine_chunks().to_batches()[0]
+    return batch if all(map(_is_plain, batch.columns)) else None
 
 
 def _is_plain(column: Any) -> bool:
@@ -108,25 +166,7 @@ def _is_plain(column: Any) -> bool:
     return not ((numbers >= 2**53) | (numbers <= -(2**53))).any()
 
 
-def _select(sample: Records, objects: list[dict[str, Any]], wanted: Wanted) -> Selection:
-    if sample and _is_one_array(sample):
-        raise Error("it is a JSON array, not an object on each line. Convert it, as with: jq -c '.[]'")
-    if sample and len(sample.problems) == len(sample):
-        raise Error(f"line {sample.lines[0]}: {sample.problems[0]}. JSON Lines has an object on each line")
-    if not sample:
-        return Selection(wanted.feeds, {name: name for name in wanted.keep})
-    keys = list(dict.fromkeys(key for each in objects for key in each))
-    return wanted.select_nested(keys, _distinct_paths(objects))
-
-
-def _is_one_array(sample: Records) -> bool:
-    """As against a first line that is merely a bad row among objects."""
-    if not sample.texts[0].lstrip().startswith("["):
-        return False
-    return len(sample) == 1 or not sample.texts[0].rstrip().endswith("]")
-
-
-def _objects(records: Records, used: Container[str]) -> list[dict[str, Any]]:
+def _objects(records: Records, used: Container[str], problems: dict[int, str]) -> list[dict[str, Any]]:
     """An empty one for each bad record, whose problem is noted. A key that is `used` may come only once."""
 
     def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -139,23 +179,18 @@ def _objects(records: Records, used: Container[str]) -> list[dict[str, Any]]:
 
     decoder = json.JSONDecoder(object_pairs_hook=checked, strict=False)
     objects = []
-    for at, text in enumerate(records.texts):
+    for at, text in enumerate(records.texts()):
         try:
             # Files that were joined have a byte-order mark where each began.
-            value = {} if at in records.problems else decoder.decode(text.lstrip("\ufeff").rstrip("\r\n"))
+            value = {} if at in problems else decoder.decode(text.lstrip("\ufeff").rstrip("\r\n"))
             if not isinstance(value, dict):
                 raise BadValue("it is not a JSON object")
         except json.JSONDecodeError as error:
-            value, records.problems[at] = {}, f"it is not valid JSON ({error.msg}: column {error.colno})"
+            value, problems[at] = {}, f"it is not valid JSON ({error.msg}: column {error.colno})"
         except (BadValue, ValueError, RecursionError) as error:
-            value, records.problems[at] = {}, str(error)
+            value, problems[at] = {}, str(error)
         objects.append(value)
     return objects
-
-
-def _distinct_paths(objects: list[dict[str, Any]]) -> Iterator[str]:
-    """A generator, as most files never need their paths."""
-    yield from dict.fromkeys(path for each in objects for path in _paths(each))
 
 
 def _paths(value: dict[str, Any]) -> Iterator[str]:
@@ -190,7 +225,7 @@ def _kinds(value: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
             yield from _kinds(item, depth + 1)
     elif type(value) is int and abs(value) > 2**53:
         yield depth, "long" if -(2**63) <= value < 2**63 else "other"
-    elif isinstance(value, list) or (isinstance(value, str) and not is_unicode(value)):
+    elif isinstance(value, list) or (isinstance(value, str) and printable(value) != value):
         yield depth, "other"
     elif value is not None and value is not _ABSENT:
         yield depth, type(value).__name__

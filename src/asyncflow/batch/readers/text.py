@@ -1,165 +1,131 @@
-"""What the text formats share: numbered lines, and the places where reading can start."""
+"""What the text formats share: a file is UTF-8 in blocks of whole records, and reading can start at any."""
 
 from __future__ import annotations
 
 import bisect
+import codecs
 import io
-import itertools
-import logging
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeAlias
 
-from asyncflow.batch.readers.encodings import detect_encoding
-from asyncflow.batch.readers.source import ReadOptions, Rows, Source
+from asyncflow.batch.readers.records import MAX_RECORD_BYTES, Records
+from asyncflow.batch.readers.source import ReadOptions, Rows, Source, Unparsed, recut
 from asyncflow.batch.storage import Place
 from asyncflow.errors import Error
 
-log = logging.getLogger("asyncflow.batch")
+# A block is this long unless a record is longer. The first are shorter, for finding the header.
+BLOCK_BYTES = 1 << 20
+FIRST_BLOCK_BYTES = 1 << 16
+_OTHER_FILES = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
 
-MAX_RECORD_CHARACTERS = 64 << 20
-# Columns and the decimal mark are judged from this many records.
-SAMPLE_RECORDS = 1000
-# Memory for a survey, and the distance between the places where reading can start.
-SURVEY_BYTES = 1 << 20
-MARK_BYTES = 4 << 20
-# Text in these is as long when it is encoded again, and decoding it needs no history.
-_SEEKABLE = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252")
+# Given lines, and whether more may follow: the records, and how many lines they and the blanks take up.
+Split: TypeAlias = Callable[[Records, bool], tuple[Records, int]]
 
 
-class Mark(NamedTuple):
-    """The place of a row: its first byte, and how many lines come before it."""
-
-    row: int
+class Block(NamedTuple):
     offset: int
+    size: int
     line: int
+    # Each line is a record with no flaw, so it needn't be split again.
+    is_simple: bool
 
 
-class Lines:
-    """Lines with their ends, which may be LF, CRLF or CR. Bytes that aren't text become surrogates."""
+class Utf8:
+    """A file's text as UTF-8, without a BOM. Bytes that aren't text give bytes that aren't UTF-8."""
 
-    def __init__(self, stream: IO[bytes], encoding: str, mark: Mark) -> None:
-        stream.seek(mark.offset)
-        self.offset, self.number = mark.offset, mark.line
-        self._codec = encoding, "surrogatepass" if encoding[:6] in ("utf-16", "utf-32") else "surrogateescape"
-        text = io.TextIOWrapper(stream, *self._codec, newline="")
-        self._unread = iter(partial(text.readline, MAX_RECORD_CHARACTERS), "")
-        self._returned: list[str] = []
+    def __init__(self, stream: IO[bytes], codec: str) -> None:
+        self._stream, self._codec = stream, codec
+        self._text: io.TextIOWrapper | None = None
+        self._unread, self._at = b"", 0
+        self._start = len(codecs.BOM_UTF8) * (self.read(0, len(codecs.BOM_UTF8), 0) == codecs.BOM_UTF8)
 
-    def take(self, count: int) -> list[str]:
-        lines = [self._returned.pop() for _ in range(min(count, len(self._returned)))]
-        size = 0
-        for line in itertools.islice(self._unread, count - len(lines)):
-            lines.append(line)
-            size += len(line)
-            if size >= MAX_RECORD_CHARACTERS:
-                if len(line) == MAX_RECORD_CHARACTERS:
-                    raise Error(
-                        f"line {self.number + len(lines)} passes the limit of {len(line):,} characters"
-                    )
-                break
-        self._move(lines, 1)
-        return lines
+    def read(self, offset: int, size: int, start: int | None = None) -> bytes:
+        offset += self._start if start is None else start
+        if self._codec == "utf-8":
+            self._stream.seek(offset)
+            return self._stream.read(size)
+        # Another encoding can only be decoded from the start.
+        if self._text is None or offset < self._at:
+            if self._text is not None:
+                self._text.detach()
+            self._stream.seek(0)
+            errors = "surrogatepass" if self._codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
+            self._text, self._unread, self._at = (
+                io.TextIOWrapper(self._stream, self._codec, errors, ""),
+                b"",
+                0,
+            )
+        while True:
+            passed = min(offset - self._at, len(self._unread))
+            self._unread, self._at = self._unread[passed:], self._at + passed
+            if len(self._unread) >= size or not (more := self._text.read(max(size, FIRST_BLOCK_BYTES))):
+                return self._unread[:size]
+            self._unread += more.encode("utf-8", "surrogatepass")
 
-    def give_back(self, lines: Sequence[str]) -> None:
-        self._returned += reversed(lines)
-        self._move(lines, -1)
-
-    def _move(self, lines: Sequence[str], direction: int) -> None:
-        self.number += direction * len(lines)
-        self.offset += direction * len("".join(lines).encode(*self._codec))
-
-
-@dataclass
-class Records:
-    """Each record's text and the line that it starts on."""
-
-    texts: list[str] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
-    problems: dict[int, str] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.texts)
-
-    def add(self, text: str, line: int, problem: str | None = None) -> None:
-        if problem is not None:
-            self.problems[len(self.texts)] = problem
-        self.texts.append(text)
-        self.lines.append(line)
-
-    def add_filled(self, lines: Sequence[str], first: int, filler: str) -> None:
-        """A record for each line that holds anything but `filler`."""
-        filled = [at for at, line in enumerate(lines) if line.strip(filler)]
-        self.texts += lines if len(filled) == len(lines) else [lines[at] for at in filled]
-        self.lines += [first + at for at in filled]
+    def blocks(self, split: Split, offset: int = 0, line: int = 1) -> Iterator[tuple[Block, Records]]:
+        held, size = b"", min(FIRST_BLOCK_BYTES, BLOCK_BYTES)
+        while True:
+            wanted = max(size, len(held))
+            more = self.read(offset + len(held), wanted)
+            held, has_more = held + more, len(more) == wanted
+            # A CR at the very end may be half of a CRLF.
+            end = max(held.rfind(b"\n"), held.rfind(b"\r", 0, -1)) + 1 if has_more else len(held)
+            lines = Records.of_lines(held[:end], line)
+            records, count = split(lines, has_more)
+            used = int(lines.stops[count - 1]) if count else 0
+            if len(held) - end > MAX_RECORD_BYTES or (end and lines.stops[0] > MAX_RECORD_BYTES):
+                raise Error(
+                    f"a record at or after line {line} passes the limit of {MAX_RECORD_BYTES >> 20} MiB"
+                )
+            if len(records):
+                yield Block(offset, used, line, len(records) == count and not records.flaws.any()), records
+            if not has_more:
+                return
+            held, offset, line, size = held[used:], offset + used, line + count, min(4 * size, BLOCK_BYTES)
 
 
 class TextSource(Source):
     def __init__(self, file: Place, options: ReadOptions) -> None:
-        self.file = file
-        with file.unzipped() as stream:
-            self.encoding, offset = detect_encoding(stream, options.encoding)
-        if self.encoding == "cp1252" and options.encoding is None:
-            log.warning("%s is not UTF-8. Reading it as Windows-1252; --encoding chooses another", file)
-        self._marks = [Mark(0, offset, 0)]
-        self._start = self._marks[0]
+        self.name, self._file, self._codec = file.name, file, options.codec
+        self._blocks: list[Block] = []
 
     @abstractmethod
-    def _take(self, lines: Lines, count: int) -> Records:
-        """Fewer than `count` only at the end of the file."""
+    def _split(self, lines: Records, has_more: bool) -> tuple[Records, int]: ...
 
     @abstractmethod
     def _parse(self, records: Records) -> Rows: ...
 
-    def read(self, start: int, stop: int, size: int) -> Generator[Rows, None, None]:
-        mark = self._marks[bisect.bisect_right(self._marks, start, key=lambda mark: mark.row) - 1]
-        with self._lines(mark) as lines:
-            for at in range(mark.row, start, max(size, 256)):
-                self._take(lines, min(max(size, 256), start - at))
-            for at in range(start, stop, size):
-                records = self._take(lines, min(size, stop - at))
-                if not records:
-                    return
-                self._find_stray_bytes(records)
-                yield self._parse(records)
+    def read(self, start: int, stops: Iterable[int]) -> Generator[Unparsed, None, None]:
+        first = bisect.bisect_right(self.sizes[0], start) - 1
+        with self._opened() as text:
+            runs = (self._records(text, self._blocks[at]) for at in range(first, len(self._blocks)))
+            for records in recut(runs, self.sizes[0][first], start, stops, Records.joined):
+                yield partial(self._parse, records)
 
     @contextmanager
-    def _lines(self, mark: Mark) -> Iterator[Lines]:
-        with self.file.unzipped() as stream:
-            if self.encoding in _SEEKABLE:
-                yield Lines(stream, self.encoding, mark)
-                return
-            lines = Lines(stream, self.encoding, self._start)
-            while lines.number < mark.line and lines.take(min(256, mark.line - lines.number)):
-                pass
-            yield lines
+    def _opened(self) -> Iterator[Utf8]:
+        with self._file.unzipped() as stream:
+            if other := _OTHER_FILES.get(stream.read(4)):
+                raise Error(f"it is {other}, not text. Save or unpack it as CSV")
+            yield Utf8(stream, self._codec)
 
-    def _scan(self) -> Iterator[Records]:
-        """Every record from the first mark on. It counts them, and leaves more marks."""
-        self.rows, count = 0, 16
-        with self._lines(self._marks[0]) as lines:
-            offset = lines.offset
-            while records := self._take(lines, count):
-                self.rows += len(records)
-                if lines.offset - self._marks[-1].offset >= MARK_BYTES:
-                    self._marks.append(Mark(self.rows, lines.offset, lines.number))
-                count = max(1, min(2 * count, count * SURVEY_BYTES // max(1, lines.offset - offset)))
-                offset = lines.offset
-                yield records
+    def _scan(self, text: Utf8, offset: int = 0, line: int = 1) -> Iterator[Records]:
+        """Every record from there on. It counts them, and notes the blocks."""
+        rows, sizes = [0], [0]
+        for block, records in text.blocks(self._split, offset, line):
+            self._blocks.append(block)
+            rows.append(rows[-1] + len(records))
+            sizes.append(sizes[-1] + block.size)
+            yield records
+        self.rows, self.sizes = rows[-1], (rows, sizes)
 
-    def _find_stray_bytes(self, records: Records) -> None:
-        if not is_unicode("".join(records.texts)):
-            reason = (
-                f"it is not {self.encoding.upper()} text (if the file has another encoding, give --encoding)"
-            )
-            records.problems |= {at: reason for at, text in enumerate(records.texts) if not is_unicode(text)}
+    def _records(self, text: Utf8, block: Block) -> Records:
+        lines = Records.of_lines(text.read(block.offset, block.size), block.line)
+        return lines if block.is_simple else self._split(lines, False)[0]
 
-
-def is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
+    @property
+    def _not_text(self) -> str:
+        return f"it is not {self._codec.upper()} text (give its encoding, as in --encoding cp1252 or utf-16)"

@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncflow.batch.columns import is_bytes, is_list, is_text, unnested
 from asyncflow.batch.outcomes import BadValue, JobError
+from asyncflow.batch.values.columns import is_bytes, is_list, is_text, unnested
+from asyncflow.batch.writers.writer import Writer
 from asyncflow.errors import Error
 
 _REMEDY = "Write .parquet instead"
 
 
-class ArrayWriter:
+class ArrayWriter(Writer):
     def __init__(self, stream: IO[bytes], schema: Any, zipped: bool) -> None:
         if not zipped and len(schema) > 1:
             raise Error(

@@ -3,40 +3,40 @@
 from contextlib import suppress
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from asyncflow.batch.columns import is_bytes, is_text
+from asyncflow.batch.values.columns import is_bytes, is_text, row_bytes
+from asyncflow.batch.writers.writer import Writer
 from asyncflow.errors import Error
 
 GROUP_BYTES = 16 << 20
 MAX_GROUP_ROWS = 1 << 17
 
 
-class _GroupingWriter:
+class _GroupingWriter(Writer):
     """Row groups don't depend on how the rows arrived, so a resumed job gives the same bytes."""
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
-        self._held: Any = None
-        self._group_rows = 0
+        self._held: list[Any] = []
+        self._held_rows = self._held_bytes = 0
 
     def write(self, table: Any) -> None:
-        if not len(table):
-            return
-        if self._held is None:
-            # A copy, whose size doesn't depend on whether the rows around it have nulls.
-            first = table.take([0])
-            self._group_rows = (
-                1 << max(1, min(MAX_GROUP_ROWS, GROUP_BYTES // (first.nbytes + 1))).bit_length() - 1
-            )
-        self._held = table if self._held is None else pa.concat_tables([self._held, table])
-        # The second test is for rows that are far larger than the first.
-        while len(self._held) >= self._group_rows or self._held.nbytes > 8 * GROUP_BYTES:
-            self._write_group()
+        for batch in table.to_batches():
+            sizes = sum(map(row_bytes, batch.columns), np.zeros(len(batch), int))
+            while len(batch):
+                totals = self._held_bytes + np.cumsum(sizes[: MAX_GROUP_ROWS - self._held_rows])
+                count = min(len(totals), int(totals.searchsorted(GROUP_BYTES)) + 1)
+                self._held.append(batch[:count])
+                self._held_rows, self._held_bytes = self._held_rows + count, int(totals[count - 1])
+                batch, sizes = batch[count:], sizes[count:]
+                if self._held_rows == MAX_GROUP_ROWS or self._held_bytes >= GROUP_BYTES:
+                    self._write_group()
 
     def finish(self) -> None:
-        if self._held is not None and len(self._held):
+        if self._held:
             self._write_group()
         self._writer.close()
 
@@ -45,8 +45,8 @@ class _GroupingWriter:
             self._writer.close()
 
     def _write_group(self) -> None:
-        self._writer.write_table(self._held.slice(0, self._group_rows).combine_chunks())
-        self._held = self._held.slice(min(self._group_rows, len(self._held)))
+        self._writer.write_batch(pa.concat_batches(self._held))
+        self._held, self._held_rows, self._held_bytes = [], 0, 0
 
 
 class ParquetWriter(_GroupingWriter):

@@ -1,15 +1,16 @@
 """CSV, TSV and JSON Lines, in UTF-8."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncflow.batch.cells import csv_cells, json_records
+from asyncflow.batch.values.cells import csv_cells, json_records
+from asyncflow.batch.writers.writer import Writer
 
 
-class _LineWriter(ABC):
+class _LineWriter(Writer):
     def __init__(self, stream: IO[bytes], schema: Any) -> None:
         self._stream = stream
 
@@ -42,7 +43,8 @@ class DelimitedWriter(_LineWriter):
         self.write(pa.table({name: [name] for name in schema.names}))
 
     def _lines(self, table: Any) -> Any:
-        cells = [csv_cells(column, self._delimiter) for column in table.columns]
+        cells, escaped = zip(*(csv_cells(column, self._delimiter) for column in table.columns))
+        self.escaped += sum(escaped)
         lines = pc.binary_join_element_wise(*cells, self._delimiter)
         # Readers skip a blank line.
         return pc.if_else(pc.equal(lines, ""), '""', lines) if len(cells) == 1 else lines

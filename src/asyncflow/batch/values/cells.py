@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncflow.batch.columns import is_bytes, is_list, is_number, is_text
+from asyncflow.batch.values.columns import is_bytes, is_list, is_number, is_text
 
 _FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
 # A spreadsheet reads these as the numbers that they are, and every kept cell of a CSV file is text.
@@ -25,12 +25,12 @@ def json_records(columns: Mapping[str, Any]) -> Any:
     return _concatenated(*parts, "}")
 
 
-def csv_cells(column: Any, delimiter: str) -> Any:
-    """Quoted where needed. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+def csv_cells(column: Any, delimiter: str) -> tuple[Any, int]:
+    """Quoted where needed; and how many got an apostrophe, since a spreadsheet would run them as formulas."""
     column = _plain(column)
     type = column.type
     if is_number(type):
-        return _number_texts(column).fill_null("")
+        return _number_texts(column).fill_null(""), 0
     if pa.types.is_nested(type) or isinstance(type, pa.JsonType):
         texts = pc.if_else(column.is_null(), "", _json_values(column))
     else:
@@ -38,7 +38,7 @@ def csv_cells(column: Any, delimiter: str) -> Any:
     is_formula = pc.and_not(
         pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _SIGNED_NUMBER)
     )
-    if pc.any(is_formula).as_py():
+    if escaped := is_formula.true_count:
         texts = pc.if_else(is_formula, _concatenated("'", texts), texts)
     # A spreadsheet may split at any of these, whatever the delimiter is, and so find a formula.
     needs_quotes = pc.match_substring_regex(texts, f'[",;\t\r\n{delimiter}]')
@@ -46,7 +46,7 @@ def csv_cells(column: Any, delimiter: str) -> Any:
         texts = pc.if_else(
             needs_quotes, _concatenated('"', pc.replace_substring(texts, '"', '""'), '"'), texts
         )
-    return texts
+    return texts, escaped
 
 
 def _json_values(column: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 
-from asyncflow.batch.outcomes import BadValue
+from asyncflow.batch.outcomes import BadValue, InDoubt
 
 _WORDS = {"true": "1", "false": "0"}
 _SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
@@ -26,28 +26,30 @@ def _number_with(mark: str) -> re.Pattern[str]:
 _NUMBER = {mark: _number_with(mark) for mark in ".,"}
 
 
-class AmbiguousNumber(Exception):
-    """It is the file that is in doubt, not one row, so this stops the job."""
-
-
 @dataclass(frozen=True)
 class Numerals:
     """How a file writes numbers. With no `mark`, each number must speak for itself."""
 
     mark: str | None = "."
-    # The user gave the mark, so the other one can be trusted to separate thousands.
-    stated: bool = False
+    # The user gave the mark, or the file's numbers agree on it, so the other one separates thousands.
+    is_sure: bool = False
 
     @staticmethod
-    def judged_from(cells: Iterable[str], usual: str | None) -> Numerals:
+    def judged_from(cells: Iterable[str]) -> Numerals:
         votes: Counter[str] = Counter()
         for cell in cells:
-            marks = _possible_marks(_tidied(cell))
-            if len(marks) == 1:
+            if ("." in cell or "," in cell) and len(marks := _possible_marks(_tidied(cell))) == 1:
                 votes[marks[0]] += 1
         if votes["."] == votes[","]:
-            return Numerals(usual)
-        return Numerals(votes.most_common(1)[0][0])
+            return Numerals(None)
+        return Numerals(votes.most_common(1)[0][0], is_sure=len(votes) == 1)
+
+    @staticmethod
+    def judged_from_columns(columns: Iterable[Sequence[str]]) -> Numerals:
+        """By those that hold nothing but numbers, and only if they agree."""
+        numeric = (cells for cells in columns if all(is_numeral(cell) for cell in cells if cell.strip()))
+        numerals = Numerals.judged_from(cell for cells in numeric for cell in cells)
+        return numerals if numerals.is_sure else Numerals(None)
 
     def parse(self, cell: str) -> Decimal:
         text = _tidied(cell)
@@ -57,8 +59,8 @@ class Numerals:
         if _SPECIAL.fullmatch(text):
             return Decimal(text)
         either = _EITHER.fullmatch(text)
-        if either and not self.stated and either[1] != self.mark:
-            raise AmbiguousNumber(
+        if either and not self.is_sure and either[1] != self.mark:
+            raise InDoubt(
                 f"has {cell!r}, whose '{either[1]}' may separate decimals or thousands. "
                 "Give the decimal mark: --decimal . or --decimal ,"
             )
@@ -72,6 +74,10 @@ class Numerals:
             return Decimal(re.sub(f"[{_OTHER_MARK[mark]} '’]", "", text).replace(mark, "."))
         except InvalidOperation:
             raise BadValue(f"has {cell!r:.60}, whose exponent is out of range") from None
+
+
+def is_numeral(cell: str) -> bool:
+    return cell.isdecimal() or bool(_possible_marks(_tidied(cell)))
 
 
 def _possible_marks(text: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""From what the user names to one data set: its files, and the columns of them all."""

@@ -1,0 +1,1 @@
+"""Cells and Arrow columns to arrays, and back."""
