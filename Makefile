@@ -54,19 +54,19 @@ bench: .venv/bench.stamp
 # The exporters get an environment of their own: they are large, and need another release of tokenizers.
 PRETRAINED ?= .venv-pretrained
 test-pretrained: $(PRETRAINED)/pretrained.stamp
-	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported
+	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported tests/importers/test_torch_modules.py
 
 $(PRETRAINED)/pretrained.stamp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(PRETRAINED)
 	$(PRETRAINED)/bin/pip install --quiet "pip>=25.1"
 	grep -v '^tokenizers==' constraints.txt > $(PRETRAINED)/constraints.txt
-	$(PRETRAINED)/bin/pip install --quiet --constraint $(PRETRAINED)/constraints.txt --editable ".[onnx]" --group pretrained
+	$(PRETRAINED)/bin/pip install --quiet --constraint $(PRETRAINED)/constraints.txt --editable ".[onnx,images,batch]" --group pretrained
 	touch $@
 
 # TensorFlow pins its own protobuf and ml_dtypes, so it gets an environment of its own.
 test-tensorflow: .venv-tensorflow/stamp
 	.venv-tensorflow/bin/pytest --quiet -m tensorflow tests/importers/tensorflow tests/importers/tflite \
-		tests/serving/test_tf_serving_api.py
+		tests/importers/stablehlo tests/serving/test_tf_serving_api.py
 
 # The last two packages ask for the GPU build of TensorFlow, which they don't need.
 .venv-tensorflow/stamp: pyproject.toml

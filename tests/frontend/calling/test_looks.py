@@ -45,6 +45,7 @@ TOLD_APART = {
     "nested keys": (lambda d: next(iter(d[0].values())), [[{"a": A, "b": B}]], [[{"b": B, "a": A}]]),
     "a tuple": (lambda x, at: x[at], [GRID, (0, 1)], [GRID, [0, 1]]),
     "a test of the kind": (lambda x: x[0] + isinstance(x, list), [(A,)], [[A]]),
+    "one array twice": (lambda a, b: a + (a is b), [B, B], [B, B.copy()]),
     "fields": (lambda p: p.lat, [LatLon(1.0, 2.0)], [LonLat(1.0, 2.0)]),
     "methods": (lambda p: p.cost(), [Near(1.0, 2.0)], [Far(1.0, 2.0)]),
     "members": (

@@ -59,7 +59,7 @@ class Compiled:
 
     def remembered(self, route: remembered_calls.Route | None) -> remembered_calls.Route | None:
         """The route for later calls of a form. Raises `Converted` if each must be checked."""
-        if any(aspect == looks.LAYOUT for aspect, _, _ in looks.expectations(self.trace.graph)):
+        if any(aspect in looks.UNREMEMBERED for aspect, _, _ in looks.expectations(self.trace.graph)):
             raise remembered_calls.Converted
         return route
 

@@ -18,6 +18,10 @@ from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak
 from asyncflow.ir import Container, Graph, Leaf, Parameter, Tree
 
 ORDER, KIND, CLASS, LAYOUT, LABELS = "order", "kind", "class", "layout", "labels"
+# Which arguments are one and the same array.
+SAME = "identity"
+# A call's form, by which calls are remembered, doesn't show these.
+UNREMEMBERED = frozenset([LAYOUT, SAME])
 # A frame that is one array has its columns by position; one that is several, by name.
 PLACES = "column order"
 ALWAYS_MINDED = frozenset([CLASS, LABELS, PLACES])
@@ -28,6 +32,7 @@ _REFUSED = {
     ORDER: "it goes through the keys in order",
     KIND: "it tells lists, tuples and named tuples apart",
     LAYOUT: "it depends on how the elements lie in memory (np.ascontiguousarray gives C order)",
+    SAME: "it tests with `is` whether two arguments are one array",
     PLACES: "it has the columns by position",
     COLUMNS: "it uses the frame as a whole",
 }
@@ -45,10 +50,13 @@ class Sample(NamedTuple):
     is_permuted: bool
     text: type | None
     labels: Labels | None
+    # The first leaf that is this very array.
+    first: int
 
 
 def samples_of(leaves: Sequence[Any]) -> list[Sample]:
     indexes: list[Any] = []
+    firsts: dict[int, int] = {}
     return [
         Sample(
             getattr(leaf, "shape", None),
@@ -58,8 +66,9 @@ def samples_of(leaves: Sequence[Any]) -> list[Sample]:
             _is_permuted(leaf),
             _text_class(leaf),
             labels_of(leaf, indexes),
+            firsts.setdefault(id(leaf), at) if isinstance(leaf, np.ndarray | Tracer) else at,
         )
-        for leaf in leaves
+        for at, leaf in enumerate(leaves)
     ]
 
 
@@ -94,6 +103,7 @@ def nodes_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Iterator
 def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
     facts: Facts = {}
     indexes: list[Any] = []
+    firsts: dict[int, str] = {}
     for path, tree, value in nodes_of(parameters, given):
         is_frame = nests.is_pandas(value) and value.ndim == 2
         facts[PLACES if isinstance(tree, Leaf) else COLUMNS, path] = (
@@ -104,6 +114,7 @@ def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
             facts[LABELS, path] = labels and labels[:2]
             facts[CLASS, path] = type(value) if isinstance(value, enum.Enum) else None
             facts[LAYOUT, path] = "another order" if _is_permuted(value) else "C order"
+            facts[SAME, path] = firsts.setdefault(id(value), path) if isinstance(value, np.ndarray) else path
             facts[TEXT, path] = _text_class(value)
         elif isinstance(tree, Container) and not nests.is_loaded_record(value):
             kind = type(value)

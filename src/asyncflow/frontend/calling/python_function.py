@@ -184,7 +184,7 @@ class TracedFunction(Function):
         assert outer is not None
         values = [Tracer(outer, outer.value_of(leaf)) for leaf in leaves]
         request = self._traces.request(arguments, [value.type for value in values])
-        return recorded_call(replace(request, trusts_layout=True), outer, values)
+        return recorded_call(replace(request, trusts_looks=True), outer, values)
 
 
 def _may_run_again(failed: Traced, error: OpError) -> bool:

@@ -17,7 +17,7 @@ from asyncflow.frontend.calling.runs import Request, Run
 from asyncflow.frontend.outside.reads import Path, Treatment
 from asyncflow.frontend.outside.unknown import SCRIPT, Reached, Script
 from asyncflow.frontend.trace.locations import located, trace_error
-from asyncflow.frontend.trace.tracer import NeedsLayout
+from asyncflow.frontend.trace.tracer import NeedsLooks
 from asyncflow.scopes import setting
 
 # Each test of an unknown value can double their number.
@@ -31,12 +31,12 @@ def traced(request: Request, treatment: Treatment) -> Run:
     try:
         run = _steady(first)
     except Exception as error:
-        lacks_layout = isinstance(error, NeedsLayout) and not request.trusts_layout
-        if not lacks_layout and not first.passed:
+        lacks_looks = isinstance(error, NeedsLooks) and not request.trusts_looks
+        if not lacks_looks and not first.passed:
             raise
         first.session.undo.close()
-        if lacks_layout:
-            return traced(replace(request, trusts_layout=True), treatment)
+        if lacks_looks:
+            return traced(replace(request, trusts_looks=True), treatment)
         run = None
     if run is None:
         run = traced(request, replace(treatment, inputs=frozenset()))

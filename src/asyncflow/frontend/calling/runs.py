@@ -25,7 +25,7 @@ from asyncflow.frontend.trace.locations import located, trace_error, uncatchable
 from asyncflow.frontend.trace.outlines import Outline, outline_of
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
-from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, rank_of, weakened
+from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer, is_weak, rank_of, weakened
 from asyncflow.ir import Container, Fixed, Graph, Tree, Type
 
 
@@ -40,8 +40,8 @@ class Request:
     types: list[Type]
     # Whether a test of a symbolic size gets the answer for the samples' sizes.
     tests_sizes: bool = False
-    # Whether an array in C order is taken to be so on every call.
-    trusts_layout: bool = False
+    # Whether an array in C order, or one that is passed twice, is taken to be so on every call.
+    trusts_looks: bool = False
 
     @property
     def definition(self) -> Location | None:
@@ -125,9 +125,7 @@ def _called(
     try:
         with tracing.active(), uncatchable_errors():
             reached = len(session.codes)
-            tracers = iter(
-                [_parameter(request, tracing, *each) for each in zip(request.types, arguments.samples)]
-            )
+            tracers = iter(_parameters(request, tracing))
             bound = request.signature.bind_partial()
             for parameter in arguments.parameters:
                 name, tree = parameter.name, parameter.tree
@@ -145,6 +143,11 @@ def _called(
             writes = Writes(looks.nodes_of(arguments.varying, bound.arguments))
             leaves, tree = nests.split(rebound(request.python)(*bound.args, **bound.kwargs))
             surprises.refuse_identity_tests(session.codes[reached:], arguments.has_flags)
+            arrays = [each.first for each in arguments.samples if each.shape]
+            if len(arrays) > 1 and surprises.compares_variables(session.codes[reached:]):
+                tracing.asked.add(looks.SAME)
+                if len(set(arrays)) < len(arrays) and not request.trusts_looks:
+                    raise NeedsLooks
             try:
                 graph = tracing.finish([*leaves, *writes.finish()])
             except TypeError as error:
@@ -155,11 +158,21 @@ def _called(
         tracing.finished = True
 
 
+def _parameters(request: Request, tracing: Tracing) -> list[Tracer]:
+    samples = request.arguments.samples
+    tracers = [_parameter(request, tracing, *each) for each in zip(request.types, samples)]
+    if not request.trusts_looks or tracing.parent is not None:
+        return tracers
+    if any(each.first != at for at, each in enumerate(samples)):
+        tracing.asked.add(looks.SAME)
+    return [tracers[each.first] for each in samples]
+
+
 def _parameter(request: Request, tracing: Tracing, type: Type, sample: looks.Sample) -> Tracer:
     tracer = tracing.parameter(type, sample.weak)
     tracer.is_array = sample.is_array
     rank = rank_of(tracer)
-    if (rank or 0) > 1 and (sample.is_permuted or not request.trusts_layout):
+    if (rank or 0) > 1 and (sample.is_permuted or not request.trusts_looks):
         tracer.layout = Layout.UNKNOWN
     if rank == 0 and not sample.is_array:
         tracer.stands_for = sample.text

@@ -39,12 +39,12 @@ class Traced(Compiled):
         self.messages = run.tracing.messages
         self._names = [*range(self.given), *(each.path for each in run.inputs)]
         self._minded = {*looks.ALWAYS_MINDED, *run.tracing.asked}
-        self._minded |= {looks.LAYOUT} if run.request.trusts_layout else set()
+        self._minded |= {looks.LAYOUT} if run.request.trusts_looks else set()
         self._effects: dict[str, Effect] = {}
         self._frozen: Traced | None = None
 
     def remembered(self, route: remembered_calls.Route | None) -> remembered_calls.Route | None:
-        if looks.LAYOUT in self._minded or self.writes is not None:
+        if self._minded & looks.UNREMEMBERED or self.writes is not None:
             raise remembered_calls.Converted
         check = self.check
         if route is None:

@@ -10,7 +10,7 @@ from asyncflow.frontend.numpy.dispatch import as_number, as_tuple, check, hook, 
 from asyncflow.frontend.numpy.shapes import on_axis
 from asyncflow.frontend.trace.aliasing import layout_of, view_of
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Layout, NeedsLayout, Tracer
+from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer
 
 
 @hook("strides")
@@ -20,7 +20,7 @@ def strides_of(x: Tracer) -> tuple[Any, ...]:
     if layout_of(x) is not Layout.CONTIGUOUS:
         raise trace_error(
             "the strides of this array aren't known. Take a .copy() first, or use sliding_window_view",
-            NeedsLayout,
+            NeedsLooks,
         )
     return tuple(product((x.itemsize, *x.shape[axis + 1 :])) for axis in range(x.ndim))
 

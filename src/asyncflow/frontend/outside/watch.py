@@ -123,7 +123,7 @@ class Watch:
     def _on_environment(self, frame: FrameType) -> None:
         # The dict behind it, as `os.environ` itself takes most of a microsecond.
         environment = frame.f_locals["self"]
-        if "key" not in frame.f_locals:
+        if frame.f_code.co_name == "__iter__":
             self._noted.note_whole(reads.members, environment._data)
         elif isinstance(frame.f_locals["key"], str | bytes):
             key = environment.encodekey(frame.f_locals["key"])

@@ -94,8 +94,10 @@ def copied(real: FunctionType, origin: Origin, session: Session) -> Any:
         session.scopes[id(real.__globals__)] = Globals(real.__globals__, is_users, session)
     if is_users:
         session.codes.append(real.__code__)
-        # A notebook's autoreload swaps the code of a function in place.
+        # A notebook's autoreload swaps the code and defaults of a function in place.
         session.reads.note(reads.attribute, real, "__code__", real.__code__)
+        if real.__defaults__:
+            session.reads.note(reads.attribute, real, "__defaults__", real.__defaults__)
     unseen = [cell for cell in real.__closure__ or () if id(cell) not in session.stand_ins]
     for cell in unseen:
         session.remember(cell, CellType())

@@ -83,14 +83,12 @@ class Proxy:
 
 
 class SteadyModule(Proxy):
-    """One of Python's or NumPy's. Each guard costs a call a little, and their functions don't change."""
+    """NumPy, say. Each guard costs a call a little, and nobody replaces these functions."""
 
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        value = getattr(_real(self), name)
-        is_setting = _real(self) is sys and isinstance(value, list)
-        return rules.seen(reads.attribute, sys, name, value) if is_setting else rules.rebound(value)
+        return rules.rebound(getattr(_real(self), name))
 
 
 def _assign(real: Any, name: str, value: Any, store: Callable[..., None] = setattr) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import TracedRange, call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
+from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals
@@ -62,7 +63,14 @@ def _super(*args: Any) -> Any:
 
 class _Parent(proxies.Proxy):
     def __getattribute__(self, name: str) -> Any:
-        return rules.rebound(getattr(object.__getattribute__(self, "real"), name))
+        parent = object.__getattribute__(self, "real")
+        bases = parent.__self_class__.__mro__
+        owner = next(
+            (base for base in bases[bases.index(parent.__thisclass__) + 1 :] if name in vars(base)), object
+        )
+        if owner.__module__ != "builtins":
+            rules.seen(reads.attribute, owner, name, getattr(owner, name))
+        return rules.rebound(getattr(parent, name))
 
 
 def _len(x: Any, /) -> Any:

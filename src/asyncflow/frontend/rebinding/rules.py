@@ -99,9 +99,8 @@ def _stand_in(x: Any, session: Session) -> Any:
     if special is not None:
         return special
     if isinstance(x, ModuleType):
-        if origin in (Origin.SYSTEM, Origin.NUMPY):
-            return proxies.SteadyModule(x)
-        return proxies.Proxy(x)
+        is_steady = x.__name__.partition(".")[0] in ("numpy", "math", "asyncflow")
+        return proxies.SteadyModule(x) if is_steady else proxies.Proxy(x)
     if origin is Origin.NUMPY and callable(x) and not isinstance(x, type) and hasattr(x, "__name__"):
         return namespaces.numpy_function(x)
     if origin in (Origin.SYSTEM, Origin.NUMPY) and not isinstance(x, _HOLDERS):
@@ -178,6 +177,8 @@ def _replace(instance: Any, /, **changes: Any) -> Any:
 def _single_dispatch(real: Any) -> Callable[..., Any]:
     @functools.wraps(real)
     def function(*args: Any, **kwargs: Any) -> Any:
-        return rebound(real.dispatch(class_of(args[0])))(*args, **kwargs)
+        kind = class_of(args[0])
+        choose = functools.partial(real.dispatch, kind)
+        return seen(reads.called, real, choose, choose(), (id(real), kind))(*args, **kwargs)
 
     return function

@@ -26,6 +26,7 @@ _NOW = ("now", "today", "utcnow")
 _CONVERSIONS = {"asctime": 1, "ctime": 1, "gmtime": 1, "localtime": 1, "strftime": 2}
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _DRAWS = {"send", "read", "readline", "readlines", "readinto", "get", "get_nowait", "qsize", "empty"}
+_LOGS = {"debug", "info", "warning", "error", "exception", "critical", "log"}
 _SILENT = logging.Logger("rehearsal", logging.CRITICAL + 1)
 
 
@@ -37,7 +38,7 @@ def stand_in(x: Any, is_users: bool, session: Session) -> Any:
             return None if is_users or is_own else _Drawn(x)
         if isinstance(x, ContextVar):
             return _Variable(x)
-        return _SILENT if session.is_rehearsal and isinstance(x, logging.Logger) else None
+        return _Log(x) if isinstance(x, logging.Logger | logging.LoggerAdapter) else None
     if isinstance(x, type):
         is_date = x is np.datetime64 or (issubclass(x, datetime.date) and not is_users)
         return proxies.class_stand_in(x, functools.partial(_date, x)) if is_date else None
@@ -58,8 +59,10 @@ def stand_in(x: Any, is_users: bool, session: Session) -> Any:
         return functools.partial(_drawn, f"uses uuid.{name}", x)
     if name in _NOW and isinstance(owner, type) and issubclass(owner, datetime.date):
         return functools.partial(_drawn, f"uses {owner.__name__}.{name}", x)
-    if module == "logging" and session.is_rehearsal:
-        return (lambda name=None: _SILENT) if x is logging.getLogger else getattr(_SILENT, name, None)
+    if x is logging.getLogger:
+        return lambda name=None: rules.rebound(x(name))
+    if module == "logging" and name in _LOGS and session.is_rehearsal:
+        return getattr(_SILENT, name)
     return None
 
 
@@ -113,6 +116,26 @@ class _Variable:
     def get(self, *default: Any) -> Any:
         read = functools.partial(self._real.get, *default)
         return rules.seen(reads.called, self._real, read, read(), (id(self._real),))
+
+
+class _Log:
+    """A logger. Its level is a setting, and a rehearsal logs nothing."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        session, found = SESSION.get(), getattr(self._real, name)
+        if name in _LOGS and session is not None and session.is_rehearsal:
+            return getattr(_SILENT, name)
+        if name not in ("isEnabledFor", "getEffectiveLevel"):
+            return rules.seen(reads.attribute, self._real, name, found) if name == "level" else found
+
+        def level(*args: Any) -> Any:
+            ask = functools.partial(found, *args)
+            return rules.seen(reads.called, self._real, ask, ask(), (id(self._real), name, *args))
+
+        return level
 
 
 def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:

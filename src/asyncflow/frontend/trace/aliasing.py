@@ -1,6 +1,12 @@
 """NumPy's views and in-place updates, on a graph whose values never change.
 
-A write goes up through a view's parents to the root, and other views read it again when next used.
+Each tracer is a *root*, which owns memory, or a view, which has a parent and a pair of functions: one reads
+the view out of the parent, and one gives the parent with the view replaced. A write goes up through the
+parents to the root, points that at a new value, and counts in its `version`. The invariant is that a root
+always holds its memory's contents now, so a view whose version is older just reads its parent again.
+
+Where only strides decide whether NumPy would share memory, both sides are roots and *rivals*: after a write
+to one, using another is an error.
 """
 
 from collections.abc import Callable, Sequence

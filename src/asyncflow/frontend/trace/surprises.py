@@ -1,6 +1,7 @@
 """Checks of a finished trace, for Python that ran without complaint but didn't do what it would for NumPy."""
 
 import dis
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -52,9 +53,14 @@ def refuse_identity_tests(codes: Sequence[CodeType], has_flags: bool) -> None:
             raise TraceError(f"{found['dtype']}: `is` can't compare a traced dtype's type. Use ==")
 
 
+def compares_variables(codes: Sequence[CodeType]) -> bool:
+    """Whether the code has `a is b`."""
+    return any("variables" in _identity_tests(code, code.co_filename) for code in codes)
+
+
 @lru_cache(maxsize=1024)
 def _identity_tests(code: CodeType, file: str) -> dict[str, Location]:
-    """Where a function has `is True` or `is False` ("flag"), and `.type is` ("dtype"). `is` has no hook."""
+    """Where a function has `is True` ("flag"), `.type is` ("dtype") or `a is b`, as `is` has no hook."""
     found: dict[str, Location] = {}
     steps = list(dis.get_instructions(code))
     for at, step in enumerate(steps):
@@ -62,6 +68,9 @@ def _identity_tests(code: CodeType, file: str) -> dict[str, Location]:
             place = Location(file, (step.positions and step.positions.lineno) or 0)
             if type(steps[at - 1].argval) is bool:
                 found.setdefault("flag", place)
+            loads = "".join(each.opname for each in steps[max(at - 2, 0) : at])
+            if len(re.findall("LOAD_FAST|LOAD_DEREF", loads)) > 1:
+                found.setdefault("variables", place)
             names = [(each.opname, each.argval) for each in steps[max(at - 4, 0) : at - 1]]
             if ("LOAD_ATTR", "type") in names and steps[at - 1].argval in np.sctypeDict:
                 found.setdefault("dtype", place)

@@ -75,8 +75,8 @@ class Unhashable(TraceError, TypeError):
     pass
 
 
-class NeedsLayout(TraceError):
-    """The answer depends on how an array lies in memory."""
+class NeedsLooks(TraceError):
+    """The answer depends on how an array lies in memory, or on whether two arguments are one array."""
 
 
 def _asks_for_kinds(frame: FrameType) -> bool:
@@ -165,7 +165,7 @@ class Tracer:
     def value(self) -> Value:
         root = self.root
         if root.spoiled is not None:
-            raise trace_error(root.spoiled, NeedsLayout)
+            raise trace_error(root.spoiled, NeedsLooks)
         if self.held is not None and self.version == root.version:
             return self.held
         if self.known is not None:
