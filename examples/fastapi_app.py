@@ -88,7 +88,7 @@ async def record_purchase(user: User, product: Annotated[int, Path(ge=0, lt=len(
 
 @app.get("/users/{user}/recommendations")
 async def recommendations(user: User) -> list[str]:
-    (row,) = await scores.acall(np.array([user]))
+    (row,) = await models.call("scores", user=[user])  # It shares batches with the protocols' requests.
     return [PRODUCTS[at] for at in np.argsort(-row) if row[at] > 0]
 
 

@@ -39,6 +39,6 @@ def test_a_fastapi_app_answers_on_its_own_routes_and_on_both_protocols():
 
             assert "status.js" in client.get("/ml", follow_redirects=True).text
             (model,) = client.get("/ml/status.json").json()["models"]
-            assert (model["requests"], model["signatures"][0]["batched"]) == (2, True)
+            assert (model["requests"], model["signatures"][0]["batched"]) == (3, True)
         finally:
             server.terminate()

@@ -187,6 +187,9 @@ async def test_every_default_is_counted():
     async with serving({"m": af.function(lambda ids: af.recover(store.fetch(ids), 0)).trace(IDS)}) as client:
         assert await outputs(*(predict(client, [id]) for id in (-1, 1, -2))) == [[0], [10], [0]]
         assert await metric(client, "asyncflow_recoveries_total", kernel="fetch", error="KeyError") == 2
+        (model,) = (await client.get("/status.json")).json()["models"]
+    assert model["kernels"] == [{"name": "fetch", "failures": 3, "defaults": 2}]
+    assert list(model["slowest"]["kernels"]) == ["fetch"]
 
 
 TENANT = contextvars.ContextVar("tenant")

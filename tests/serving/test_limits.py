@@ -147,7 +147,7 @@ def test_a_body_may_be_one_bare_tensor(server):
     [
         ("GET", "/v2/", 200),
         ("GET", "/v2/models/add/infer", 405),
-        ("GET", "/v2/models/stats", 501),
+        ("GET", "/v2/logging", 501),
         ("GET", "/x", 404),
     ],
 )

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import asyncflow as af
+from tests.serving import kernels
 from tests.serving.daemons import PATIENCE, adder, daemon, put
 
 pytestmark = pytest.mark.browser
@@ -24,6 +25,25 @@ def page():
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET, timeout=PATIENCE * 1000)
         yield browser.new_page()
         browser.close()
+
+
+def test_the_page_shows_a_slow_request_and_each_kernels_failures(page, tmp_path):
+    from playwright.sync_api import expect
+
+    put(
+        tmp_path,
+        "m",
+        1,
+        af.function(lambda x: af.recover(kernels.nap(x), 0.0)).trace(af.Spec(["n"], "float32")),
+    )
+    with daemon(tmp_path, "--ops", kernels.__file__) as server:
+        assert server.predict("m", [-1]) == [0]
+        server.http.post("/v1/models/m:predict", json={"inputs": [2]}, headers={"x-request-id": "slow-one"})
+        page.goto(server.url)
+        expect(page.locator(".kernels td")).to_have_text(["serving_nap", "1", "1"])
+        for text in ("request slow-one", "wait", "kernel serving_nap"):
+            expect(page.locator(".slowest")).to_contain_text(text)
+        page.screenshot(path=tmp_path / "page.png", full_page=True)
 
 
 def test_the_page_shows_the_models_and_tries_a_request(page, tmp_path):

@@ -74,7 +74,7 @@ def test_an_onnx_models_weights_are_watched_whatever_their_name(tmp_path, model,
     location = f"parts/{'long' * 40}.bin"
     save_onnx(tmp_path / model, 1, location)
     (tmp_path / model).with_name("server.log").touch()
-    watched = files.survey(tmp_path / model.replace("/model.onnx", ""), with_code=False).needed
+    watched = files.survey(tmp_path / model.replace("/model.onnx", ""), "", with_code=False).needed
     assert set(watched) == {str(tmp_path / model), str((tmp_path / model).parent / location)}
 
 

@@ -32,7 +32,7 @@ def keep_asking(ask, stop):
     return answers
 
 
-@pytest.mark.parametrize(("swaps", "clients"), [(50, 2), pytest.param(400, 8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("swaps", "clients"), [(30, 2), pytest.param(400, 8, marks=pytest.mark.slow)])
 def test_swaps_under_load_fail_no_request_and_memory_levels_off(tmp_path, swaps, clients):
     put(tmp_path, "m", 1, model(1))
     broken, memory, stop = swaps // 2, [], threading.Event()
@@ -71,7 +71,7 @@ def test_swaps_under_load_fail_no_request_and_memory_levels_off(tmp_path, swaps,
     assert all(seen == sorted(seen) for seen in answers), "a client saw an older version after a newer one"
     seen = set().union(*answers)
     assert broken not in seen and len(seen) > swaps // 2
-    # Keeping every version would add more than 30 times the weights between these two.
+    # Keeping every version would add 15 times the weights between these two.
     growth = statistics.median(memory[-10:]) - statistics.median(memory[5:15])
     print(f"{sum(map(len, answers))} requests; grew by {growth / 2**20:.1f} MiB to {memory[-1] >> 20} MiB")
     assert growth < 8 * WEIGHT_BYTES

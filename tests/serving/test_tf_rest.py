@@ -129,7 +129,7 @@ def test_bad_requests_say_what_is_wrong(server, model, body, status, message):
 @pytest.mark.parametrize(
     ("method", "path"),
     [
-        ("GET", "models"),
+        ("GET", "model"),
         ("GET", "models/add:predict"),
         ("POST", "models/add"),
         ("GET", "models/add/versions/x"),

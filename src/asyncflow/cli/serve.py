@@ -83,6 +83,7 @@ def command(**given: Any) -> None:
     """Serve models to TF Serving and Triton clients, over HTTP and gRPC.
 
     PATH is one model, or a repository laid out as PATH/NAME/VERSION/, which is watched for new versions.
+    It may be a URL such as s3://BUCKET/models.
     """
     with needs_extra("serve", "Serving"):
         from asyncflow.serving import daemon, logs, settings, workers
@@ -143,7 +144,7 @@ def _source(model: Model, chosen: dict[str, Any]) -> "tuple[Source, bool]":
         return chosen["source"], False
     if model.python:
         return [sources.Entry(model.python[1], model.open)].copy, True
-    return sources.source_of(path), sources.is_one_model(Path(os.path.abspath(path)))
+    return sources.source_of(path), "://" not in path and sources.is_one_model(Path(os.path.abspath(path)))
 
 
 def _open(model: Model, path: Path) -> "Functions":

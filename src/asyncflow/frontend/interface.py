@@ -15,6 +15,7 @@ from asyncflow.errors import SignatureError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
+from asyncflow.frontend.tokenizer import token_counter
 from asyncflow.ir import Array, Container, Dim, Leaf, SequenceType, Signature, TensorType, Trace, Tree, Type
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
@@ -39,8 +40,9 @@ class Port:
 
 def default_signature(names: Iterable[str]) -> str | None:
     """The signature that is meant when none is named, if there is one."""
-    names = list(names)
-    if DEFAULT_SIGNATURE in names:
+    refused, names = getattr(names, "refused", ()), list(names)
+    # A module's default that could not be imported is still what is meant: no other may stand in for it.
+    if DEFAULT_SIGNATURE in names or DEFAULT_SIGNATURE in refused:
         return DEFAULT_SIGNATURE
     return names[0] if len(names) == 1 else None
 
@@ -84,7 +86,7 @@ class Interface:
         traceable = type(function) is not Function
         self._function = Function(self.name, signature, function._options) if traceable else function
         self._trace = trace = signature.traces[0]
-        self.attributes = signature.attributes
+        self.attributes, self.options = signature.attributes, function._options
 
         self._parameter_names = names = input_names(trace)
         defaults = [
@@ -99,10 +101,14 @@ class Interface:
         self.outputs = self._ports(names, [value.type for value in trace.graph.results], [None] * len(names))
 
         # The names of the Python kernels that it calls, and whether a call changes anything.
-        graphs = [each.graph for each in signature.traces]
-        self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(reachable(graphs)))
-        self.recovers = any(op.name == "recover" for graph in reachable(graphs) for op in graph.ops)
-        self.writes = frozenset(resource for graph in graphs for resource in graph_effects(graph).writes)
+        self.graphs = graphs = reachable([each.graph for each in signature.traces])
+        self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(graphs))
+        # What gives the number of tokens in each text, if the function has a tokenizer.
+        self.count_tokens = token_counter(graphs)
+        self.recovers = any(op.name == "recover" for graph in graphs for op in graph.ops)
+        self.writes = frozenset(
+            resource for each in signature.traces for resource in graph_effects(each.graph).writes
+        )
         self.has_effects = bool(self.writes)
         self._built = {self._function._compiled[0]}
 
@@ -141,15 +147,12 @@ class Interface:
         trace = next((each for each in traces if wanted <= set(input_names(each))), None)
         if trace is None:
             raise SignatureError(f"no trace of '{self.name}' takes all of {', '.join(sorted(wanted))}")
-        return Interface(Function(self.name, Signature((trace,), self.attributes), self._function._options))
+        return Interface(Function(self.name, Signature((trace,), self.attributes), self.options))
 
     @property
     def needs_trio(self) -> bool:
         """Whether it has a Python kernel that isn't declared for asyncio."""
-        graphs = reachable([each.trace.graph for each in self._function._compiled])
-        return any(
-            each.runs_on != "asyncio" for each in self._function._options.scope.kernels_of(graphs).values()
-        )
+        return any(each.runs_on != "asyncio" for each in self.options.scope.kernels_of(self.graphs).values())
 
     @property
     def why_not_per_row(self) -> str | None:
@@ -166,7 +169,7 @@ class Interface:
         trace = optimistic_form(self._trace)
         if trace is None:
             return None
-        return Interface(Function(self.name, Signature((trace,), self.attributes), self._function._options))
+        return Interface(Function(self.name, Signature((trace,), self.attributes), self.options))
 
     def rows_in(self, inputs: Mapping[str, Array]) -> int | None:
         """How many rows a call has, or None if it is not one that the proof covers."""
@@ -237,7 +240,7 @@ class Interface:
     def _named(self, results: Any) -> dict[str, Array]:
         leaves = _leaves(self._trace.results, results)
         return {
-            name: leaf if isinstance(leaf, np.ndarray) else _packed(leaf, self.outputs[name])
+            name: _packed(leaf, self.outputs[name]) if isinstance(leaf, list | tuple) else leaf
             for name, leaf in zip(self._result_names, leaves)
             if leaf is not None
         }

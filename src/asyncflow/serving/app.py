@@ -1,11 +1,11 @@
-"""The ASGI application: both protocols' REST routes, the metrics and the status page."""
+"""The ASGI application: every protocol's REST routes, the metrics and the status page."""
 
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 import asyncflow as af
-from asyncflow.serving import logs, metrics, status_page
+from asyncflow.serving import calling, logs, metrics, status_page
 from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.alarms import Alarms
 from asyncflow.serving.models.loader import Loader
@@ -14,6 +14,7 @@ from asyncflow.serving.models.sources import source_of
 from asyncflow.serving.open_inference import rest as open_inference
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, require_token
 from asyncflow.serving.settings import Settings
+from asyncflow.serving.text import embeddings, rerank
 from asyncflow.serving.tf_serving import rest as tf_serving
 from asyncflow.serving.transport.http import (
     PIECE_BYTES,
@@ -28,6 +29,14 @@ from asyncflow.serving.transport.origins import Origins
 
 # These tell nothing about the models, so they need no token.
 _OPEN_PATHS = frozenset({"/v2/health/live", "/v2/health/ready", *status_page.FILES})
+_TEXT_ROUTES = {
+    "/v1/embeddings": embeddings.embed,
+    "/v1/models": embeddings.list_models,
+    "/v1/rerank": rerank.rerank,
+}
+_ERROR_BODIES = {
+    path: rerank.error_body if "rerank" in path else embeddings.error_body for path in _TEXT_ROUTES
+}
 _CORS_HEADERS = [
     (b"access-control-allow-origin", b"*"),
     (b"access-control-allow-methods", b"POST, GET"),
@@ -36,7 +45,7 @@ _CORS_HEADERS = [
 
 
 class App:
-    """An ASGI application, under asyncio, that answers TF Serving's and Open Inference Protocol's REST calls.
+    """An ASGI application, under asyncio, that answers the REST calls that `asyncflow serve` does.
 
     `models` is a path, as for `asyncflow serve`, or a dict from a model's name to a path, a function or a
     module. `settings` are the command's options: `timeout`, `max_batch_size`, `token` and so on.
@@ -65,6 +74,15 @@ class App:
     async def __aexit__(self, *_: object) -> None:
         await self._repository.close()
 
+    async def call(self, model: str, /, **inputs: Any) -> Any:
+        """Calls a model as a request would, so that it shares their batches. Gives what its function returns.
+
+        `signature_name=` chooses among several signatures.
+        """
+        if not self._repository.is_open:
+            await self._repository.open()
+        return await calling.call(self._repository, model, inputs)
+
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._lifespan(receive, send) if scope["type"] == "lifespan" else None
@@ -84,7 +102,7 @@ class App:
                 facilities.replies.take(len(response.body))
                 held = len(response.body)
         except Exception as error:
-            response = refusal_response(as_refusal(error))
+            response = refusal_response(as_refusal(error), _ERROR_BODIES.get(request.path))
         finally:
             logs.REQUEST.reset(token)
         response.headers.append((b"x-request-id", id.encode()))
@@ -109,6 +127,8 @@ class App:
         if path in ("/metrics", settings.tf_metrics_path):
             text = repository.facilities.metrics.exposition(tf_names=path == settings.tf_metrics_path)
             return Response(text, content_type=metrics.CONTENT_TYPE.encode())
+        if path in _TEXT_ROUTES:
+            return await _TEXT_ROUTES[path](repository, request)
         if path.startswith(("/v1/", "/V1/")):
             return await tf_serving.respond(repository, request)
         if path.startswith("/v2"):

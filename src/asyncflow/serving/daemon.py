@@ -83,7 +83,7 @@ class Daemon:
         logs.to_stderr(self.json_logs, self.log_level)
         raise_descriptor_limit()
         sys.setswitchinterval(SWITCH_SECONDS)
-        facilities = Facilities(self.settings)
+        facilities = Facilities(self.settings, owns_process=True)
         if shared_metrics is not None:
             facilities.metrics.include_workers(shared_metrics)
         # What is imported stays for good, so the collection after each version's release can skip it.

@@ -1,12 +1,19 @@
 """What all of a server's models and requests share."""
 
+import asyncio
+from typing import TYPE_CHECKING
+
 from asyncflow.backends.cores import usable_cores
 from asyncflow.serving.children import Children
 from asyncflow.serving.metrics import Metrics
 from asyncflow.serving.settings import Settings
+from asyncflow.serving.tracing import start_tracing
 from asyncflow.serving.transport import budget
 from asyncflow.serving.transport.budget import Budget
 from asyncflow.serving.transport.guest import Guest
+
+if TYPE_CHECKING:
+    from asyncflow.serving.spans import Spans
 
 # A child takes about a second to start, so one that has been needed for a request is kept for a good while.
 IDLE_CHILD_SECONDS = 900.0
@@ -14,7 +21,7 @@ MAX_CHILDREN = 8
 
 
 class Facilities:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, owns_process: bool = False) -> None:
         self.settings, self.metrics = settings, Metrics()
         self.requests = Budget(settings.max_request_bytes, budget.REQUESTS_AT_ONCE)
         self.replies = Budget(settings.max_reply_bytes, budget.REPLIES_AT_ONCE)
@@ -22,3 +29,13 @@ class Facilities:
         self.children = Children(min(max(2, usable_cores()), MAX_CHILDREN), IDLE_CHILD_SECONDS)
         # Without one, asyncflow runs async kernels on a trio loop of its own, in another thread.
         self.guest: Guest | None = None
+        self.spans: Spans | None = None
+        self._owns_process = owns_process
+
+    def open(self) -> None:
+        self.spans = self.spans or start_tracing(self._owns_process)
+
+    async def close(self) -> None:
+        self.children.close()
+        if self.spans is not None:
+            await asyncio.to_thread(self.spans.flush)

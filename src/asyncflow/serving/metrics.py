@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels name only models that exist, so clients can't multiply them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2, 5)]
 _ROWS = [2**power for power in range(13)]
+_BY_KERNEL = {"asyncflow_kernel_failures_total": "failures", "asyncflow_recoveries_total": "defaults"}
 _TF_NAMES = {
     "asyncflow_requests": ":tensorflow:serving:request_count",
     "asyncflow_request_seconds": ":tensorflow:serving:request_latency",
@@ -74,12 +75,15 @@ class Metrics:
         """By model: its counts, and the upper bounds of the buckets that hold its latency's quantiles."""
         totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         buckets: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        kernels: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
         for family in self._source.collect():
             for sample in family.samples:
                 model = sample.labels["model"]
                 totals[model][sample.name] += sample.value
                 if sample.name == "asyncflow_requests_total" and sample.labels["code"] != Code.OK.name:
                     totals[model]["failed"] += sample.value
+                elif sample.name in _BY_KERNEL:
+                    kernels[model][sample.labels["kernel"]][_BY_KERNEL[sample.name]] += int(sample.value)
                 elif sample.name == "asyncflow_request_seconds_bucket":
                     buckets[model].append((float(sample.labels["le"]), sample.value))
         return {
@@ -90,6 +94,7 @@ class Metrics:
                 / (total["asyncflow_batch_rows_count"] or 1),
                 "p50": _quantile(buckets[model], 0.5),
                 "p99": _quantile(buckets[model], 0.99),
+                "kernels": {name: dict(counts) for name, counts in kernels[model].items()},
             }
             for model, total in totals.items()
         }

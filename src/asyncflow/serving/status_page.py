@@ -23,7 +23,7 @@ def respond(repository: Repository, path: str) -> Response | None:
     if path == "/status.json":
         traffic = repository.facilities.metrics.summary()
         models = [
-            _described(model) | traffic.get(name, {}) for name, model in sorted(repository.models.items())
+            _described(model, traffic.get(name, {})) for name, model in sorted(repository.models.items())
         ]
         return json_response(
             {"ready": repository.ready, "models": [each for each in models if each["versions"]]}
@@ -39,10 +39,16 @@ def _contents(name: str) -> bytes:
     return (resources.files("asyncflow.serving") / "page" / name).read_bytes()
 
 
-def _described(model: Model) -> dict[str, Any]:
+def _described(model: Model, traffic: dict[str, Any]) -> dict[str, Any]:
     signatures = model.find().signatures if model.versions else {}
+    counts = {name: {} for each in signatures.values() for name in each.interface.kernels} | traffic.get(
+        "kernels", {}
+    )
     return {
+        **traffic,
         "name": model.entry.name,
+        "kernels": [{"name": name, "failures": 0, "defaults": 0, **counts[name]} for name in sorted(counts)],
+        "slowest": model.find().statistics.slowest if model.versions else None,
         "versions": [
             {
                 "number": str(status.number),
@@ -55,7 +61,9 @@ def _described(model: Model) -> dict[str, Any]:
         "signatures": [
             {
                 "name": name,
-                "inputs": [_port(port) for port in batcher.interface.inputs.values()],
+                "inputs": [
+                    _port(port) for port in (batcher.interface.inputs | batcher.interface.overrides).values()
+                ],
                 "outputs": [_port(port) for port in batcher.interface.outputs.values()],
                 "batched": batcher.merges,
                 "optimistic": batcher.is_optimistic,

@@ -118,8 +118,7 @@ def _models(flags: dict[str, Any], path: str | None) -> dict[str, Any]:
             Path(os.path.abspath(flags["model_config_file"])), config_poll
         )
     elif "model_base_path" in flags:
-        base = config.local_path(flags["model_base_path"])
-        chosen["source"] = source_of({flags.get("model_name", "default"): base})
+        chosen["source"] = source_of({flags.get("model_name", "default"): flags["model_base_path"]})
     elif "model_name" in flags and path is not None:
         raise Error("--model_name goes with --model_base_path, in place of PATH")
     return chosen

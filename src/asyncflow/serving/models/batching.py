@@ -14,14 +14,14 @@ from functools import partial
 
 from asyncflow.backends.cores import usable_cores
 from asyncflow.frontend.interface import Interface
-from asyncflow.runtime import observing_kernels, observing_recoveries
 from asyncflow.serving import logs
 from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.alarms import Alarms
 from asyncflow.serving.models.failures import Failures
 from asyncflow.serving.models.merging import Tensors, joined, merge_key, rows_of, size_of
+from asyncflow.serving.models.statistics import Statistics
 from asyncflow.serving.models.timing import Timing
-from asyncflow.serving.models.watching import KernelCall
+from asyncflow.serving.models.watching import watched
 from asyncflow.serving.refusals import Code, Refusal, late, too_large
 from asyncflow.serving.settings import Settings
 
@@ -65,6 +65,7 @@ class Batcher:
         merged: Interface | None,
         settings: Settings,
         shared: Facilities,
+        statistics: Statistics,
     ) -> None:
         self.interface, self.merges = interface, merged is not None
         self.is_optimistic = merged not in (None, interface)
@@ -72,6 +73,7 @@ class Batcher:
         self._apart_until = 0.0
         self._model, self._settings, self._budget = model, settings, shared.requests
         self._failures = Failures(model, interface.kernels, metrics := shared.metrics)
+        self._statistics = statistics
         self._building = asyncio.Lock()
         self._concurrency = settings.concurrency or _default_concurrency(interface, self.merges)
         self._loop = asyncio.get_running_loop()
@@ -252,10 +254,8 @@ class Batcher:
             if len(tickets) > 1:
                 size, shared = sum([ticket.size for ticket in tickets]), self.interface.shared_inputs
                 inputs = await joined([ticket.inputs for ticket in tickets], size, shared)
-            if self.interface.kernels or self.interface.recovers:
-                watch = partial(KernelCall, [ticket.timing for ticket in tickets], self._failures)
-                with observing_kernels(watch), observing_recoveries(self._failures.count_recovery):
-                    outputs = await call(inputs)
+            if self.interface.kernels or self.interface.recovers or tickets[0].timing.span:
+                outputs = await watched(call, inputs, rows, [each.timing for each in tickets], self._failures)
             else:
                 outputs = await call(inputs)
             if isinstance(tickets[0].key, frozenset):
@@ -269,7 +269,8 @@ class Batcher:
             return
         finally:
             self._batch_rows.observe(rows)
-            self._batch_seconds.observe(time.perf_counter() - start)
+            self._batch_seconds.observe(seconds := time.perf_counter() - start)
+        self._statistics.count_batch(min(rows, self._settings.max_batch_size) if self.merges else 1, seconds)
         at = 0
         for ticket in tickets:
             if not ticket.result.done():

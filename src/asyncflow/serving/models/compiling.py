@@ -15,6 +15,7 @@ from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.interface import Interface, Port
 from asyncflow.ir import STRING, Array
 from asyncflow.runtime import KernelScope
+from asyncflow.runtime.waiting.shares import Share
 from asyncflow.serving import logs
 from asyncflow.serving.models.sources import Functions
 from asyncflow.serving.settings import Settings
@@ -29,12 +30,17 @@ Forms = tuple[Interface, Interface | None]
 
 
 def interfaces_of(functions: Functions, scope: KernelScope) -> dict[str, Interface]:
-    """With their kernels to be found in `scope`."""
+    """With their kernels to be found in `scope`, and one share of the cores."""
     if not functions:
         raise Error("the model has no signature to serve")
+    share = Share()
     return {
         name: Interface(
-            Function(each.__name__, signature_of(each), dataclasses.replace(each._options, scope=scope))
+            Function(
+                each.__name__,
+                signature_of(each),
+                dataclasses.replace(each._options, scope=scope, share=share),
+            )
         )
         for name, each in functions.items()
     }

@@ -56,10 +56,10 @@ class Contents:
         return Contents(stamps, digests)
 
 
-def survey(version: Path, with_code: bool) -> Survey:
+def survey(version: Path, file_name: str, with_code: bool) -> Survey:
     """A model may lie among unrelated files, such as this server's log."""
     try:
-        model = model_file(version)
+        model = model_file(version, file_name)
     except (Error, OSError):
         return Survey(_stamps([version]))
     if model.is_dir():

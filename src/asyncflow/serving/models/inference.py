@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from asyncflow.ir import STRING, Array
 from asyncflow.serving.children import COPY_DISCOUNT, LIGHT
+from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.merging import Tensors
 from asyncflow.serving.models.timing import Timing
 from asyncflow.serving.models.versions import Version
@@ -31,7 +32,9 @@ class Inference:
 
     def read(self, weight: float, read: Callable[..., T], *args: Any) -> Awaitable[T]:
         """`read(contract, *args)`."""
-        return self._step("read", weight, read, (self.version.contract, *args))
+        return step(
+            self.version.facilities, self.timing, "read", weight, read, (self.version.contract, *args)
+        )
 
     def run(self, signature: str, inputs: Tensors) -> Awaitable[Tensors]:
         return self.version.signatures[signature].run(inputs, self.timing)
@@ -56,20 +59,27 @@ class Inference:
             raise too_large(f"the reply{counted}", limit, "--max-reply-bytes")
         facilities.replies.take(size)
         try:
-            return await self._step(
-                "write", values * LISTED_WEIGHT + text + copied / COPY_DISCOUNT, write, args
-            )
+            weight = values * LISTED_WEIGHT + text + copied / COPY_DISCOUNT
+            return await step(facilities, self.timing, "write", weight, write, args)
         finally:
             facilities.replies.give_back(size)
 
-    async def _step(self, stage: str, weight: float, work: Callable[..., T], args: tuple[Any, ...]) -> T:
-        start = time.monotonic()
-        try:
-            if weight <= LIGHT:
-                return work(*args)
-            return await self.timing.within(self.version.facilities.children.run(weight, work, *args))
-        finally:
-            self.timing.add(stage, time.monotonic() - start)
+
+async def step(
+    facilities: Facilities,
+    timing: Timing,
+    stage: str,
+    weight: float,
+    work: Callable[..., T],
+    args: tuple[Any, ...],
+) -> T:
+    start = time.monotonic()
+    try:
+        if weight <= LIGHT:
+            return work(*args)
+        return await timing.within(facilities.children.run(weight, work, *args))
+    finally:
+        timing.add(stage, time.monotonic() - start)
 
 
 async def _text_bytes(strings: Array) -> int:

@@ -1,22 +1,29 @@
 """The life of a version: read it, bind its kernels, compile it, open its connections; and close them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from asyncflow.errors import Error, UnsupportedError
-from asyncflow.frontend.interface import Interface
+from asyncflow.frontend.interface import Interface, default_signature
 from asyncflow.runtime import KernelScope
+from asyncflow.runtime.waiting.kernels import python_ops
+from asyncflow.serving import logs
 from asyncflow.serving.children import LIGHT, Children
 from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models import compiling
 from asyncflow.serving.models.batching import Batcher
+from asyncflow.serving.models.candidates import Candidate
 from asyncflow.serving.models.contract import Contract, Ports
+from asyncflow.serving.models.ensembles import ensemble, reshaped
 from asyncflow.serving.models.files import CODE_FILE
-from asyncflow.serving.models.sources import Functions, Opener, model_file
+from asyncflow.serving.models.sources import Functions, model_file
+from asyncflow.serving.models.statistics import Statistics
+from asyncflow.serving.models.triton_config import Config
 from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import without_source_folders
+from asyncflow.serving.settings import Settings
 from asyncflow.serving.tf_serving.warmup import replay_warmup
 
 # Long enough for the next of several versions that arrive together. It holds LLVM and the converters.
@@ -64,25 +71,53 @@ class Loader:
         self.is_serving = False
         self._compiler.close()
 
-    async def load(self, name: str, number: int, origin: Path | Opener) -> Version:
-        scope = KernelScope()
+    async def load(self, name: str, number: int, found: Candidate) -> Version:
+        scope, origin, config = KernelScope(), found.origin, found.config
+        path, settings = None, config.applied_to(self.settings)
+        if config.ignored:
+            logs.warning("these parts of config.pbtxt have no effect here", model=name, parts=config.ignored)
         try:
-            if isinstance(origin, Path):
-                path = await asyncio.to_thread(model_file, origin)
+            if config.steps:
+                functions: Functions = {
+                    "main": await asyncio.to_thread(ensemble, name, config, found.members)
+                }
+            elif isinstance(origin, Path):
+                path = await asyncio.to_thread(model_file, origin, config.file_name)
                 async with self._compiling:
                     functions = await self._read(path)
                 if await asyncio.to_thread(_calls_kernels, functions):
                     scope = await self._imported(origin)
             else:
-                path, scope = None, await self._imported(None)
+                scope = await self._imported(None)
                 with scope.active(), _in_users_code():
                     functions = await asyncio.to_thread(origin)
             async with self._compiling:
-                forms = await asyncio.to_thread(self._compile, name, functions, scope, origin)
-            if self.settings.warmup_rounds:
+                forms = await asyncio.to_thread(self._compile, name, functions, scope, found, settings)
+            if settings.warmup_rounds:
                 await asyncio.to_thread(compiling.try_out, name, forms)
             await self._open_connections(scope)
-            version = self._version(name, number, path, forms, getattr(functions, "refused", {}), scope)
+
+            statistics = Statistics()
+            batchers = {
+                each: Batcher(name, *forms[each], settings, self.facilities, statistics) for each in forms
+            }
+            ports = {each: Ports.of(each, forms[each][0]) for each in forms}
+            refused = {} if config.signature else getattr(functions, "refused", {})
+            reasons = {each: public_text(refused[each], path) for each in refused}
+            contract = Contract(name, number, ports, reasons, settings.max_request_bytes)
+            version = Version(
+                name,
+                number,
+                path,
+                batchers,
+                contract,
+                scope,
+                settings,
+                self.facilities,
+                statistics,
+                config,
+                found.members,
+            )
             await replay_warmup(version)
             return version
         except BaseException:
@@ -114,20 +149,15 @@ class Loader:
         return scope
 
     def _compile(
-        self, name: str, functions: Functions, scope: KernelScope, origin: Path | Opener
+        self, name: str, functions: Functions, scope: KernelScope, found: Candidate, settings: Settings
     ) -> dict[str, compiling.Forms]:
+        if isinstance(found.origin, Path) and not found.members:
+            _bind_kernels(functions, scope, found.origin, settings.allow_code)
+            functions = _as_configured(functions, found.config)
         interfaces = compiling.interfaces_of(functions, scope)
         for signature, interface in interfaces.items():
             self._require_one_state(signature, interface)
-            try:
-                interface.prepare()
-            except UnsupportedError as error:
-                if self.settings.allow_code or not (
-                    isinstance(origin, Path) and (origin / CODE_FILE).is_file()
-                ):
-                    raise
-                raise UnsupportedError(f"{error}. Its own {CODE_FILE} needs --allow-code") from None
-        return {each: compiling.forms_of(name, each, interfaces[each], self.settings) for each in interfaces}
+        return {each: compiling.forms_of(name, each, interfaces[each], settings) for each in interfaces}
 
     def _require_one_state(self, signature: str, interface: Interface) -> None:
         written = [resource for resource in interface.writes if not isinstance(resource, str)]
@@ -152,21 +182,26 @@ class Loader:
         """On the loops where the version's kernels run."""
         return work() if self.facilities.guest is None else self.facilities.guest.run(work)
 
-    def _version(
-        self,
-        name: str,
-        number: int,
-        path: Path | None,
-        forms: Mapping[str, compiling.Forms],
-        refused: Mapping[str, str],
-        scope: KernelScope,
-    ) -> Version:
-        settings = self.settings
-        batchers = {each: Batcher(name, *forms[each], settings, self.facilities) for each in forms}
-        ports = {each: Ports.of(each, batchers[each].interface) for each in batchers}
-        reasons = {each: public_text(reason, path) for each, reason in refused.items()}
-        contract = Contract(name, number, ports, reasons, settings.max_request_bytes)
-        return Version(name, number, path, batchers, contract, scope, settings, self.facilities)
+
+def _bind_kernels(functions: Functions, scope: KernelScope, folder: Path, allows_code: bool) -> None:
+    """In the graphs themselves, so that an ensemble which calls this version gets this version's kernels."""
+    graphs = {graph: None for function in functions.values() for graph in Interface(function).graphs}
+    try:
+        scope.bind(python_ops(graphs))
+    except UnsupportedError as error:
+        if not allows_code and (folder / CODE_FILE).is_file():
+            raise UnsupportedError(f"{error}. Its own {CODE_FILE} needs --allow-code") from None
+        raise
+
+
+def _as_configured(functions: Functions, config: Config) -> Functions:
+    """A config describes one signature."""
+    name = config.signature or default_signature(functions)
+    if config.signature:
+        functions = {config.signature: functions[config.signature]}
+    return {
+        each: reshaped(functions[each], config) if each == name else functions[each] for each in functions
+    }
 
 
 def _calls_kernels(functions: Functions) -> bool:

@@ -3,16 +3,18 @@
 import asyncio
 import gc
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from asyncflow.errors import Error
 from asyncflow.serving import logs
-from asyncflow.serving.models.files import Contents, Survey, survey
+from asyncflow.serving.models.candidates import Candidate, FindMember, candidate, look_at
+from asyncflow.serving.models.files import Contents
 from asyncflow.serving.models.loader import CodeFailure, Loader, public_text
-from asyncflow.serving.models.sources import Entry, Opener, versions_at
+from asyncflow.serving.models.sources import Entry, Opener
+from asyncflow.serving.models.triton_config import Config
 from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import Code, Refusal, withheld
 
@@ -26,7 +28,7 @@ RETRY_SECONDS = 1.0, 60.0
 
 @dataclass(frozen=True)
 class Failure:
-    files: Survey
+    candidate: Candidate
     # For clients, and for the operator.
     reason: str
     detail: str
@@ -49,7 +51,7 @@ class Status:
 
 
 class Model:
-    def __init__(self, entry: Entry, loader: Loader) -> None:
+    def __init__(self, entry: Entry, loader: Loader, find_member: FindMember) -> None:
         self.entry = entry
         self.enabled = True
         self.versions: dict[int, Version] = {}
@@ -58,6 +60,8 @@ class Model:
         self.refused_labels: str | None = None
         self.failed: dict[int, Failure] = {}
         self._loader, self._settings, self._metrics = loader, loader.settings, loader.facilities.metrics
+        self._find_member, self._config = find_member, Config()
+        self._policy = entry.latest, entry.only
         self._on_disk: Mapping[int, Path | Opener] = {}
         self._loading: int | None = None
         self._retiring: dict[asyncio.Task[None], Version] = {}
@@ -108,15 +112,14 @@ class Model:
     async def refresh(self, looks: bool = True) -> None:
         """Loads what the policy wants, and only then lets go of the rest. A broken version is passed over."""
         entry, kept = self.entry, list[int]()
-        if not isinstance(entry.origin, Path):
-            self._on_disk = {1: entry.origin}
-        elif looks:
-            self._on_disk = await asyncio.to_thread(versions_at, entry.origin)
+        if (looks or not self._on_disk) and not await self._look(entry):
+            return
+        latest, only = self._policy
         self.failed = {number: each for number, each in self.failed.items() if number in self._on_disk}
         for number in sorted(self._on_disk, reverse=True):
-            if len(kept) == entry.latest:
+            if len(kept) == latest:
                 break
-            if entry.only is not None and number not in entry.only:
+            if only is not None and number not in only:
                 continue
             if (looks or number in self.failed or number not in self.versions) and not await self._update(
                 number
@@ -152,43 +155,63 @@ class Model:
     async def wait_until_released(self) -> None:
         await asyncio.gather(*self._retiring)
 
-    async def _survey(self, origin: Path | Opener) -> Survey:
-        if isinstance(origin, Path):
-            return await asyncio.to_thread(survey, origin, self._settings.allow_code)
-        return Survey()
+    async def _look(self, entry: Entry) -> bool:
+        """Returns False if the config is being rewritten: for a moment it is empty, which is valid."""
+        config, on_disk = await asyncio.to_thread(look_at, entry)
+        if self.versions and (config, config.policy) != (self._config, self._config.policy):
+            await asyncio.sleep(SETTLE_SECONDS)
+            again, on_disk = await asyncio.to_thread(look_at, entry)
+            if (again, again.policy) != (config, config.policy):
+                return False
+        self._config, self._on_disk = config, on_disk
+        # TF Serving's config wins, if it says anything. A config.pbtxt that can't be read changes nothing.
+        if (entry.latest, entry.only) != (1, None):
+            self._policy = entry.latest, entry.only
+        elif not config.problem:
+            self._policy = config.policy or (1, None)
+        return True
+
+    def _candidate(self, number: int) -> Awaitable[Candidate]:
+        origin, with_code = self._on_disk[number], self._settings.allow_code
+        return candidate(self.entry, origin, self._config, with_code, self._find_member)
 
     async def _update(self, number: int) -> bool:
         """Loads a version, if it is new or has changed. Returns False if its files changed meanwhile."""
-        origin, loaded, failure = self._on_disk[number], self.versions.get(number), self.failed.get(number)
-        files = await self._survey(origin)
-        if failure is not None and failure.files != files:
+        found, loaded, failure = (
+            await self._candidate(number),
+            self.versions.get(number),
+            self.failed.get(number),
+        )
+        if failure is not None and failure.candidate != found:
             failure = None
         if failure is not None and asyncio.get_running_loop().time() < failure.retry_at:
             return True
-        if loaded is not None and await _is_current(loaded, files):
+        if loaded is not None and await _is_current(loaded, found):
             self.failed.pop(number, None)
             return True
         if self.versions and failure is None:
             await asyncio.sleep(SETTLE_SECONDS)
-            if await self._survey(origin) != files:
+            if await self._candidate(number) != found:
                 return False
         # While a version is tried again, its error stays in view.
         self._loading = None if failure else number
         try:
-            return await self._load(number, origin, files)
+            return await self._load(number, found)
         except Exception as error:
-            self._note_failure(number, error, files, failure)
+            self._note_failure(number, error, found, failure)
             return True
         finally:
             self._loading = None
 
-    async def _load(self, number: int, origin: Path | Opener, files: Survey) -> bool:
-        start, stamps = time.perf_counter(), files.watched(files.beside)
+    async def _load(self, number: int, found: Candidate) -> bool:
+        if found.problem:
+            raise Error(found.problem)
+        start, stamps = time.perf_counter(), found.files.watched(found.files.beside)
         contents = await asyncio.to_thread(Contents().updated, stamps)
-        version = await self._loader.load(self.entry.name, number, origin)
+        version = await self._loader.load(self.entry.name, number, found)
         try:
-            now = (await self._survey(origin)).watched(stamps)
-            if not files.needed.items() <= now.items() <= stamps.items():
+            now = (await self._candidate(number)).files.watched(stamps)
+            if not found.files.needed.items() <= now.items() <= stamps.items():
                 return False
             version.contents = contents.updated(now)
             if number in self.versions:
@@ -202,18 +225,18 @@ class Model:
         logs.info("loaded", model=version.name, version=number, seconds=round(time.perf_counter() - start, 3))
         return True
 
-    def _note_failure(self, number: int, error: Exception, files: Survey, last: Failure | None) -> None:
+    def _note_failure(self, number: int, error: Exception, found: Candidate, last: Failure | None) -> None:
         detail = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         cause, may_pass = None, False
         if isinstance(error, CodeFailure):
             reason, cause, may_pass = withheld(error.summary), error.__cause__, error.may_pass
         elif isinstance(error, Error):
-            reason = Refusal(public_text(detail, self._on_disk[number]))
+            reason = Refusal(public_text(detail, found.origin))
         else:
             reason, cause = withheld(type(error).__name__), error
         delay = min(2 * last.delay, RETRY_SECONDS[1]) if last else RETRY_SECONDS[0]
         retry_at = asyncio.get_running_loop().time() + delay
-        self.failed[number] = Failure(files, str(reason), detail, may_pass, delay, retry_at)
+        self.failed[number] = Failure(found, str(reason), detail, may_pass, delay, retry_at)
         self._metrics.loads.labels(self.entry.name, "failed").inc()
         if last is None or last.detail != detail:
             logs.warning(
@@ -229,6 +252,10 @@ class Model:
         while version.busy:
             await asyncio.sleep(RELEASE_POLL_SECONDS)
         await self._loader.close(version)
+        folder, mirror = self._on_disk.get(version.number), self.entry.mirror
+        is_wanted = version.number in (*self.versions, self._loading) or folder == self.entry.origin
+        if mirror is not None and isinstance(folder, Path) and not is_wanted:
+            await asyncio.to_thread(mirror.drop, folder)
         if self._loader.is_serving:
             # A compiled function has cycles, and a quiet server might not collect them for a long time.
             gc.collect()
@@ -236,8 +263,10 @@ class Model:
         self._ended = [*self._ended, version.number][-REMEMBERED_VERSIONS:]
 
 
-async def _is_current(version: Version, files: Survey) -> bool:
-    stamps = files.watched(version.contents.stamps)
+async def _is_current(version: Version, found: Candidate) -> bool:
+    if found.problem or (version.config, version.members) != (found.config, found.members):
+        return False
+    stamps = found.files.watched(version.contents.stamps)
     if stamps != version.contents.stamps:
         contents = await asyncio.to_thread(version.contents.updated, stamps)
         # A file that the version has come to write itself is no longer watched.

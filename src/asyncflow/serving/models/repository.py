@@ -3,14 +3,17 @@
 import asyncio
 import contextvars
 from collections.abc import Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from asyncflow.errors import Error
+from asyncflow.frontend.interface import Interface
 from asyncflow.serving import logs
 from asyncflow.serving.models.loader import Loader
 from asyncflow.serving.models.model import RETRY_SECONDS, Model
 from asyncflow.serving.models.sources import Entry, Source
+from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import Code, Refusal
 
 # When the server stops, cancelled calls have this long to end, and connections to close.
@@ -30,8 +33,9 @@ class Repository:
         # Each model changes in a task of its own, so one that waits for its store holds no other back.
         self._refreshes: dict[Model, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
+        self._waits_for: dict[str, str] = {}
         self._removed: list[Model] = []
-        self._complaint: str | None = None
+        self._complaints: dict[str | None, str] = {}
 
     @property
     def ready(self) -> bool:
@@ -57,6 +61,7 @@ class Repository:
                 await self._list()
                 await self._refresh_all()
                 await self.loader.start_serving()
+                self.facilities.open()
                 self._watcher = _detached(self._watch())
 
     async def close(self) -> None:
@@ -73,7 +78,7 @@ class Repository:
             model.unload()
         if tasks := [*tasks, *(_detached(model.wait_until_released()) for model in models)]:
             await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
-        self.facilities.children.close()
+        await self.facilities.close()
 
     def refuse_all(self) -> None:
         for version in (
@@ -87,7 +92,7 @@ class Repository:
         async with self._changing:
             if name not in self.models:
                 listed = await asyncio.to_thread(self._source)
-                self.models |= {each.name: Model(each, self.loader) for each in listed if each.name == name}
+                self.models |= {each.name: self._new_model(each) for each in listed if each.name == name}
             model = self.model(name)
             model.enabled = True
         await self._refresh_anew(model, forgets_failures=True)
@@ -123,16 +128,21 @@ class Repository:
                     if looks:
                         await self._list()
                     for model in self.models.values():
-                        if model.enabled and (looks or model.failed):
+                        if model.enabled and (looks or model.failed or not model.versions):
                             self._refresh(model, looks)
                     self._require_labels()
-                self._complaint = None
-            except (Error, OSError) as error:
-                if self._complaint != str(error):
-                    logs.warning("a change was not applied", error=str(error))
-                self._complaint = str(error)
+                self._complain(None)
             except Exception as error:
-                logs.fault("a change was not applied", error)
+                self._complain(error)
+
+    def _complain(self, error: BaseException | None, model: str | None = None) -> None:
+        """Once, for as long as the trouble stays the same."""
+        last = self._complaints.pop(model, None)
+        if error is not None:
+            self._complaints[model] = str(error)
+            if last != str(error):
+                cause = None if isinstance(error, Error | OSError) else error
+                logs.warning("a change was not applied", cause, model=model, error=str(error))
 
     async def _list(self) -> None:
         listed = await asyncio.to_thread(self._source)
@@ -147,7 +157,34 @@ class Repository:
             self._disable(self._removed[-1])
         self._removed = [model for model in self._removed if model.held]
         for entry in entries:
-            self.models.setdefault(entry.name, Model(entry, self.loader)).entry = entry
+            self.models.setdefault(entry.name, self._new_model(entry)).entry = entry
+
+    def _new_model(self, entry: Entry) -> Model:
+        return Model(entry, self.loader, partial(self._member, entry.name))
+
+    async def _member(self, ensemble: str, name: str, number: int | None) -> Interface:
+        """Waits for any change to the member that is under way, unless that waits for the ensemble."""
+        waited, member = name, self.model(name)
+        while waited != ensemble and waited in self._waits_for:
+            waited = self._waits_for[waited]
+        if waited != ensemble and member in self._refreshes:
+            self._waits_for[ensemble] = name
+            try:
+                await asyncio.wait([self._refreshes[member]])
+            finally:
+                self._waits_for.pop(ensemble, None)
+        version = member.versions.get(max(member.versions, default=0) if number is None else number)
+        if version is None:
+            raise Error(f"model '{name}' has no version {number or 'available'}")
+        if self._contains(version, ensemble):
+            raise Error(f"model '{name}' contains the ensemble itself")
+        return version.batcher(None).interface
+
+    def _contains(self, version: Version, name: str) -> bool:
+        """No loaded version contains itself, so this ends."""
+        members = (self.models[step.model] for step in version.config.steps if step.model in self.models)
+        inner = (each for model in members for each in model.versions.values())
+        return version.name == name or any(self._contains(each, name) for each in inner)
 
     def _disable(self, model: Model) -> None:
         model.enabled = False
@@ -160,8 +197,8 @@ class Repository:
 
         def finished(task: asyncio.Task[None]) -> None:
             del self._refreshes[model]
-            if not task.cancelled() and (error := task.exception()):
-                logs.fault("a change was not applied", error, model=model.entry.name)
+            if not task.cancelled():
+                self._complain(task.exception(), model.entry.name)
 
         if model not in self._refreshes:
             self._refreshes[model] = _detached(model.refresh(looks))

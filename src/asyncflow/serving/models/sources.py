@@ -4,13 +4,15 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from asyncflow.errors import Error
 from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.loading import SAVED_MODEL_FILES
+from asyncflow.serving.models.mirrors import Mirror, is_url
 
 Functions: TypeAlias = Mapping[str, Function]
 # Gives functions that are in no model file. It may import the user's code.
@@ -30,6 +32,8 @@ class Entry:
     latest: int | None = 1
     only: frozenset[int] | None = None
     labels: Mapping[str, int] = field(default_factory=dict)
+    # What keeps `origin` up to date, if it is a copy.
+    mirror: Mirror | None = None
 
     def __post_init__(self) -> None:
         if not is_name(self.name):
@@ -42,24 +46,45 @@ Source: TypeAlias = Callable[[], list[Entry]]
 
 def source_of(models: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     if isinstance(models, Mapping):
-        return [Entry(name, _origin(name, model)) for name, model in models.items()].copy
+        urls = {name: _mirror(model) for name, model in models.items() if is_url(model)}
+        return partial(
+            _entries, [Entry(name, _origin(name, models[name])) for name in models if name not in urls], urls
+        )
+    if is_url(models):
+        return _Folder(_mirror(str(models)))
     path = _existing(models)
     if is_one_model(path):
         return [Entry(path.name if path.is_dir() else path.stem, path)].copy
     return _Folder(path)
 
 
+def _mirror(url: str) -> Mirror:
+    mirror = Mirror(url)
+    mirror.require_driver()
+    return mirror
+
+
+def _entries(local: list[Entry], mirrors: Mapping[str, Mirror]) -> list[Entry]:
+    """A mirror's folder is known only in the process that serves it."""
+    return [*local, *(Entry(name, mirror.root, mirror=mirror) for name, mirror in mirrors.items())]
+
+
 class _Folder:
     """A folder of models. One that has lost them all is more likely unmounted than emptied on purpose."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._had_models = path, False
+    def __init__(self, place: Path | Mirror) -> None:
+        self._place, self._had_models = place, False
 
     def __call__(self) -> list[Entry]:
-        entries = entries_at(self._path)
+        if isinstance(place := self._place, Mirror):
+            place.sync()
+            found = entries_at(place.root) if place.root.exists() else []
+            entries = [replace(entry, mirror=place) for entry in found]
+        else:
+            entries = entries_at(place)
         has_models = any(isinstance(each.origin, Path) and versions_at(each.origin) for each in entries)
         if self._had_models and not has_models:
-            raise Error(f"{self._path} holds no model any more, so those that are loaded go on serving")
+            raise Error("the repository holds no model any more, so those that are loaded go on serving")
         self._had_models = has_models
         return entries
 
@@ -75,6 +100,7 @@ def _origin(name: str, model: Any) -> Path | Opener:
 
 
 def _existing(path: str | os.PathLike[str]) -> Path:
+    path = os.fspath(path).removeprefix("file://")
     if not os.path.exists(path):
         raise Error(f"{path}: there is no such file or folder")
     found = Path(os.path.abspath(path))
@@ -91,7 +117,13 @@ def is_name(name: str) -> bool:
 
 def entries_at(path: Path) -> list[Entry]:
     """The models in a folder: one model, one model's versions, or a repository of either."""
-    if _model_in(path) or any(not _numbered(version) for version in _numbered(path).values()):
+    if path.is_file():
+        return [Entry(path.stem, path)]
+    if (
+        _model_in(path)
+        or (path / "config.pbtxt").is_file()
+        or any(not _numbered(version) for version in _numbered(path).values())
+    ):
         return [Entry(path.name, path)]
     # A folder wins over a file of the same name.
     children = sorted((each for each in path.iterdir() if not each.name.startswith(".")), key=Path.is_dir)
@@ -110,8 +142,14 @@ def versions_at(path: Path) -> dict[int, Path]:
     return {}
 
 
-def model_file(version: Path) -> Path:
+def model_file(version: Path, name: str = "") -> Path:
     """What `af.load` should open, for one of the paths that `versions_at` gave."""
+    if name:
+        if not (version / name).exists():
+            raise Error(
+                f"{version / name}: it is missing, but config.pbtxt gives it as default_model_filename"
+            )
+        return main_file(version / name)
     found = version if version.is_file() else _model_in(version)
     if found is None:
         files = [child for child in version.iterdir() if child.suffix.lower() in _SUFFIXES]

@@ -16,6 +16,7 @@ _EXTENSIONS = [
     "model_configuration",
     "model_repository",
     "schedule_policy",
+    "statistics",
 ]
 _STATES = {"AVAILABLE": "READY", "END": "UNAVAILABLE"}
 
@@ -63,27 +64,48 @@ def model_config(repository: Repository, name: str, version: str | None) -> dict
     """In Triton's terms, a model with a `max_batch_size` leaves the rows out of its `dims`."""
     found = repository.model(name).find(version_number(version))
     batcher = found.batcher(None)
-    batches = batcher.merges and not batcher.interface.shared_inputs
+    rows = found.config.max_batch_size
+    if rows is None:
+        rows = found.settings.max_batch_size if batcher.merges and not batcher.interface.shared_inputs else 0
 
     def described(port: Port) -> dict[str, Any]:
         datatype = DATATYPES.get(port.spec.dtype, "INVALID").replace("BYTES", "STRING")
-        return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": _shape(port)[batches:]}
+        return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": _shape(port)[bool(rows) :]}
 
+    labelled = {name: tensor.label_file for name, tensor in found.config.outputs.items()}
     return {
         "name": name,
         "platform": found.platform,
         "backend": "asyncflow",
-        "max_batch_size": found.settings.max_batch_size if batches else 0,
+        "max_batch_size": rows,
         "input": [
             described(port) | {"optional": port.optional} for port in batcher.interface.inputs.values()
         ],
-        "output": [described(port) for port in batcher.interface.outputs.values()],
+        "output": [
+            described(port) | ({"label_filename": labelled[name]} if labelled.get(name) else {})
+            for name, port in batcher.interface.outputs.items()
+        ],
     }
 
 
 def _shape(port: Port) -> list[int]:
     shape = (None,) if port.spec.shape is None else port.spec.shape
     return [size if isinstance(size, int) else -1 for size in shape]
+
+
+def statistics(repository: Repository, name: str | None, version: str | None) -> dict[str, Any]:
+    """Of one version, of a model's versions, or of every model's."""
+    models = (
+        [repository.model(name)] if name else [repository.models[each] for each in sorted(repository.models)]
+    )
+    versions = [model.versions[number] for model in models for number in sorted(model.versions)]
+    if name and (version or not versions):
+        versions = [models[0].find(version_number(version))]
+    listed = [
+        {"name": each.name, "version": str(each.number), **each.statistics.in_tritons_terms()}
+        for each in versions
+    ]
+    return {"model_stats": listed}
 
 
 def index(repository: Repository, only_ready: bool) -> list[dict[str, str]]:

@@ -12,6 +12,7 @@ from asyncflow.serving.models.batching import Batcher
 from asyncflow.serving.models.contract import Contract
 from asyncflow.serving.models.inference import Inference
 from asyncflow.serving.models.merging import Tensors
+from asyncflow.serving.models.triton_config import Config
 from asyncflow.serving.refusals import Code, Refusal
 
 T = TypeVar("T")
@@ -39,9 +40,10 @@ class Output(NamedTuple):
     array: Array
     wanted: Wanted
     has_rows: bool
+    labels: Sequence[bytes]
 
     def tensor(self) -> Array:
-        """The classification extension gives the largest values as `value:index`: of each row, or of all."""
+        """The classification extension gives the largest as `value:index[:label]`: of each row, or of all."""
         scores, count = self.array, self.wanted.classes
         if not count:
             return scores
@@ -51,9 +53,11 @@ class Output(NamedTuple):
         rows = scores.reshape(len(scores) if by_row else 1, -1)
         best = np.argsort(-rows.astype(np.float64), kind="stable")[:, :count]
         spell = str if scores.dtype.kind in "iu" else lambda value: f"{float(value):f}"
-        texts = np.array(
-            [[f"{spell(row[at])}:{at}".encode() for at in top] for row, top in zip(rows, best)], STRING
-        )
+
+        def text(value: Any, at: int) -> bytes:
+            return b":".join([f"{spell(value)}:{at}".encode(), *self.labels[at : at + 1]])
+
+        texts = np.array([[text(row[at], at) for at in top] for row, top in zip(rows, best)], STRING)
         return texts if by_row else texts[0]
 
 
@@ -86,9 +90,15 @@ async def infer(
 ) -> T:
     inference.timing.shorten(request.timeout)
     version, arrays = inference.version, await inference.run(request.signature, request.inputs)
-    batcher = version.signatures[request.signature]
+    batcher, config = version.signatures[request.signature], version.config
     outputs = [
-        Output(name, arrays[name], wanted, bool(wanted.classes) and _has_rows(batcher))
+        Output(
+            name,
+            arrays[name],
+            wanted,
+            bool(wanted.classes) and _has_rows(batcher, config),
+            config.labels.get(name, ()),
+        )
         for name, wanted in request.outputs.items()
         if name in arrays
     ]
@@ -101,8 +111,10 @@ async def infer(
     )
 
 
-def _has_rows(batcher: Batcher) -> bool:
-    """Triton takes a model to batch if every input and output leaves its first size free."""
+def _has_rows(batcher: Batcher, config: Config) -> bool:
+    """Unless it is told, Triton takes a model to batch if every input and output has a free first size."""
+    if config.max_batch_size is not None or config.steps:
+        return bool(config.max_batch_size)
     ports = (*batcher.interface.inputs.values(), *batcher.interface.outputs.values())
     shapes = [port.spec.shape for port in ports if not port.optional]
     return batcher.merges or all(

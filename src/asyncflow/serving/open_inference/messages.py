@@ -6,7 +6,7 @@ messages: Schema = declare(
     "inference",
     """
     message Empty {}
-    // The requests of ModelReady, ModelMetadata and ModelConfig.
+    // The requests of ModelReady, ModelMetadata, ModelConfig and ModelStatistics.
     message ModelRequest { string name = 1; string version = 2; }
     // The replies of ServerLive, ServerReady and ModelReady.
     message Answer { bool yes = 1; }
@@ -79,7 +79,12 @@ messages: Schema = declare(
       repeated int64 dims = 4;
       bool optional = 8;
     }
-    message ModelOutput { string name = 1; DataType data_type = 2; repeated int64 dims = 3; }
+    message ModelOutput {
+      string name = 1;
+      DataType data_type = 2;
+      repeated int64 dims = 3;
+      string label_filename = 4;
+    }
     message ModelConfig {
       string name = 1;
       string platform = 2;
@@ -89,6 +94,34 @@ messages: Schema = declare(
       string backend = 17;
     }
     message ModelConfigResponse { ModelConfig config = 1; }
+
+    message StatisticDuration { uint64 count = 1; uint64 ns = 2; }
+    message InferStatistics {
+      StatisticDuration success = 1;
+      StatisticDuration fail = 2;
+      StatisticDuration queue = 3;
+      StatisticDuration compute_input = 4;
+      StatisticDuration compute_infer = 5;
+      StatisticDuration compute_output = 6;
+      StatisticDuration cache_hit = 7;
+      StatisticDuration cache_miss = 8;
+    }
+    message InferBatchStatistics {
+      uint64 batch_size = 1;
+      StatisticDuration compute_input = 2;
+      StatisticDuration compute_infer = 3;
+      StatisticDuration compute_output = 4;
+    }
+    message ModelStatistics {
+      string name = 1;
+      string version = 2;
+      uint64 last_inference = 3;
+      uint64 inference_count = 4;
+      uint64 execution_count = 5;
+      InferStatistics inference_stats = 6;
+      repeated InferBatchStatistics batch_stats = 7;
+    }
+    message ModelStatisticsResponse { repeated ModelStatistics model_stats = 1; }
 
     message RepositoryIndexRequest { bool ready = 2; }
     message RepositoryIndexResponse {

@@ -16,20 +16,18 @@ from asyncflow.serving.transport.http import Request, Response, json_response
 from asyncflow.serving.transport.json_tensors import array_from_json, describe, dump, json_ready, parse_object
 from asyncflow.serving.transport.shapes import Allowance
 
-_MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/infer)")
+_MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/stats|/infer)")
 _CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")
-_UNSUPPORTED_ROUTE = re.compile(
-    r"/v2/(?:.*/)?(stats|trace|logging|(?:system|cuda)sharedmemory|generate\w*)\b.*"
-)
+_UNSUPPORTED_ROUTE = re.compile(r"/v2/(?:.*/)?(trace|logging|(?:system|cuda)sharedmemory|generate\w*)\b.*")
 _JSON_LENGTH = b"inference-header-content-length"
 
 
 async def respond(repository: Repository, request: Request) -> Response:
     path = request.path.removesuffix("/")
-    if path != "/v2/models/stats" or "stats" in repository.models:
-        match = _MODEL_ROUTE.fullmatch(path)
-        if match is not None:
-            return await _about_model(repository, request, *match.groups())
+    if path == "/v2/models/stats" and "stats" not in repository.models:
+        return await _about_model(repository, request, None, None, "/stats")
+    if match := _MODEL_ROUTE.fullmatch(path):
+        return await _about_model(repository, request, *match.groups())
     if path in ("/v2", "/v2/health/live", "/v2/health/ready"):
         _require_method(request, "GET")
         if path == "/v2":
@@ -57,13 +55,18 @@ async def _about_model(repository: Repository, request: Request, *route: Any) ->
     _require_method(request, "POST" if action == "/infer" else "GET")
     if action == "/infer":
         body = await request.read()
-        with Answering(repository, "v2-rest", name, calls.version_number(version)) as inference:
+        with Answering(
+            repository, "v2-rest", request.headers, name, calls.version_number(version)
+        ) as inference:
             response = await _infer(inference, body, request.headers.get(_JSON_LENGTH))
             return await request.compressed(response)
     if action == "/ready":
         ready = calls.is_ready(repository, name, version)
         return json_response({"name": name, "ready": ready}, 200 if ready else 400)
-    return json_response((calls.model_config if action else calls.model_metadata)(repository, name, version))
+    describe_model = {"": calls.model_metadata, "/config": calls.model_config, "/stats": calls.statistics}[
+        action
+    ]
+    return json_response(describe_model(repository, name, version))
 
 
 def _require_method(request: Request, method: str) -> None:

@@ -49,6 +49,10 @@ async def _model_config(repository: Repository, request: Message, _: Call) -> Me
     return messages.ModelConfigResponse(config=calls.model_config(repository, request.name, request.version))
 
 
+async def _statistics(repository: Repository, request: Message, _: Call) -> Message:
+    return messages.ModelStatisticsResponse(**calls.statistics(repository, request.name, request.version))
+
+
 async def _index(repository: Repository, request: Message, _: Call) -> Message:
     return messages.RepositoryIndexResponse(models=calls.index(repository, request.ready))
 
@@ -65,7 +69,7 @@ async def _unload(repository: Repository, request: Message, _: Call) -> Message:
 
 async def _infer(repository: Repository, request: Message, call: Call) -> bytes:
     number = calls.version_number(request.model_version)
-    with Answering(repository, "v2-grpc", request.model_name, number) as inference:
+    with Answering(repository, "v2-grpc", call.metadata, request.model_name, number) as inference:
         inference.timing.shorten(call.timeout)
         asked = await inference.read(_weight(request, call), _read, call.data)
         return await inferring.infer(inference, asked, _write)
@@ -140,6 +144,7 @@ SERVICE = Service(
     Method("ServerMetadata", messages.Empty, _server_metadata),
     Method("ModelMetadata", messages.ModelRequest, _model_metadata),
     Method("ModelConfig", messages.ModelRequest, _model_config),
+    Method("ModelStatistics", messages.ModelRequest, _statistics),
     Method("ModelInfer", messages.ModelInferRequest, _infer, messages.InferOutline),
     Method(
         "ModelStreamInfer", messages.ModelInferRequest, _infer_in_stream, messages.InferOutline, streams=True

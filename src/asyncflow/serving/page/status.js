@@ -27,7 +27,7 @@ function call(path, options = {}) {
 }
 
 function latency(seconds) {
-  return seconds == null ? "–" : `≤ ${Number((seconds * 1000).toPrecision(3))} ms`;
+  return seconds == null ? "–" : `≤ ${milliseconds(seconds)}`;
 }
 
 function traffic(model) {
@@ -64,8 +64,44 @@ function signatureBlock({ name, inputs, outputs, batched, optimistic, obstacle }
   return element("div", "", element("h3", "", name), element("table", "", ...rows), element("p", "faint", batching));
 }
 
+function milliseconds(seconds) {
+  return `${Number((seconds * 1000).toPrecision(3))} ms`;
+}
+
+function tableRow(tag, ...cells) {
+  return element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+}
+
+function kernelsBlock({ kernels }) {
+  if (!kernels.length) return "";
+  const rows = kernels.map(({ name, failures, defaults }) => {
+    const row = tableRow("td", name, failures, defaults);
+    row.className = failures || defaults ? "bad" : "";
+    return row;
+  });
+  const table = element("table", "", tableRow("th", "Name", "Failures", "Defaults given"), ...rows);
+  return element("div", "kernels", element("h3", "", "Kernels"), table);
+}
+
+function slowestBlock({ slowest }) {
+  if (!slowest) return "";
+  const { request_id, trace_id, time, seconds, stages, kernels } = slowest;
+  const row = (name, spent) => {
+    const bar = element("meter", "");
+    bar.value = spent / seconds;
+    return tableRow("td", name, milliseconds(spent), bar);
+  };
+  const within = Object.entries(kernels).map(([name, spent]) => row(`↳ kernel ${name}`, spent));
+  const rows = Object.entries(stages).flatMap(([name, spent]) => [row(name, spent), ...(name === "batch" ? within : [])]);
+  const when = new Date(time * 1000).toLocaleTimeString();
+  const ids = `At ${when}, request ${request_id}${trace_id ? `, trace ${trace_id}` : ""}`;
+  const title = element("h3", "", `Slowest recent request: ${milliseconds(seconds)}`);
+  return element("div", "slowest", title, element("table", "", ...rows), element("p", "faint", ids));
+}
+
 function modelCard(model) {
-  const parts = [...model.versions.map(versionLine), traffic(model), ...model.signatures.map(signatureBlock)];
+  const details = [slowestBlock(model), kernelsBlock(model), ...model.signatures.map(signatureBlock)];
+  const parts = [...model.versions.map(versionLine), traffic(model), ...details];
   return element("section", "card", element("h2", "", model.name), ...parts);
 }
 

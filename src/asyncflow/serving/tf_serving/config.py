@@ -1,7 +1,6 @@
 """TF Serving's config files: models, batching and monitoring."""
 
 import os
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.ir.text import decode_text
 from asyncflow.protos import Message
 from asyncflow.serving import logs
+from asyncflow.serving.models.mirrors import Mirror, is_url
 from asyncflow.serving.models.sources import Entry, versions_at
 from asyncflow.serving.tf_serving.messages import messages
 
@@ -54,7 +54,8 @@ def entries_of(config: Message) -> list[Entry]:
 
 
 def _entry(model: Message) -> Entry:
-    path = local_path(model.base_path)
+    mirror = Mirror(model.base_path) if is_url(model.base_path) else None
+    path = mirror.root if mirror else Path(model.base_path.removeprefix("file://"))
     if not path.is_absolute():
         raise Error(f"model '{model.name}': base_path must be absolute, not {model.base_path!r}")
     policy = model.model_version_policy
@@ -65,22 +66,18 @@ def _entry(model: Message) -> Entry:
         latest=None if choice in ("all", "specific") else max(1, policy.latest.num_versions),
         only=frozenset(policy.specific.versions) if choice == "specific" else None,
         labels=dict(model.version_labels),
+        mirror=mirror,
     )
-
-
-def local_path(path: str) -> Path:
-    path = path.removeprefix("file://")
-    if re.match(r"\w+://", path):
-        raise Error(f"{path}: models must be on a local or mounted file system. Copy or mount it")
-    return Path(path)
 
 
 def _warn_of_gaps(config: Message) -> None:
     for model in config.model_config_list.config:
         if model.HasField("logging_config"):
             logs.warning("logging_config has no effect; see --log-requests", model=model.name)
-        path = local_path(model.base_path)
-        if not path.exists():
+        path = Path(model.base_path.removeprefix("file://"))
+        if is_url(model.base_path):
+            Mirror(model.base_path).require_driver()
+        elif not path.exists():
             logs.warning("waiting for a base_path that doesn't exist", model=model.name, path=model.base_path)
         elif absent := set(model.model_version_policy.specific.versions) - versions_at(path).keys():
             logs.warning("waiting for versions that don't exist", model=model.name, versions=sorted(absent))

@@ -51,7 +51,7 @@ async def respond(repository: Repository, request: Request) -> Response:
     if action == "/metadata":
         return json_response(_metadata(repository.model(name).find(number, label)))
     body = await request.read()
-    with Answering(repository, "tf-rest", name, number, label) as inference:
+    with Answering(repository, "tf-rest", request.headers, name, number, label) as inference:
         if action == ":predict":
             signature, inputs, by_row = await inference.read(len(body), _read_predict, body)
             outputs = await inference.run(signature, inputs)

@@ -30,7 +30,7 @@ async def _infer(
     tasks = getattr(request, "tasks", [request])
     if not tasks:
         raise Refusal("there must be at least one task")
-    with Answering(repository, "tf-grpc", *_address(tasks[0].model_spec)) as inference:
+    with Answering(repository, "tf-grpc", call.metadata, *_address(tasks[0].model_spec)) as inference:
         inference.timing.shorten(call.timeout)
         return await answer(inference, request, call.data)
 

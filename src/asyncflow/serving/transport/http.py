@@ -50,8 +50,8 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(dump(value), status)
 
 
-def refusal_response(refusal: Refusal) -> Response:
-    response = json_response({"error": str(refusal)}, refusal.status)
+def refusal_response(refusal: Refusal, body: Callable[[Refusal], Any] | None) -> Response:
+    response = json_response({"error": str(refusal)} if body is None else body(refusal), refusal.status)
     if refusal.code is Code.UNAUTHENTICATED:
         response.headers.append((b"www-authenticate", b"Bearer"))
     elif refusal.code is Code.UNAVAILABLE:

@@ -1,0 +1,1 @@
+"""The routes for text models: OpenAI's embeddings, and Cohere's reranking."""
