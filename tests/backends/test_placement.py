@@ -1,5 +1,6 @@
 """Where ops run, and what is copied."""
 
+import functools
 import gc
 import pickle
 import subprocess
@@ -191,10 +192,13 @@ print([name for name in sys.modules if name.startswith(devices)])
 
 
 def test_a_model_that_is_loaded_while_tracing_does_not_take_the_device(tmp_path):
+    load = functools.cache(lambda: af.load("tests/importers/mlir/corpus/mlp/model.mlir"))
+
     def load_lazily(x):
         with af.device("stream:0"):
-            af.save(tmp_path / "model.aft", af.load("tests/importers/mlir/corpus/mlp/model.mlir"))
+            load()
         return x
 
     af.function(load_lazily)(np.ones(2))
+    af.save(tmp_path / "model.aft", load())
     assert "stream:0" not in (tmp_path / "model.aft").read_text()

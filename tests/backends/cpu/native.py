@@ -16,6 +16,7 @@ from asyncflow.ir import Op
 from asyncflow.loops.lowering import arrays as arrays_of
 from asyncflow.ops.registry import definition_of
 from tests.backends.cpu.rounding import assert_within_rounding
+from tests.backends.op_cases import moved
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -106,7 +107,8 @@ class Native:
     )
 
     def __init__(self, function, *specs, threads=2, on_numpy=()):
-        self.reference = af.function(function, jit=False).trace(*specs)
+        # As it would be saved, so that the arrays that it closes over are constants.
+        self.reference = moved(af.function(function).trace(*specs), "cpu", jit=False)
         self.graph = self.reference._compiled[0].executable.lowered
         self.threads = threads
         self.steps = self._fused()
