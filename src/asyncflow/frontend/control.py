@@ -25,7 +25,11 @@ def constant(array: Any) -> Any:
     """An array to fold into a function. Outside one it is a read-only copy, which no call has to check."""
     tracing = current_tracing()
     if tracing is None:
-        return frozen(as_operand(array))
+        array = as_operand(array)
+        if array.dtype.hasobject or not array.size:
+            return frozen(array)
+        # Unlike a flag, this can't be undone.
+        return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
     if isinstance(array, Tracer):
         return array if array.fold is None else array.fold()
     return Tracer(tracing, tracing.value_of(array))

@@ -71,7 +71,8 @@ CHANGES = [
     "model.flag = not model.flag", "model.inner = SimpleNamespace(depth=n % 3)", "model = copy.copy(model)",
     "model.weights = model.weights + n", "model.weights[:] = n", "items[0] = n", "items.append(n)",
     "SMALL += n", "SMALL = SMALL * 2", "LARGE[:2] = n", "LARGE = LARGE.T + 1",
-    "os.environ['AF_TEST_NUMBER'] = str(n)", "model.table = None", "log.clear()", "helper = lambda x, n=n: x + n",
+    "os.environ['AF_TEST_NUMBER'] = str(n)", "model.table = None",
+    "log.clear()", "helper = lambda x, n=n: x + n",
 ]  # fmt: skip
 
 

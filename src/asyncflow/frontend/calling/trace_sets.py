@@ -151,8 +151,8 @@ class TraceSet:
             for traced, arguments in fits_of(candidates, args, kwargs, exact)[0]:
                 given = self._given(traced, args, kwargs)
                 if traced.suits(given, arguments):
-                    if (inputs := traced.check(traced.statics(given))) is not None:
-                        return traced, arguments + inputs
+                    if (complete := traced.check(arguments, traced.statics(given))) is not None:
+                        return traced, complete
                     stale.append(traced)
         return None
 

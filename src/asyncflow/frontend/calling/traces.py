@@ -30,7 +30,7 @@ class Traced(Compiled):
         self.given = len(request.types)
         self.reads = run.session.reads
         self.treatment = replace(self.reads.treatment, inputs=run.passed)
-        # The inputs' values now, or None if something that it read has changed.
+        # Adds the inputs' values to a call's arrays, or gives None if something that it read has changed.
         self.check = checker(self.reads, run.inputs)
         self.has_inputs, self.first_inputs = bool(run.inputs), values_as_read(run.inputs)
         self.guards = run.guards if run.guards and run.guards.answers else None
@@ -47,9 +47,7 @@ class Traced(Compiled):
         if self._minded & looks.UNREMEMBERED or self.writes is not None:
             raise remembered_calls.Converted
         check = self.check
-        if route is None:
-            return lambda leaves: None if (inputs := check()) is None else leaves + inputs
-        return lambda leaves: None if (inputs := check()) is None else route(leaves) + inputs  # type: ignore[operator]
+        return check if route is None else lambda leaves: check(route(leaves))
 
     def suits(self, given: dict[str, Any], arguments: Sequence[Any]) -> bool:
         """Whether arguments of the right types also look like those that it was made for."""

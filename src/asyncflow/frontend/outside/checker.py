@@ -18,8 +18,11 @@ from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import MISSING, Input, Read, Reads
 from asyncflow.ir import Array
 
-# (the static arguments by name) -> the inputs' values, or None if the trace no longer holds.
+# (a call's arrays, its static arguments by name) -> those arrays and the inputs' values; or None if the trace
+# no longer holds.
 Checker = Callable[..., list[Array] | None]
+# Up to this size it is quicker to copy an array's bytes than to borrow them.
+_MAX_COPIED_BYTES = 8192
 
 
 def checker(noted: Reads, inputs: Sequence[Input]) -> Checker:
@@ -83,7 +86,7 @@ class _Source:
                 self._require(f"{array}.shape != {shape} or {array}.dtype != {dtype}")
         elif read.fetch is reads.contents and type(value) is bytes:
             array, before = self._name(read.owner), self._constant(value)
-            is_large = len(value) > reads.MAX_COMPARED_BYTES and read.owner.dtype.kind in "biufc"
+            is_large = len(value) > _MAX_COPIED_BYTES and read.owner.dtype.kind in "biufc"
             self._require(
                 f"not has_bytes({array}, {before})" if is_large else f"{array}.tobytes() != {before}"
             )
@@ -98,8 +101,8 @@ class _Source:
         else:
             self._fixed.add(id(value))
             if not (is_fixed and isinstance(read.owner, tuple) and read.fetch in (reads.item, reads.length)):
-                before = self._constant(value)
-                self._require(f"(now := {self._fetched(read)}) is not {before} and not same(now, {before})")
+                now, before = self._fetched(read), self._constant(value)
+                self._require(f"{now} is not {before} and not same({now}, {before})")
 
     def _is_input(self, array: Array) -> bool:
         return any(each.source is array for each in self._noted.inputs)
@@ -129,7 +132,8 @@ class _Source:
             self._require(f"len({identities} - {self._constant(self._fixed)}) != {len(self._replaced)}")
         body = "".join(f"        {line}\n" for line in self._lines)
         values = ", ".join(map(self._value, inputs))
-        text = f"def check(statics=None):\n    try:\n{body}        return [{values}]\n"
+        result = f"[*arrays, {values}]" if inputs else "arrays"
+        text = f"def check(arrays=(), statics=None):\n    try:\n{body}        return {result}\n"
         exec(f"{text}    except Exception:\n        return None", self._scope)
         check = self._scope.pop("check")
         names = tuple(self._attributes.get(name, name) for name in check.__code__.co_names)

@@ -84,6 +84,12 @@ def contents(array: Array, _: None) -> Any:
     return Snapshot(array.ravel().tolist()) if array.dtype.hasobject else array.tobytes()
 
 
+def _memory(array: Any) -> Any:
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return array
+
+
 def mutable(array: Array, _: None = None) -> bool:
     """Whether the memory can be written, through this array or one that it is a view of."""
     owner: Any = array
@@ -202,6 +208,8 @@ class Reads:
     def note_array(self, array: Array) -> Any:
         """Notes an array that is folded into the graph. Returns its bytes, if they are compared."""
         self.note_whole(array_type, array)
+        if type(_memory(array)) is bytes:
+            return None
         if array.nbytes <= MAX_COMPARED_BYTES or mutable(array):
             return self.note_whole(contents, array)
         self.pinned.add(id(array))

@@ -107,7 +107,9 @@ class Watch:
         package = module.partition(".")[0]
         if code is _NPZ or package in _MUTED:
             return self._mute
-        if frame.f_globals.get(REBOUND) or is_users_file(code.co_filename):
+        # The methods that `namedtuple` and `dataclass` generate have no file, and read nothing of the user's.
+        is_generated = module.startswith("namedtuple_") or code.co_qualname.startswith("__create_fn__")
+        if _is_users(frame) and not is_generated:
             return self._on_users_call
         if code.co_qualname in ("_Environ.__getitem__", "_Environ.__iter__"):
             return self._on_environment
