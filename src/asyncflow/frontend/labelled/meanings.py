@@ -1,136 +1,27 @@
-"""pandas objects and `np.matrix` in traced code, which mean other things by `mean`, `std`, `-` and `*`.
-
-Every NumPy call with one of them comes here. It gets that class's answer where that is simple, and is refused
-otherwise. Labels themselves aren't traced: a token says which values have the same ones, and so line up.
-"""
+"""What each NumPy call and each method gives for a pandas object or a matrix."""
 
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
+from asyncflow.frontend.labelled.values import (
+    MEMBERS,
+    POSITIONS,
+    Labelled,
+    Labels,
+    frame_of_columns,
+    refusal,
+    token,
+)
 from asyncflow.frontend.nests import is_pandas
 from asyncflow.frontend.numpy.dispatch import check, dtype_of, hook
 from asyncflow.frontend.rebinding.session import originals
 from asyncflow.frontend.trace.aliasing import known
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import FUNCTIONS, Alias, MissingAttribute, Tracer, as_operand, rank_of
-from asyncflow.ir import Value
-
-# The token of the labels 0, 1, 2 and so on.
-POSITIONS = "positions"
-# What a trace is told when the code sees which columns a frame has, or their order.
-COLUMNS = "columns"
-
-
-class Labels(NamedTuple):
-    kind: type
-    rows: Hashable = None
-    columns: tuple[Any, ...] | None = None
-
-
-def _token(labels: Sequence[Any]) -> Hashable:
-    return POSITIONS if list(labels) == list(range(len(labels))) else tuple(labels)
-
-
-def labels_of(value: Any, indexes: list[Any]) -> Labels | None:
-    """Of an argument. `indexes` gathers those of a call, so that equal ones get one token."""
-    if not is_pandas(value):
-        return Labels(np.matrix) if type(value) is np.matrix else None
-    index, columns = value.index, tuple(value.columns) if value.ndim == 2 else None
-    if (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1):
-        return Labels(type(value), POSITIONS, columns)
-    at = next((at for at, other in enumerate(indexes) if index.equals(other)), len(indexes))
-    indexes[at : at + 1] = [index]
-    return Labels(type(value), at, columns)
-
-
-class Labelled(Tracer):
-    """A view of `plain`. A frame whose columns differ in dtype also has them `by_name`."""
-
-    by_name: dict[Any, Any] | None = None
-    # Whether these are all of an argument's columns, and not some that the code has named.
-    is_whole = False
-
-    def __init__(self, plain: Tracer, labels: Labels) -> None:
-        super().__init__(plain.tracing, plain.held)
-        self.plain, self.labels, self.stands_for = plain, labels, labels.kind
-        self.alias = Alias(plain, plain.root, lambda whole: whole, lambda _, contents: contents)
-        self.version, self.layout = plain.version, plain.layout
-
-    def note_columns_seen(self) -> None:
-        if self.is_whole:
-            self.home.asked.add(COLUMNS)
-
-    @property
-    def value(self) -> Value:
-        self.note_columns_seen()
-        return super().value
-
-    @property
-    def ndim(self) -> int:
-        return self.plain.ndim if self.labels.columns is None else 2
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        if self.by_name is None:
-            return self.plain.shape
-        self.note_columns_seen()
-        return next(iter(self.by_name.values())).shape[0], len(self.labels.columns)
-
-    def __getattr__(self, name: str) -> Any:
-        labels = self.labels
-        if labels.columns is not None and name in labels.columns and not hasattr(labels.kind, name):
-            return self[name]
-        if not name.startswith("_") and hasattr(labels.kind, name):
-            if name in _MEMBERS:
-                self.note_columns_seen()
-                return _MEMBERS[name](self)
-            if not hasattr(np.ndarray, name):
-                raise _refusal(f".{name}", labels, MissingAttribute)
-        elif not name.startswith("_"):
-            raise AttributeError(f"'{labels.kind.__name__}' object has no attribute '{name}'")
-        return super().__getattr__(name)
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.labels.kind is np.matrix:
-            raise _refusal("iteration", self.labels)
-        self.note_columns_seen()
-        return iter(self.plain if self.labels.columns is None else self.labels.columns)
-
-    def __contains__(self, label: Any) -> bool:
-        if self.labels.columns is None:
-            raise _refusal("`in`", self.labels)
-        self.note_columns_seen()
-        return label in self.labels.columns
-
-
-def frame_of_columns(kind: type, names: tuple[Any, ...], is_whole: bool, columns: dict[Any, Any]) -> Labelled:
-    """A frame whose columns differ in dtype. Those that no array can hold aren't among `columns`."""
-    first = next(iter(columns.values()))
-    plain: Any
-    if len(columns) == len(names) and not any(
-        each.dtype.hasobject or each.dtype == bool for each in columns.values()
-    ):
-        plain = np.stack([each.plain for each in columns.values()], axis=1)
-    else:
-        plain = Tracer(first.tracing, first.value)
-        plain.spoiled = "this frame's columns aren't all numbers. Choose some, as in frame[['a', 'b']]"
-    plain.refusal = first.plain.refusal
-    frame = Labelled(plain, Labels(kind, first.labels.rows, names))
-    frame.by_name, frame.is_whole = columns, is_whole
-    return frame
-
-
-def _refusal(what: str, labels: Labels, *kind: Any) -> Exception:
-    remedy = "np.asarray(...)" if labels.kind is np.matrix else ".to_numpy()"
-    return trace_error(
-        f"{what} doesn't mean for a {labels.kind.__name__} what it means for an array, and can't be traced. "
-        f"Use {remedy} first",
-        *kind,
-    )
+from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer, as_operand, rank_of
 
 
 def _series(plain: Any, like: Labels, rows: Hashable) -> Any:
@@ -145,7 +36,7 @@ def _parts(x: Any) -> tuple[Any, Labels | None]:
         return x, None
     real = originals(x)
     return known(as_operand(real).copy()), Labels(
-        type(real), _token(real.index), tuple(real.columns) if real.ndim == 2 else None
+        type(real), token(real.index), tuple(real.columns) if real.ndim == 2 else None
     )
 
 
@@ -169,7 +60,7 @@ def apply(name: str, native: Any, again: Callable[..., Any], args: Any, kwargs: 
     if _is_elementwise(native):
         return _elementwise(name, again, plain, found, kwargs)
     if isinstance(getattr(native, "__self__", None), np.ufunc):
-        raise _refusal(name, labels)
+        raise refusal(name, labels)
     if found[0] is None:
         return again(*plain, **kwargs)
     if action in _KEEP_LABELS and (name.startswith(".") or action not in ("copy", "astype")):
@@ -177,7 +68,7 @@ def apply(name: str, native: Any, again: Callable[..., Any], args: Any, kwargs: 
     if action in _REDUCTIONS and (name.startswith(".") or action != "median"):
         return _reduced(action, name.startswith("."), *args, **kwargs)
     if name.startswith(".") or action in _CALL_METHODS:
-        raise _refusal(name, labels)
+        raise refusal(name, labels)
     return again(*plain, **kwargs)
 
 
@@ -209,11 +100,11 @@ def _elementwise(name: str, again: Any, plain: Any, found: Any, kwargs: dict[str
     labels = max(labelled, key=lambda each: each.columns is not None)
     for each in labelled:
         if each.columns is None and labels.columns is not None:
-            lines_up = each.rows == _token(labels.columns)
+            lines_up = each.rows == token(labels.columns)
         else:
             lines_up = each[1:] == labels[1:]
         if not lines_up:
-            raise _refusal(f"{name}, which would line up labels that differ,", labels)
+            raise refusal(f"{name}, which would line up labels that differ,", labels)
     if name in _WHOLE_DIVISIONS and all(dtype_of(x).kind in "iu" for x in plain):
         check(plain[1] != 0, "pandas gives floats for an integer over zero; use .to_numpy() or floats")
     if "out" in kwargs:
@@ -227,9 +118,9 @@ def _elementwise(name: str, again: Any, plain: Any, found: Any, kwargs: dict[str
 
 def _product(result: Any, left: Labels | None, right: Labels | None) -> Any:
     if right is not None and (left is not None or right.columns is not None):
-        inner = None if left is None else left.rows if left.columns is None else _token(left.columns)
+        inner = None if left is None else left.rows if left.columns is None else token(left.columns)
         if inner != right.rows or right.columns is not None:
-            raise _refusal("this product", right)
+            raise refusal("this product", right)
     if left is None or left.columns is None:
         return result
     if result.ndim == 1:
@@ -265,13 +156,13 @@ def _reduced(action: str, is_method: bool, x: Any, axis: Any = ..., *others: Any
         axis = 0 if is_method or labels.columns is None else None
     axis = {"index": 0, "columns": 1}.get(axis, axis)
     if others or options or axis not in (0, 1) or plain.dtype.hasobject:
-        raise _refusal(f"this use of {action}", labels)
+        raise refusal(f"this use of {action}", labels)
     result = _REDUCTIONS[action](plain, axis, **spread)
     if action.startswith("cum"):
         return Labelled(result, labels)
     if labels.columns is None:
         return result
-    return _series(result, labels, labels.rows if axis else _token(labels.columns))
+    return _series(result, labels, labels.rows if axis else token(labels.columns))
 
 
 def _indexed(x: Any, plain: Sequence[Any], found: Sequence[Labels | None]) -> Any:
@@ -300,7 +191,7 @@ def _indexed(x: Any, plain: Sequence[Any], found: Sequence[Labels | None]) -> An
         )
     elif labels.columns is None and labels.rows == POSITIONS and type(key) is int and key >= 0:
         return whole[key]
-    raise _refusal("this indexing", labels)
+    raise refusal("this indexing", labels)
 
 
 def _rows(x: Any, labels: Labels, key: Any, rows: Hashable) -> Any:
@@ -347,13 +238,13 @@ def _of_matrix(name: str, native: Any, again: Any, plain: Any, kwargs: dict[str,
     if native is operator.mul and all(map(rank_of, plain)):
         result = plain[0] @ plain[1]
     elif "out" in kwargs or native is operator.pow or name == "np.divmod":
-        raise _refusal(name, labels)
+        raise refusal(name, labels)
     elif name in _KEEP_MATRICES or _is_elementwise(native):
         result = again(*plain, **kwargs)
     else:
-        raise _refusal(name, labels)
+        raise refusal(name, labels)
     if result.ndim != 2:
-        raise _refusal(f"{name} with a vector", labels)
+        raise refusal(f"{name} with a vector", labels)
     return Labelled(result, labels)
 
 
@@ -363,7 +254,7 @@ def _with(x: Labelled, plain: Any) -> Labelled:
 
 def _filled(x: Labelled, value: Any) -> Labelled:
     if isinstance(value, dict) or rank_of(value) != 0 or x.by_name is not None:
-        raise _refusal("this use of fillna", x.labels)
+        raise refusal("this use of fillna", x.labels)
     return _with(x, np.where(x.plain != x.plain, value, x.plain) if x.dtype.kind == "f" else x.plain.copy())
 
 
@@ -371,8 +262,7 @@ def _to_numpy(x: Labelled) -> Callable[..., Any]:
     return lambda dtype=None, copy=False: FUNCTIONS[np.array](x.plain, dtype, copy=copy or None)
 
 
-# What pandas or np.matrix has and an array hasn't.
-_MEMBERS: dict[str, Callable[[Labelled], Any]] = {
+MEMBERS |= {
     "to_numpy": _to_numpy,
     "values": lambda x: x.plain,
     "A": lambda x: x.plain,
