@@ -15,6 +15,12 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
+def assert_runs(program, folder):
+    (folder / "page.py").write_text(program, "utf-8")
+    ran = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+
+
 def prose_of(page):
     return re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
 
@@ -28,9 +34,12 @@ def anchors_of(page):
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=name_of
 )
 def test_the_code_on_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
-    ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
+    assert_runs("\n".join(BLOCK.findall(page.read_text("utf-8"))), tmp_path)
+
+
+@pytest.mark.parametrize("program", sorted(ROOT.glob("tests/released_docs/*.txt")), ids=name_of)
+def test_the_code_in_the_last_releases_docs_still_runs(program, tmp_path):
+    assert_runs(program.read_text("utf-8"), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
