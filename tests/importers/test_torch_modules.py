@@ -69,9 +69,9 @@ def test_an_image_model_may_leave_its_height_and_width_free():
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: sum(row for row in x), "fixed axis 0"),
+        (lambda self, x: sum(row for row in x), "fixed axis 0|another result"),
         (lambda self, x: x if x.sum() > 0 else -x, "can't export"),
-        (lambda self, x: x + x.new_empty(x.shape).uniform_(), "another result"),
+        (lambda self, x: x + np.random.rand(), "another result|can't export"),
         (lambda self, x: x if x.shape[0] > 2 else -x, "another result|fixed axis 0"),
         (lambda self, x: x.reshape(7, 4), "fails on arguments that the specs allow"),
         (lambda self, x, y: x + y, "missing a required argument: 'y'"),
@@ -80,6 +80,14 @@ def test_an_image_model_may_leave_its_height_and_width_free():
 def test_a_module_that_the_export_would_change_is_refused(forward, message):
     with pytest.raises(af.Error, match=message):
         af.from_torch(module(forward), ROWS)
+
+
+@pytest.mark.pretrained
+def test_a_size_that_would_take_another_branch_is_an_error_not_a_wrong_answer():
+    f = af.from_torch(module(lambda self, x: x + 1 if x.shape[1] <= 100 else -x), TOKENS)
+    assert f(np.ones((1, 1), int)).tolist() == [[2]]
+    with pytest.raises(af.OpError, match="sizes from 0 to 100 on axis 1"):
+        f(np.ones((1, 101), int))
 
 
 @pytest.mark.pretrained

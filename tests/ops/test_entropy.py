@@ -20,7 +20,8 @@ def graph_def(folder, seed):
         node {{ name: "shape" op: "Const" attr {{ key: "value" value {{
             tensor {{ dtype: DT_INT32 tensor_shape {{ dim {{ size: 1 }} }} int_val: 8 }} }} }} }}
         node {{ name: "y" op: "RandomUniform" input: "shape"
-            attr {{ key: "dtype" value {{ type: DT_FLOAT }} }} attr {{ key: "seed" value {{ i: {seed} }} }} }}""")
+            attr {{ key: "dtype" value {{ type: DT_FLOAT }} }}
+            attr {{ key: "seed" value {{ i: {seed} }} }} }}""")
     return folder / "m.pbtxt"
 
 

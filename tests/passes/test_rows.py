@@ -76,6 +76,15 @@ def through_index_tuples(x):
     return ops.gather(x, pairs[..., 0], pairs[..., 1])
 
 
+def folded_pick(x):
+    return ops.gather(x, ops.iota(count(x)), (x[:, 0] > 0) * 1)
+
+
+def flat_pick(x, columns):
+    """As PyTorch's older exporter writes `x[arange(n)[:, None], columns]`."""
+    return ops.take(x.reshape(-1), ops.iota(count(x))[:, None] * x.shape[1] + columns, axis=0)
+
+
 def checked(x):
     af.check((x < 100).all(), "too large")
     af.check(x > -100, "too small")
@@ -102,6 +111,9 @@ INDEPENDENT = {
     "a whole slice": lambda x: x[: count(x)],
     "each row picks from itself": lambda x: ops.gather(x, ops.iota(count(x)), (x[:, 0] > 0) * 2),
     "each row writes to itself": lambda x: ops.scatter(x, x[:, 1], ops.iota(count(x)), 0, combine="set"),
+    "folded rows pick from themselves": lambda x: folded_pick(x.reshape(-1, 2)).reshape(-1, 2),
+    "flat indices": lambda x: flat_pick(x, ops.argmax(x, axis=1, keepdims=False)[:, None]),
+    "flat indices of every column": lambda x: flat_pick(x, ops.iota(x.shape[1])[::-1]),
     "index tuples": through_index_tuples,
     "embedding": lambda x: ops.take(WEIGHTS, (x > 0) * 1, axis=0),
     "table": lambda x: TABLE.lookup((x > 0) * 1),
@@ -143,6 +155,12 @@ DEPENDENT = {
     "batch size as an integer": (lambda x: (x > 0) * count(x), "multiply"),
     "numbered rows": (lambda x: (x > 0) + ops.iota(count(x))[:, None], "add"),
     "rolled by index": (lambda x: ops.take(x, ops.iota(count(x)) - 1, axis=0), "subtract"),
+    "flat index past the row": (lambda x: flat_pick(x, ops.iota(x.shape[1] + 1)), "add"),
+    "flat index of unknown size": (lambda x: flat_pick(x, x.astype(int)), "add"),
+    "flat index down the columns": (
+        lambda x: ops.take(x.T.reshape(-1), ops.iota(count(x)) * 4, axis=0),
+        "take",
+    ),
     "diagonal": (lambda x: ops.gather(x, ops.iota(count(x)), ops.iota(count(x))), "gather"),
     "batch-sized constant": (lambda x: x + WEIGHTS, "add"),
     "slice of a constant": (lambda x: x + af.constant(WEIGHTS)[: count(x)], "slice"),
@@ -203,6 +221,11 @@ def test_the_caller_may_say_which_arguments_have_rows_and_their_ranks():
     assert proof(lambda x: -x, af.Spec(None, "float64"), types=[tensor([None], np.dtype(float))]).independent
 
 
+def flat_indices(rng, x, width):
+    columns = [ops.iota(width), ops.argmax(x, axis=-1, keepdims=True), rng.choice([0, 1, 3, 4, -1])]
+    return ops.iota(x.shape[0])[:, None] * width + rng.choice(columns) + rng.choice([0, 0, 0, 1])
+
+
 def random_step(rng, x, values):
     """One op on `x`, with no care for which axis has the rows."""
     other, axis = rng.choice(values), rng.randrange(x.ndim)
@@ -234,6 +257,9 @@ def random_step(rng, x, values):
         lambda: ops.take_along_axis(x, (other > 0) * -1, axis=axis),
         lambda: ops.gather(x, *rng.sample([ops.iota(size), (other > 0) * -1], 2)),
         lambda: ops.scatter(x, 1.0, *rng.sample([ops.iota(size), (other > 0) * -1], 2), combine="add"),
+        lambda: ops.take(x, ops.iota(x.shape[axis]), axis=axis),
+        lambda: ops.take(x.reshape(-1), flat_indices(rng, x, size), axis=0),
+        lambda: ops.take(x.reshape(-1), flat_indices(rng, x, x.shape[-1]), axis=0),
         lambda: ops.ensure_shape(x, *[rng.choice([-1, -1, size, 4]) for _ in x.shape]),
         lambda: af.cond(size > 2, lambda: x, lambda: other * 2),
         lambda: af.cond(SCALE.read() > rng.choice([0, 99]), lambda: x, lambda: other * 2),

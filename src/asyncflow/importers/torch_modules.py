@@ -24,6 +24,7 @@ from asyncflow.frontend.spec import Spec
 from asyncflow.importers import onnx
 from asyncflow.ir import STRING, Array, Tree
 from asyncflow.ir.dtypes import dtype_name, is_float, portable
+from asyncflow.ops.flow.guards import ensure
 from asyncflow.runtime import Options
 
 # A free size's first example, on the first axis and on the others, and the step to the next. The exporter
@@ -31,6 +32,8 @@ from asyncflow.runtime import Options
 _EXAMPLE_SIZES = ((2, 9, 2), (2, 64, 32))
 # Of an output's largest magnitude, by the bytes in its narrowest float.
 _TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-3}
+# A greater bound on a size comes from PyTorch's own kernels, not from the module.
+_NO_BOUND = 2**16 - 1
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -185,17 +188,18 @@ def _exported(name: str, flat: _Flat, specs: Sequence[Spec], example: Sequence[A
     ]
     inputs = [f"input_{at}" for at in range(len(specs))]
     try:
-        model = torch.onnx.export(
+        program = torch.onnx.export(
             flat,
             _tensors(example),
             dynamic_shapes=(tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free),),
             input_names=inputs,
             dynamo=True,
             verbose=False,
-        ).model_proto
+        )
     except Exception as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UnsupportedError(f"PyTorch can't export {name}: {reason}") from error
+    model, ranges = program.model_proto, _ranges(program.exported_program, len(specs))
     declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
     for at, axes in enumerate(free):
         for axis in axes if inputs[at] in declared else ():
@@ -208,10 +212,30 @@ def _exported(name: str, flat: _Flat, specs: Sequence[Spec], example: Sequence[A
     outputs = [value.name for value in model.graph.output]
 
     def call(arrays: Sequence[Any]) -> list[Any]:
+        arrays = list(arrays)
+        for at, axis, least, most in ranges:
+            size, span = arrays[at].shape[axis], f"from {least}" + ("" if most is None else f" to {most}")
+            fits = size >= least if most is None else np.logical_and(size >= least, size <= most)
+            message = f"{name} was exported for sizes {span} on axis {axis} of its tensor argument {at}"
+            arrays[at] = ensure(arrays[at], fits, message=message)
         results = function(**{input: x for input, x in zip(inputs, arrays) if input in declared})
         return [results[output] for output in outputs]
 
     return call
+
+
+def _ranges(exported: Any, count: int) -> list[tuple[int, int, int, int | None]]:
+    """Each argument and axis on whose size the module branches, and the sizes of the exported branch."""
+    found = []
+    for at, node in enumerate([node for node in exported.graph.nodes if node.op == "placeholder"][-count:]):
+        for axis, size in enumerate(node.meta["val"].shape):
+            span = None if isinstance(size, int) else exported.range_constraints.get(size.node.expr)
+            if span is not None:
+                # The exporter supposes that every size is at least 2.
+                least = int(span.lower) if span.lower > 2 else 0
+                most = int(span.upper) if span.upper < _NO_BOUND else None
+                found += [(at, axis, least, most)] if least or most is not None else []
+    return found
 
 
 def _with_signature(

@@ -9,7 +9,7 @@ from asyncflow.ir.program import count_leaves
 from asyncflow.ir.types import map_dims
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.recoveries import without_recoveries
-from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Unproved
+from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Role, Unproved
 from asyncflow.passes.rows.walk import Walk
 
 __all__ = ["Obstacle", "RowProof", "optimistic_form", "prove_rows"]
@@ -103,7 +103,14 @@ def _parameter_facts(names: Sequence[str], types: Sequence[Type], batched: Seque
 def _prove(graph: Graph, parameters: list[Fact]) -> None:
     flat = inlined(graph, [fact.value.type for fact in parameters])
     makers = {result: op for op in flat.ops for result in op.results}
+    # `after` only hands its operand on.
+    for op in (op for op in flat.ops if op.name == "after" and op.operands[0] in makers):
+        makers[op.result] = makers[op.operands[0]]
     for result, fact in zip(flat.results, Walk().graph(flat, parameters)):
+        if fact.role is Role.GRID:
+            raise Unproved(
+                "gives a result that is padded to the longest row in the batch", makers.get(result)
+            )
         if not (fact.kind is Kind.ROWS and fact.axis == 0 and _first_size(fact.value.type) == BATCH):
             maker = makers.get(result)
             subject = "gives a result that" if maker else "a result"

@@ -8,6 +8,7 @@ can't reach a result: as a shape, say. The rows are independent if every result 
 from __future__ import annotations
 
 import enum
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +22,12 @@ _SPARE_ROWS = dims.symbol()
 BATCH: Size = _SPARE_ROWS + 1
 # The counter of a loop that takes one row in each iteration.
 CURSOR = dims.symbol()
+# The sizes of ragged arrays differ between batches too. Their names say which they are.
+_ITEMS, _LONGEST = "<items ", "<longest "
+_LISTS = itertools.count()
+
+# The least and the greatest element, where that is known.
+Span = tuple[Size | None, Size | None]
 
 
 class Unproved(Exception):
@@ -34,18 +41,49 @@ class Unproved(Exception):
 class Kind(enum.Enum):
     SHARED = enum.auto()  # The same for every batch.
     ROWS = enum.auto()  # Along `axis`, each slice depends on one row alone.
-    POSITIONS = enum.auto()  # Along `axis`, each slice holds its row's number: good only as an index.
+    POSITIONS = enum.auto()  # Along `axis`, each slice points at its own row: good only as an index.
     INDEX_TUPLES = enum.auto()  # Each place on the last axis is ROWS or POSITIONS, as `parts` says.
     SIZES = enum.auto()  # A few integers, some computed from the number of rows: good only as a shape.
     ALL_ROWS = enum.auto()  # True if a test holds for every row: good only for a check.
     PADDED = enum.auto()  # The rows and some shared elements: good only for the next two.
     GREATEST = enum.auto()  # Of the integers in all the rows.
     LEAST = enum.auto()
-    MIXED = enum.auto()  # An integer computed from those, which is `at_least` something if that is known.
+    MIXED = enum.auto()  # An integer computed from those, of which only the `span` may be known.
     GROUPS = enum.auto()  # Which group each row of `source` is in.
     GROUPED = (
         enum.auto()
     )  # A sequence of results for the groups that `source` gives; together they are `item`.
+    RAGGED = enum.auto()  # It holds what its `role` says.
+
+
+class Role(enum.Enum):
+    """What an array holds, of a list in which each row has some items."""
+
+    NONE = enum.auto()
+    ITEMS = enum.auto()  # A slice for each item, which depends on its row alone.
+    LENGTHS = enum.auto()  # How many items each row has. Its kind is ROWS.
+    STARTS = enum.auto()  # Where each row begins in the list.
+    ENDS = enum.auto()
+    SPLITS = enum.auto()  # Zero, then the ends.
+    OWNERS = enum.auto()  # Each item's row number, plus `shift`.
+    PLACES = enum.auto()  # Each item's place in its row.
+    PAIRS = enum.auto()  # Those two, side by side.
+    FILLED = enum.auto()  # One value throughout, in a shape that no row has.
+    SPARE = enum.auto()  # Along `axis`, the rows and one more slice: before them if `shift` is 1.
+    SPARE_LENGTHS = enum.auto()  # The same of the lengths, where that one is not positive.
+    EXTENDED = enum.auto()  # The items, then `fill`.
+    ACROSS = enum.auto()  # The columns of the longest row. Below, a `source` is fixed columns in its place.
+    INSIDE = enum.auto()  # For each row and column, whether there is an item.
+    CELLS = enum.auto()  # For each row and column, where its item would be in the list.
+    CELLS_OR_END = enum.auto()  # The same where there is one; else the list's length, or -1 if `shift` is.
+    GRID = enum.auto()  # The rows' items, padded to the longest with `fill`.
+    ROW_GRID = enum.auto()  # The row's number in each cell of that.
+    TRUE_CELLS = enum.auto()  # Each item's place in the flattened grid.
+    ROW_ORDER = enum.auto()  # Each item's row number times the longest row.
+    ORDER = enum.auto()  # That plus its place.
+    ORDER_BUT_ONE = enum.auto()  # That without its first if `shift` is 1, else without its last.
+    TRUE = enum.auto()  # A test that always holds.
+    OTHER = enum.auto()  # Good only for a summary.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +98,15 @@ class Fact:
     # For SIZES, the elements that differ between batches.
     varying: Array | None = None
     parts: tuple[Kind, ...] = ()
-    at_least: int | None = None
+    span: Span = (None, None)
+    # For POSITIONS, the size of the axis that they point into, and how much may be added to them.
+    extent: Size = 0
+    slack: Size = 0
+    # For a part of a ragged array, its role and the number of items in its list.
+    role: Role = Role.NONE
+    items: Size = 0
+    shift: int = 0
+    fill: Array | None = None
     # For a sequence, what holds of every item; and whether it is known to have none.
     item: Fact | None = None
     empty: bool = False
@@ -73,12 +119,42 @@ class Fact:
         return self.kind in (Kind.ROWS, Kind.POSITIONS, Kind.INDEX_TUPLES)
 
     @property
+    def plain(self) -> Fact:
+        """Without what is known of its elements, for where other values may take its place."""
+        if self.kind is Kind.RAGGED:
+            raise Unproved("carries a ragged array of the whole batch")
+        if self.role is Role.NONE and self.fill is None and self.span == (None, None):
+            return self
+        return replace(self, role=Role.NONE, items=0, fill=None, span=(None, None), source=None)
+
+    @property
     def row_size(self) -> Size:
         return self.value.shape[self.axis]
 
 
 def varies(size: Size) -> bool:
-    return not dims.symbols_of(size).isdisjoint((_SPARE_ROWS, CURSOR))
+    symbols = dims.symbols_of(size)
+    return any(x in (_SPARE_ROWS, CURSOR) or is_count_of_items(x) or is_longest_row(x) for x in symbols)
+
+
+def new_items() -> Dim:
+    return dims.symbol(f"{_ITEMS}{next(_LISTS)}>")
+
+
+def longest_row(fact: Fact) -> Dim:
+    return dims.symbol(str(fact.items).replace(_ITEMS, _LONGEST))
+
+
+def items_of_longest(size: Size) -> Dim:
+    return dims.symbol(str(size).replace(_LONGEST, _ITEMS))
+
+
+def is_count_of_items(size: Size) -> bool:
+    return isinstance(size, Dim) and (size.name or "").startswith(_ITEMS)
+
+
+def is_longest_row(size: Size) -> bool:
+    return isinstance(size, Dim) and (size.name or "").startswith(_LONGEST)
 
 
 def per_row(size: Size | None) -> Size | None:
@@ -106,6 +182,7 @@ def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
 
     Sizes that differ become new symbols, which are added to `free`, or to `ragged` for a sequence's items.
     """
+    a, b = a.plain, b.plain
     if b.exposed and not a.exposed:
         a = replace(a, exposed=True)
     if a.empty or b.empty:
@@ -115,7 +192,7 @@ def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
             raise Unproved("holds a sequence that has rows in only some of its items")
         item = joined(a.item, b.item, ragged, ragged)
         return a if item is a.item else replace(a, item=item)
-    if (a.kind, a.parts, a.at_least, a.source) != (b.kind, b.parts, b.at_least, b.source) or (
+    if (a.kind, a.parts, a.extent, a.slack, a.source) != (b.kind, b.parts, b.extent, b.slack, b.source) or (
         a.has_rows and (a.axis, a.outer, a.row_size) != (b.axis, b.outer, b.row_size)
     ):
         raise Unproved("gives a value whose rows aren't always in the same place")

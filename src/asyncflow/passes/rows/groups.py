@@ -19,10 +19,11 @@ _MIXES = "mixes the rows of the batch"
 
 def group_fact(op: Op, operands: Sequence[Fact]) -> Fact:
     first = operands[0]
-    if op.name == "group_tokens" and first.kind is Kind.ROWS and first.row_size == BATCH:
-        return Fact(op.result, Kind.GROUPS, source=first.value)
+    if op.name == "group_tokens" and first.kind is Kind.ROWS:
+        return Fact(op.result, Kind.GROUPS, outer=first.outer, source=first.value)
     if first.kind is Kind.GROUPED and first.item is not None and first.source is operands[1].value:
-        return replace(first.item, exposed=True)
+        shape = (operands[1].value.shape[0], *first.item.value.shape[1:])
+        return Fact(Value(tensor(shape, op.result.dtype)), Kind.ROWS, outer=operands[1].outer, exposed=True)
     raise Unproved(_MIXES)
 
 

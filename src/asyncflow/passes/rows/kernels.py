@@ -9,7 +9,7 @@ from asyncflow import ops
 from asyncflow.ir import Array, Op, Size, Value, dims, tensor
 from asyncflow.ir.graph import symbols_in
 from asyncflow.ops.arrays import reductions
-from asyncflow.ops.registry import OpDef, definition_of
+from asyncflow.ops.registry import definition_of
 from asyncflow.ops.rules import broadcast_rows, contents, ints, is_tracked, scalar_of, with_axis
 from asyncflow.passes.rows.facts import (
     BATCH,
@@ -22,6 +22,8 @@ from asyncflow.passes.rows.facts import (
     varies,
     varying_of,
 )
+from asyncflow.passes.rows.positions import NUMBERS, ONE_SIZE, indexed_by_position, moved_positions
+from asyncflow.passes.rows.spans import keeps_integers
 from asyncflow.passes.rows.summaries import summary_fact
 
 # These keep the values of their first operand, and the rest say where they go.
@@ -31,8 +33,6 @@ _TAKE_SIZES = _MOVES - {ops.transpose} | {reductions.sum_to}
 
 _MIXES = "mixes the rows of the batch"
 _COUNTS = "uses the number of rows as a number"
-_NUMBERS = "uses the position of a row in the batch"
-_ONE_SIZE = "fits only batches of one size"
 
 
 def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
@@ -46,8 +46,8 @@ def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
         return [Fact(op.result)]
     if Kind.INDEX_TUPLES in kinds:
         return [_index_part(op, operands)]
-    if definition is ops.iota and scalar_of(op.operands[0]) == BATCH:
-        return [Fact(op.result, Kind.POSITIONS)]
+    if definition is ops.iota and per_row(scalar_of(op.operands[0])) is not None:
+        return [Fact(op.result, Kind.POSITIONS, extent=op.result.shape[0])]
     if kinds <= {Kind.SIZES, Kind.SHARED} and all(is_tracked(result.type) for result in op.results):
         return [sizes_fact(result, _varying(op, operands, result)) for result in op.results]
     if Kind.SIZES in kinds:
@@ -59,11 +59,15 @@ def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     elif definition is ops.broadcast_to and not operands[0].has_rows:
         found = [_repeated(op)]
     elif Kind.POSITIONS in kinds and definition in (ops.take, ops.gather, ops.scatter):
-        found = [_indexed_by_position(op, operands)]
+        found = [indexed_by_position(op, operands)]
+    elif Kind.POSITIONS in kinds and op.name in ("add", "multiply"):
+        moved = moved_positions(op, operands)
+        (fact,) = by_rule(op, [replace(x, kind=Kind.ROWS) if x.has_rows else x for x in operands])
+        found = [replace(fact, kind=Kind.POSITIONS, extent=moved.extent, slack=moved.slack)]
     elif Kind.POSITIONS in kinds and definition is ops.concatenate:
         found = [_index_tuples(op, operands)]
     else:
-        found = _by_rule(op, operands)
+        found = by_rule(op, operands)
     if any(fact.has_rows for fact in operands[1:]) and definition in _TAKE_SIZES:
         raise Unproved("takes a size or a bound from the rows")
     for fact in found:
@@ -103,7 +107,7 @@ def _varying(op: Op, operands: Sequence[Fact], result: Value) -> Array:
 def _check_sizes(op: Op, operands: Sequence[Fact]) -> None:
     definition, (x, *sizes) = definition_of(op), operands
     if definition is ops.iota:
-        raise Unproved(_NUMBERS)
+        raise Unproved("counts up to a number that depends on the whole batch")
     if definition not in _TAKE_SIZES or x.kind is Kind.SIZES:
         raise Unproved(_COUNTS)
     if not (x.has_rows or definition is ops.broadcast_to):
@@ -124,7 +128,7 @@ def _repeated(op: Op) -> Fact:
         raise Unproved(_COUNTS)
     own = axis - (len(shape) - x.ndim)
     if own >= 0 and x.shape[own] != 1:
-        raise Unproved(_ONE_SIZE)
+        raise Unproved(ONE_SIZE)
     return Fact(op.result, Kind.ROWS, axis)
 
 
@@ -140,7 +144,7 @@ def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
     ):
         given = [contents(value) for value in op.operands[1:]]
         if not any(sizes is not None and -1 in sizes.ravel().tolist() for sizes in given):
-            raise Unproved(_ONE_SIZE)
+            raise Unproved(ONE_SIZE)
     outer = _quotient(dims.product(old[: x.axis]) * x.outer, dims.product(new[:axis]))
     if outer is None:
         after = dims.product(old[x.axis + 1 :]) * dims.quotient(had, x.outer)
@@ -148,7 +152,7 @@ def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
         outer = None if inner is None else _quotient(has, inner)
     if outer is None or _quotient(has, outer) is None:
         raise Unproved(_MIXES)
-    return Fact(op.result, x.kind, axis, outer)
+    return Fact(op.result, x.kind, axis, outer, extent=x.extent, slack=x.slack)
 
 
 def _quotient(a: Size, b: Size) -> Size | None:
@@ -156,13 +160,13 @@ def _quotient(a: Size, b: Size) -> Size | None:
     return found if a != 0 and found * b == a else None
 
 
-def _by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
+def by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     definition = definition_of(op)
     if definition.rows is None:
         raise Unproved("is not known to keep the rows of the batch apart")
-    kind = operands[0].kind if _keeps_values(definition, op) and operands[0].has_rows else Kind.ROWS
+    kind = operands[0].kind if keeps_integers(op) and operands[0].has_rows else Kind.ROWS
     if kind is Kind.ROWS and any(fact.kind is Kind.POSITIONS for fact in operands):
-        raise Unproved(_NUMBERS)
+        raise Unproved(NUMBERS)
     places = {
         (definition.rows(op, index, fact.axis), fact.outer, fact.row_size)
         for index, fact in enumerate(operands)
@@ -174,18 +178,12 @@ def _by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     for index, fact in enumerate(operands):
         for own, length in enumerate(() if fact.has_rows else fact.value.shape):
             if length != 1 and definition.rows(op, index, own) == axis:
-                raise Unproved(f"lines the rows up with {fact.value.type}, so it {_ONE_SIZE}")
+                raise Unproved(f"lines the rows up with {fact.value.type}, so it {ONE_SIZE}")
     if definition is ops.ensure_shape:
         _check_ensured(op, operands, axis)
-    return [Fact(_with_row_size(op, result, axis, size), kind, axis, outer) for result in op.results]
-
-
-def _keeps_values(definition: OpDef, op: Op) -> bool:
-    return definition in _MOVES or (definition is ops.cast and _is_wide_integer(op.result))
-
-
-def _is_wide_integer(value: Value) -> bool:
-    return value.dtype.kind in "iu" and value.dtype.itemsize >= 4
+    extent, slack = (operands[0].extent, operands[0].slack) if kind is Kind.POSITIONS else (0, 0)
+    values = [_with_row_size(op, result, axis, size) for result in op.results]
+    return [Fact(value, kind, axis, outer, extent=extent, slack=slack) for value in values]
 
 
 def _check_ensured(op: Op, operands: Sequence[Fact], row_axis: int) -> None:
@@ -193,7 +191,7 @@ def _check_ensured(op: Op, operands: Sequence[Fact], row_axis: int) -> None:
         want = scalar_of(wanted.value)
         allows_any = isinstance(want, int) and want < 0
         if (axis == row_axis or wanted.kind is Kind.SIZES) and not allows_any and want != have:
-            raise Unproved(_ONE_SIZE)
+            raise Unproved(ONE_SIZE)
 
 
 def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
@@ -205,34 +203,8 @@ def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
         return result
     is_symbol = not isinstance(own, int) and own.atom is not None and own.atom.kind == "symbol"
     if not is_symbol or own in symbols_in(*op.operands) or definition_of(op) in _TAKE_SIZES:
-        raise Unproved(_ONE_SIZE)
+        raise Unproved(ONE_SIZE)
     return Value(tensor(with_axis(result.shape, axis, size), result.dtype))
-
-
-def _indexed_by_position(op: Op, operands: Sequence[Fact]) -> Fact:
-    """As in `x[np.arange(n), columns]`, where each row picks from itself."""
-    definition, x = definition_of(op), operands[0]
-    indices = list(operands[2 if definition is ops.scatter else 1 :])
-    first = op.attributes["axis"] % x.value.ndim if definition is ops.take else 0
-    own = x.axis - first
-    if not (0 <= own < len(indices) and _is_indexed_axis(x, x.axis) and indices[own].kind is Kind.POSITIONS):
-        raise Unproved(_NUMBERS)
-    positions = indices[own]
-    indices[own] = replace(positions, kind=Kind.ROWS)
-    # Each array, with the place of the rows in it, counted from its end.
-    from_end = positions.axis - positions.value.ndim
-    aligned = [(index, from_end) for index in indices]
-    if definition is ops.scatter:
-        aligned.append((operands[1], from_end - (x.value.ndim - len(indices))))
-    for fact, at in aligned:
-        if fact.kind is Kind.SHARED:
-            if -at <= fact.value.ndim and fact.value.shape[at] != 1:
-                raise Unproved(_ONE_SIZE)
-        elif (fact.kind, fact.axis - fact.value.ndim, fact.row_size) != (Kind.ROWS, at, BATCH):
-            raise Unproved(_NUMBERS)
-    if definition is ops.scatter:
-        return Fact(op.result, Kind.ROWS, x.axis)
-    return Fact(op.result, Kind.ROWS, first + max(index.value.ndim for index in indices) + from_end)
 
 
 def _index_tuples(op: Op, operands: Sequence[Fact]) -> Fact:
@@ -240,16 +212,20 @@ def _index_tuples(op: Op, operands: Sequence[Fact]) -> Fact:
     if not _is_along_last_axis(op) or any(
         fact.value.shape[-1] != 1 or not fact.has_rows for fact in operands
     ):
-        raise Unproved(_NUMBERS)
-    (fact,) = _by_rule(op, [replace(fact, kind=Kind.ROWS) for fact in operands])
-    return replace(fact, kind=Kind.INDEX_TUPLES, parts=tuple(fact.kind for fact in operands))
+        raise Unproved(NUMBERS)
+    extent, *others = {fact.extent for fact in operands if fact.kind is Kind.POSITIONS}
+    if others:
+        raise Unproved(NUMBERS)
+    (fact,) = by_rule(op, [replace(fact, kind=Kind.ROWS) for fact in operands])
+    return replace(fact, kind=Kind.INDEX_TUPLES, extent=extent, parts=tuple(fact.kind for fact in operands))
 
 
 def _index_part(op: Op, operands: Sequence[Fact]) -> Fact:
     place = op.operands[1].constant if definition_of(op) is ops.take and _is_along_last_axis(op) else None
     if place is None or place.shape != ():
-        raise Unproved(_NUMBERS)
-    return Fact(op.result, operands[0].parts[int(place)], operands[0].axis, operands[0].outer)
+        raise Unproved(NUMBERS)
+    x = operands[0]
+    return Fact(op.result, x.parts[int(place)], x.axis, x.outer, extent=x.extent)
 
 
 def _is_along_last_axis(op: Op) -> bool:

@@ -54,8 +54,8 @@ def _used(op: Op, operands: Sequence[Fact], kinds: list[Kind]) -> Fact | None:
         return Fact(op.result, Kind.ALL_ROWS) if holds_for_each else None
     if op.name not in _ARITHMETIC or op.result.dtype.kind not in "iu":
         return None
-    floors = [fact.at_least for fact in operands if fact.at_least is not None]
+    floors = [x.span[0] for x in operands if x.kind is Kind.MIXED and isinstance(x.span[0], int)]
     numbers = [int(value.constant) for value in op.operands if value.constant is not None]
     if op.name == "minimum" and floors and numbers and floors[0] >= numbers[0]:
         return Fact(Value(op.result.type, np.array(numbers[0], op.result.dtype)))
-    return Fact(op.result, Kind.MIXED, at_least=numbers[0] if op.name == "maximum" and numbers else None)
+    return Fact(op.result, Kind.MIXED, span=(numbers[0] if op.name == "maximum" and numbers else None, None))

@@ -15,9 +15,11 @@ from asyncflow.ops.flow import sequences
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, definition_of, effects_of
 from asyncflow.ops.rules import contents
-from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Unproved, joined, sizes_fact
+from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Role, Unproved, joined, sizes_fact
 from asyncflow.passes.rows.groups import GROUP_OPS, group_fact, group_loop
 from asyncflow.passes.rows.kernels import kernel_facts, takes_one_row
+from asyncflow.passes.rows.lists import list_facts
+from asyncflow.passes.rows.spans import settled_fact, with_span
 
 # These fail with their other operands, or if those are false, and hand on only this many.
 _WAITS = {"join": 0, "check": 0, "check_reporting": 0, "after": 1, "ensure": 1}
@@ -65,13 +67,13 @@ class Walk:
         op = _retyped(op, operands)
         harmless = definition_of(op) in (ops.dim, ops.shape) or takes_one_row(op, operands)
         exposed = any(fact.exposed or (fact.has_rows and not harmless) for fact in operands)
-        return _exposed(self._kernel(op, operands), exposed)
+        return _exposed([with_span(op, operands, fact) for fact in self._kernel(op, operands)], exposed)
 
     def _kernel(self, op: Op, operands: list[Fact]) -> list[Fact]:
         if op.name in _WAITS:
             kept = _WAITS[op.name]
             tested = [] if op.name in ("join", "after") else operands[kept:]
-            if any(fact.kind not in (Kind.SHARED, Kind.ROWS, Kind.ALL_ROWS) for fact in tested):
+            if not all(map(_tests_each_row, tested)):
                 raise Unproved("tests the number of rows")
             return operands[:1] if kept else [Fact(op.result)]
         if op.name in GROUP_OPS and any(fact.kind is not Kind.SHARED for fact in operands):
@@ -84,7 +86,9 @@ class Walk:
             return [Fact(result) for result in op.results]
         if not all(isinstance(value.type, TensorType) for value in (*op.operands, *op.results)):
             raise Unproved("is not known to keep the rows of the batch apart")
-        return kernel_facts(op, operands)
+        if (settled := settled_fact(op, operands)) is not None:
+            return [settled]
+        return list_facts(op, operands) or kernel_facts(op, operands)
 
     def _sequence(self, op: Op, operands: list[Fact]) -> Fact | None:
         """For an op on sequences whose length and order the rows don't affect."""
@@ -113,7 +117,7 @@ class Walk:
     def _holding(self, sequence: Value, items: list[Fact]) -> Fact:
         if not items:
             return Fact(sequence, empty=True)
-        item = reduce(lambda a, b: joined(a, b, self._ragged, self._ragged), items)
+        item = reduce(lambda a, b: joined(a, b, self._ragged, self._ragged), items).plain
         if item.kind not in (Kind.SHARED, Kind.ROWS):
             raise Unproved("uses the number of rows as a number")
         return Fact(sequence, item.kind, item=item)
@@ -181,6 +185,12 @@ def _retyped(op: Op, operands: Sequence[Fact]) -> Op:
         if result.sizes is not None and all(isinstance(size, int) for size in result.sizes.flat):
             result.constant = result.sizes.astype(result.dtype)
     return Op(op.name, values, op.attributes, results, op.location)
+
+
+def _tests_each_row(test: Fact) -> bool:
+    if test.role is Role.GRID:
+        return test.fill is not None and test.fill.dtype == bool and bool(test.fill.all())
+    return test.kind in (Kind.SHARED, Kind.ROWS, Kind.ALL_ROWS) or test.role in (Role.ITEMS, Role.TRUE)
 
 
 def _exposed(facts: list[Fact], exposed: bool) -> list[Fact]:
