@@ -69,10 +69,10 @@ def test_an_image_model_may_leave_its_height_and_width_free():
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: sum(row for row in x), "fixed axis 0|another result"),
+        (lambda self, x: sum(row for row in x), "other sizes"),
         (lambda self, x: x if x.sum() > 0 else -x, "can't export"),
         (lambda self, x: x + np.random.rand(), "another result|can't export"),
-        (lambda self, x: x if x.shape[0] > 2 else -x, "another result|fixed axis 0"),
+        (lambda self, x: x if x.shape[0] > 2 else -x, "other sizes"),
         (lambda self, x: x.reshape(7, 4), "fails on arguments that the specs allow"),
         (lambda self, x, y: x + y, "missing a required argument: 'y'"),
     ],
@@ -114,8 +114,10 @@ def test_a_reranker_over_several_candidates_for_each_row_is_batched(family):
 
 @pytest.mark.pretrained
 def test_the_example_labels_a_folder_of_pictures(tmp_path):
+    import torch
     from PIL import Image
     from sklearn.datasets import load_sample_image
+    from transformers import AutoModelForImageClassification
 
     (tmp_path / "photos").mkdir()
     Image.fromarray(load_sample_image("flower.jpg")).save(tmp_path / "photos/flower.jpg")
@@ -123,5 +125,10 @@ def test_the_example_labels_a_folder_of_pictures(tmp_path):
     example = Path(__file__).parents[2] / "examples/pictures.py"
     subprocess.run([sys.executable, example, "photos", "labels.csv"], cwd=tmp_path, check=True)
     (row,) = csv.DictReader((tmp_path / "labels.csv").read_text().splitlines())
-    assert row["path"].endswith("flower.jpg") and row["label"] == "daisy"
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    pixels = np.array(Image.open(tmp_path / row["path"]).resize((256, 256), Image.BILINEAR))[16:240, 16:240]
+    pixels = torch.tensor((pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
+    chance, label = model(pixels.permute(2, 0, 1)[None]).logits.softmax(1)[0].detach().max(0)
+    assert row["label"] == model.config.id2label[int(label)]
+    assert float(row["chance"]) == pytest.approx(float(chance), abs=1e-4)
     assert "broken.jpg" in (tmp_path / "unreadable.csv").read_text()

@@ -15,7 +15,7 @@ import numpy as np
 import onnxscript  # noqa: F401  # The exporter needs it, and says so less clearly.
 import torch
 
-from asyncflow.errors import Error, SignatureError, UnsupportedError
+from asyncflow.errors import Error, OpError, SignatureError, UnsupportedError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.calling.python_function import TracedFunction
@@ -255,7 +255,10 @@ def _compare(
 ) -> None:
     # Without the JIT, so that converting compiles nothing that may never be used.
     plain = Function(name, signature_of(function), Options(jit=False))
-    results = plain(*nests.unflatten(nests.split(tuple(named.values()))[1], iter(check)))
+    try:
+        results = plain(*nests.unflatten(nests.split(tuple(named.values()))[1], iter(check)))
+    except OpError as error:
+        raise UnsupportedError(f"the export of {name} doesn't hold at other sizes: {error.reason}") from error
     for (path, _, ours), theirs in zip(
         nests.leaves_like(nests.split(results)[1], results, "result"), expected
     ):

@@ -126,7 +126,7 @@ detokenize = define(
 
 
 def lengths_of(rows: Array) -> Array:
-    return np.fromiter(map(len, items_of(rows)), INT64) // _TOKEN_BYTES
+    return np.fromiter((len(row) // _TOKEN_BYTES for row in items_of(rows)), INT64)
 
 
 def _require_rows(rows: Value) -> None:

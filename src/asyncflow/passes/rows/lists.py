@@ -21,8 +21,8 @@ def list_facts(op: Op, operands: Sequence[Fact]) -> list[Fact] | None:
         if op.name in LIST_MAKERS and (made := made_lists(op, operands)):
             return made
         for rule in RULES.get(op.name, ()):
-            if (found := rule(op, *operands)) is not None:
-                return [found]
+            if (ruled := rule(op, *operands)) is not None:
+                return [ruled]
     ragged = [fact for fact in operands if fact.kind is Kind.RAGGED]
     if not ragged:
         return None
