@@ -31,6 +31,8 @@ OUTCOMES = Counter()
 def _models():
     table, rows = np.arange(12, dtype="float32").reshape(4, 3), af.Spec(["n", 3], "float32")
 
+    texts = af.Spec(["n"], "string")
+
     def pick(a, ids):
         return {"sum": a + af.constant(table)[ids], "top": a.max(axis=1)}
 
@@ -40,7 +42,9 @@ def _models():
 
     return {name: swap(name) for name in DTYPES} | {
         "pick": af.function(pick).trace(rows, af.Spec(["n"], "int64")),
-        "examples": af.function(classify).trace(af.Spec(["n"], "string")),
+        "examples": af.function(classify).trace(texts),
+        "embed": af.function(lambda text: np.ones((text.shape[0], 2), "float32")).trace(texts),
+        "rank": af.function(lambda a, b: (a == b).astype("float32")).trace(texts, texts),
     }
 
 
@@ -66,7 +70,7 @@ def _post(target, path, body, headers=()):
     status, reply = sent[0]["status"], sent[1]["body"]
     length = dict(sent[0]["headers"]).get(b"inference-header-content-length", len(reply))
     fields = json.loads(reply[: int(length)])
-    assert status != 500 and (status == 200 or fields["error"]), (path, body, fields)
+    assert status != 500 and (status == 200 or fields.get("error") or fields["message"]), (path, body, fields)
     OUTCOMES[target, status == 200] += 1
 
 
@@ -93,6 +97,14 @@ JSON_BODIES = {
         "parameters": {"timeout": 10**8, "signature_name": "main"},
     },
     "/v2/repository/index": {"ready": True},
+    "/v1/embeddings": {"model": "embed", "input": ["a", "b"], "encoding_format": "base64", "dimensions": 2},
+    "/v1/rerank": {
+        "query": "q",
+        "documents": ["a", {"text": "b", "id": 1}],
+        "top_n": 1,
+        "rank_fields": ["text"],
+        "return_documents": True,
+    },
 }
 
 

@@ -61,7 +61,7 @@ def test_tritons_clients_get_labels_versions_an_ensemble_and_statistics(tmp_path
     for version in (1, 2, 3):
         put(tmp_path, "m", version, af.function(lambda x: x * 2).trace(af.Spec(["n", 3], "float32")))
     configure(tmp_path, "m", FULL)
-    (tmp_path / "m/labels.txt").write_text("cat\r\nžába\r\n", "utf-8-sig")
+    (tmp_path / "m/labels.txt").write_text("cat\r\nžába \r\n\r\n", "utf-8-sig")
     put(tmp_path, "add", 1, adder(7))
     ensemble(tmp_path, "a_chain", ["out"], step("add", "half", "out"), step("add", "in", "half"))
     with daemon(tmp_path) as server:

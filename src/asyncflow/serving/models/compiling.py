@@ -53,11 +53,11 @@ def forms_of(model: str, signature: str, interface: Interface, settings: Setting
     return interface, merged
 
 
-def try_out(model: str, forms: Mapping[str, Forms]) -> None:
+def try_out(model: str, forms: Mapping[str, Forms], seconds: float = TRIAL_SECONDS) -> None:
     for signature, (interface, merged) in forms.items():
         for each in {interface, merged or interface}:
             if not (each.has_effects or each.kernels):
-                trio.run(_try_out, model, signature, each)
+                trio.run(_try_out, model, signature, each, seconds)
 
 
 def precompile(open: Callable[[Path], Functions], path: Path, converts: bool) -> Any:
@@ -81,6 +81,8 @@ def precompile(open: Callable[[Path], Functions], path: Path, converts: bool) ->
                     interface.compile()
                     if interface.why_not_per_row and (optimistic := interface.optimistic()):
                         optimistic.compile()
+                    # A single row may need code of its own.
+                    try_out("", {"": (interface, None)}, TRIAL_SECONDS / 10)
     return recipe
 
 
@@ -115,10 +117,10 @@ def _merged(model: str, signature: str, interface: Interface, settings: Settings
     return None
 
 
-async def _try_out(model: str, signature: str, interface: Interface) -> None:
+async def _try_out(model: str, signature: str, interface: Interface, seconds: float) -> None:
     """A call on zeros, so that the first request pays for nothing. A model may rightly refuse them."""
-    reason = f"it took over {TRIAL_SECONDS:g} s"
-    with trio.move_on_after(TRIAL_SECONDS):
+    reason = f"it took over {seconds:g} s"
+    with trio.move_on_after(seconds):
         for size in TRIAL_SIZES:
             try:
                 required = (port for port in interface.inputs.values() if not port.optional)

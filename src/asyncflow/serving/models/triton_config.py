@@ -160,7 +160,7 @@ def _inside(name: str) -> str:
 def _lines(data: bytes) -> tuple[bytes, ...]:
     if b"\0" in data:
         raise Error("a file of labels is not UTF-8 text; save it again as that")
-    return tuple(data.splitlines())
+    return tuple(line.rstrip() for line in data.rstrip().splitlines())
 
 
 @lru_cache(1024)
