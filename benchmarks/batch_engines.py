@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 LOOKUP_SECONDS = 0.02
 
@@ -23,11 +24,11 @@ def by_hand(model: str, source: str, target: str, batch_size: str, lookup: str =
     session = onnxruntime.InferenceSession(model, options)
     schema = pa.schema({"id": pa.int64(), "score": pa.float32()})
     with pq.ParquetWriter(target, schema, use_dictionary=False) as writer:
-        for batch in pq.ParquetFile(source).iter_batches(int(batch_size)):
+        for batch in _batches(source, int(batch_size)):
             if "x" in batch.schema.names:
                 x = batch["x"].flatten().to_numpy().reshape(len(batch), -1)
             else:
-                x = np.stack([column.to_numpy() for column in batch.columns[1:]], axis=1)
+                x = np.stack([column.to_numpy() for column in batch.columns[1:]], axis=1, dtype="float32")
             (score,) = session.run(None, {"x": x})
             if lookup:
                 time.sleep(LOOKUP_SECONDS)
@@ -35,10 +36,30 @@ def by_hand(model: str, source: str, target: str, batch_size: str, lookup: str =
             writer.write_batch(pa.record_batch([batch["id"], score], schema=schema))
 
 
+def _batches(source: str, size: int) -> Any:
+    import pyarrow.parquet as pq
+
+    if source.endswith(".parquet"):
+        return pq.ParquetFile(source).iter_batches(size)
+    import pyarrow.csv
+
+    # All at once, on every core. The reader's blocks are small, and in a wide file have few rows.
+    return pyarrow.csv.read_csv(source).combine_chunks().to_batches(size)
+
+
 def command(*arguments: str) -> None:
     from asyncflow.cli import main
 
     main(["batch", *arguments], standalone_mode=False)
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas, if it is installed, when the loop first converts a column."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
 
 
 def _peak_bytes() -> int:
@@ -48,5 +69,7 @@ def _peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    {"by_hand": by_hand, "command": command}[sys.argv[1]](*sys.argv[2:])
+    if sys.argv[1] == "no pandas":
+        sys.meta_path.insert(0, _WithoutPandas)
+    {"by_hand": by_hand, "command": command}[sys.argv[2]](*sys.argv[3:])
     print(time.process_time(), _peak_bytes())
