@@ -8,7 +8,7 @@ from asyncflow.frontend import random
 from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.calling.python_function import function
 from asyncflow.frontend.composites import composite, replace_composite
-from asyncflow.frontend.control import after, check, cond, constant, recover, switch, while_loop
+from asyncflow.frontend.control import after, check, cond, constant, emit, recover, switch, while_loop
 from asyncflow.frontend.control import map_rows as map
 from asyncflow.frontend.gradients import custom_gradient, grad, stop_gradient, value_and_grad
 from asyncflow.frontend.images import decode_image
@@ -51,6 +51,7 @@ __all__ = [
     "decode_image",
     "device",
     "devices",
+    "emit",
     "from_torch",
     "function",
     "grad",

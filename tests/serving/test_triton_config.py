@@ -99,7 +99,6 @@ def test_tritons_clients_get_labels_versions_an_ensemble_and_statistics(tmp_path
         ("sequence_batching { }", "sequence_batching"),
         ('backend: "python"', "the backend 'python'"),
         ('platform: "tensorrt_plan"', "the platform 'tensorrt_plan'"),
-        ("model_transaction_policy { decoupled: True }", "decoupled"),
         ('input [ { name: "x" allow_ragged_batch: true } ]', "allow_ragged_batch on 'x'"),
         ('batch_input [ { kind: BATCH_ITEM_SHAPE target_name: "n" } ]', "batch_input"),
         ('default_model_filename: "../../x.afb"', "outside the model's folder"),

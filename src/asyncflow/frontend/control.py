@@ -18,6 +18,7 @@ from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.graph import symbols_in
 from asyncflow.ir.types import differ, join, loosened
 from asyncflow.ops.builder import RULE_ERRORS
+from asyncflow.ops.flow import emission
 from asyncflow.ops.flow.control import chosen_branch, steady_part
 
 
@@ -56,6 +57,17 @@ def after(value: Any, *others: Any) -> Any:
         return value
     leaves, tree = nests.split(value)
     return nests.unflatten(tree, (_like(ops.after(leaf, *waited), leaf) for leaf in leaves))
+
+
+def emit(value: Any) -> Any:
+    """Sends an array, or a nest of them, to a caller who reads `call.emitted`. A plain call drops it.
+
+    Returns a chain, for `af.after`.
+    """
+    if current_tracing() is None:
+        return None
+    leaves, tree = nests.split(value)
+    return emission.emit(*leaves, form=emission.form_of(tree))
 
 
 def recover(value: Any, default: Any) -> Any:

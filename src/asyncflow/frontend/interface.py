@@ -16,9 +16,22 @@ from asyncflow.frontend import nests
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.spec import Spec, spec_of_type
 from asyncflow.frontend.tokenizer import token_counter
-from asyncflow.ir import Array, Container, Dim, Leaf, SequenceType, Signature, TensorType, Trace, Tree, Type
+from asyncflow.ir import (
+    Array,
+    Container,
+    Dim,
+    Graph,
+    Leaf,
+    SequenceType,
+    Signature,
+    TensorType,
+    Trace,
+    Tree,
+    Type,
+)
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
+from asyncflow.ops.flow import emission
 from asyncflow.ops.registry import graph_effects
 from asyncflow.passes.rows import optimistic_form, prove_rows
 from asyncflow.runtime.waiting.kernels import python_ops
@@ -105,6 +118,9 @@ class Interface:
         self.kernels = frozenset(str(op.attributes["kernel"]) for op in python_ops(graphs))
         # What gives the number of tokens in each text, if the function has a tokenizer.
         self.count_tokens = token_counter(graphs)
+        # The tensors that it emits, by name. Any one value may have only some of them.
+        self.emitted = _emitted_ports(graphs)
+        self.emits = any(emission.emits(each.graph) for each in signature.traces)
         self.recovers = any(op.name == "recover" for graph in graphs for op in graph.ops)
         self.writes = frozenset(
             resource for each in signature.traces for resource in graph_effects(each.graph).writes
@@ -244,6 +260,18 @@ class Interface:
             for name, leaf in zip(self._result_names, leaves)
             if leaf is not None
         }
+
+
+def named_leaves(tree: Tree, leaves: Iterable[Array]) -> dict[str, Array]:
+    return dict(zip(leaf_names(tree), leaves))
+
+
+def _emitted_ports(graphs: Iterable[Graph]) -> dict[str, Port]:
+    ports: dict[str, Port] = {}
+    for op in (op for graph in graphs for op in graph.ops if op.name == emission.emit.name):
+        for name, value in zip(leaf_names(emission.tree_of(op.attributes["form"])), op.operands):
+            ports.setdefault(name, Port(name, spec_of_type(value.tensor), value.type, optional=True))
+    return ports
 
 
 def _further_ports(first: Trace, later: Trace) -> Iterator[Port]:

@@ -11,6 +11,7 @@ import trio
 from asyncflow.errors import Error
 from asyncflow.ir import Type
 from asyncflow.runtime.executor import execute
+from asyncflow.runtime.outlet import Outlet, emitting_to
 from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import new_timeline
 from asyncflow.runtime.segments.segment import Segment
@@ -47,13 +48,14 @@ async def _collect(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
 
 @asynccontextmanager
 async def started(
-    plan: Plan, arguments: Sequence[Any], types: Sequence[Type]
+    plan: Plan, arguments: Sequence[Any], types: Sequence[Type], outlet: Outlet
 ) -> AsyncIterator[list[AsyncValue]]:
     """Runs the call beside the block. If the block raises, the call is cancelled."""
-    results = [AsyncValue(type) for type in types]
+    results = [AsyncValue(type, outlet) for type in types]
 
     async def work() -> None:
-        await execute(plan, arguments, lambda position, value: results[position].future.set_result(value))
+        with emitting_to(outlet):
+            await execute(plan, arguments, lambda at, value: results[at].future.set_result(value))
 
     try:
         if event_loops.under_trio():
@@ -61,6 +63,7 @@ async def started(
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(work)
                     yield results
+                    outlet.close()
             except BaseExceptionGroup as group:
                 raise_ungrouped(group)
         else:
@@ -71,8 +74,10 @@ async def started(
             except BaseException:
                 await job.stop()
                 raise
+            outlet.close()
             await job.join()
     finally:
+        outlet.end()
         _abandon(results)
 
 

@@ -11,10 +11,12 @@ from typing import Any
 
 from asyncflow.errors import Error
 from asyncflow.ir import Graph
+from asyncflow.ops.flow.emission import emits
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
+from asyncflow.runtime.outlet import OFFERED, Outlet, emitting_to
 from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.results import exported_all
@@ -31,7 +33,7 @@ class Executable:
         self._lock = threading.RLock()
         self._lowered: Graph | None = None
         self._plans: dict[tuple[frozenset[int], bool], Plan] = {}
-        self._prepared = self._needs_trio = False
+        self._prepared = self._needs_trio = self._emits = False
         # The whole function, if nothing in it needs an event loop.
         self._direct: Segment | None = None
         self._native: NativeCall | None = None
@@ -49,6 +51,7 @@ class Executable:
         with self._lock:
             if not self._prepared:
                 kernels = self.options.scope.bind(python_ops(_running_graphs(self.lowered)))
+                self._emits = emits(self.lowered)
                 self._needs_trio = any(kernel.runs_on != "asyncio" for kernel in kernels)
                 if not any(kernel.needs_event_loop for kernel in kernels):
                     self._direct = Segment.of_graph(self.lowered, self.options)
@@ -81,6 +84,12 @@ class Executable:
                 return results
         if not self._prepared:
             self.prepare()
+        if self._emits:
+            with emitting_to(None):
+                return self._run(arguments)
+        return self._run(arguments)
+
+    def _run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._direct is None:
             return self._outcome(_calls().run_blocking(self.plan(), arguments), arguments)
         return self._outcome(self._direct.run(arguments, None, new_timeline()), arguments)
@@ -88,6 +97,12 @@ class Executable:
     async def acall(self, arguments: Sequence[Any]) -> list[Any]:
         if not self._prepared:
             self.prepare()
+        if self._emits:
+            with emitting_to(OFFERED.get()):
+                return await self._await(arguments)
+        return await self._await(arguments)
+
+    async def _await(self, arguments: Sequence[Any]) -> list[Any]:
         pending, direct = _claim_pending(arguments), self._direct
         if direct is None or pending or calls_python(self.lowered):
             results = await _calls().run(self.plan(pending), arguments, self._needs_trio)
@@ -96,12 +111,11 @@ class Executable:
         return self._outcome(results, arguments)
 
     @asynccontextmanager
-    async def start(self, arguments: Sequence[Any]) -> AsyncIterator[list[AsyncValue]]:
+    async def start(self, arguments: Sequence[Any], outlet: Outlet) -> AsyncIterator[list[AsyncValue]]:
         self.prepare()
         plan = self.plan(_claim_pending(arguments), separate_results=True)
-        async with _calls().started(
-            plan, arguments, [value.type for value in self.lowered.results]
-        ) as values:
+        types = [value.type for value in self.lowered.results]
+        async with _calls().started(plan, arguments, types, outlet) as values:
             yield values[: len(self._types)]
         # One error may reach several results and chains. Whoever saw it once has dealt with it.
         outcomes = [(value.future.result(), value.observed) for value in values]

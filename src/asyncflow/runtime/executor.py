@@ -21,7 +21,7 @@ from asyncflow.runtime.plan import ControlStep, KernelStep, Plan, ResultStep, Se
 from asyncflow.runtime.profiling import PROFILE, TASK_LANE, Timeline
 from asyncflow.runtime.values import PendingArgument
 from asyncflow.runtime.waiting import awaiting
-from asyncflow.runtime.waiting.event_loops import under_trio, wait_for
+from asyncflow.runtime.waiting.event_loops import under_trio
 from asyncflow.runtime.waiting.kernels import WATCH, kernel_use
 
 # How long inline work may hold the event loop before other tasks, and cancellation, get a turn.
@@ -171,7 +171,7 @@ class Frame:
         self.send(self.plan.parameters[position], argument)
 
     async def receive(self, position: int, argument: PendingArgument) -> None:
-        await wait_for(argument.source.future)
+        await argument.source.outcome()
         self.give(position, argument.arrived())
 
     def send(self, targets: Targets, value: Any) -> None:

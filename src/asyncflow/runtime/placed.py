@@ -18,6 +18,7 @@ from asyncflow.passes.lower import lower
 from asyncflow.passes.placement import HOST
 from asyncflow.runtime.executable import Executable
 from asyncflow.runtime.options import Options
+from asyncflow.runtime.outlet import Outlet
 from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.values import AsyncValue
 from asyncflow.scopes import setting
@@ -70,10 +71,10 @@ class PlacedExecutable(Executable):
         return self._computed(results)
 
     @asynccontextmanager
-    async def start(self, arguments: Sequence[Any]) -> AsyncIterator[list[AsyncValue]]:
+    async def start(self, arguments: Sequence[Any], outlet: Outlet) -> AsyncIterator[list[AsyncValue]]:
         if self.options.keep_on_device:
             raise Error("start() brings each result to the host; with keep_on_device=True, use acall()")
-        async with _owning_its_work(), super().start(arguments) as results:
+        async with _owning_its_work(), super().start(arguments, outlet) as results:
             yield results
 
     def _outcome(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:

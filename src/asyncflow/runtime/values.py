@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
 from asyncflow.errors import Error
 from asyncflow.ir import Type
+from asyncflow.runtime.outlet import Outlet
 from asyncflow.runtime.results import exported
 
 
 class AsyncValue:
     """Pending, a value or an error, and resolved once. Await it under trio or asyncio, on any thread."""
 
-    def __init__(self, type: Type) -> None:
-        self.type = type
+    def __init__(self, type: Type, outlet: Outlet | None = None) -> None:
+        self.type, self._outlet = type, outlet
         # Its result is the value or the error, as the executor holds them.
         self.future: Future[Any] = Future()
         # Whether someone has taken on its failure, by awaiting it or passing it to another call.
@@ -34,10 +36,15 @@ class AsyncValue:
         )
         return f"<async {self.type}, {state}>"
 
-    async def _get(self) -> Any:
+    async def outcome(self) -> Any:
+        """The value or the error, once it is ready."""
         from asyncflow.runtime.waiting.event_loops import wait_for  # trio is slow to import.
 
-        value = await wait_for(self.future)
+        with nullcontext() if self._outlet is None else self._outlet.awaiting_result():
+            return await wait_for(self.future)
+
+    async def _get(self) -> Any:
+        value = await self.outcome()
         self.observed = True
         if isinstance(value, Error):
             raise value

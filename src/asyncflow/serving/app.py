@@ -19,6 +19,7 @@ from asyncflow.serving.tf_serving import rest as tf_serving
 from asyncflow.serving.transport.http import (
     PIECE_BYTES,
     Event,
+    EventStream,
     Receive,
     Request,
     Response,
@@ -87,27 +88,31 @@ class App:
         if scope["type"] != "http":
             return await self._lifespan(receive, send) if scope["type"] == "lifespan" else None
         facilities, held = self._repository.facilities, 0
+        response: Response | EventStream | None = None
         request = Request(
             scope, receive, self._settings.max_request_bytes, facilities.requests, self._watches
         )
         id = logs.request_id(request.headers.get(b"x-request-id", b"").decode("latin-1"))
         token = logs.REQUEST.set(id)
+        headers = [(b"x-request-id", id.encode()), *(_CORS_HEADERS if self._settings.cors else ())]
         try:
             if not self._repository.is_open:
                 await self._repository.open()
             with request:
                 response = await self._respond(request)
+                if isinstance(response, EventStream):
+                    return await response.send(send, headers)
             # A slow reader keeps a large reply in memory.
             if len(response.body) > PIECE_BYTES:
                 facilities.replies.take(len(response.body))
                 held = len(response.body)
         except Exception as error:
+            if isinstance(response, EventStream) and response.has_started:
+                return None  # The client has gone.
             response = refusal_response(as_refusal(error), _ERROR_BODIES.get(request.path))
         finally:
             logs.REQUEST.reset(token)
-        response.headers.append((b"x-request-id", id.encode()))
-        if self._settings.cors:
-            response.headers += _CORS_HEADERS
+        response.headers += headers
         try:
             await response.send(send)
         except OSError:  # Some servers say so if the client has gone.
@@ -115,7 +120,7 @@ class App:
         finally:
             facilities.replies.give_back(held)
 
-    async def _respond(self, request: Request) -> Response:
+    async def _respond(self, request: Request) -> Response | EventStream:
         path, settings, repository = request.path, self._settings, self._repository
         if request.method == "OPTIONS":
             if not request.headers.get(b"origin", b"").startswith((b"http://", b"https://")):

@@ -144,7 +144,7 @@ def test_without_a_limit_threads_level_off_and_a_probe_finds_the_store_back(cloc
 def test_long_work_divides_the_cores_by_model_and_takes_turns(clock, monkeypatch):
     monkeypatch.setattr(shares, "_cores", lambda: 4)
     cores, greedy, modest = shares._Cores(), Share(), Share()
-    work = [Turns(share, lambda: None) for share in [greedy] * 8 + [modest] * 2]
+    work = [Turns(share, share.threads.request(), lambda: None) for share in [greedy] * 8 + [modest] * 2]
 
     def running():
         return Counter(each.share for each in work if each.has_turn and each.has_turn.is_set())

@@ -19,6 +19,7 @@ from asyncflow.ir import Array, Graph, Op, Value
 from asyncflow.ir.graph import inputs_of
 from asyncflow.loops.conditions import Assumed, Declined, ones_among
 from asyncflow.loops.lowering import arrays, is_chain, is_known, is_plain
+from asyncflow.ops.flow.emission import emits
 from asyncflow.ops.registry import Trait, has_trait
 
 if TYPE_CHECKING:
@@ -148,13 +149,17 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
     native: dict[int, list[Op]] = {}
     others: dict[int, list[Op]] = {}
     ready: dict[Value, tuple[int, bool]] = {}
+    # What is emitted mustn't wait for the work that follows it in the program.
+    earliest = (-1, True)
     for op in ops:
-        stage, after_cluster = max((ready.get(value, (-1, True)) for value in op.inputs), default=(-1, True))
+        stage, after_cluster = max([earliest, *(ready.get(value, earliest) for value in op.inputs)])
         # Joins order effects, which needn't wait for a cluster.
         supported = op.name != "join" and is_supported_with_halves(op)
         stage += supported and after_cluster
         (native if supported else others).setdefault(stage, []).append(op)
         ready.update(dict.fromkeys(op.results, (stage, not supported)))
+        if emits(op):
+            earliest = stage, True
 
     runs: list[Op | list[Op]] = []
     for stage in sorted(native.keys() | others.keys()):

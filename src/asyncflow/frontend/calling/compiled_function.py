@@ -21,6 +21,7 @@ from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Attributes, Dim, Program, Signature, TensorType, Trace
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Options
+from asyncflow.runtime.outlet import Outlet
 from asyncflow.runtime.placed import executable_for, homes_of
 from asyncflow.runtime.values import PendingArgument
 
@@ -35,6 +36,8 @@ class Call:
     """A call in flight. `results` has the results' structure, with an awaitable at each leaf."""
 
     results: Any
+    # An async iterator over what the function emits, which ends with the call.
+    emitted: Outlet
 
 
 class Compiled:
@@ -100,8 +103,9 @@ class Function:
         self._startable(compiled)
         # The caller may refill its buffers inside the block.
         arguments = [*map(_detached, arguments[: compiled.given]), *arguments[compiled.given :]]
-        async with compiled.executable.start(arguments) as results:
-            yield Call(compiled.package(results))
+        outlet = Outlet(nests.unflatten)
+        async with compiled.executable.start(arguments, outlet) as results:
+            yield Call(compiled.package(results), outlet)
 
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         raise SignatureError(f"a loaded function can't be traced again. {self._accepted()}")

@@ -15,6 +15,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.ir import STRING, Dim, Op, Size, TensorType, Value, dims
 from asyncflow.ir.graph import symbols_in
+from asyncflow.ops.flow.emission import emit
 from asyncflow.ops.registry import NO_EFFECTS, Form, Trait, definition_of, effects_of
 
 # In elementwise steps, of about a nanosecond each. Going to a thread and back takes over 100 µs, and
@@ -49,8 +50,13 @@ class Cost:
                 for branch in op.graphs:
                     self._terms[STEPS_PER_INSTRUCTION] += len(branch.ops)
                     self._add(branch.ops)
-            if definition.form is Form.LOOP or op.device is not None or _is_unbounded(op):
-                self._terms[THREAD_THRESHOLD] += 1  # It may run, or wait for a device, for any time.
+            if (
+                definition.form is Form.LOOP
+                or definition is emit
+                or op.device is not None
+                or _is_unbounded(op)
+            ):
+                self._terms[THREAD_THRESHOLD] += 1  # It may run, or wait for a device or a reader, for long.
             elif definition.cost is not None:
                 self._terms[definition.cost(op)] += 1
             elif definition.form is not Form.SWITCH:

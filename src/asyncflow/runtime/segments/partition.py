@@ -8,7 +8,8 @@ from collections.abc import Iterable, Set
 
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ir.graph import once_per_graph
-from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
+from asyncflow.ops.flow.emission import EMITTED, emits
+from asyncflow.ops.registry import CHECKS, NO_EFFECTS, Form, definition_of, effects_of
 from asyncflow.runtime.segments.merging import merged
 from asyncflow.runtime.segments.segment import is_constant
 
@@ -17,6 +18,7 @@ MAX_SET_SIZE = 32
 
 Marks = frozenset[object]
 _NOTHING: Marks = frozenset()
+_ONLY_ARITHMETIC = (NO_EFFECTS, ((), (EMITTED,)), ((CHECKS,), (EMITTED,)))
 
 
 def partition(graph: Graph, pending: Set[int], separate_results: bool) -> list[Op | list[Op]]:
@@ -44,8 +46,11 @@ def partition(graph: Graph, pending: Set[int], separate_results: bool) -> list[O
                 sinks[value] = _union(value, (sinks.get(value, _NOTHING), passed))
 
     groups: dict[object, list[Op]] = {}
+    emitted = 0
     for op in ops:
-        groups.setdefault(keys[op], []).append(op)
+        # What is emitted mustn't wait for the work that follows it in the program.
+        groups.setdefault((keys[op], emitted) if op in upstream else op, []).append(op)
+        emitted += emits(op)
     return merged([key if isinstance(key, Op) else group for key, group in groups.items()], graph, pending)
 
 
@@ -65,7 +70,7 @@ def _is_scheduled_alone(op: Op, sources: dict[Value, Marks]) -> bool:
         return False
     if _calls_python(op):
         return True
-    if form is Form.LOOP and effects_of(op) == NO_EFFECTS:
+    if form is Form.LOOP and effects_of(op) in _ONLY_ARITHMETIC:
         return False  # Pure arithmetic is far faster in one piece than scheduled iteration by iteration.
     # These need only their first operand to begin, and inside a segment would wait for them all.
     first = sources.get(op.operands[0], _NOTHING)

@@ -13,7 +13,7 @@ from asyncflow.runtime.waiting import needs
 from asyncflow.runtime.waiting.event_loops import run_on_asyncio, wait_for, within
 from asyncflow.runtime.waiting.kernels import KernelUse
 from asyncflow.runtime.waiting.limits import Limit, Place, stalled
-from asyncflow.runtime.waiting.shares import Share, Turns
+from asyncflow.runtime.waiting.shares import TURNS, Share, Turns
 from asyncflow.runtime.waiting.threads import on_thread, on_trio_thread
 
 
@@ -23,7 +23,7 @@ async def compute_on_thread(
     """If cancelled, the segment stops at its next op, and this waits for that."""
 
     def compute(check_cancelled: Callable[[], None]) -> Sequence[Any]:
-        turns = Turns(share, check_cancelled)
+        TURNS.set(turns := Turns(share, place, check_cancelled))
         try:
             return segment.run(inputs, turns.poll, timeline)
         finally:

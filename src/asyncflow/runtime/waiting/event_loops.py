@@ -83,6 +83,15 @@ def under_trio() -> bool:
     return trio.lowlevel.in_trio_task()
 
 
+def current_task() -> object:
+    return trio.lowlevel.current_task() if under_trio() else asyncio.current_task()
+
+
+async def checkpoint() -> None:
+    """Lets other tasks run, and notices cancellation."""
+    await (trio.lowlevel.checkpoint() if under_trio() else asyncio.sleep(0))
+
+
 class Job:
     """Async work on the shared trio loop, in a copy of the starter's context."""
 

@@ -13,11 +13,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 from asyncflow.backends.cores import usable_cores
-from asyncflow.runtime.waiting.limits import Limit
+from asyncflow.runtime.waiting.limits import Limit, Place
 
 # For each model. Some segments run for long, so there are more than cores.
 COMPUTE_THREADS = max(8, 2 * (os.cpu_count() or 1))
@@ -80,10 +81,10 @@ if hasattr(os, "register_at_fork"):
 class Turns:
     """One run of a segment on a thread."""
 
-    __slots__ = ("_check_cancelled", "_slice_ends", "has_turn", "share")
+    __slots__ = ("_check_cancelled", "_slice_ends", "has_turn", "place", "share")
 
-    def __init__(self, share: Share, check_cancelled: Callable[[], None]) -> None:
-        self.share, self._check_cancelled = share, check_cancelled
+    def __init__(self, share: Share, place: Place, check_cancelled: Callable[[], None]) -> None:
+        self.share, self.place, self._check_cancelled = share, place, check_cancelled
         self._slice_ends = time.monotonic() + SLICE_SECONDS
         # None while the work is short.
         self.has_turn: threading.Event | None = None
@@ -99,3 +100,24 @@ class Turns:
     def end(self) -> None:
         if self.has_turn is not None:
             _CORES[-1].requeue(self, is_over=True)
+            self.has_turn = None
+
+    def idle(self, until: threading.Event) -> None:
+        """Waits a little, without a core or a place among the model's threads. It may be for a long time."""
+        self.end()
+        self.share.threads.answered(self.place)
+        until.wait(POLL_SECONDS)
+        self._check_cancelled()
+
+
+# Those of the segment that this thread is running.
+TURNS: ContextVar[Turns] = ContextVar("turns")
+
+
+def idle_while(condition: Callable[[], bool], changed: threading.Event) -> None:
+    """From inside a segment that is on a thread. Raises if its call is cancelled meanwhile."""
+    while True:
+        changed.clear()
+        if not condition():
+            return
+        TURNS.get().idle(changed)

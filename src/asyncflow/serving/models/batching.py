@@ -27,6 +27,8 @@ from asyncflow.serving.settings import Settings
 
 # Calls with Python kernels mostly wait, and their kernels have limits of their own.
 WAITING_CALLS = 256
+# A stream may wait for its client, but has a thread and its state meanwhile.
+STREAMING_CALLS = 64
 # After an optimistic call fails, requests run apart for this long. While a store is down, few of them then
 # wait for its timeout twice.
 APART_SECONDS = 1.0
@@ -45,6 +47,8 @@ class _Ticket:
     result: asyncio.Future[Tensors]
     # When it began to wait, or to run.
     since: float
+    # What its alarm is set for. Each reply of a stream moves the request's own deadline on.
+    deadline: float
     batch: _Batch | None = None
 
 
@@ -81,7 +85,7 @@ class Batcher:
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
         self._queued_rows = self._reported_rows = 0
         self._running: dict[asyncio.Task[None], list[_Ticket]] = {}
-        self._deadlines = Alarms(_expire)
+        self._deadlines = Alarms(self._expire)
         self._dispatch_due = False
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -161,7 +165,8 @@ class Batcher:
         now = time.monotonic()
         if now >= timing.deadline:
             raise late()
-        ticket = _Ticket(inputs, rows, size, key, timing, context, self._loop.create_future(), now)
+        result = self._loop.create_future()
+        ticket = _Ticket(inputs, rows, size, key, timing, context, result, now, timing.deadline)
         self._waiting.setdefault(key, {})[ticket] = None
         self._queued_rows += rows
         self._dispatch_soon()
@@ -174,6 +179,15 @@ class Batcher:
         finally:
             self._deadlines.cancel(ticket)
             _note_stage(ticket, "wait" if ticket.batch is None else "batch", time.monotonic())
+
+    def _expire(self, ticket: _Ticket) -> None:
+        if ticket.result.done():
+            return
+        if ticket.timing.deadline == ticket.deadline:
+            return ticket.result.set_exception(late())
+        ticket.deadline = ticket.timing.deadline
+        self._deadlines.cancel(ticket)
+        self._deadlines.set(ticket, ticket.deadline)
 
     def _withdraw(self, ticket: _Ticket) -> None:
         if ticket.batch is not None:
@@ -316,15 +330,12 @@ def _default_concurrency(interface: Interface, merges: bool) -> int:
 
     But with only one, the cores stand idle from the end of each batch to the start of the next.
     """
+    if interface.emits:
+        return STREAMING_CALLS
     if interface.kernels:
         return WAITING_CALLS
     cores = usable_cores()
     return max(min(2, cores), cores // 4) if merges else max(4, cores)
-
-
-def _expire(ticket: _Ticket) -> None:
-    if not ticket.result.done():
-        ticket.result.set_exception(late())
 
 
 def _note_stage(ticket: _Ticket, stage: str, now: float) -> None:

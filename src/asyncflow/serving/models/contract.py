@@ -13,13 +13,13 @@ class Ports:
     # With those that have a default.
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
+    emitted: Mapping[str, Port]
 
     @classmethod
     def of(cls, signature: str, interface: Interface) -> "Ports":
         inputs = interface.inputs | interface.overrides
-        return cls(
-            signature, {name: replace(inputs[name], default=None) for name in inputs}, interface.outputs
-        )
+        inputs = {name: replace(port, default=None) for name, port in inputs.items()}
+        return cls(signature, inputs, interface.outputs, interface.emitted)
 
     @property
     def required(self) -> list[Port]:

@@ -9,7 +9,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
+from asyncflow.frontend.interface import named_leaves
 from asyncflow.ir import STRING, Array
+from asyncflow.runtime.outlet import OFFERED, Outlet
+from asyncflow.scopes import setting
 from asyncflow.serving.children import COPY_DISCOUNT, LIGHT
 from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models.merging import Tensors
@@ -38,6 +41,24 @@ class Inference:
 
     def run(self, signature: str, inputs: Tensors) -> Awaitable[Tensors]:
         return self.version.signatures[signature].run(inputs, self.timing)
+
+    async def stream(
+        self, signature: str, inputs: Tensors, deliver: Callable[[Tensors], Awaitable[None]]
+    ) -> None:
+        """Runs a function that emits, no faster than `deliver` takes each value."""
+        outlet = Outlet(named_leaves)
+        with setting(OFFERED, outlet):
+            call = asyncio.ensure_future(self.run(signature, inputs))
+        call.add_done_callback(lambda _: outlet.end())
+        try:
+            async for tensors in outlet:
+                self.timing.renew()
+                await self.timing.within(deliver(tensors))
+                self.timing.renew()
+            await call
+        finally:
+            if not call.cancel() and not call.cancelled():
+                call.exception()  # It may have failed too, after the reason for leaving.
 
     async def write(
         self, listed: Iterable[Array], raw: Iterable[Array], write: Callable[..., T], *args: Any

@@ -1,6 +1,7 @@
 """One request's clock: its deadline, and where its time has gone."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,11 +15,13 @@ T = TypeVar("T")
 
 
 class Timing:
-    __slots__ = ("deadline", "kernels", "span", "stages", "start")
+    __slots__ = ("_patience", "_wanted_by", "deadline", "kernels", "span", "stages", "start")
 
     def __init__(self, seconds: float) -> None:
         self.start = time.monotonic()
         self.deadline = self.start + seconds
+        # The server's own limit, and the client's deadline.
+        self._patience, self._wanted_by = seconds, math.inf
         # Seconds in `read`, `wait`, `batch` and `write`; and within `batch`, in each Python kernel.
         self.stages: dict[str, float] = {}
         self.kernels: dict[str, float] = {}
@@ -26,7 +29,12 @@ class Timing:
 
     def shorten(self, seconds: float | None) -> None:
         if seconds is not None:
-            self.deadline = min(self.deadline, self.start + seconds)
+            self._wanted_by = min(self._wanted_by, self.start + seconds)
+            self.deadline = min(self.deadline, self._wanted_by)
+
+    def renew(self) -> None:
+        """A stream may go on for as long as each of its replies comes in time."""
+        self.deadline = min(time.monotonic() + self._patience, self._wanted_by)
 
     def add(self, stage: str, seconds: float) -> None:
         self.stages[stage] = self.stages.get(stage, 0.0) + seconds

@@ -202,8 +202,6 @@ def _refusals(config: Message) -> Iterator[str]:
     for kind in ("platform", "backend"):
         if getattr(config, kind) not in _RUNTIMES:
             yield f"the {kind} {getattr(config, kind)!r}"
-    if config.model_transaction_policy.decoupled:
-        yield "a decoupled model_transaction_policy"
     if (tag := config.parameters["TF_GRAPH_TAG"].string_value) not in ("", "serve"):
         yield f"TF_GRAPH_TAG {tag!r}"
     flags = ["allow_ragged_batch", "is_shape_tensor", *["optional"] * bool(config.ensemble_scheduling.step)]

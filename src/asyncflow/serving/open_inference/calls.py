@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import asyncflow
-from asyncflow.frontend.interface import Port
+from asyncflow.frontend.interface import Interface, Port
 from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.open_inference.tensors import DATATYPES
 from asyncflow.serving.refusals import Code, Refusal
@@ -13,6 +13,7 @@ from asyncflow.serving.refusals import Code, Refusal
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
     "schedule_policy",
@@ -56,7 +57,7 @@ def model_metadata(repository: Repository, name: str, version: str | None) -> di
         "versions": [str(number) for number in ([found.number] if version else sorted(model.versions))],
         "platform": found.platform,
         "inputs": [described(port) for port in interface.inputs.values()],
-        "outputs": [described(port) for port in interface.outputs.values()],
+        "outputs": [described(port) for port in _outputs(interface).values()],
     }
 
 
@@ -83,9 +84,15 @@ def model_config(repository: Repository, name: str, version: str | None) -> dict
         ],
         "output": [
             described(port) | ({"label_filename": labelled[name]} if labelled.get(name) else {})
-            for name, port in batcher.interface.outputs.items()
+            for name, port in _outputs(batcher.interface).items()
         ],
+        **({"model_transaction_policy": {"decoupled": True}} if batcher.interface.emits else {}),
     }
+
+
+def _outputs(interface: Interface) -> dict[str, Port]:
+    """Its results, and then what it only emits."""
+    return interface.outputs | interface.emitted | interface.outputs
 
 
 def _shape(port: Port) -> list[int]:

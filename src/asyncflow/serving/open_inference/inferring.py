@@ -1,6 +1,6 @@
 """What an inference request asks for, and the outputs that answer it, over REST and gRPC alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -33,6 +33,8 @@ class Asked:
     outputs: dict[str, Wanted]
     timeout: float | None
     id: str
+    # Whether a stream of replies is to end with an empty one.
+    wants_end: bool
 
 
 class Output(NamedTuple):
@@ -61,6 +63,9 @@ class Output(NamedTuple):
         return texts if by_row else texts[0]
 
 
+Writer: TypeAlias = Callable[[dict[str, str], list[Output]], T]
+
+
 def asked(
     contract: Contract,
     inputs: Sequence[tuple[str, Array]],
@@ -74,22 +79,42 @@ def asked(
         raise Refusal("an input or an output is named twice")
     check_names(ports.inputs, named)
     wanted, all_raw = {}, parameter(parameters, "binary_data_output", bool)
-    for name, options in outputs or [(name, {}) for name in ports.outputs]:
+    known = [*ports.outputs, *(name for name in ports.emitted if name not in ports.outputs)]
+    for name, options in outputs or [(name, {}) for name in known]:
         refuse_shared_memory(options)
-        if name not in ports.outputs:
-            raise Refusal(f"there is no output {name!r:.80}. The outputs are: {', '.join(ports.outputs)}")
+        if name not in known:
+            raise Refusal(f"there is no output {name!r:.80}. The outputs are: {', '.join(known)}")
         is_raw = parameter(options, "binary_data", bool)
         is_raw = is_always_raw or bool(all_raw if is_raw is None else is_raw)
         wanted[name] = Wanted(is_raw, parameter(options, "classification", int) or 0)
     microseconds = parameter(parameters, "timeout", int)
-    return Asked(ports.signature, named, wanted, microseconds / 1e6 if microseconds else None, id)
+    wants_end = bool(parameter(parameters, "triton_enable_empty_final_response", bool))
+    return Asked(ports.signature, named, wanted, microseconds / 1e6 if microseconds else None, id, wants_end)
 
 
-async def infer(
-    inference: Inference, request: Asked, write: Callable[[dict[str, str], list[Output]], T]
-) -> T:
+async def infer(inference: Inference, request: Asked, write: Writer[T]) -> T:
     inference.timing.shorten(request.timeout)
-    version, arrays = inference.version, await inference.run(request.signature, request.inputs)
+    return await reply(inference, request, await inference.run(request.signature, request.inputs), write)
+
+
+def is_decoupled(inference: Inference, request: Asked) -> bool:
+    return inference.version.signatures[request.signature].interface.emits
+
+
+async def stream(
+    inference: Inference, request: Asked, write: Writer[T], send: Callable[[T], Awaitable[None]]
+) -> None:
+    """Sends a reply for each value that the function emits."""
+
+    async def deliver(arrays: Tensors) -> None:
+        await send(await reply(inference, request, arrays, write))
+
+    inference.timing.shorten(request.timeout)
+    await inference.stream(request.signature, request.inputs, deliver)
+
+
+async def reply(inference: Inference, request: Asked, arrays: Tensors, write: Writer[T]) -> T:
+    version = inference.version
     batcher, config = version.signatures[request.signature], version.config
     outputs = [
         Output(

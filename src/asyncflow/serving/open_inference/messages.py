@@ -60,6 +60,7 @@ messages: Schema = declare(
       string model_name = 1;
       string model_version = 2;
       string id = 3;
+      map<string, InferParameter> parameters = 4;
       repeated InferTensor outputs = 5;
       repeated bytes raw_output_contents = 6;
     }
@@ -85,6 +86,7 @@ messages: Schema = declare(
       repeated int64 dims = 3;
       string label_filename = 4;
     }
+    message ModelTransactionPolicy { bool decoupled = 1; }
     message ModelConfig {
       string name = 1;
       string platform = 2;
@@ -92,6 +94,7 @@ messages: Schema = declare(
       repeated ModelInput input = 5;
       repeated ModelOutput output = 6;
       string backend = 17;
+      ModelTransactionPolicy model_transaction_policy = 19;
     }
     message ModelConfigResponse { ModelConfig config = 1; }
 

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from asyncflow.ir import STRING, Array
@@ -10,19 +12,22 @@ from asyncflow.serving.models.contract import Contract, Ports
 from asyncflow.serving.models.inference import Inference
 from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.models.requests import Answering
-from asyncflow.serving.open_inference import calls, inferring, tensors
+from asyncflow.serving.open_inference import calls, generating, inferring, tensors
 from asyncflow.serving.refusals import Code, Refusal
-from asyncflow.serving.transport.http import Request, Response, json_response
+from asyncflow.serving.transport.http import EventStream, Request, Response, json_response
 from asyncflow.serving.transport.json_tensors import array_from_json, describe, dump, json_ready, parse_object
 from asyncflow.serving.transport.shapes import Allowance
 
-_MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/stats|/infer)")
+_POSTED = ("/infer", "/generate", "/generate_stream")
+_MODEL_ROUTE = re.compile(
+    rf"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/stats|{'|'.join(_POSTED)})"
+)
 _CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")
-_UNSUPPORTED_ROUTE = re.compile(r"/v2/(?:.*/)?(trace|logging|(?:system|cuda)sharedmemory|generate\w*)\b.*")
+_UNSUPPORTED_ROUTE = re.compile(r"/v2/(?:.*/)?(trace|logging|(?:system|cuda)sharedmemory)\b.*")
 _JSON_LENGTH = b"inference-header-content-length"
 
 
-async def respond(repository: Repository, request: Request) -> Response:
+async def respond(repository: Repository, request: Request) -> Response | EventStream:
     path = request.path.removesuffix("/")
     if path == "/v2/models/stats" and "stats" not in repository.models:
         return await _about_model(repository, request, None, None, "/stats")
@@ -50,15 +55,26 @@ async def respond(repository: Repository, request: Request) -> Response:
     raise Refusal(f"nothing is at {path!r:.200}. Try POST /v2/models/NAME/infer", Code.NOT_FOUND)
 
 
-async def _about_model(repository: Repository, request: Request, *route: Any) -> Response:
+async def _about_model(repository: Repository, request: Request, *route: Any) -> Response | EventStream:
     name, version, action = route
-    _require_method(request, "POST" if action == "/infer" else "GET")
-    if action == "/infer":
+    _require_method(request, "POST" if action in _POSTED else "GET")
+    if action in _POSTED:
         body = await request.read()
-        with Answering(
-            repository, "v2-rest", request.headers, name, calls.version_number(version)
-        ) as inference:
-            response = await _infer(inference, body, request.headers.get(_JSON_LENGTH))
+        answering = partial(
+            Answering, repository, "v2-rest", request.headers, name, calls.version_number(version)
+        )
+
+        async def produce(send: Callable[[bytes], Awaitable[None]]) -> None:
+            with answering() as inference:
+                await generating.generate_stream(inference, body, send)
+
+        if action == "/generate_stream":
+            return EventStream(produce)
+        with answering() as inference:
+            if action == "/generate":
+                response = Response(await generating.generate(inference, body))
+            else:
+                response = await _infer(inference, body, request.headers.get(_JSON_LENGTH))
             return await request.compressed(response)
     if action == "/ready":
         ready = calls.is_ready(repository, name, version)

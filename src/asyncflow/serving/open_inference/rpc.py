@@ -1,5 +1,6 @@
 """The protocol's gRPC service."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,12 +76,28 @@ async def _infer(repository: Repository, request: Message, call: Call) -> bytes:
         return await inferring.infer(inference, asked, _write)
 
 
-async def _infer_in_stream(repository: Repository, request: Message, call: Call) -> Message:
-    """A request's failure doesn't end the stream."""
+async def _infer_in_stream(repository: Repository, request: Message, call: Call) -> Message | None:
+    """Gives a request's last reply, if it has one after those emitted. A failure doesn't end the stream."""
+
+    async def send(reply: bytes) -> None:
+        await call.send(messages.ModelStreamInferResponse(infer_response=reply))
+
+    last = partial(_write, is_final=True)
     try:
-        return messages.ModelStreamInferResponse(infer_response=await _infer(repository, request, call))
+        number = calls.version_number(request.model_version)
+        with Answering(repository, "v2-grpc", call.metadata, request.model_name, number) as inference:
+            inference.timing.shorten(call.timeout)
+            asked = await inference.read(_weight(request, call), _read, call.data)
+            if not inferring.is_decoupled(inference, asked):
+                reply = await inferring.infer(inference, asked, last)
+            else:
+                await inferring.stream(inference, asked, partial(_write, is_final=False), send)
+                if not asked.wants_end:
+                    return None
+                reply = await inferring.reply(inference, asked, {}, last)
+        return messages.ModelStreamInferResponse(infer_response=reply)
     except Exception as error:
-        reply = messages.ModelInferResponse(id=request.id).SerializeToString()
+        reply = last({"id": request.id}, [])
         return messages.ModelStreamInferResponse(error_message=str(as_refusal(error)), infer_response=reply)
 
 
@@ -101,8 +118,10 @@ def _read(contract: Contract, data: bytes) -> inferring.Asked:
     return inferring.asked(contract, inputs, wanted, _parameters(request), request.id, is_always_raw=True)
 
 
-def _write(head: dict[str, str], outputs: list[inferring.Output]) -> bytes:
+def _write(head: dict[str, str], outputs: list[inferring.Output], is_final: bool | None = None) -> bytes:
     reply = messages.ModelInferResponse(**head)
+    if is_final is not None:
+        reply.parameters["triton_final_response"].bool_param = is_final
     for output in outputs:
         name, array = output.name, output.tensor()
         reply.outputs.add(name=name, datatype=tensors.datatype_of(name, array), shape=array.shape)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from asyncflow.serving.models.alarms import Alarms
-from asyncflow.serving.refusals import Code, Refusal, too_large
+from asyncflow.serving.refusals import Code, Refusal, as_refusal, too_large
 from asyncflow.serving.transport.budget import Budget
 from asyncflow.serving.transport.json_tensors import dump
 
@@ -23,6 +23,13 @@ INLINE_ZLIB_BYTES = 2**16
 # A larger body is put together on a thread, and a larger reply is sent in pieces of this size.
 PIECE_BYTES = 2**20
 
+_EVENT = b"data: %b\n\n"
+# The last keeps nginx from holding events back.
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
@@ -44,6 +51,36 @@ class Response:
             await asyncio.sleep(0)
             at += PIECE_BYTES
         await send({"type": "http.response.body", "body": self.body[at:]})
+
+
+class EventStream:
+    """Server-sent events. `produce` gets a function that sends one, and waits while the client is behind."""
+
+    def __init__(self, produce: Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[None]]) -> None:
+        self._produce = produce
+        self.has_started = False
+
+    async def send(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        """A failure before the first event is raised, so that it can have its own status."""
+        start = {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS + headers}
+
+        async def send_body(body: bytes, more: bool = True) -> None:
+            try:
+                if not self.has_started:
+                    self.has_started = True
+                    await send(start)
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+            except OSError:  # Some servers say so if the client has gone.
+                raise _gone() from None
+
+        last = b""
+        try:
+            await self._produce(lambda data: send_body(_EVENT % data))
+        except Exception as error:
+            if not self.has_started:
+                raise
+            last = _EVENT % dump({"error": str(as_refusal(error))})
+        await send_body(last, more=False)
 
 
 def json_response(value: Any, status: int = 200) -> Response:

@@ -25,6 +25,11 @@ class Call:
     # The seconds that the client allows.
     timeout: float | None
     metadata: Mapping[str, Any]
+    _context: Any
+
+    async def send(self, reply: Message) -> None:
+        """In a stream: a reply before the last. It waits while the client is behind."""
+        await self._context.write(reply.SerializeToString())
 
     @property
     def is_long(self) -> bool:
@@ -35,23 +40,23 @@ class Call:
 class Method:
     name: str
     request_type: Any
-    # Gives the reply, as a message or as its bytes.
+    # Gives the reply, as a message or as its bytes. In a stream, it may give none.
     answer: Callable[[Repository, Message, Call], Awaitable[Message]]
     # What a long request is parsed as: a message with only the fields that choose the model.
     outline_type: Any = None
     needs_token: bool = True
-    # A stream of requests, each with its reply.
+    # A stream of requests, each with its replies.
     streams: bool = False
 
     def handler(self, repository: Repository) -> Any:
-        async def unary(data: bytes, context: Any) -> bytes:
-            call = Call(data, context.time_remaining(), dict(context.invocation_metadata() or ()))
+        async def unary(data: bytes, context: Any) -> bytes | None:
+            call = Call(data, context.time_remaining(), dict(context.invocation_metadata() or ()), context)
             logs.REQUEST.set(request_id := logs.request_id(call.metadata.get("x-request-id", "")))
             trailer = (("x-request-id", request_id),)
             try:
                 reply = await self._answer(repository, call)
                 context.set_trailing_metadata(trailer)
-                return reply if isinstance(reply, bytes) else reply.SerializeToString()
+                return reply if isinstance(reply, bytes | None) else reply.SerializeToString()
             except Exception as error:
                 refusal = as_refusal(error)
             await context.abort(_STATUS_CODES[refusal.code], str(refusal), trailer)
@@ -59,7 +64,8 @@ class Method:
 
         async def stream(requests: AsyncIterator[bytes], context: Any) -> None:
             async for data in requests:
-                await context.write(await unary(data, context))
+                if (reply := await unary(data, context)) is not None:
+                    await context.write(reply)
 
         if self.streams:
             return grpc.stream_stream_rpc_method_handler(stream)
