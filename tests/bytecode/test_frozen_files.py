@@ -14,7 +14,7 @@ MODELS = sorted((HOME / "v1" / "models").iterdir())
 
 @pytest.mark.parametrize("file", MODELS, ids=lambda file: file.name)
 def test_a_saved_model_gives_the_answers_of_its_own_runtime(file):
-    (case,) = IMPORTERS.glob(f"*/corpus/{file.stem}")
+    (case,) = IMPORTERS.glob(f"*/corpus/{file.name.partition('.')[0]}")
     module = af.load(file, jit=False)
     if case.is_relative_to(IMPORTERS / "onnx"):
         assert_replays(module, case)

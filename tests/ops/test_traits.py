@@ -9,6 +9,7 @@ import pytest
 from asyncflow import ops
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.backends.cuda.expressions import RULES
+from asyncflow.loops.lowering import SHARED_RULES
 from asyncflow.ops import Trait, having
 from asyncflow.ops.builder import RULE_ERRORS
 from asyncflow.ops.registry import constant_value, plain
@@ -61,5 +62,5 @@ def test_a_reduction_combines_by_the_op_that_it_names(definition):
 
 
 def test_the_renderers_compile_the_same_elementwise_ops():
-    names = {definition.name for definition in having(Trait.ELEMENTWISE)} - {"cast", "bitcast"}
+    names = {definition.name for definition in having(Trait.ELEMENTWISE)} - SHARED_RULES.keys()
     assert names & OPERATIONS.keys() == names & RULES.keys()

@@ -107,6 +107,22 @@ def matmul(o):
     return [o.array(), o.array(o.near((*o.shape[:-2], *o.shape[-1:], 2)))], {}
 
 
+def of_dtypes(*dtypes):
+    return lambda o: ([o.array(o.near(), o.pick(*[dtype] * 9, "int64")) for dtype in dtypes], {})
+
+
+def in_bytes(case):
+    """A product's case, with zero points that are scalars, or vary along some axis."""
+
+    def draw(o):
+        o.dtype = o.pick("int8", "uint8", "uint8", "int32")
+        factors, attributes = case(o)
+        shapes = [tuple(o.pick(1, 1, size) for size in x.shape) for x in factors]
+        return [*factors, *(o.array(o.pick((), (), shape)) for shape in shapes)], attributes
+
+    return draw
+
+
 SIZE_UFUNCS = """add subtract multiply negative floor_divide remainder absolute maximum minimum equal
     not_equal greater greater_equal less less_equal divmod sqrt logical_and"""
 CASES = {
@@ -144,6 +160,11 @@ CASES = {
     ops.scatter: scatter,
     ops.matmul: matmul,
     ops.conv: lambda o: (o.image_and_filters(), o.window("padding", "groups")),
+    ops.quantise: of_dtypes("float32", "float32", "int8"),
+    ops.dequantise: of_dtypes("uint8", "float32", "uint8"),
+    ops.rescale: of_dtypes("int32", "int32", "int32"),
+    ops.integer_matmul: in_bytes(matmul),
+    ops.integer_conv: in_bytes(lambda o: (o.image_and_filters(), o.window("padding", "groups"))),
     ops.conv_transpose: lambda o: (o.image_and_filters(), o.window("groups")),
     ops.pool: lambda o: (o.image_and_filters()[:1], o.window("padding", "reduce", "window")),
 }

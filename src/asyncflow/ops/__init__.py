@@ -15,6 +15,7 @@ from asyncflow.ops.arrays.indexing import (
     update_slice,
 )
 from asyncflow.ops.arrays.products import matmul
+from asyncflow.ops.arrays.quantised import dequantise, integer_conv, integer_matmul, quantise, rescale
 from asyncflow.ops.arrays.reductions import (
     argmax,
     argmin,
@@ -60,10 +61,11 @@ from asyncflow.ops.registry import (
 __all__ = [
     "BEFORE_START", "END", "UFUNCS", "Effects", "Form", "OpDef", "Trait", "after", "argmax", "argmin",
     "argsort", "argwhere", "bitcast", "broadcast_to", "call", "cast", "check", "concatenate", "constant",
-    "conv", "conv_transpose", "cumprod", "cumsum", "define", "definition_of", "dim", "effects_of",
-    "ensure_shape", "erf", "erfc", "expand_dims", "fail", "gather", "has_trait", "having", "imag", "iota",
-    "join", "loop", "matmul", "pad", "pool", "python", "real", "recover", "reduce_all", "reduce_any",
-    "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reshape", "reshape_to", "scatter", "shape",
-    "slice_axis", "sort", "squeeze", "switch", "table_lookup", "take", "take_along_axis", "transpose",
-    "update_slice", "variable_assign", "variable_read", "where",
+    "conv", "conv_transpose", "cumprod", "cumsum", "define", "definition_of", "dequantise", "dim",
+    "effects_of", "ensure_shape", "erf", "erfc", "expand_dims", "fail", "gather", "has_trait", "having",
+    "imag", "integer_conv", "integer_matmul", "iota", "join", "loop", "matmul", "pad", "pool", "python",
+    "quantise", "real", "recover", "reduce_all", "reduce_any", "reduce_max", "reduce_min", "reduce_prod",
+    "reduce_sum", "rescale", "reshape", "reshape_to", "scatter", "shape", "slice_axis", "sort", "squeeze",
+    "switch", "table_lookup", "take", "take_along_axis", "transpose", "update_slice", "variable_assign",
+    "variable_read", "where",
 ]  # fmt: skip

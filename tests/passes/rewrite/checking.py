@@ -13,19 +13,19 @@ from asyncflow.passes.rewrite.rewriter import rewritten
 from asyncflow.runtime.reference import Evaluator
 
 
-def traced(function, *arrays, free=()):
+def traced(function, *arrays, free=(), folds=True):
     """The inlined graph. The sizes in `free` are left to run time."""
     specs = [af.Spec([f"n{n}" if n in free else n for n in x.shape], x.dtype) for x in arrays]
-    return inlined(signature_of(af.function(function).trace(*specs)).traces[0].graph)
+    return inlined(signature_of(af.function(function).trace(*specs)).traces[0].graph, optimise=folds)
 
 
 def evaluated(graph, arrays):
     return Evaluator(call_kernel=None).run(graph, arrays)
 
 
-def check(rewrites, function, *arrays, free=(), tolerance=0):
+def check(rewrites, function, *arrays, free=(), tolerance=0, folds=True):
     """Returns how many of each op the rewritten function has."""
-    before = traced(function, *arrays, free=free)
+    before = traced(function, *arrays, free=free, folds=folds)
     after = rewritten(before, rewrites)
     assert [value.type for value in after.results] == [value.type for value in before.results]
     for got, wanted in zip(evaluated(after, arrays), evaluated(before, arrays), strict=True):

@@ -27,7 +27,7 @@ from asyncflow.loops.lowering import Lowering, arrays
 from asyncflow.loops.nodes import Producer, Routine
 from asyncflow.loops.pipelines import with_pipelines
 from asyncflow.loops.views import Buffer, View
-from asyncflow.passes.rewrite.quantisation import QUANTISATION
+from asyncflow.passes.rewrite.quantisation import BYTE_PRODUCTS
 from asyncflow.passes.rewrite.rewriter import rewritten
 
 # More would take longer to compile than anyone would wait. Real models have a few dozen.
@@ -143,7 +143,7 @@ class _Compilation:
 
 
 def compile_ops(graph: Graph, threads: int | None, ones: Assumed) -> NativeCode:
-    graph, lowering = rewritten(graph, QUANTISATION), Lowering(RULES, graph.parameters, ones)
+    graph, lowering = rewritten(graph, BYTE_PRODUCTS), Lowering(RULES, graph.parameters, ones)
     values = dict(zip(graph.parameters, lowering.inputs))
     lower_with_halves(lowering, graph.ops, values)
     outputs = [(lowering.output(stored_form(lowering, x, values[x])), x.dtype) for x in graph.results]
@@ -158,7 +158,7 @@ def compile_loop(loop: Op, threads: int | None, ones: Assumed) -> NativeCode:
     It takes the state, the captured operands that aren't constants, and `[0, limit]`. It overwrites the
     state, and the 0 with the number of iterations. It returns the last iteration's results, then the stacks.
     """
-    body, operands = rewritten(loop.attributes["body"], QUANTISATION), arrays(loop.operands[1:])
+    body, operands = rewritten(loop.attributes["body"], BYTE_PRODUCTS), arrays(loop.operands[1:])
     carried = len(arrays(loop.results[: loop.attributes["carried"]]))
     state = [Value(operand.type) for operand in operands[:carried]]
     captured = [operand for operand in operands[carried:] if operand.constant is None]

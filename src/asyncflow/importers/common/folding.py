@@ -189,7 +189,7 @@ def _record(
 
 
 def _folded(definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Any:
-    if ops.Trait.PREDICTABLE not in definition.traits:
+    if ops.Trait.PREDICTABLE not in definition.traits or ops.Trait.UNPACKS in definition.traits:
         return None
     # An op that fails may be in a branch that never runs, so it fails only if it does.
     with suppress(*RULE_ERRORS, ArithmeticError):

@@ -161,13 +161,18 @@ def with_static_padding(x: Any, padding: Pairs, fill: Any = 0) -> tuple[Any, tup
 
 
 def conv(
-    x: Any, filters: Any, strides: Sequence[int], dilations: Sequence[int], padding: Pairs, groups: int = 1
+    x: Any,
+    filters: Any,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Pairs,
+    groups: int = 1,
+    zeros: Sequence[Any] = (),
 ) -> Any:
-    """`ops.conv`, with padding that may be traced."""
-    x, static = with_static_padding(x, padding)
-    return ops.conv(
-        x, filters, strides=tuple(strides), dilations=tuple(dilations), padding=static, groups=groups
-    )
+    """`ops.conv`, with padding that may be traced. Given both zero points, it is `ops.integer_conv`."""
+    x, static = with_static_padding(x, padding, *zeros[:1])
+    steps = {"strides": tuple(strides), "dilations": tuple(dilations), "padding": static, "groups": groups}
+    return (ops.integer_conv if zeros else ops.conv)(x, filters, *zeros, **steps)
 
 
 def pool(

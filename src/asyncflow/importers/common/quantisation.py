@@ -1,22 +1,21 @@
-"""Linear quantisation, and exact integer products. Scales and zero points must broadcast as they are."""
+"""Linear quantisation, by the quantised ops where they take the dtype. Scales and zero points broadcast."""
 
-from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow import ops
 from asyncflow.importers.common.layers import widened
-from asyncflow.importers.common.operands import astype
+from asyncflow.importers.common.operands import astype, is_constant
 from asyncflow.ir import DType
-
-# float32 holds every integer up to this, so sums that stay below it are exact in any order.
-_EXACT_IN_FLOAT32 = 2**24
+from asyncflow.ops.arrays.quantised import is_integer_within
 
 
 def quantise(x: Any, scale: Any, zero_point: Any, dtype: DType) -> Any:
     """`x / scale`, rounded half to even, plus the zero point, saturated to an integer dtype."""
+    if x.dtype == scale.dtype == np.float32 and is_integer_within(dtype, 2):
+        return ops.quantise(x, scale, astype(zero_point, dtype))
     return saturated(np.rint(widened(x / scale)), zero_point, dtype)
 
 
@@ -30,30 +29,32 @@ def saturated(whole_numbers: Any, zero_point: Any, dtype: DType) -> Any:
 
 def dequantise(x: Any, scale: Any, zero_point: Any = None) -> Any:
     """The result has the scale's dtype."""
-    factor = widened(scale)
+    factor, zero_point = widened(scale), zero_point_of(x, zero_point)
+    # Weights stay as they are stored, but a converter may need a lone number to be a constant.
+    is_number = is_constant(x) and not x.ndim
+    if (
+        is_integer_within(x.dtype, 4)
+        and zero_point.dtype == x.dtype
+        and factor.dtype.kind == "f"
+        and not is_number
+    ):
+        return astype(ops.dequantise(x, factor, zero_point), scale.dtype)
     return astype(centred(x, zero_point, factor.dtype) * factor, scale.dtype)
 
 
+def zero_point_of(x: Any, given: Any) -> Any:
+    """A scalar 0, if it is left out or all zeros."""
+    return np.zeros((), x.dtype) if _is_zero(given) else given
+
+
+def _is_zero(zero_point: Any) -> bool:
+    return zero_point is None or (is_constant(zero_point) and not np.any(zero_point))
+
+
 def centred(x: Any, zero_point: Any, dtype: Any = np.float32) -> Any:
-    is_zero = zero_point is None or (not isinstance(zero_point, Tracer) and not np.any(zero_point))
-    return astype(x, dtype) if is_zero else astype(x, dtype) - astype(zero_point, dtype)
+    return astype(x, dtype) if _is_zero(zero_point) else astype(x, dtype) - astype(zero_point, dtype)
 
 
-def exact_product(
-    product: Callable[[Any, Any], Any],
-    x: Any,
-    x_zero: Any,
-    weights: Any,
-    weight_zero: Any,
-    summed: tuple[int, ...],
-) -> Any:
-    """`product(x - x_zero, weights - weight_zero)` of 8- or 16-bit integers, as floats that are exact.
-
-    `summed` are the axes of `weights` that one result adds up. Floats have far faster kernels than integers.
-    """
-    dtype: Any = np.float64
-    if not isinstance(weights, Tracer) and not isinstance(weight_zero, Tracer):
-        largest_sum = np.abs(centred(weights, weight_zero)).sum(summed, np.float64).max(initial=0)
-        if largest_sum * 2 ** (8 * x.dtype.itemsize) <= _EXACT_IN_FLOAT32:
-            dtype = np.float32
-    return product(centred(x, x_zero, dtype), centred(weights, weight_zero, dtype))
+def are_bytes(*factors: Any) -> bool:
+    """Whether the integer products take these."""
+    return all(is_integer_within(factor.dtype, 1) for factor in factors)

@@ -42,6 +42,7 @@ from asyncflow.ir.stored import MAX_SIZE_NAME
 from asyncflow.ir.types import conflicts, map_dims
 from asyncflow.passes.rewrite.layout import LAYOUT, has_windows
 from asyncflow.passes.rewrite.normalisation import NORMALISATION
+from asyncflow.passes.rewrite.quantisation import IN_INTEGERS
 from asyncflow.passes.rewrite.rewriter import rewritten
 
 # What exporters write as a `dim_param` to mean "any size".
@@ -211,7 +212,7 @@ def _graph(
                 raise UnsupportedError(f"the output '{output}' is a map, which only an input can be")
         traced = tracing.finish([runnable(result) for result in results.values()])
     # Lowering would see to the layout, but a saved file then has it done already.
-    return rewritten(traced, NORMALISATION + LAYOUT * has_windows(traced))
+    return rewritten(rewritten(traced, NORMALISATION + LAYOUT * has_windows(traced)), IN_INTEGERS)
 
 
 def _argument(first: Any, values: Any = None) -> Any:

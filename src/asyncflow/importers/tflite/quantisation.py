@@ -11,6 +11,7 @@ from asyncflow import ops
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.tensors import Tensor
 from asyncflow.ir import Array
+from asyncflow.ops.arrays.quantised import is_integer_within
 
 # The range of each fused activation that clamps.
 _CLAMPS = {
@@ -55,6 +56,21 @@ def centred(stored: Any, tensor: Tensor, dtype: Any = np.int64) -> Any:
     if tensor.quantisation is None or not tensor.quantisation.zero_points.any():
         return stored.astype(dtype)
     return stored.astype(dtype) - _along_axis(tensor.quantisation.zero_points.astype(dtype), tensor)
+
+
+def zero_point_of(tensor: Tensor) -> Array | None:
+    """As a scalar of its dtype, or None if it has several, or one that doesn't fit."""
+    points = {0} if tensor.quantisation is None else set(tensor.quantisation.zero_points.tolist())
+    limits = np.iinfo(tensor.dtype)
+    fits = len(points) == 1 and limits.min <= min(points) <= limits.max
+    return np.array(min(points), tensor.dtype) if fits else None
+
+
+def centred_weights(stored: Any, tensor: Tensor, dtype: Any) -> Any:
+    """`centred`, as floats, for weights that a saved file should hold as they are stored."""
+    if not is_integer_within(stored.dtype, 4) or (zero := zero_point_of(tensor)) is None:
+        return centred(stored, tensor, dtype)
+    return ops.dequantise(stored, np.ones((), dtype), zero)
 
 
 def dequantise_blocks(stored: Any, scales: Any, zero_points: Any, block: tuple[int, ...]) -> Any:
@@ -106,8 +122,11 @@ def fixed_point(factor: Any) -> tuple[Array, Array]:
 
 
 def rescale(x: Any, factor: Any) -> Any:
-    """`x * factor`, for int64 values that fit 32 bits. `factor` is one number, or one per last index."""
-    return multiply(x, *fixed_point(factor))
+    """`x * factor`, for int32, or int64 values that fit it. `factor` is one number, or one per last index."""
+    multiplier, shift = fixed_point(factor)
+    if x.dtype == np.int32 and (shift <= 0).all():
+        return ops.rescale(x, multiplier.astype(np.int32), (-shift).astype(np.int32))
+    return multiply(x.astype(np.int64), multiplier, shift)
 
 
 def multiply(x: Any, multiplier: Any, shift: Any) -> Any:
@@ -126,7 +145,7 @@ def rescale_wide(x: Any, factor: Any) -> Any:
     """`x * factor`, for the 48-bit sums of 16-bit models. The multiplier keeps 15 bits."""
     multiplier, shift = fixed_point(factor)
     reduced = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1)
-    return (x * reduced + (1 << (14 - shift))) >> (15 - shift)
+    return (x.astype(np.int64) * reduced + (1 << (14 - shift))) >> (15 - shift)
 
 
 def quantise_samples(x: Any, axes: tuple[int, ...], asymmetric: bool) -> tuple[Any, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from asyncflow.loops.lowering import SHARED_RULES, RuleTable
-from asyncflow.loops.rules import control, indexing, padding, products, reductions, windows  # noqa: F401 (they register)
+from asyncflow.loops.rules import control, indexing, padding, products, quantised, reductions, windows  # noqa: F401 (they register)
 from asyncflow.loops.rules.elementwise import elementwise_rule
 
 

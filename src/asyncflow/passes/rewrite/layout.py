@@ -13,7 +13,7 @@ from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 
 
 def has_windows(graph: Graph) -> bool:
-    names = ops.conv.name, ops.conv_transpose.name, ops.pool.name
+    names = ops.conv.name, ops.integer_conv.name, ops.conv_transpose.name, ops.pool.name
     return any(op.name in names or any(map(has_windows, op.graphs)) for op in graph.ops)
 
 

@@ -1,70 +1,164 @@
-"""Finds the products of small whole numbers, which quantised models and their files write in floats.
+"""Keeps quantised graphs in integers, where they are written with float ops between the integers.
 
-Each becomes `integer_matmul` or `integer_conv`, of `x - zero` and constant weights. Both factors fit an int16
-and no sum passes an int32, so a back end may multiply them as narrow integers. Where the left factor was made
-from bytes, less one number, `x` is those bytes. These ops are never stored.
+`IN_INTEGERS` is for the QDQ form, in which each op has its operands dequantised and its result quantised.
+A `dequantise` moves past whatever can work on the integers themselves, until it meets the next `quantise`.
+
+`BYTE_PRODUCTS` is for NumPy code and files that say only `(x.astype(float32) - zero) @ whole_numbers`.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import Array, Op, Value
-from asyncflow.ops import OpDef, Trait
-from asyncflow.ops.registry import define_internal
+from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT32
+from asyncflow.ops import Trait
+from asyncflow.ops.arrays.quantised import BYTE_REACH, is_integer_within
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 
+_INTEGER_FORMS = {"matmul": ops.integer_matmul, "conv": ops.integer_conv}
+# Far from both ends of float32's range, so that no product or quotient of a few scales meets either.
+_LEAST_SCALE, _GREATEST_SCALE = 2.0**-60, 2.0**30
 # A constant's first few elements nearly always show that it has fractions.
 _SAMPLE = 64
-# Bounds are followed back through this many ops, which keeps the search short.
-_MAX_STEPS = 8
 
 
-def _define_integer_form(product: OpDef) -> OpDef:
-    def infer(x: Value, weights: Value, zero: Value, **attributes: Any) -> Any:
-        return product.infer(Value(ops.cast.infer(x, dtype=weights.dtype)), weights, **attributes)
-
-    def kernel(x: Array, weights: Array, zero: Array, **attributes: Any) -> Any:
-        return product.kernel(x.astype(weights.dtype) - zero, weights, **attributes)
-
-    return define_internal(f"integer_{product.name}", infer, kernel)
+def _is_ordinary(scale: Value) -> bool:
+    known = scale.constant
+    return known is not None and bool(((known >= _LEAST_SCALE) & (known <= _GREATEST_SCALE)).all())
 
 
-_INTEGER_FORMS = {product.name: _define_integer_form(product) for product in (ops.matmul, ops.conv)}
+def _is_uniform(op: Op) -> bool:
+    """Whether a `quantise` or `dequantise` has one scale and one zero point."""
+    return all(operand.tensor.shape == () for operand in op.operands[1:])
 
 
-def whole_bound(array: Array) -> int | None:
-    """How far from zero the elements are, if all are whole numbers."""
-    parts = (array.flat[:_SAMPLE], array) if array.dtype.kind == "f" else ()
-    if not all(np.isfinite(part).all() and (np.rint(part) == part).all() for part in parts):
+def _are_equal(a: Value, b: Value) -> bool:
+    if a.constant is None or b.constant is None:
+        return a is b
+    return a.type == b.type and np.array_equal(a.constant, b.constant)
+
+
+def _is_zero(value: Value) -> bool:
+    return value.constant is not None and value.ndim <= 1 and not value.constant.any()
+
+
+def _depth(product: str, weights: Array) -> int:
+    return math.prod(weights.shape[-2 if product == "matmul" else 0 : -1])
+
+
+def _sums_fit(product: str, weights: Array) -> bool:
+    return _depth(product, weights) * BYTE_REACH**2 <= np.iinfo(INT32).max
+
+
+def _move_view(rewriter: Rewriter, op: Op, source: Op) -> Any:
+    x, *parameters = source.operands
+    if len(op.results) > 1 or x.tensor.shape != source.result.tensor.shape:
         return None
-    return max(int(array.max(initial=0)), -int(array.min(initial=0)))
-
-
-def _bound(rewriter: Rewriter, value: Value, steps: int = _MAX_STEPS) -> int | None:
-    """`whole_bound`, of every array that the value can be."""
-    if value.dtype.kind not in "biuf" or value.dtype.isbuiltin != 1:
-        return None
-    if value.dtype.itemsize == 1:
-        return 255
-    if value.constant is not None:
-        return whole_bound(value.constant)
-    op = rewriter.maker(value, Trait.VIEW, "take", "cast", "add", "subtract") if steps else None
-    if op is None or value.dtype.kind == "u":
-        return None
-    total = 0
-    parts = op.operands if op.name in ("add", "subtract") else op.operands[:1]
-    for part in sorted(parts, key=lambda part: part.constant is not None):  # Constants take time to read.
-        if (bound := _bound(rewriter, part, steps - 1)) is None:
+    if not _is_uniform(source):
+        if op.name != "transpose" or not all(each.ranked for each in source.operands):
             return None
-        total += bound
-    is_float = value.dtype.kind == "f"
-    return (
-        total
-        if total <= (2 ** np.finfo(value.dtype).nmant if is_float else np.iinfo(value.dtype).max)
-        else None
+        ranked = (ops.expand_dims(each, axes=tuple(range(x.ndim - each.ndim))) for each in parameters)
+        parameters = [ops.transpose(each, **op.attributes) for each in ranked]
+    return ops.dequantise(ops.definition_of(op)(x, *op.operands[1:], **op.attributes), *parameters)
+
+
+def _move_padding(rewriter: Rewriter, op: Op, source: Op) -> Any:
+    x, scale, zero = source.operands
+    if not (_is_uniform(source) and _is_ordinary(scale) and _is_zero(op.operands[1])):
+        return None
+    return ops.dequantise(ops.pad(x, zero, *op.operands[2:], **op.attributes), scale, zero)
+
+
+def _move_maximum(rewriter: Rewriter, op: Op, source: Op) -> Any:
+    (x, scale, zero), attributes = source.operands, op.attributes
+    if attributes["reduce"] != "max" or not (_is_uniform(source) and _is_ordinary(scale)):
+        return None
+    # A window of nothing but padding is -inf, which no integer stands for.
+    axes = zip(attributes["window"], attributes["dilations"], attributes["padding"])
+    if any(max(margins) >= (taps if gap == 1 else 1) for taps, gap, margins in axes):
+        return None
+    return ops.dequantise(ops.pool(x, **attributes), scale, zero)
+
+
+def _by_column(parameter: Value) -> Array | None:
+    """A constant that varies along its last axis at most: as a vector, or as a scalar if it is all one."""
+    known = parameter.constant
+    if known is None or math.prod(known.shape[:-1]) != 1:
+        return None
+    return known.ravel() if (known != known.flat[0]).any() else np.asarray(known.flat[0])
+
+
+def _multiply_integers(rewriter: Rewriter, op: Op, left: Op) -> Any:
+    right = rewriter.maker(op.operands[1], "dequantise")
+    if right is None or (weights := right.operands[0].constant) is None or not weights.size:
+        return None
+    (x, scale, zero), (stored, steps, offset) = left.operands, right.operands
+    if not (
+        x.ranked and _is_uniform(left) and stored.shape == right.result.shape and _sums_fit(op.name, weights)
+    ):
+        return None
+    if not (
+        all(is_integer_within(each.dtype, 1) for each in (x, stored))
+        and all(map(_is_ordinary, (scale, steps)))
+    ):
+        return None
+    if (units := _by_column(steps)) is None or (offsets := _by_column(offset)) is None:
+        return None
+    offsets = offsets.reshape(*[1] * (weights.ndim - 1), -1) if offsets.ndim else offsets
+    sums = _INTEGER_FORMS[op.name](x, stored, zero, offsets, **op.attributes)
+    return ops.dequantise(sums, ops.UFUNCS[np.multiply](scale, units), np.int32(0))
+
+
+def _add_bias(rewriter: Rewriter, op: Op, source: Op) -> Any:
+    """A bias in the units of a product's sums is added to those."""
+    bias, (sums, scale, zero) = rewriter.maker(op.operands[1], "dequantise"), source.operands
+    product = rewriter.maker(sums, "integer_matmul", "integer_conv")
+    if bias is None or product is None or not (_is_zero(zero) and _is_zero(bias.operands[2])):
+        return None
+    steps, units, weights = bias.operands[0].constant, bias.operands[1].constant, product.operands[1].constant
+    if steps is None or units is None or weights is None or scale.constant is None or steps.dtype != INT32:
+        return None
+    largest = _depth(product.name.removeprefix("integer_"), weights) * BYTE_REACH**2
+    if largest + np.abs(steps, dtype=np.int64).max(initial=0) > np.iinfo(INT32).max:
+        return None
+    if (
+        units.shape not in ((), steps.shape)
+        or steps.shape != weights.shape[-1:]
+        or (units != scale.constant).any()
+    ):
+        return None
+    return ops.dequantise(ops.UFUNCS[np.add](sums, bias.operands[0]), scale, zero)
+
+
+def _requantise(rewriter: Rewriter, op: Op, source: Op) -> Any:
+    (x, scale, zero), (_, new_scale, new_zero) = source.operands, op.operands
+    if not (_is_ordinary(scale) and _is_ordinary(new_scale)):
+        return None
+    if _are_equal(scale, new_scale) and _are_equal(zero, new_zero):
+        return x
+    if x.dtype != INT32:
+        return None
+    return ops.quantise(
+        ops.dequantise(x, ops.UFUNCS[np.divide](scale, new_scale), zero), np.float32(1), new_zero
     )
+
+
+IN_INTEGERS = [
+    *(Rewrite((kind, "dequantise"), _move_view) for kind in (Trait.VIEW, "take")),
+    Rewrite(("pad", "dequantise"), _move_padding),
+    Rewrite(("pool", "dequantise"), _move_maximum),
+    *(Rewrite((name, "dequantise"), _multiply_integers) for name in _INTEGER_FORMS),
+    Rewrite(("add", "dequantise"), _add_bias),
+    Rewrite(("quantise", "dequantise"), _requantise),
+]
+
+
+def are_whole(array: Array) -> bool:
+    parts = (array.flat[:_SAMPLE], array) if array.dtype.kind == "f" else ()
+    return all(np.isfinite(part).all() and (np.rint(part) == part).all() for part in parts)
 
 
 def _as_bytes(rewriter: Rewriter, x: Value) -> tuple[Value, Value | None] | None:
@@ -74,28 +168,47 @@ def _as_bytes(rewriter: Rewriter, x: Value) -> tuple[Value, Value | None] | None
         return None
     first, *others = op.operands
     if op.name == "cast":
-        return (first, None) if first.dtype in (np.int8, np.uint8) else None
+        return (first, None) if is_integer_within(first.dtype, 1) else None
     if (found := _as_bytes(rewriter, first)) is None:
         return None
     if op.name != "subtract":
         return ops.definition_of(op)(found[0], *others, **op.attributes), found[1]
-    is_one_number = others[0].ndim <= first.ndim and set(others[0].shape) <= {1}
-    return (found[0], ops.reshape(others[0])) if is_one_number and found[1] is None else None
+    number = others[0]
+    if (
+        found[1] is not None
+        or not (first.ranked and number.ranked)
+        or number.ndim > first.ndim
+        or set(number.shape) - {1}
+    ):
+        return None
+    if number.constant is not None:
+        limits, zero = np.iinfo(found[0].dtype), number.constant.item()
+        fits = zero in range(limits.min, limits.max + 1)
+        return (found[0], ops.cast(ops.reshape(number), dtype=found[0].dtype)) if fits else None
+    given = _as_bytes(rewriter, number)
+    return (
+        (found[0], ops.reshape(given[0]))
+        if given and given[1] is None and given[0].dtype == found[0].dtype
+        else None
+    )
 
 
-def _in_integers(rewriter: Rewriter, op: Op) -> Any:
-    x, weights = op.operands
-    if weights.constant is None or x.dtype not in (np.int32, np.float32, np.float64) or not x.ranked:
+def _find_bytes(rewriter: Rewriter, op: Op) -> Any:
+    x, weights = op.operands[0], op.operands[1].constant
+    if weights is None or not weights.size or x.dtype not in (INT32, FLOAT32, FLOAT64) or not x.ranked:
         return None
-    if (left := _bound(rewriter, x)) is None or (right := whole_bound(weights.constant)) is None:
-        return None
-    depth = int(np.prod(weights.constant.shape[-2 if op.name == "matmul" else 0 : -1]))
     # int32 wraps around in any case, but floats don't.
-    largest_sum = 0 if x.dtype == np.int32 else left * right * depth
-    if max(left, right) > np.iinfo(np.int16).max or largest_sum > np.iinfo(np.int32).max:
+    if (found := _as_bytes(rewriter, x)) is None or not (x.dtype == INT32 or _sums_fit(op.name, weights)):
         return None
-    x, zero = _as_bytes(rewriter, x) or (x, None)
-    return _INTEGER_FORMS[op.name](x, weights, zero or np.zeros((), weights.dtype), **op.attributes)
+    low, high = weights.min(initial=0), weights.max(initial=0)
+    if not (are_whole(weights) and int(high) - int(low) <= BYTE_REACH):
+        return None
+    offset = np.int8(0 if low >= -128 and high < 128 else -128 - int(low))
+    zero = found[1] or np.zeros((), found[0].dtype)
+    sums = _INTEGER_FORMS[op.name](
+        found[0], (weights + offset).astype(np.int8), zero, offset, **op.attributes
+    )
+    return ops.cast(sums, dtype=x.dtype)
 
 
-QUANTISATION = [Rewrite((name,), _in_integers) for name in _INTEGER_FORMS]
+BYTE_PRODUCTS = [Rewrite((name,), _find_bytes) for name in _INTEGER_FORMS]

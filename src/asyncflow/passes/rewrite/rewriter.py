@@ -46,7 +46,8 @@ class Rewriter:
         values = [each if isinstance(each, Value) else builder.constant(plain(each)) for each in operands]
         op = builder.add(definition, values, attributes, self._current.location, self._current.device)
         self._makers[op.result] = op
-        return op.result if (arrays := folded(op)) is None else builder.constant(arrays[0])
+        arrays = None if has_trait(op, Trait.UNPACKS) else folded(op)
+        return op.result if arrays is None else builder.constant(arrays[0])
 
     def finish(self) -> Graph:
         graph, replaced = self._graph, self._replaced

@@ -1,4 +1,4 @@
-"""Products of small whole numbers that are held as floats, as the importers write quantised layers."""
+"""Products of bytes, and the steps between them. Every result is exact."""
 
 from unittest import mock
 
@@ -7,10 +7,11 @@ import onnx
 import pytest
 
 import asyncflow as af
+from asyncflow import ops
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.processor import compiling_for, current_processor
 from asyncflow.backends.cpu.products.tiles import PAIRS, QUADS, Tiles, has_vnni, is_plain_avx2
-from tests.backends.cpu.native import Native, integer_processors, random, spec
+from tests.backends.cpu.native import Native, integer_processors, random, spec, spec_of
 from tests.backends.cpu.windows.test_convolution import CONVOLUTIONS, convolve
 
 
@@ -36,50 +37,118 @@ def target(request):
         yield chosen
 
 
-def quantised_layer(weights, dtype="uint8"):
-    def layer(x, zero):
-        return (x.astype(weights.dtype) - zero.astype(weights.dtype)) @ weights
-
-    return Native(layer, spec("b", "m", len(weights), dtype=dtype), spec(dtype=dtype))
+def any_bytes(*shape, dtype):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(np.uint8).view(dtype)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(2, 15), (70, 33)])
-def test_every_height_is_exact(target, used_integers, depth, columns):
-    native = quantised_layer(random(depth, columns, dtype="int8").astype(np.float32))
+def dense_layer(weights, dtype="uint8", offset=0):
+    offset = np.array(offset, weights.dtype)
+    return Native(
+        lambda x, zero: ops.integer_matmul(x, weights, zero, offset),
+        spec("b", "m", len(weights), dtype=dtype),
+        spec(dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize(("depth", "columns", "reach"), [(1, 15, 128), (70, 33, 128), (4101, 65, 64)])
+def test_every_height_is_exact(target, used_integers, depth, columns, reach):
+    native = dense_layer(any_bytes(depth, columns, dtype="int8").clip(-reach, reach - 1))
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 9, 193):
-        native.check_between_guards(
-            random(2, rows, depth, dtype="uint8"), np.array(77, np.uint8), tolerance=0
-        )
-    assert used_integers() == current_processor().has("avx2")
+        x = any_bytes(2, rows, depth, dtype="uint8")
+        native.check_between_guards(x, np.array(rows, np.uint8), tolerance=0)
+    assert used_integers() == target.has("avx2")
 
 
 @pytest.mark.parametrize(("dtype", "low", "high"), [("uint8", 0, 255), ("int8", -128, 127)])
-@pytest.mark.parametrize("depth", [4100, 40_000])
-def test_the_largest_sums_neither_saturate_nor_wrap_around(dtype, low, high, depth):
-    weights = np.tile([255.0, -255.0, 127.0, -128.0], (depth, 1))
-    native = quantised_layer(weights, dtype)
-    for value, zero in [(high, low), (low, high)]:
+@pytest.mark.parametrize(("depth", "offset"), [(4100, 0), (4100, -128), (40_000, 127)])
+def test_the_largest_sums_never_saturate_and_wrap_only_past_int32(target, dtype, low, high, depth, offset):
+    weights = np.tile(np.int8([127, -128]), (depth, 1))
+    native = dense_layer(weights, dtype, offset)
+    for value, zero in [(high, low), (low, high), (high, high)]:
         (result,) = native(np.full((1, 3, depth), value, dtype), np.array(zero, dtype))
-        np.testing.assert_array_equal(result[0], np.tile(weights.sum(0) * (value - zero), (3, 1)))
+        wanted = (weights.astype(np.int64) - offset).sum(0) * (value - zero)
+        np.testing.assert_array_equal(result[0], np.tile(wanted.astype(np.int32), (3, 1)))
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(4, 15), (20, 17), (4100, 65)])
-def test_small_weights_are_exact_as_bytes(target, used_integers, depth, columns):
-    native = quantised_layer(random(depth, columns, dtype="int8").clip(-64, 64).astype(np.float64))
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13):
-        x = random(2, rows, depth, dtype="uint8")
-        native.check_between_guards(x, np.array(19 * rows, np.uint8), tolerance=0)
-    assert used_integers(QUADS) == (is_plain_avx2(target) or has_vnni(target))
-
-
-@pytest.mark.parametrize("weight", [64, -64, 65, -65, 127, -128, 128, -129])
+@pytest.mark.parametrize("weight", [64, -64, 65, -65, 127, -128])
 def test_bytes_are_multiplied_only_where_they_cannot_saturate(target, used_integers, weight):
-    weights = np.full((8, 3), weight, np.float32)
-    native = Native(lambda x: x.astype(np.float32) @ weights, spec(7, 8, dtype="uint8"))
-    native.check(np.full((7, 8), 255, np.uint8), tolerance=0)
-    assert used_integers(QUADS) == (
-        -128 <= weight < 128 if has_vnni(target) else abs(weight) == 64 and is_plain_avx2(target)
+    native = dense_layer(np.full((8, 3), weight, np.int8))
+    native.check(np.full((1, 7, 8), 255, np.uint8), np.uint8(0), tolerance=0)
+    assert used_integers(QUADS) == (has_vnni(target) or (abs(weight) == 64 and is_plain_avx2(target)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_each_row_and_column_may_have_its_own_zero_point(target, used_integers, dtype):
+    weights, offsets = any_bytes(2, 13, 19, dtype=dtype), any_bytes(1, 1, 19, dtype=dtype)
+    given = any_bytes(2, 5, 13, dtype=dtype), any_bytes(2, 5, 1, dtype=dtype)
+    native = Native(lambda x, zeros: ops.integer_matmul(x, weights, zeros, offsets), *map(spec_of, given))
+    native.check_between_guards(*given, tolerance=0)
+    assert used_integers(QUADS) == has_vnni(target)
+
+
+def test_weights_that_come_at_run_time_are_exact():
+    given = any_bytes(3, 700, dtype="uint8") | 240, any_bytes(700, 5, dtype="uint8") | 240, np.uint8(1)
+    native = Native(lambda x, weights, zero: ops.integer_matmul(x, weights, zero, zero), *map(spec_of, given))
+    (result,) = native.check_between_guards(*given, tolerance=0)
+    np.testing.assert_array_equal(result, (given[0].astype(int) - 1) @ (given[1].astype(int) - 1))
+
+
+# The image, the filters, the weights' zero point, and the geometry.
+LAYERS = {
+    "three channels": ((2, 9, 11, 3), (3, 3, 3, 17), 0, {"strides": (2, 2), "padding": ((1, 1), (0, 2))}),
+    "weights with a zero point": ((1, 5, 7, 6), (2, 3, 6, 33), 77, {"padding": ((1, 0), (2, 1))}),
+    "narrow groups": (
+        (1, 4, 5, 16),
+        (3, 1, 4, 12),
+        0,
+        {"groups": 4, "dilations": (2, 1), "padding": ((1, 1), (0, 0))},
+    ),
+    "odd groups": ((1, 3, 3, 6), (1, 1, 3, 70), -5, {"groups": 2}),
+    "depthwise": ((2, 5, 13, 43), (3, 3, 1, 43), -128, {"groups": 43, "padding": ((1, 1), (1, 1))}),
+    "strided depthwise": (
+        (1, 7, 23, 9),
+        (2, 5, 1, 9),
+        0,
+        {"groups": 9, "strides": (2, 2), "padding": ((0, 1), (2, 2))},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_convolution_is_exact_and_padded_with_the_zero_point(target, name):
+    image, shape, offset, options = LAYERS[name]
+    geometry = {"strides": (1, 1), "dilations": (1, 1), "padding": ((0, 0), (0, 0)), "groups": 1} | options
+    filters, x = any_bytes(*shape, dtype="int8"), any_bytes(*image, dtype="int8")
+    native = Native(
+        lambda x, zero: ops.integer_conv(x, filters, zero, np.int8(offset), **geometry),
+        spec("n", *image[1:], dtype="int8"),
+        spec(dtype="int8"),
     )
+    for given, zero in [(x, 5), (x * 0 + 127, -128), (x * 0, 0)]:
+        native.check_between_guards(given, np.array(zero, np.int8), tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", -3), ("uint8", 0), ("uint16", 65_535)])
+def test_quantising_rounds_halves_to_even_and_saturates(target, dtype, zero):
+    x = np.float32(
+        [np.nan, np.inf, -np.inf, 3e38, -3e38, 2**23, 0.25, 0.75, -0.25, -0.75, *range(-70, 140, 7)]
+    )
+    native = Native(lambda x: ops.quantise(x, np.float32(0.5), np.array(zero, dtype)), spec("n"))
+    (result,), limits = native.check_between_guards(x, tolerance=0), np.iinfo(dtype)
+    steps = [-(2**20), 2**20, -(2**20), 2**20, -(2**20), 2**20, 0, 2, 0, -2]
+    np.testing.assert_array_equal(result[:10], np.clip(np.add(steps, zero), limits.min, limits.max))
+
+
+@pytest.mark.parametrize("shifts", [0, 1, 31, np.arange(37) % 31 + 1, np.arange(37) % 32])
+def test_rescaling_rounds_twice_and_never_overflows(target, shifts):
+    multipliers = np.resize(np.int32([2**30, 2**31 - 1, 0, 1_518_500_250, 1_234_567_891]), 37)
+    shifts, edges = np.array(shifts, np.int32), [-(2**31), 2**31 - 1, 2**30, -(2**30)]
+    x = np.int32([*edges, *range(-13, 14), 99_999_999, -87_654_321])[:, None].repeat(37, 1)
+    native = Native(lambda x: ops.rescale(x, multipliers, shifts), spec("n", 37, dtype="int32"))
+    (result,) = native.check_between_guards(x, tolerance=0)
+    high = (x.astype(object) * multipliers.astype(object) + 2**30) >> 31
+    counts = np.broadcast_to(shifts, 37).astype(object)
+    np.testing.assert_array_equal(result, np.sign(high) * ((2 * abs(high) + 2**counts) >> counts + 1))
 
 
 @pytest.mark.parametrize(
@@ -119,8 +188,8 @@ def test_stacks_of_weights_are_exact(left, right):
 def test_one_weight_that_is_no_small_whole_number_keeps_the_floats(used_integers, odd_one):
     weights = random(70, 9, dtype="int8").astype(np.float32)
     weights[-1, -1] = odd_one
-    native = quantised_layer(weights)
-    native.check(random(1, 3, 70, dtype="uint8"), np.array(3, np.uint8))
+    native = Native(lambda x: x.astype(np.float32) @ weights, spec(3, 70, dtype="uint8"))
+    native.check(random(3, 70, dtype="uint8"))
     assert not used_integers()
 
 

@@ -1,7 +1,9 @@
-"""Lowers the products of small whole numbers that `passes.rewrite.quantisation` has found.
+"""Lowers products of bytes by constant weights to the integer tiles, and rescales their sums.
 
-Processors multiply two pairs of int16 in one step, or four pairs of bytes. Bytes are multiplied as they are,
-and their zero's share of each sum is taken off afterwards.
+Processors multiply four pairs of bytes in one step, or two pairs of int16. Bytes are multiplied as they are,
+and the zero points' shares of each sum are taken off afterwards:
+
+    sum((x - zero) * (w - offset)) = sum(x * w) - zero * sum(w - offset) - offset * sum(x)
 """
 
 from typing import NamedTuple
@@ -11,77 +13,126 @@ import numpy as np
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.tiles import PAIRS, QUADS, quad_weights
-from asyncflow.ir import BOOL, Op, Size
+from asyncflow.ir import Array, Op, Size
 from asyncflow.ir.dtypes import INT16, INT32, UINT8
 from asyncflow.loops.lowering import Lowering, constant, scalar
-from asyncflow.loops.rules.products import multiplied, stacked
+from asyncflow.loops.rules import quantised
+from asyncflow.loops.rules.products import stacked
 from asyncflow.loops.views import View, strides_of
 
 
-class Narrow(NamedTuple):
-    """An array as `elements - zero`: int16 with a zero of 0, or unsigned bytes."""
+class Factors(NamedTuple):
+    """A product of `elements - zero` by `weights - offset`. The elements are unsigned bytes, or int16."""
 
     elements: View
-    zero: View  # An int32.
+    zero: View  # Of the elements' dtype.
+    weights: Array  # With columns last.
+    offset: Array | None = None
 
-    def padding(self, lowering: Lowering) -> View:
-        """The element that stands for 0."""
-        fill = lowering.cast(self.zero, self.elements.dtype)
-        if fill.dtype == UINT8:
-            lowering.require(lowering.apply("equal", BOOL, lowering.cast(fill, INT32), self.zero))
-        return fill
+    @property
+    def per_lane(self) -> int:
+        return INT32.itemsize // self.elements.dtype.itemsize
 
-    def corrected(self, lowering: Lowering, sums: View, weights: View) -> View:
-        """The product with `weights`, in their dtype, given that of the elements."""
-        sums, stack = lowering.cast(sums, INT32), len(weights.shape) - 2
-        if self.elements.dtype == UINT8:
-            totals = constant(weights.once(stack).elements().sum(-2, np.float64).astype(INT32))
-            excess = lowering.apply("multiply", INT32, totals, self.zero)
-            excess = excess.inserted(stack, *[1] * (len(sums.shape) - stack - 1))
-            sums = lowering.apply("subtract", INT32, sums, excess)
-        return lowering.cast(sums, weights.dtype)
+    def in_whole_lanes(self, lowering: Lowering, margins: list[tuple[int, int]]) -> "Factors":
+        """With the zero point in the margins of all axes but the last, which is filled up with zeros."""
+        spare = -self.weights.shape[-2] % self.per_lane
+        elements = lowering.padded(self.elements, self.zero, [*margins, (0, spare)])
+        if not spare:
+            return self._replace(elements=elements)
+        weights = np.insert(self.weights, [self.weights.shape[-2]] * spare, 0, -2)
+        if self.offset is not None:
+            weights[..., -spare:, :] = self.offset
+        return self._replace(elements=elements, weights=weights)
 
+    def lanes(self, lowering: Lowering) -> View:
+        """The elements, with the neighbours along the last axis that fill 32 bits as one."""
+        whole = self.elements if self.elements.is_whole else lowering.copied(self.elements)
+        shape = (*whole.shape[:-1], whole.shape[-1] // self.per_lane)
+        return View(whole.buffer, QUADS if whole.dtype == UINT8 else PAIRS, shape, strides_of(shape))
 
-def centred(lowering: Lowering, op: Op, x: View) -> View:
-    """The left factor, in the weights' dtype."""
-    x, zero = lowering.cast(x, op.result.dtype), op.operands[2]
-    return x if zero.constant == 0 else lowering.apply("subtract", x.dtype, x, lowering.view(zero))
+    def row_sums(self, lowering: Lowering) -> View:
+        return lowering.reduce("add", lowering.cast(self.elements, INT32))
 
-
-def narrowed(
-    lowering: Lowering, op: Op, x: View, weights: View, run: Size, is_padded: bool = False
-) -> Narrow | None:
-    """The form in which to multiply `x`, which has runs of that many elements. `weights` has columns last."""
-    if run % 2 != 0 or not (weights.dtype == INT32 or current_processor().has("avx2")):
-        return None
-    allowed, known = quad_weights(current_processor()), weights.once(len(weights.shape) - 2).elements()
-    if x.dtype.itemsize == 1 and run % 4 == 0 and int(known.min()) in allowed and int(known.max()) in allowed:
-        lowest, zero = int(np.iinfo(x.dtype).min), lowering.view(op.operands[2])
-        if not (is_padded and zero.is_fixed) or lowest <= zero.elements() <= lowest + 255:
-            if lowest:
-                x = lowering.apply("add", UINT8, lowering.cast(x, UINT8), scalar(-lowest, UINT8))
-            if zero.is_fixed:
-                return Narrow(x, scalar(int(zero.elements()) - lowest, INT32))
-            zero = lowering.cast(zero, INT32)
-            return Narrow(
-                x, lowering.apply("subtract", INT32, zero, scalar(lowest, INT32)) if lowest else zero
+    def corrected(
+        self, lowering: Lowering, sums: View, summed: tuple[int, ...], row_sums: View | None
+    ) -> View:
+        """The product, given that of the elements by the weights, and with an offset, each row's sum."""
+        sums = lowering.cast(sums, INT32)
+        totals = self.weights.sum(summed, INT32, keepdims=True)
+        if self.offset is not None:
+            assert row_sums is not None
+            totals -= self.offset * np.int32(self.weights.size // totals.size)
+            excess = lowering.apply(
+                "multiply", INT32, row_sums.inserted(len(row_sums.shape), 1), constant(self.offset)
             )
-    return Narrow(lowering.cast(centred(lowering, op, x), INT16), scalar(0, INT32))
+            sums = lowering.apply("subtract", INT32, sums, excess)
+        if not self.zero.is_fixed:
+            excess = lowering.apply("multiply", INT32, constant(totals), lowering.cast(self.zero, INT32))
+        elif (zero := self.zero.elements()).any():
+            excess = constant(totals * zero.astype(INT32))
+        else:
+            return sums
+        return lowering.apply("subtract", INT32, sums, excess)
 
 
-def in_lanes(lowering: Lowering, elements: View) -> View:
-    """With the neighbours along the last axis that fill 32 bits as one element."""
-    whole = elements if elements.is_whole else lowering.copied(elements)
-    lane = QUADS if elements.dtype == UINT8 else PAIRS
-    shape = (*whole.shape[:-1], whole.shape[-1] // (lane.itemsize // whole.dtype.itemsize))
-    return View(whole.buffer, lane, shape, strides_of(shape))
+def _unsigned(lowering: Lowering, x: View) -> View:
+    """Bytes in the same order, from 0 to 255."""
+    if x.dtype == UINT8:
+        return x
+    if x.is_fixed:
+        return constant(np.asarray(x.elements().view(UINT8) ^ 128))
+    return lowering.apply("bitwise_xor", UINT8, lowering.cast(x, UINT8), quantised.literal(128, UINT8))
 
 
-@RULES.rule("integer_matmul")
+def factors_of(
+    lowering: Lowering, op: Op, x: View, weights: Array, may_offset: bool = True
+) -> Factors | None:
+    """The form in which to multiply `x` by `known_weights`, or None if floats are faster."""
+    cpu, (_, stored, zero, offset) = current_processor(), op.operands
+    allowed = quad_weights(cpu)
+    fits = int(weights.min()) in allowed and int(weights.max()) in allowed
+    if fits or (may_offset and len(allowed) == 256):
+        as_bytes = Factors(_unsigned(lowering, x), _unsigned(lowering, lowering.view(zero)), weights)
+        if fits:
+            return as_bytes
+        assert offset.constant is not None
+        middle = np.asarray(np.iinfo(stored.dtype).min + 128 - offset.constant.astype(INT32))
+        return as_bytes._replace(weights=(weights - middle).astype(np.int8), offset=np.asarray(-middle))
+    if cpu.has("avx2"):
+        return Factors(quantised.centred(lowering, x, zero, INT16), scalar(0, INT16), weights)
+    return None
+
+
+@RULES.rule("integer_matmul", accepts=quantised.has_plain_zeros)
 def _integer_matmul(lowering: Lowering, op: Op) -> View:
-    x, weights = stacked(lowering, *map(lowering.view, op.operands[:2]))
-    if weights.shape[-1] == 1 or not (narrow := narrowed(lowering, op, x, weights, x.shape[-1])):
-        return multiplied(lowering, centred(lowering, op, x), weights)
-    lanes = in_lanes(lowering, narrow.elements)
+    x, known = lowering.view(op.operands[0]), quantised.known_weights(op)
+    if known is None or known.shape[-1] == 1:
+        return quantised.multiplied_in_floats(lowering, op)
+    depth: Size = known.shape[-2]
+    lowering.conditions.require_equal(x.shape[-1], depth)
+    if (factors := factors_of(lowering, op, x.laid_out((*x.shape[:-1], depth), x.strides), known)) is None:
+        return quantised.multiplied_in_floats(lowering, op)
+    factors = factors.in_whole_lanes(lowering, [(0, 0)] * (len(x.shape) - 1))
+    row_sums = None if factors.offset is None else factors.row_sums(lowering)
+    _, weights = stacked(lowering, factors.elements, constant(factors.weights))
+    lanes = factors.lanes(lowering)
     lanes = lowering.broadcast(lanes, (*weights.shape[:-2], *lanes.shape[-2:]))
-    return narrow.corrected(lowering, lowering.product(lanes, weights, 1), weights)
+    return factors.corrected(lowering, lowering.product(lanes, weights, 1), (-2,), row_sums)
+
+
+@RULES.rule("rescale")
+def _rescale(lowering: Lowering, op: Op) -> View:
+    """In lanes of 32 bits, for the multipliers and shifts that models have. No step can overflow."""
+    x, multiplier, shift = op.operands
+    if multiplier.constant is None or shift.constant is None or multiplier.constant.min() < 0:
+        return quantised.rescaled(lowering, op)
+    count, one = np.asarray(shift.constant & 31), quantised.literal(1, INT32)
+    if not count.all() and count.ndim:
+        return quantised.rescaled(lowering, op)
+    high = lowering.apply("high_product", INT32, lowering.view(x), lowering.view(multiplier))
+    if not count.any():
+        return high
+    signs = lowering.apply("right_shift", INT32, high, quantised.literal(31, INT32))
+    nudged = lowering.apply("add", INT32, high, signs)
+    halves = lowering.apply("short_right_shift", INT32, nudged, constant(np.asarray(count - 1)))
+    return lowering.apply("right_shift", INT32, lowering.apply("add", INT32, halves, one), one)

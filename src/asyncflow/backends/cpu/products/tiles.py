@@ -87,7 +87,7 @@ def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> N
             for row, own in zip(left, sums):
                 factor = (row + k)[extra].spread(lanes)
                 for column, total in zip(columns, own):
-                    total.value = _multiply_add(factor, column, total.value)
+                    total.value = multiply_add(factor, column, total.value)
 
         with f.loop(0, segments) as segment:
             left = [
@@ -152,7 +152,7 @@ IN_LANES: dict[DType, tuple[int, Callable[[Array], Array]]] = {
 }
 
 
-def _multiply_add(a: Val, b: Val, total: Val) -> Val:
+def multiply_add(a: Val, b: Val, total: Val) -> Val:
     f = a.function
     if a.dtype.kind == "f":
         return a.times_plus(b, total)

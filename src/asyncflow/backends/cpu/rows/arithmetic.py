@@ -76,6 +76,18 @@ def _right_shift(x: Val, count: Val) -> Val:
     return _too_far(x, count).choose((x < 0).choose(x.like(-1), 0), x >> count)
 
 
+def _high_product(x: Val, multiplier: Val) -> Val:
+    """`x * multiplier / 2**31`, with halves rounded up."""
+    lanes = max(x.lanes, multiplier.lanes)
+    if lanes == 1 or not x.function.cpu.is_x86:
+        return ((x.to(INT64) * multiplier.to(INT64) + 2**30) >> 31).to(INT32)
+    # x86 multiplies the even lanes into 64 bits where they lie, which saves widening and narrowing them.
+    a, b = x.spread(lanes).viewed(INT64), multiplier.spread(lanes).viewed(INT64)
+    even = ((a << 32 >> 32) * (b << 32 >> 32) + 2**30).to(UINT64) >> 31
+    odd = ((a >> 32) * (b >> 32) + 2**30) << 1
+    return even.viewed(INT32).shuffle([lane + lane % 2 * lanes for lane in range(lanes)], odd.viewed(INT32))
+
+
 def cast(x: Val, dtype: DType) -> Val:
     """NumPy leaves a float outside an integer's range to the processor, and so does this."""
     if not _is_float(x) or dtype.kind not in "iu":
@@ -149,7 +161,9 @@ OPERATIONS: dict[str, Operation] = {
     "invert": Operation("biu", operator.invert),
     "left_shift": Operation("iu", lambda x, count: _too_far(x, count).choose(0, x << count)),
     "right_shift": Operation("iu", _right_shift),
-    # These three are steps of the lowering, and not ops.
+    # These are steps of the lowering, and not ops.
+    "high_product": Operation("i", _high_product, 8),
+    "short_right_shift": Operation("i", operator.rshift),  # By fewer bits than there are.
     "from_half": Operation("i", maths.from_half, 4),
     "to_half": Operation("f", maths.to_half, 4),
     "round_to_half": Operation("f", maths.round_to_half, 4),

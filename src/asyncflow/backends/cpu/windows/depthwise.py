@@ -11,10 +11,12 @@ from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import ceil_divide, smaller
+from asyncflow.backends.cpu.products.tiles import multiply_add
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, kernel_entry
-from asyncflow.ir import DType, Op
-from asyncflow.loops.lowering import Lowering
+from asyncflow.ir import Array, DType, Op
+from asyncflow.ir.dtypes import INT16, INT32
+from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.nodes import Producer, identity
 from asyncflow.loops.rules.windows import POOLS
 from asyncflow.loops.terms import Argument, Number, Term
@@ -60,13 +62,17 @@ class DepthwiseKernel(NamedTuple):
     image: Image
     combine: str
     filters: Argument | None  # `[down, across, channels]`, by which the pixels are multiplied first.
+    zero: (
+        Argument | None
+    )  # The address of an int32 to take from pixels that are bytes, which add up as int32.
     strips: Argument
     tasks: Argument
 
     def emit(self, module: Module) -> None:
         f, arguments = kernel_entry(module)
         image, task = self.image, f.parameters[1]
-        body, results = Body(arguments, self.terms, image.channels), f.parameters[2].pointer(image.dtype)
+        body = Body(arguments, self.terms, image.channels)
+        results = f.parameters[2].pointer(image.dtype if self.zero is None else INT32)
         height, width = arguments[image.down.windows], arguments[image.across.windows]
         strips, tasks = arguments[self.strips], arguments[self.tasks]
         per_row = width.ceil_divide(STRIP)
@@ -97,7 +103,8 @@ class DepthwiseKernel(NamedTuple):
         pixels: int,
         results: Pointer,
     ) -> None:
-        f, (_, dtype, _, down, across, channels) = arguments.f, self.image
+        f, (*_, down, across, channels), dtype = arguments.f, self.image, results.dtype
+        zero = None if self.zero is None else arguments[self.zero].pointer(INT32).load()
         vectors = 2 if pixels > 1 or channels % (4 * f.cpu.vector_bytes // dtype.itemsize) else 4
         lanes = min(vectors * f.cpu.vector_bytes // dtype.itemsize, 1 << channels.bit_length() - 1)
 
@@ -125,13 +132,29 @@ class DepthwiseKernel(NamedTuple):
                     for pixel, total in enumerate(totals):
                         distance = tap * across.dilation + pixel * across.stride
                         x = (line + distance * arguments[across.pitch]).load(lanes)
-                        total.value = (
-                            OPERATIONS[self.combine].emit(total.value, x)
-                            if weights is None
-                            else x.times_plus(weights, total.value)
-                        )
+                        if weights is None:
+                            total.value = OPERATIONS[self.combine].emit(total.value, x)
+                        elif zero is None:
+                            total.value = x.times_plus(weights, total.value)
+                        else:
+                            total.value = _plus_small_product(total.value, x.to(INT32) - zero, weights)
             for pixel, total in enumerate(totals):
                 (results + (channel + pixel * channels)).store(total.value)
+
+
+def _plus_small_product(total: Val, x: Val, weights: Val) -> Val:
+    """For factors that fit an int16. The weights are as `of_bytes` makes them."""
+    cpu = total.function.cpu
+    lanes = cpu.vector_bytes // INT32.itemsize
+    if not cpu.has("avx2") or total.lanes < lanes:
+        return total + x * weights.to(INT16).to(INT32)
+    if total.lanes == lanes:
+        return multiply_add(x, weights, total)
+    low, high = (
+        _plus_small_product(*(each.shuffle(range(at, at + total.lanes // 2)) for each in (total, x, weights)))
+        for at in (0, total.lanes // 2)
+    )
+    return low.shuffle(range(total.lanes), high)
 
 
 class _Reach(NamedTuple):
@@ -152,7 +175,7 @@ def _reach(arguments: Arguments, axis: Axis, position: Val) -> _Reach:
 
 
 class Depthwise(Producer):
-    """Its arrays are an image and, unless it pools, the filters."""
+    """Its arrays are an image and, unless it pools, the filters; and for bytes, their zero point."""
 
 
 def suits(op: Op, x: View) -> bool:
@@ -166,6 +189,15 @@ def combined(lowering: Lowering, op: Op, x: View, *filters: View) -> View:
     x = lowering.with_adjacent_columns(x)
     target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))
     return lowering.add(Depthwise("depthwise", target, (), (x, *filters), op.attributes))
+
+
+def of_bytes(lowering: Lowering, op: Op, x: View, filters: Array, zero: View) -> View:
+    """Convolves each channel of `x - zero` alone. Each weight is paired with a 0, as a lane of `PAIRS`."""
+    pairs, x = constant(filters.astype(INT32) & 0xFFFF), lowering.with_adjacent_columns(x)
+    target = new_view(INT32, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))
+    return lowering.add(
+        Depthwise("depthwise", target, (), (x, pairs, lowering.in_memory(zero)), op.attributes)
+    )
 
 
 def image_of(builder: LaunchBuilder, node: Producer, window: Sequence[Any]) -> Image:
@@ -182,18 +214,18 @@ def image_of(builder: LaunchBuilder, node: Producer, window: Sequence[Any]) -> I
 
 @launch_of.register
 def _launch(node: Depthwise, builder: LaunchBuilder) -> Launch:
-    (x, *filters), combine = node.arrays, POOLS[node.attributes.get("reduce", "sum")]
+    filters, combine = node.arrays[1:], POOLS[node.attributes.get("reduce", "sum")]
     image = image_of(builder, node, filters[0].shape[:-2] if filters else node.attributes["window"])
     *outer, width = map(builder.size, node.shape[:-1])
     lines = math.prod(outer)
     strips = lines * ceil_divide(width, STRIP)
     tasks = smaller(strips, builder.site.threads * TASKS_PER_THREAD)
-    weights = builder.start(filters[0]) if filters else None
+    weights, zero, *_ = *map(builder.start, filters), None, None
     shares = builder.argument(strips), builder.argument(tasks)
     pixel_work = (builder.element_work + image.down.taps * image.across.taps) * image.channels
     return builder.launching(
-        DepthwiseKernel(builder.terms, image, combine, weights, *shares),
+        DepthwiseKernel(builder.terms, image, combine, weights, zero, *shares),
         tasks=tasks,
         work=lines * width * pixel_work,
-        scratch_bytes=(ABREAST * image.channels + ROW_SLACK) * x.dtype.itemsize,
+        scratch_bytes=(ABREAST * image.channels + ROW_SLACK) * node.target.dtype.itemsize,
     )

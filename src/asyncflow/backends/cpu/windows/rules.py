@@ -4,19 +4,20 @@ import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.processor import current_processor
-from asyncflow.backends.cpu.products.integers import centred, in_lanes, narrowed
+from asyncflow.backends.cpu.products.integers import Factors, factors_of
 from asyncflow.backends.cpu.products.tiles import panel_width
 from asyncflow.backends.cpu.windows import depthwise, winograd
-from asyncflow.ir import BOOL, Array, Op
+from asyncflow.ir import BOOL, Array, DType, Op
+from asyncflow.ir.dtypes import INT32
 from asyncflow.loops.lowering import Lowering, constant
-from asyncflow.loops.rules import windows
+from asyncflow.loops.rules import quantised, windows
 from asyncflow.loops.views import View
 
 
-def _merged_groups(filters: Array, groups: int) -> tuple[Array, int]:
+def _merged_groups(filters: Array, groups: int, sums: DType) -> tuple[Array, int]:
     """Neighbouring groups as one, with zeros between them, until they fill the width of a tile."""
     *window, inputs, outputs = filters.shape
-    most = panel_width(current_processor(), filters.dtype) * groups // outputs
+    most = panel_width(current_processor(), sums) * groups // outputs
     merged = max((count for count in range(1, most + 1) if groups % count == 0), default=1)
     if merged == 1:
         return filters, groups
@@ -25,35 +26,59 @@ def _merged_groups(filters: Array, groups: int) -> tuple[Array, int]:
     return blocks.reshape(*window, merged * inputs, outputs), groups // merged
 
 
-@RULES.rule("conv", "integer_conv", accepts=windows.has_fixed_filters)
-def _conv(lowering: Lowering, op: Op) -> View:
-    (given, filters), groups = windows.image_and_filters(lowering, op), op.attributes["groups"]
-    known, padding = op.operands[1].constant, [(0, 0), *op.attributes["padding"], (0, 0)]
-    x = given if op.name == "conv" else centred(lowering, op, given)
+def _keeps_channels_apart(op: Op, x: View, filters: View) -> bool:
+    return filters.shape[-2:] == (1, op.attributes["groups"]) and filters.is_whole and depthwise.suits(op, x)
+
+
+def _convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
+    groups = op.attributes["groups"]
     if winograd.suits(op, filters):
         return winograd.convolved(lowering, op, x, filters)
     # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
-    keeps_channels_apart = filters.shape[-2:] == (1, groups) and filters.is_whole
-    if keeps_channels_apart and depthwise.suits(op, x) and filters.is_finite:
+    if _keeps_channels_apart(op, x, filters) and filters.is_finite:
         return depthwise.combined(lowering, op, x, filters)
-    if known is not None and groups > 1 and known.shape[-2] > 1 and x.dtype.kind == "f":
-        known, groups = _merged_groups(known, groups)
+    if filters.is_fixed and groups > 1 and filters.shape[-2] != 1 and x.dtype.kind == "f":
+        known, groups = _merged_groups(filters.elements(), groups, x.dtype)
         filters = constant(known)
-    matrices, is_padded = windows.matrices_of(lowering, filters, groups), any(map(any, padding))
-    if op.name != "conv" and (
-        narrow := narrowed(lowering, op, given, matrices, filters.shape[-2], is_padded)
-    ):
-        image = narrow.elements
-        image = lowering.padded(image, narrow.padding(lowering), padding) if is_padded else image
-        patches = windows.windows_of(op, in_lanes(lowering, image), filters.shape[:-2])
-        sums = windows.by_group(lowering, patches, matrices, len(filters.shape))
-        result = windows.with_groups_joined(lowering, narrow.corrected(lowering, sums, matrices))
-    else:
-        result = windows.convolved(lowering, op, x, filters, groups)
+    result = windows.convolved(lowering, op, x, filters, groups)
     if groups != op.attributes["groups"]:
         # The zeros would carry one group's NaN or infinity into its neighbours.
         lowering.require(lowering.apply("isfinite", BOOL, result))
     return result
+
+
+@RULES.rule("conv", accepts=windows.has_fixed_filters)
+def _conv(lowering: Lowering, op: Op) -> View:
+    return _convolved(lowering, op, *windows.image_and_filters(lowering, op))
+
+
+def _in_integer_tiles(lowering: Lowering, op: Op, factors: Factors, groups: int) -> View:
+    factors = factors.in_whole_lanes(lowering, [(0, 0), *op.attributes["padding"]])
+    window, rank, row_sums = factors.weights.shape[:-2], factors.weights.ndim, None
+    if factors.offset is not None:
+        pixels = windows.windows_of(op, factors.row_sums(lowering).inserted(rank - 1, 1), window)
+        row_sums = lowering.fold("add", rank - 1, pixels)
+    matrices = windows.matrices_of(lowering, constant(factors.weights), groups)
+    sums = windows.by_group(lowering, windows.windows_of(op, factors.lanes(lowering), window), matrices, rank)
+    joined = windows.with_groups_joined(lowering, sums)
+    return factors.corrected(lowering, joined, tuple(range(rank - 1)), row_sums)
+
+
+@RULES.rule("integer_conv", accepts=quantised.is_plain_conv)
+def _integer_conv(lowering: Lowering, op: Op) -> View:
+    (x, filters), groups = windows.image_and_filters(lowering, op), op.attributes["groups"]
+    known, zero = quantised.known_weights(op), op.operands[2]
+    if known is not None and _keeps_channels_apart(op, x, filters) and zero.ndim == 0:
+        return depthwise.of_bytes(lowering, op, x, known, quantised.widened(lowering, zero, INT32))
+    if known is not None and groups > 1 and known.shape[-2] > 1:
+        known, groups = _merged_groups(known, groups, INT32)
+    # Only the last group could be filled up to whole lanes.
+    if known is not None and (groups == 1 or known.shape[-2] % INT32.itemsize == 0):
+        factors = factors_of(lowering, op, x, known, may_offset=op.attributes["groups"] == 1)
+        if factors is not None:
+            return _in_integer_tiles(lowering, op, factors, groups)
+    floats = quantised.image_and_filters_in_floats(lowering, op)
+    return quantised.as_sums(lowering, _convolved(lowering, op, *floats))
 
 
 @RULES.rule("pool")

@@ -25,7 +25,7 @@ from asyncflow.loops.nodes import Producer
 from asyncflow.loops.terms import Argument, Term
 from asyncflow.loops.views import View, new_view
 from asyncflow.ops.rules import ints
-from asyncflow.passes.rewrite.quantisation import whole_bound
+from asyncflow.passes.rewrite.quantisation import are_whole
 
 POINTS = 16
 # Outputs are made this many at a time, so that all 16 products stay in the cache.
@@ -212,7 +212,7 @@ def suits(op: Op, filters: View) -> bool:
     if min(ints(depths)) < MIN_CHANNELS or CHUNK % panel_width(current_processor(), filters.dtype):
         return False
     # Quantised models rely on sums of whole numbers being exact.
-    return whole_bound(filters.elements()) is None and filters.is_finite
+    return not are_whole(filters.elements()) and filters.is_finite
 
 
 def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:

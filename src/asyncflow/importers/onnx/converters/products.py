@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,15 @@ from asyncflow.ir.dtypes import is_float
 
 @converts("MatMul")
 def matmul(a: Any, b: Any) -> Any:
+    return with_vectors(ops.matmul, a, b)
+
+
+def with_vectors(product: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """A product of matrices, of which either may be a vector."""
     vectors = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
     a = ops.expand_dims(a, axes=(0,)) if a.ndim == 1 else a
     b = ops.expand_dims(b, axes=(1,)) if b.ndim == 1 else b
-    return ops.squeeze(ops.matmul(a, b), axes=vectors) if vectors else ops.matmul(a, b)
+    return ops.squeeze(product(a, b), axes=vectors) if vectors else product(a, b)
 
 
 @converts("Gemm", widens=True)

@@ -1,6 +1,5 @@
 """Quantised ops: QuantizeLinear and DequantizeLinear around float ops, and the integer operators."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from asyncflow import ops
 from asyncflow.importers.common import layers, quantisation
 from asyncflow.importers.common.operands import astype, same, scalar
 from asyncflow.importers.onnx.converters.casting import converted
-from asyncflow.importers.onnx.converters.products import matmul
+from asyncflow.importers.onnx.converters.products import matmul, with_vectors
 from asyncflow.importers.onnx.converters.windows import channels_last_conv
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.tensors import dtype_of
@@ -69,21 +68,31 @@ def quantise_by_range(x: Any) -> Any:
     values = ops.pad(ops.reshape(x, -1), np.zeros((), x.dtype), 0, 1, mode="constant")
     low, high = (op(values, axes=None, keepdims=False) for op in (ops.reduce_min, ops.reduce_max))
     scale = np.where(high == low, 1, (high - low) / 255)
-    zero = quantisation.saturated(np.rint(-low / scale), 0, np.dtype(np.uint8))
+    zero = quantisation.quantise(-low, scale, 0, np.dtype(np.uint8))
     return quantisation.quantise(x, scale, zero, zero.dtype), scale, zero
 
 
+def _zero_of(factor: Any, given: Any, axis: int) -> Any:
+    """A zero point as the integer products take it: a scalar, or of the factor's rank."""
+    zero = quantisation.zero_point_of(factor, spread(given, factor, axis))
+    missing = tuple(range(factor.ndim - zero.ndim))
+    return ops.expand_dims(zero, axes=missing) if zero.ndim and missing else zero
+
+
 def integer_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Any:
-    """The product as exact floats. Zero points are for the whole, or per row of `a` and per column of `b`."""
-    summed = (-2 if b.ndim > 1 else 0,)
-    return quantisation.exact_product(matmul, a, spread(a_zero, a, -2), b, spread(b_zero, b, -1), summed)
+    """The exact product. Zero points are for the whole, or per row of `a` and per column of `b`."""
+    if quantisation.are_bytes(a, b) and (b_zero is None or b_zero.ndim < 2):
+        return with_vectors(
+            lambda a, b: ops.integer_matmul(a, b, _zero_of(a, a_zero, -2), _zero_of(b, b_zero, -1)), a, b
+        )
+    a_zero, b_zero = spread(a_zero, a, -2), spread(b_zero, b, -1)
+    return matmul(quantisation.centred(a, a_zero, np.float64), quantisation.centred(b, b_zero, np.float64))
 
 
 def _integer_conv(x: Any, x_zero: Any, weights: Any, zero: Any, attributes: dict[str, Any]) -> Any:
-    """The result is exact floats, with channels last."""
-    x, x_zero = moved(x, 1, -1), x_zero if x_zero is None else scalar(x_zero)
-    product, summed = partial(channels_last_conv, **attributes), tuple(range(1, weights.ndim))
-    return quantisation.exact_product(product, x, x_zero, weights, spread(zero, weights, 0), summed)
+    """The result has its channels last."""
+    x_zero = quantisation.zero_point_of(x, x_zero if x_zero is None else scalar(x_zero))
+    return channels_last_conv(moved(x, 1, -1), weights, x_zero, _zero_of(weights, zero, -1), **attributes)
 
 
 def requantised(totals: Any, scale: Any, output_scale: Any, zero: Any) -> Any:
@@ -91,7 +100,7 @@ def requantised(totals: Any, scale: Any, output_scale: Any, zero: Any) -> Any:
     scaled = astype(totals, np.float32) * (layers.widened(scale) / layers.widened(output_scale))
     if is_float(zero.dtype):
         return converted(scaled + astype(zero, np.float32), zero.dtype, saturate=True)
-    return quantisation.saturated(np.rint(scaled), zero, zero.dtype)
+    return quantisation.quantise(scaled, np.ones((), np.float32), zero, zero.dtype)
 
 
 @converts("MatMulInteger")
@@ -101,7 +110,7 @@ def matmul_integer(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> An
 
 @converts("ConvInteger")
 def conv_integer(x: Any, weights: Any, x_zero: Any = None, weight_zero: Any = None, **attributes: Any) -> Any:
-    return moved(astype(_integer_conv(x, x_zero, weights, weight_zero, attributes), np.int32), -1, 1)
+    return moved(_integer_conv(x, x_zero, weights, weight_zero, attributes), -1, 1)
 
 
 @converts("QLinearMatMul")
@@ -129,6 +138,6 @@ def quantised_conv(
     **attributes: Any,
 ) -> Any:
     totals = _integer_conv(moved(x, -1, 1) if channels_last else x, x_zero, weights, weight_zero, attributes)
-    totals = totals if bias is None else astype(totals, np.int32) + bias
+    totals = totals if bias is None else totals + bias
     result = requantised(totals, scalar(x_scale) * weight_scale, scalar(scale), scalar(zero))
     return result if channels_last else moved(result, -1, 1)

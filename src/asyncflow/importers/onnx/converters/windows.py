@@ -64,11 +64,13 @@ def window_of(weights: Any) -> Ints:
     return tuple(static(size, "the size of the filters") for size in weights.shape[2:])
 
 
-def channels_last_conv(x: Any, weights: Any, *, group: int = 1, kernel_shape: Ints = (), **steps: Any) -> Any:
+def channels_last_conv(
+    x: Any, weights: Any, *zeros: Any, group: int = 1, kernel_shape: Ints = (), **steps: Any
+) -> Any:
     """`weights` are as ONNX has them: `[outputs, channels / group, *window]`."""
     shape = geometry(x.shape[1:-1], kernel_shape=kernel_shape or window_of(weights), **steps)
     filters = ops.transpose(weights, axes=(*range(2, weights.ndim), 1, 0))
-    return layers.conv(x, filters, shape.strides, shape.dilations, shape.padding, group)
+    return layers.conv(x, filters, shape.strides, shape.dilations, shape.padding, group, zeros)
 
 
 @converts("Conv", widens=True)

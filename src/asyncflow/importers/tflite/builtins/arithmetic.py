@@ -41,11 +41,16 @@ def with_activation(node: Invocation, a: Any, b: Any) -> Any:
     return activate(ops.UFUNCS[_FUSING[node.operator.name]](a, b), node.options.activation)
 
 
+def _wide_enough(x: Any) -> Any:
+    """A dtype for the steps between stored integers. Vectors hold twice as many of the narrower."""
+    return np.int32 if x.dtype.itemsize == 1 else np.int64
+
+
 def _on_common_scale(node: Invocation, a: Any, b: Any, headroom: int) -> tuple[Any, Any, float]:
     """Both operands in one finer step, and twice the larger of their scales."""
     common = 2 * float(max(node.input(0).scale, node.input(1).scale))
     a, b = (
-        rescale(centred(x, tensor) << headroom, float(tensor.scale) / common)
+        rescale(centred(x, tensor, _wide_enough(x)) << headroom, float(tensor.scale) / common)
         for x, tensor in ((a, node.input(0)), (b, node.input(1)))
     )
     return a, b, common
@@ -69,7 +74,7 @@ def quantised_comparison(node: Invocation, a: Any, b: Any) -> Any:
 def quantised_product(node: Invocation, a: Any, b: Any) -> Any:
     first, second = node.input(0), node.input(1)
     steps = rescale(
-        centred(a, first) * centred(b, second),
+        centred(a, first, _wide_enough(a)) * centred(b, second, _wide_enough(a)),
         float(first.scale) * float(second.scale) / float(node.output.scale),
     )
     return saturate(steps, node.output, node.options.activation)

@@ -26,10 +26,10 @@ def _padding(node: Invocation, x: Any, window: Any, strides: Any, dilations: Any
     return layers.same_padding(x.shape[1:-1], window, strides, dilations)
 
 
-def _convolved(node: Invocation, x: Any, filters: Any, groups: int, axes: str = "hw") -> Any:
+def _convolved(node: Invocation, x: Any, filters: Any, groups: int, *zeros: Any, axes: str = "hw") -> Any:
     strides, dilations = _steps(node, "stride", axes), _steps(node, "dilation", axes)
     padding = _padding(node, x, filters.shape[:-2], strides, dilations)
-    return layers.conv(x, filters, strides, dilations, padding, groups)
+    return layers.conv(x, filters, strides, dilations, padding, groups, zeros)
 
 
 def _layer(
@@ -57,8 +57,8 @@ def conv_2d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
     groups = x.shape[3] // filters.shape[3]
     groups = int(groups) if is_constant(groups) else 1
 
-    def product(image: Any, taps: Any) -> Any:
-        return _convolved(node, image, ops.transpose(taps, axes=(1, 2, 3, 0)), groups)
+    def product(image: Any, taps: Any, *zeros: Any) -> Any:
+        return _convolved(node, image, ops.transpose(taps, axes=(1, 2, 3, 0)), groups, *zeros)
 
     # LiteRT quantises the input around zero only for ungrouped filters that share one scale.
     scales_differ = weights.quantisation is not None and len(set(weights.scales.tolist())) > 1
@@ -69,20 +69,20 @@ def conv_2d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
 def depthwise_conv_2d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
     """Filters are `[1, height, width, outputs]`."""
 
-    def product(image: Any, taps: Any) -> Any:
+    def product(image: Any, taps: Any, *zeros: Any) -> Any:
         channels = image.shape[3]
         if not is_constant(channels):
             channels = int(constant(taps.shape[3], "the filters' depth")) // (
                 node.options.depth_multiplier or 1
             )
-        return _convolved(node, image, ops.transpose(taps, axes=(1, 2, 0, 3)), channels)
+        return _convolved(node, image, ops.transpose(taps, axes=(1, 2, 0, 3)), channels, *zeros)
 
     return _layer(node, product, x, filters, bias, asymmetric=True)
 
 
 @builtin("CONV_3D")
 def conv_3d(node: Invocation, x: Any, filters: Any, bias: Any = None) -> Any:
-    sums = _convolved(node, with_rank(x, 5), filters, 1, "dhw")
+    sums = _convolved(node, with_rank(x, 5), filters, 1, axes="dhw")
     return activate(with_bias(sums, bias), node.options.activation)
 
 
@@ -91,9 +91,13 @@ def transpose_conv(node: Invocation, shape: Any, filters: Any, x: Any, bias: Any
     """Filters are `[outputs, height, width, channels]`."""
     geometry = {"strides": (1, *_steps(node, "stride"), 1), "padding": node.options.padding}
 
-    def product(image: Any, taps: Any) -> Any:
+    def product(image: Any, taps: Any, *zeros: Any) -> Any:
         taps = ops.transpose(taps, axes=(1, 2, 0, 3))
-        return as_tensorflow("Conv2DBackpropInput", shape, taps, image, **geometry)
+        if not zeros:
+            return as_tensorflow("Conv2DBackpropInput", shape, taps, image, **geometry)
+        # It has no integer form. float32 is exact up to 2**24, and beyond is off by far less than a step.
+        image, taps = (ops.dequantise(each, np.float32(1), zero) for each, zero in zip((image, taps), zeros))
+        return as_tensorflow("Conv2DBackpropInput", shape, taps, image, **geometry).astype(np.int32)
 
     return _layer(node, product, x, filters, bias, asymmetric=True, at=2)
 
@@ -133,7 +137,7 @@ def quantised_pool(node: Invocation, x: Any) -> Any:
     """The stored integers are pooled as they are: the result has the operand's scale and zero point."""
     x = with_rank(x, 4)
     if node.operator.name == "MAX_POOL_2D":
-        pooled = layers.pool(x.astype(np.float32), "max", *_windows(node, x))
+        pooled = layers.pool(x, "max", *_windows(node, x)).astype(np.int32)
     else:
         # A quotient of such small integers is near enough in float64 to round as the exact one does.
         pooled = quantisation.round_away(layers.average_pool(x.astype(np.float64), *_windows(node, x)))

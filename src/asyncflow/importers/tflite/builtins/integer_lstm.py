@@ -96,7 +96,7 @@ class _WideGates:
     def product(self, at: int, x: Any, source: Tensor, step: np.float32, bias: Any = None) -> Any:
         tensor = self.weights.tensors[at]
         sums = integer_sums(by_rows, x, source, self.weights.values[at], tensor)
-        return rescale(with_bias(sums, bias), tensor.scale * source.scale / step)
+        return rescale(with_bias(sums, bias), tensor.scale * source.scale / step).astype(np.int64)
 
     def norm_of(self, gate: int) -> tuple[Any, np.float32, Any]:
         """The gains, their scale, and the bias."""
@@ -182,7 +182,7 @@ def layer(node: Invocation, weights: GateWeights, x: Any, state: dict[int, Any])
 def basic_cell(node: Invocation, joined: Any, weights: Any, bias: Any, cell: Any) -> tuple[Any, Any, Any]:
     """The output, the cell and the gates' levels. Inputs and outputs span [-1, 1), and the cell [-16, 16)."""
     sums = with_bias(integer_sums(by_rows, joined, node.input(0), weights, node.input(2)), bias)
-    levels = SHORT.saturated(rescale(sums, node.input(3).scale / _GATE_STEP))
+    levels = SHORT.saturated(rescale(sums, node.input(3).scale / _GATE_STEP)).astype(np.int64)
     admit, new, forget, output = np.split(levels, 4, axis=-1)
     admitted = shift_right(SHORT.times(_curve("logistic", admit), _curve("tanh", new)), 4)
     cell = SHORT.saturated(admitted + SHORT.times(_curve("logistic", forget), cell.astype(np.int64)))

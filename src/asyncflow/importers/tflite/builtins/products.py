@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.common.operands import cast
+from asyncflow.importers.common.operands import cast, is_unranked
+from asyncflow.importers.common.quantisation import are_bytes
 from asyncflow.importers.tensorflow.operands import rank_of, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate
-from asyncflow.importers.tflite.quantisation import centred, dequantise, round_away, saturate
+from asyncflow.importers.tflite.quantisation import centred, centred_weights, dequantise, round_away, saturate
 from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin
 from asyncflow.importers.tflite.tensors import Tensor
 
-# (inputs, weights) -> the sums, with the output channels last.
-Product = Callable[[Any, Any], Any]
+# (inputs, weights) -> the sums, with the output channels last. For bytes, both zero points follow.
+Product = Callable[..., Any]
 
 
 def real_sums(
@@ -29,16 +30,17 @@ def real_sums(
         steps, scale = quantisation.quantise_samples(x, axes, asymmetric=True)
         return product(steps, dequantise(weights, tensor)) * scale
     steps, scale = quantisation.quantise_samples(x, axes, asymmetric)
-    return product(steps, centred(weights, tensor, np.float32)) * (scale * tensor.scales)
+    return product(steps, centred_weights(weights, tensor, np.float32)) * (scale * tensor.scales)
 
 
 def integer_sums(product: Product, x: Any, source: Tensor, weights: Any, tensor: Tensor) -> Any:
-    """The sums as int64. They are computed in floats, which have the fast kernels.
-
-    float32 is exact up to 2**24, and 8-bit sums beyond that are off by far less than a step of the result.
-    """
-    dtype = np.float32 if source.dtype.itemsize == tensor.dtype.itemsize == 1 else np.float64
-    return np.rint(product(centred(x, source, dtype), centred(weights, tensor, dtype))).astype(np.int64)
+    """The exact sums: int32 for bytes, and otherwise int64."""
+    is_plain = are_bytes(x, weights) and not (is_unranked(x) or is_unranked(weights))
+    zeros = [quantisation.zero_point_of(each) for each in (source, tensor)] if is_plain else []
+    if zeros and all(zero is not None for zero in zeros):
+        return product(x, weights, *zeros)
+    sums = product(centred(x, source, np.float64), centred_weights(weights, tensor, np.float64))
+    return np.rint(sums).astype(np.int64)
 
 
 def factors(source: Tensor, weights: Tensor, target: Tensor) -> Any:
@@ -50,9 +52,13 @@ def with_bias(sums: Any, bias: Any) -> Any:
     return sums if bias is None else sums + cast(bias, sums.dtype)
 
 
-def by_rows(x: Any, weights: Any) -> Any:
+def _matmul(x: Any, weights: Any, *zeros: Any) -> Any:
+    return ops.integer_matmul(x, weights, *zeros) if zeros else ops.matmul(x, weights)
+
+
+def by_rows(x: Any, weights: Any, *zeros: Any) -> Any:
     """The product with weights that have a row for each output."""
-    return ops.matmul(x, ops.transpose(weights, axes=(1, 0)))
+    return _matmul(x, ops.transpose(weights, axes=(1, 0)), *zeros)
 
 
 @builtin("FULLY_CONNECTED", stored=True)
@@ -79,8 +85,8 @@ def fully_connected(node: Invocation, x: Any, weights: Any, bias: Any = None) ->
 def batch_matmul(node: Invocation, x: Any, y: Any) -> Any:
     options, first, second, target = node.options, node.input(0), node.input(1), node.output
 
-    def product(a: Any, b: Any) -> Any:
-        return ops.matmul(a, np.swapaxes(b, -1, -2) if options.adjoint_y else b)
+    def product(a: Any, b: Any, *zeros: Any) -> Any:
+        return _matmul(a, np.swapaxes(b, -1, -2) if options.adjoint_y else b, *zeros)
 
     x = np.swapaxes(x, -1, -2) if options.adjoint_x else x
     if first.quantisation is None and x.dtype.kind != "i":
