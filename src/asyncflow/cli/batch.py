@@ -1,10 +1,11 @@
 """`asyncflow batch`."""
 
+import gc
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,14 +74,15 @@ def command(
     Each row is in OUT once and in order, or in the rejects file. After an interruption, the same command
     resumes.
     """
-    from asyncflow import batch
-    from asyncflow.batch.job.models import Chosen
-
     columns: dict[str, list[str]] = {}
     for name, term in _pairs(column, "--column takes INPUT=COLUMN or INPUT=A,B,C"):
         columns.setdefault(name, []).append(term)
     fills = dict(_pairs(fill, "--fill takes COLUMN=VALUE", may_be_empty=True))
-    with KernelScope().active():
+    with _lasting():
+        from asyncflow import batch
+        from asyncflow.batch.job.models import Chosen
+    # What the user's code makes must still be finalised, such as a file that it leaves open.
+    with nullcontext() if model.ops or model.python else _lasting(), KernelScope().active():
         functions = model.open()
     function = functions[chosen_signature(functions, signature)]
     sources = [*model.ops, model.python[0]] if model.python else model.ops
@@ -112,6 +114,18 @@ def _pairs(options: Sequence[str], usage: str, may_be_empty: bool = False) -> It
         if not (name and equals and (value or may_be_empty)):
             raise af.Error(f"{usage}, not {option!r}")
         yield name, value
+
+
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """Keeps the collector off what is made here. Searching it, now and at exit, is a sixth of a short job."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from asyncflow.batch.storage import LocalPlace
 from asyncflow.batch.values.fitting import takes_fractions
 from asyncflow.errors import Error
 from asyncflow.frontend.interface import Port
-from asyncflow.ir import STRING
+from asyncflow.ir import STRING, DType
 from asyncflow.ir.dtypes import is_float
 
 T = TypeVar("T")
@@ -152,19 +152,25 @@ def _member(found: Surveyed, own: Mapping[str, str], whole: Selection, ports: Ma
     )
     stored = set(source.paths)
     constants = {name: found.partition.get(name, pa.NA) for name in selection.columns if name not in stored}
-    numeric: dict[str, bool] = {}
+    numeric: dict[str, Any] = {}
     texts = {
         column for name, columns in feeds.items() if ports[name].spec.dtype == STRING for column in columns
     }
     for name, columns in feeds.items():
-        is_whole = not takes_fractions(ports[name].spec.dtype)
-        numeric |= {c: is_whole or numeric.get(c, False) for c in columns if c in stored and c not in texts}
+        type = _parsed_type(ports[name].spec.dtype)
+        for column in (each for each in columns if each in stored and each not in texts):
+            # If it feeds two dtypes, only a whole number is exact for both.
+            numeric[column] = type if numeric.get(column, type) == type else pa.int64()
     read = [name for name in selection.columns if name in stored]
     types = source.choose(Needs(read, stored.intersection(selection.kept.values()), numeric))
     types = {**types, **{name: value.type for name, value in constants.items()}}
     return Member(
         source, selection, constants, {name: types[column] for name, column in selection.kept.items()}
     )
+
+
+def _parsed_type(dtype: DType) -> Any:
+    return pa.float32() if dtype == "float32" else pa.float64() if takes_fractions(dtype) else pa.int64()
 
 
 def kept_types_of(members: Sequence[Member]) -> dict[str, Any]:

@@ -103,10 +103,15 @@ class DelimitedSource(TextSource):
     def choose(self, needs: Needs) -> Mapping[str, Any]:
         positions = {name: at for at, name in enumerate(self.names)}
         self._positions = {name: positions[name] for name in needs.columns}
-        # Numbers that aren't kept go straight to their types.
-        self._numbers = {name: whole for name, whole in needs.numeric.items() if name not in needs.kept}
         if self.rows:
             self.numerals = self._numerals([positions[name] for name in needs.numeric])
+        # Numbers that aren't kept go straight to their types. With no mark known, only whole ones can.
+        self._numbers = {
+            name: type if self.numerals.mark else pa.int64()
+            for name, type in needs.numeric.items()
+            if name not in needs.kept
+        }
+        self._floats = [name for name, type in self._numbers.items() if type != pa.int64()]
         if self._options.footer_rows is None and self._last and needs.numeric and self.rows > 1:
             self._refuse_totals(*self._last)
         self._sample = []
@@ -176,23 +181,18 @@ class DelimitedSource(TextSource):
 
         pyarrow would take 0x10 and nan(1), and 1e999 for infinity.
         """
-        mark, wholes = self.numerals.mark, set(self._numbers.values())
-        for rare, odd in ((b"x", b"0x"), (b"X", b"0X"), (b"(", b"n("), (b"(", b"N(")):
-            if rare in data and odd in data:
-                return None
-        types = {
-            name: pa.int64() if whole or mark is None else pa.float64()
-            for name, whole in self._numbers.items()
-        }
+        if len(self._floats) < len(self._numbers) and _has_any(data, b"0x", b"0X"):
+            return None
         try:
-            table = self._table(data, types)
+            table = self._table(data, self._numbers)
         except pa.ArrowInvalid:
             return None
-        if False in wholes and mark is not None:
-            floats = table.select([name for name, whole in self._numbers.items() if not whole])
-            if np.isinf(floats.to_tensor(null_to_nan=True, row_major=False).to_numpy()).any():
-                return None
-        return table
+        if not self._floats:
+            return table
+        floats = table.select(self._floats).to_tensor(null_to_nan=True, row_major=False)
+        if np.isfinite(floats.to_numpy()).all():
+            return table
+        return None if np.isinf(floats.to_numpy()).any() or _has_any(data, b"n(", b"N(") else table
 
     def _table(self, data: bytes, types: Mapping[str, Any]) -> Any:
         # pyarrow reads every column if it is given none.
@@ -225,6 +225,11 @@ class DelimitedSource(TextSource):
         if self._width == 1:
             return f"{reason} (if {self._dialect.delimiter!r} is part of the value, give another --delimiter)"
         return f"{reason} (a quoted value runs over several lines)" if "\n" in text.rstrip() else reason
+
+
+def _has_any(data: bytes, *pairs: bytes) -> bool:
+    """A search for the second byte alone is far quicker, and it is rare."""
+    return any(pair[1:] in data and pair in data for pair in pairs)
 
 
 def _width(header: list[str], sample: list[list[str]]) -> int:

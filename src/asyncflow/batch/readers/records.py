@@ -32,9 +32,9 @@ class Records:
     def of_lines(data: bytes, first_line: int) -> Records:
         """Lines may end in LF, CRLF or CR."""
         codes = np.frombuffer(data, np.uint8)
-        ends = np.flatnonzero(codes == ord("\n"))
+        ends = _places(codes == ord("\n"))
         if b"\r" in data:
-            returns = np.flatnonzero(codes == ord("\r"))
+            returns = _places(codes == ord("\r"))
             alone = returns[codes.take(returns + 1, mode="clip") != ord("\n")]
             ends = np.sort(np.concatenate([ends, alone])) if len(alone) else ends
         is_open = bool(data) and not data.endswith((b"\n", b"\r"))
@@ -97,6 +97,15 @@ class Records:
 
     def _span(self) -> memoryview:
         return memoryview(self.data)[self.starts[0] : self.stops[-1]] if len(self) else memoryview(b"")
+
+
+def _places(mask: Array) -> Array:
+    """`flatnonzero`, for a mask that is nearly all false. It is quicker to look at eight at a time."""
+    bits = np.packbits(mask)
+    groups = np.flatnonzero(bits != 0)
+    inside = np.flatnonzero(np.unpackbits(bits[groups]).view(bool))
+    places: Array = 8 * groups[inside >> 3] + (inside & 7)
+    return places
 
 
 def is_utf8(data: bytes) -> bool:

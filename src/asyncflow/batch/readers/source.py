@@ -87,8 +87,8 @@ class Needs(NamedTuple):
 
     columns: Sequence[str]
     kept: Collection[str]
-    # Those that feed numbers, and whether whole ones.
-    numeric: Mapping[str, bool]
+    # Those that feed nothing but numbers, and an Arrow type that their text may be read as.
+    numeric: Mapping[str, Any]
 
 
 @dataclass

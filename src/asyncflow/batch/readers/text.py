@@ -68,15 +68,20 @@ class Utf8:
     def blocks(self, split: Split, offset: int = 0, line: int = 1) -> Iterator[tuple[Block, Records]]:
         held, size = b"", min(FIRST_BLOCK_BYTES, BLOCK_BYTES)
         while True:
-            wanted = max(size, len(held))
+            wanted = max(size, min(len(held), MAX_RECORD_BYTES // 4))
             more = self.read(offset + len(held), wanted)
-            held, has_more = held + more, len(more) == wanted
+            has_more = len(more) == wanted
             # A CR at the very end may be half of a CRLF.
-            end = max(held.rfind(b"\n"), held.rfind(b"\r", 0, -1)) + 1 if has_more else len(held)
-            lines = Records.of_lines(held[:end], line)
+            end = more.rfind(b"\n") + 1
+            end = max(end, more.rfind(b"\r", end, -1) + 1) if has_more else len(more)
+            whole, held = (
+                (held + memoryview(more)[:end], more[end:]) if end or not has_more else (b"", held + more)
+            )
+            lines = Records.of_lines(whole, line)
             records, count = split(lines, has_more)
             used = int(lines.stops[count - 1]) if count else 0
-            if len(held) - end > MAX_RECORD_BYTES or (end and lines.stops[0] > MAX_RECORD_BYTES):
+            held = whole[used:] + held
+            if len(held) > 2 * MAX_RECORD_BYTES or (len(lines) and lines.stops[0] > MAX_RECORD_BYTES):
                 raise Error(
                     f"a record at or after line {line} passes the limit of {MAX_RECORD_BYTES >> 20} MiB"
                 )
@@ -84,7 +89,7 @@ class Utf8:
                 yield Block(offset, used, line, len(records) == count and not records.flaws.any()), records
             if not has_more:
                 return
-            held, offset, line, size = held[used:], offset + used, line + count, min(4 * size, BLOCK_BYTES)
+            offset, line, size = offset + used, line + count, min(4 * size, BLOCK_BYTES)
 
 
 class TextSource(Source):

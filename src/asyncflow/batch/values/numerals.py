@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from functools import cache
 
 from asyncflow.batch.outcomes import BadValue, InDoubt
 
+ENOUGH_VOTES = 500
 _WORDS = {"true": "1", "false": "0"}
 _SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 # Either 1234 or 1.234, and nothing in it says which.
@@ -18,12 +20,10 @@ _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
+@cache
 def _number_with(mark: str) -> re.Pattern[str]:
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?P<group>[{_OTHER_MARK[mark]} '’])[0-9]{{3}}(?:(?P=group)[0-9]{{3}})*"
     return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?")
-
-
-_NUMBER = {mark: _number_with(mark) for mark in ".,"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Numerals:
         for cell in cells:
             if ("." in cell or "," in cell) and len(marks := _possible_marks(_tidied(cell))) == 1:
                 votes[marks[0]] += 1
+                if votes[marks[0]] == ENOUGH_VOTES:
+                    break
         if votes["."] == votes[","]:
             return Numerals(None)
         return Numerals(votes.most_common(1)[0][0], is_sure=len(votes) == 1)
@@ -81,7 +83,7 @@ def is_numeral(cell: str) -> bool:
 
 
 def _possible_marks(text: str) -> list[str]:
-    return [mark for mark, number in _NUMBER.items() if number.fullmatch(text)]
+    return [mark for mark in ".," if _number_with(mark).fullmatch(text)]
 
 
 def _tidied(cell: str) -> str:

@@ -13,6 +13,8 @@ from asyncflow.errors import Error
 
 GROUP_BYTES = 16 << 20
 MAX_GROUP_ROWS = 1 << 17
+# A column's dictionary is given up at this size, which ids soon reach.
+DICTIONARY_BYTES = 1 << 17
 
 
 class _GroupingWriter(Writer):
@@ -54,7 +56,11 @@ class ParquetWriter(_GroupingWriter):
         # Scores and ids seldom repeat, and trying a dictionary for them takes longer than the rest.
         repeating = [field.name for field in schema if is_text(field.type) or is_bytes(field.type)]
         try:
-            super().__init__(pq.ParquetWriter(stream, schema, use_dictionary=repeating))
+            super().__init__(
+                pq.ParquetWriter(
+                    stream, schema, use_dictionary=repeating, dictionary_pagesize_limit=DICTIONARY_BYTES
+                )
+            )
         except pa.ArrowNotImplementedError as error:
             raise Error(f"Parquet can't hold a kept column ({error}). Write .arrow instead") from None
 
