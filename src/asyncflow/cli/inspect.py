@@ -63,6 +63,8 @@ def command(model: Model, signature: str | None, text: bool, graph: str | None, 
             for title, _, executable in _entries(name, function):
                 click.echo(f"{title}\n{textwrap.indent(executable.describe(), '  ')}")
     else:
+        for name, reason in getattr(functions, "refused", {}).items():
+            click.echo(f"signature {name} can't run: {reason}\n")
         click.echo("\n".join(_summary(program)))
 
 

@@ -1,11 +1,16 @@
 """How a SavedModel's signatures are called, and what becomes of one that can't run."""
 
+import re
+
 import cramjam
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from google.protobuf import text_format
 
 import asyncflow as af
+from asyncflow import batch
+from asyncflow.cli import main
 from asyncflow.importers.tensorflow.crc32c import masked_crc32c
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.protos.tensorflow import read_varints
@@ -85,6 +90,17 @@ def test_a_signature_that_cannot_run_fails_alone(load, tmp_path):
     with pytest.raises(af.UnsupportedError, match=r"'learn' can't run: .*ApplyUnheardOf"):
         module["learn"]
     assert str(tmp_path) not in module.refused["learn"]
+
+
+def test_no_signature_stands_in_for_a_default_that_cannot_run(tmp_path):
+    model = saved_model(tmp_path, serving_default=["price", "train"], score=["price", "scaled"])
+    (tmp_path / "rows.csv").write_text("price\n3\n")
+    reason = r"serving_default'? can't run: .*ApplyUnheardOf"
+    with pytest.raises(af.UnsupportedError, match=reason):
+        batch.run(model, tmp_path / "rows.csv", tmp_path / "out.csv")
+    for command, *arguments in (["run", "price=3"], ["bench"], ["inspect"]):
+        result = CliRunner().invoke(main, [command, str(model), *arguments])
+        assert re.search(reason, result.output) and result.exit_code == (0 if command == "inspect" else 2)
 
 
 def test_what_only_a_refused_signature_writes_stays_constant(tmp_path):

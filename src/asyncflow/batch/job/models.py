@@ -90,7 +90,7 @@ def _named(model: object, signature: str | None) -> Chosen:
     if not isinstance(functions, Mapping):
         raise Error(f"expected a model's path, a module or an @af.function, not {model!r:.80}")
     name = default_signature(functions) if signature is None else signature
-    if name is None or name not in list(functions):
+    if name is None or name not in [*functions, *getattr(functions, "refused", ())]:
         raise Error(f"choose a function with `signature`. The model has: {', '.join(functions) or 'none'}")
     return Chosen(functions[name], path)
 

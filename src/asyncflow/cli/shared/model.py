@@ -139,6 +139,7 @@ def chosen_signature(names: Mapping[str, Any], name: str | None) -> str:
     name = default_signature(names) if name is None else name
     if name is None:
         raise af.Error(f"choose a function with --signature. The model has: {listed}")
-    if name not in list(names):
+    # A module explains a signature that it had to leave out, when it is asked for it.
+    if name not in [*names, *getattr(names, "refused", ())]:
         raise af.Error(f"there is no signature {name!r}. The model has: {listed}")
     return name
