@@ -478,6 +478,12 @@ case(
     "f32[b,t]",
 )
 
+rowwise(
+    "reduce-in-order",
+    lambda x: (lax.reduce(x, 2, lax.sub, (1,)), lax.reduce_window(x, 2, lax.sub, (1, 3), (1, 1), "VALID")),
+    "i32[b,t]",
+)
+
 _POOLS = {
     "max": (-np.inf, lax.max),
     "min": (np.inf, lax.min),
@@ -650,6 +656,19 @@ case(
     symbolic=False,
 )
 
+case(
+    "random-bits",
+    lambda key, x: [lax.rng_bit_generator(key, x.shape, name) for name in ("uint8", "uint32", "uint64")],
+    "u64[2] 0:1e18",
+    "f32[b,t]",
+)
+case(
+    "random-rbg",
+    lambda seed: jax.random.normal(jax.random.fold_in(jax.random.key(seed, impl="rbg"), 1), (5,)),
+    "u32[]",
+    symbolic=False,
+)
+
 # Transforms and matrices
 
 rowwise(
@@ -721,3 +740,15 @@ for kind in ("f32", "c64"):
         tolerance=1e-4,
     )
     rowwise(f"svd-{kind}", _rebuilt, f"{kind}[b,4,3]", tolerance=1e-4)
+rowwise(
+    "triangular_solve-bf16",
+    partial(lax.linalg.triangular_solve, unit_diagonal=True),
+    *["bf16[b,3,3] -1:1"] * 2,
+    tolerance=2e-2,
+)
+rowwise(
+    "eig",
+    lambda a: (jnp.sort(jnp.linalg.eigvals(a)), abs(jnp.linalg.eig(a)[1]).sum(2)),
+    "f32[b,3,3]",
+    tolerance=1e-4,
+)

@@ -120,3 +120,11 @@ def check_written(text, case, folder, jit):
     wanted = executable.execute(list(map(jax.device_put, arguments)))
     (folder / "model.mlir").write_text(text)
     assert_same(af.load(folder / "model.mlir", jit=jit)["main"](*arguments), wanted, case.tolerance)
+
+
+def sources_of(case):
+    with jax.enable_x64(case.is_wide):
+        function = jax.jit(case.function, keep_unused=True)
+        yield function.lower(*case.arguments(SIZES[0])).as_text().encode()
+        if case.symbolic:
+            yield export.export(function)(*case.specs()).mlir_module_serialized

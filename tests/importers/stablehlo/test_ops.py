@@ -2,8 +2,10 @@
 
 import pytest
 
+from asyncflow.importers.stablehlo.opening import opened
+from asyncflow.importers.stablehlo.registry import all_converters
 from tests.importers.stablehlo.cases import CASES
-from tests.importers.stablehlo.comparing import SIZES, check_fixed, check_symbolic, check_written
+from tests.importers.stablehlo.comparing import SIZES, check_fixed, check_symbolic, check_written, sources_of
 from tests.importers.stablehlo.written import TEXTS
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -37,3 +39,11 @@ def test_an_op_agrees_with_fixed_sizes(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.symbolic])
 def test_an_op_agrees_with_symbolic_sizes_in_native_code(name, tmp_path):
     check_symbolic(CASES[name], tmp_path, jit=True)
+
+
+@pytest.mark.slow
+def test_every_converter_has_a_case():
+    sources = [text.encode() for text, _ in TEXTS.values()]
+    sources += [source for case in CASES.values() for source in sources_of(case)]
+    used = set().union(*(opened(source, "model.mlir").op_names for source in sources))
+    assert all_converters().keys() - used == set()

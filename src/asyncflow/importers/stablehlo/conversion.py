@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow import ops
 from asyncflow.errors import TraceError
 from asyncflow.frontend.trace.recording import current_tracing, located
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.importers.common.limits import spend_steps
-from asyncflow.importers.mlir_syntax.attributes import Type
 from asyncflow.importers.stablehlo.module import Block, Module, Operation
 from asyncflow.importers.stablehlo.registry import Converter, Refusal, Unsupported, all_converters, dtype_of
-from asyncflow.importers.stablehlo.values import Value, broadcast, elementwise
+from asyncflow.importers.stablehlo.values import Value, agree, broadcast, elementwise
 
 # Calls are inlined, by recursion.
 MAX_CALL_DEPTH = 60
@@ -60,11 +58,17 @@ class Region:
 
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
-# These take `Value`s, yet do to arrays what they do to scalars.
-_ALSO_ELEMENTWISE = (
-    "constant", "call", "composite", "bitcast_convert", "broadcast_in_dim", "add", "multiply", "maximum",
-    "compare", "select", "convert", "tuple", "get_tuple_element",
-)  # fmt: skip
+_ELEMENTWISE_ON_VALUES = ("add", "multiply", "maximum", "compare", "select", "convert")
+# On scalars, these too do to each element of an array what they would do to it alone.
+_ALSO_IN_REGIONS = (
+    "constant",
+    "call",
+    "composite",
+    "bitcast_convert",
+    "broadcast_in_dim",
+    "tuple",
+    "get_tuple_element",
+)
 
 
 class Conversion:
@@ -104,6 +108,8 @@ class Conversion:
     def _converted(self, operation: Operation, operands: tuple[Value, ...], scope: Scope) -> list[Value]:
         converter = all_converters()[operation.name]
         keywords = self._keywords(converter, operation, scope)
+        if converter.takes == "elements" or operation.name in _ELEMENTWISE_ON_VALUES:
+            agree(operands)
         if converter.takes == "elements":
             result = converter.function(*(operand.compact for operand in operands), **keywords)
             returned = elementwise(result, operands)
@@ -116,7 +122,8 @@ class Conversion:
             # A value that is only handed on stays what it was.
             if result.origin is None and not result.is_argument:
                 result.origin, result.operands = operation, operands
-                _conform(result, type)
+                if isinstance(result.compact, Tracer) and len(type.shape or ()) == result.ndim:
+                    result.require_sizes(type.shape or ())
         return results
 
     def _keywords(self, converter: Converter, operation: Operation, scope: Scope) -> dict[str, Any]:
@@ -150,7 +157,11 @@ class Conversion:
             converter = all_converters().get(operation.name)
             is_scalar = all(not type.shape for type in operation.result_types)
             if converter and not (
-                is_scalar and (converter.takes == "elements" or operation.name in _ALSO_ELEMENTWISE)
+                is_scalar
+                and (
+                    converter.takes == "elements"
+                    or operation.name in _ELEMENTWISE_ON_VALUES + _ALSO_IN_REGIONS
+                )
             ):
                 raise Unsupported(f"its region uses {operation.name}, and may use only elementwise ops")
             if callee := operation.attributes.get("callee") or operation.attributes.get("decomposition"):
@@ -164,13 +175,3 @@ class Conversion:
             f"these StableHLO ops are not supported: {listed}. Export the model for the CPU and for one "
             "device, without that part, and do its work in an @af.function or an @af.op"
         )
-
-
-def _conform(result: Value, declared: Type) -> None:
-    """Takes the fixed sizes that the module declares, where the size algebra couldn't find them."""
-    x = result.compact
-    if not isinstance(x, Tracer) or result.spread is not None or len(declared.shape or ()) != x.ndim:
-        return
-    pairs = list(zip(declared.shape or (), x.value.shape))
-    if any(want is not None and not isinstance(have, int) for want, have in pairs):
-        result.compact = ops.ensure_shape(x, *(-1 if want is None else want for want, _ in pairs))

@@ -12,8 +12,8 @@ from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,shape-legalize-to-stablehlo))"
 
 
-def generic_form(source: bytes, expand_chlo: bool) -> str:
-    """`expand_chlo` replaces CHLO's ops with their definitions in StableHLO. Raises ValueError."""
+def generic_form(source: bytes, expand: bool) -> str:
+    """`expand` replaces CHLO's ops with their definitions in StableHLO. Raises ValueError."""
     registry = ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(registry)
     with ir.Context() as context:
@@ -26,7 +26,7 @@ def generic_form(source: bytes, expand_chlo: bool) -> str:
             module = ir.Module.parse(source)
             if any(operation.operation.name.startswith("vhlo.") for operation in module.body):
                 module = stablehlo.deserialize_portable_artifact(context, source)
-            if expand_chlo:
+            if expand:
                 stablehlo.register_stablehlo_passes()
                 passmanager.PassManager.parse(_EXPANSION).run(module.operation)
         except ir.MLIRError as error:

@@ -19,6 +19,7 @@ from asyncflow.importers.stablehlo.registry import Unsupported, all_converters
 BYTECODE_MAGIC = b"ML\xefR"
 _SCRIPT = Path(__file__).with_name("generic_form.py")
 _PRODUCER = re.compile(rb"StableHLO_v(\d+\.\d+\.\d+)")
+_QUANTISED = re.compile(rb"!quant\.uniform|uniform_(?:de)?quantize")
 _MAX_REPORTED_CHARACTERS = 400
 
 
@@ -26,15 +27,15 @@ def opened(source: bytes, file: str) -> Module:
     """`source` is a portable artefact, or UTF-8 text. Raises ValueError if it is neither."""
     with needs_extra("stablehlo", f"{file} holds StableHLO, as JAX exports it. Converting that"):
         importlib.import_module("jaxlib")
-    module = Module(Parser(_printed(source, expand_chlo=False)), file)
+    module = Module(Parser(_printed(source, expand=False)), file)
     # CHLO's rarer functions are defined by their expansions, which are also what a portable artefact holds.
     if any(name.startswith("chlo.") for name in module.op_names - all_converters().keys()):
-        return Module(Parser(_printed(source, expand_chlo=True)), file)
+        return Module(Parser(_printed(source, expand=True)), file)
     return module
 
 
-def _printed(source: bytes, expand_chlo: bool) -> str:
-    command = [sys.executable, "-P", str(_SCRIPT), *["expand"] * expand_chlo]
+def _printed(source: bytes, expand: bool) -> str:
+    command = [sys.executable, "-P", str(_SCRIPT), *["expand"] * expand]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     child = subprocess.run(command, input=source, capture_output=True, env=environment)
     if child.returncode == 0:
@@ -45,7 +46,16 @@ def _printed(source: bytes, expand_chlo: bool) -> str:
             f"jaxlib failed ({report.splitlines()[-1]}). "
             'In a clone of asyncflow, run: pip install --upgrade ".[stablehlo]"'
         )
-    raise ValueError(_explained(source, report if child.returncode > 0 else "jaxlib crashed on it"))
+    if _QUANTISED.search(source):
+        raise Unsupported(
+            "it has StableHLO's quantised types, which jaxlib can't read. Export the model in floats, or "
+            "lower it with `stablehlo-opt --stablehlo-legalize-quant-to-math`"
+        )
+    reason = _explained(source, report if child.returncode > 0 else "jaxlib crashed on it")
+    if re.search(r"unregistered dialect|Dialect `\w+' not found", reason):
+        place = reason.partition(": ")[0]
+        raise Unsupported(f"{place} is in a dialect that jaxlib lacks; lower the module to StableHLO alone")
+    raise ValueError(reason)
 
 
 def _explained(source: bytes, report: str) -> str:

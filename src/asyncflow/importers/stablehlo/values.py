@@ -9,18 +9,20 @@ A value also remembers the operation that made it, which lets a converter see an
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend import control
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import metered
 from asyncflow.importers.common.limits import MAX_ELEMENTS, bounded
-from asyncflow.importers.common.operands import integer, is_constant
+from asyncflow.importers.common.operands import integer, is_constant, same
 from asyncflow.importers.stablehlo.module import Operation
 from asyncflow.importers.stablehlo.registry import Unsupported
 from asyncflow.ir import DType, Size, dims
@@ -63,7 +65,9 @@ class Value:
     @property
     def array(self) -> Any:
         """With its whole shape."""
-        return self.compact if self.spread is None else broadcast(self.compact, self.spread)
+        if self.spread is None:
+            return self.compact
+        return broadcast(self.aligned if self.compact.ndim else self.compact, self.spread)
 
     @property
     def aligned(self) -> Any:
@@ -78,8 +82,35 @@ class Value:
             return x.item() if x.size == 1 else None
         return known_size(x) if x.value.sizes is not None and x.value.sizes.size == 1 else None
 
+    def require_sizes(self, sizes: Sequence[Any]) -> None:
+        """Its type takes these sizes from here on, and is checked to have them. None allows any."""
+        x = self.compact
+        if isinstance(x, Tracer) and x.tracing is current_tracing() and self.spread is None:
+            kept = [size is None or known_size(size) == have for size, have in zip(sizes, x.value.shape)]
+            if not all(kept):
+                self.compact = ops.ensure_shape(x, *(-1 if keep else size for keep, size in zip(kept, sizes)))
+
     def made_by(self, *names: str) -> bool:
         return self.origin is not None and self.origin.name in names
+
+
+def agree(operands: Sequence[Value]) -> None:
+    """Gives the operands of an elementwise op the simplest of their formulas for each size.
+
+    NumPy would broadcast sizes that StableHLO requires to be equal, and formulas would grow layer by layer.
+    """
+    rank = max(operand.ndim for operand in operands)
+    arrays = [operand for operand in operands if operand.ndim == rank]
+    if rank and len(arrays) > 1:
+        columns = zip(*(operand.shape for operand in arrays))
+        sizes = [min(column, key=_complexity) for column in columns]
+        for operand in arrays:
+            operand.require_sizes(sizes)
+
+
+def _complexity(number: Any) -> float:
+    size = known_size(number)
+    return math.inf if size is None else 0 if isinstance(size, int) else len(size.key)
 
 
 def elementwise(result: Any, operands: Sequence[Value]) -> Value:
@@ -138,9 +169,17 @@ def constant_integers(vector: Value, what: str) -> tuple[int, ...]:
     return tuple(numbers)
 
 
+def has_shape(x: Any, shape: Sequence[Any]) -> bool:
+    """Whether an array or a `Value` is known to."""
+    return bool(x.ndim == len(shape)) and all(map(equal_sizes, x.shape, shape))
+
+
 def broadcast(x: Any, shape: Sequence[Any]) -> Any:
-    fits = x.ndim == len(shape) and all(map(equal_sizes, x.shape, shape))
-    return x if fits else ops.broadcast_to(x, *shape)
+    return x if has_shape(x, shape) else ops.broadcast_to(x, *shape)
+
+
+def reshaped(x: Any, shape: Sequence[Any]) -> Any:
+    return x if has_shape(x, shape) else ops.reshape(x, *shape)
 
 
 def with_axes(x: Any, axes: Any) -> Any:
@@ -159,6 +198,16 @@ def restored(x: Any, order: Sequence[int]) -> Any:
 def positions(count: Any, axis: int, rank: int) -> Any:
     """0, 1, ... along one axis of an array whose others have size 1."""
     return with_axes(ops.iota(count), [at for at in range(rank) if at != axis])
+
+
+def repeated(count: Any, step: Callable[..., Sequence[Any]], *state: Any) -> list[Any]:
+    """`state = step(i, *state)` for each `i` below `count`."""
+    if same(count, 0):
+        return list(state)
+    last = control.while_loop(
+        lambda i, *_: i < count, lambda i, *own: (i + 1, *step(i, *own)), (np.int64(0), *state)
+    )
+    return list(last[1:])
 
 
 def leaves_of(values: Sequence[Value]) -> Iterator[Value]:

@@ -1,14 +1,12 @@
 """Calls, branches, tuples, assertions, and ops that hand their operands on."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.composites import call_composite
 from asyncflow.frontend.trace.recording import current_tracing
@@ -20,6 +18,7 @@ from asyncflow.importers.stablehlo.module import Operation
 from asyncflow.importers.stablehlo.registry import all_converters, converts
 from asyncflow.importers.stablehlo.values import Value, at_least_zero, known_size, leaves_of, with_arrays
 from asyncflow.ir import DType
+from asyncflow.ops.flow.guards import ensure
 
 # Hints for a compiler, or for sharing the work between devices.
 _HINTS = (
@@ -106,7 +105,7 @@ def shape_assertion(holds: Value, *shown: Value, error_message: str, conversion:
     known = [value.uniform if isinstance(value.uniform, int) else "?" for value in shown]
     message = re.sub(r"\{(\d+)\}", lambda field: str(known[int(field[1])]), _without_details(error_message))
     control.check(holds.compact, message)
-    _equate(holds)
+    _equate(holds, message)
     return []
 
 
@@ -116,7 +115,7 @@ def _without_details(message: str) -> str:
     return re.sub(r" \(= \{\d+\}\)", "", brief)
 
 
-def _equate(test: Value) -> None:
+def _equate(test: Value, message: str) -> None:
     """Gives an input the size that it is checked to have, so that types show which sizes are the same."""
     found: dict[str, Value] = {}
     if not matches(test, ("EQ", "size", "wanted"), found):
@@ -127,10 +126,12 @@ def _equate(test: Value) -> None:
     if not (size.origin and size.origin.name == "get_dimension_size"):
         return
     (x,), wanted = size.operands, integer(found["wanted"].compact)
-    is_local = isinstance(x.compact, Tracer) and x.compact.tracing is current_tracing()
-    if is_local and x.spread is None and known_size(wanted) is not None:
-        sizes: Sequence[Any] = [
-            at_least_zero(wanted) if axis == size.origin.attributes["dimension"] else -1
-            for axis in range(x.ndim)
-        ]
-        x.compact = ops.ensure_shape(x.compact, *sizes)
+    if (
+        known_size(wanted) is not None
+        and isinstance(x.compact, Tracer)
+        and x.compact.tracing is current_tracing()
+    ):
+        # This fails first, with the message that names the input.
+        x.compact = ensure(x.compact, test.compact, message=message)
+        axis = size.origin.attributes["dimension"]
+        x.require_sizes([at_least_zero(wanted) if at == axis else None for at in range(x.ndim)])

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend import control
 from asyncflow.importers.common.operands import cast, is_constant, product, same, zero
 from asyncflow.importers.stablehlo.conversion import Region
 from asyncflow.importers.stablehlo.converters.slicing import as_index, clamped
@@ -23,6 +22,7 @@ from asyncflow.importers.stablehlo.values import (
     broadcast,
     equal_sizes,
     positions,
+    repeated,
     restored,
     sizes_in,
     transposed,
@@ -221,8 +221,7 @@ def _combined(
     rows = [ops.reshape(update, count, *update.shape[rank:]) for update in updates]
     places = [ops.reshape(broadcast(index, picks), count) for index in indices]
 
-    def step(at: Any, *arrays: Any) -> tuple[Any, ...]:
-        own = [[ops.take(x, at, axis=0) for x in group] for group in (rows, places)]
-        return at + 1, *applied(arrays, *own)
+    def step(at: Any, *arrays: Any) -> list[Any]:
+        return applied(arrays, *([ops.take(x, at, axis=0) for x in group] for group in (rows, places)))
 
-    return list(control.while_loop(lambda at, *_: at < count, step, (np.int64(0), *inputs))[1:])
+    return repeated(count, step, *inputs)

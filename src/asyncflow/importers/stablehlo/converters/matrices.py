@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend import control
+from asyncflow.importers.common.layers import widened
 from asyncflow.importers.common.operands import cast, integer
-from asyncflow.importers.stablehlo.registry import converts
-from asyncflow.importers.stablehlo.values import Value, broadcast, positions
+from asyncflow.importers.stablehlo.registry import Unsupported, converts
+from asyncflow.importers.stablehlo.values import Value, broadcast, positions, repeated
 from asyncflow.ir import DType
 from asyncflow.ops.maths import linalg
 
@@ -48,7 +48,8 @@ def _success(a: Any) -> Value:
 
 @converts("cholesky")
 def cholesky(a: Any, *, lower: bool = False) -> Any:
-    return linalg.cholesky_or_nan(a) if lower else _adjoint(linalg.cholesky_or_nan(_adjoint(a)))
+    factor = linalg.cholesky_or_nan(widened(a if lower else _adjoint(a)))
+    return cast(factor if lower else _adjoint(factor), a.dtype)
 
 
 @converts(*_lapack("potrf"))
@@ -61,7 +62,7 @@ def lapack_cholesky(a: Any, *, uplo: int) -> list[Any]:
 def triangular_solve(
     a: Any, b: Any, *, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str
 ) -> Any:
-    rows, columns = _grid(a)
+    (rows, columns), dtype, a, b = _grid(a), a.dtype, widened(a), widened(b)
     a = np.where(rows >= columns if lower else rows <= columns, a, 0)
     a = np.where(rows == columns, 1, a) if unit_diagonal else a
     a = (
@@ -75,7 +76,7 @@ def triangular_solve(
     is_singular = ((rows == columns) & (a == 0)).any(axis=(-2, -1), keepdims=True)
     a = np.where(is_singular, rows == columns, a)
     x = linalg.solve(a, b) if left_side else _adjoint(linalg.solve(_adjoint(a), _adjoint(b)))
-    return np.where(is_singular, np.nan, x)
+    return cast(np.where(is_singular, np.nan, x), dtype)
 
 
 @converts(*_lapack("trsm"))
@@ -88,14 +89,6 @@ def lapack_solve(a: Any, b: Any, scale: Any = None, *, side: int, uplo: int, tra
         unit_diagonal=chr(diag) == "U",
         transpose_a={"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[chr(trans_x)],
     )
-
-
-def _by_columns(count: Any, step: Any, *state: Any) -> list[Any]:
-    """`state = step(k, *state)` for each `k` below `count`."""
-    loop = control.while_loop(
-        lambda k, *_: k < count, lambda k, *own: (k + 1, *step(k, *own)), (np.int64(0), *state)
-    )
-    return list(loop[1:])
 
 
 @converts(*_lapack("getrf"))
@@ -118,14 +111,14 @@ def lapack_lu(a: Any) -> list[Any]:
             ops.iota(count) == k, cast(best[..., 0] + 1, INT32), pivots
         )
 
-    return [*_by_columns(count, step, a, broadcast(np.zeros((), INT32), [*a.shape[:-2], count])), _success(a)]
+    return [*repeated(count, step, a, broadcast(np.zeros((), INT32), [*a.shape[:-2], count])), _success(a)]
 
 
 def _reflected(a: Any, vector: Any, scale: Any) -> Any:
     return a - scale * vector * (_adjoint(vector) @ a)
 
 
-@converts(*_lapack("geqrf"), "@Qr")
+@converts(*_lapack("geqrf"))
 def lapack_qr(a: Any) -> list[Any]:
     """Householder's method. R is on and above the diagonal, and the reflections' vectors are below it."""
     count, (rows, columns) = integer(np.minimum(*a.shape[-2:])), _grid(a)
@@ -142,10 +135,10 @@ def lapack_qr(a: Any) -> list[Any]:
         a = np.where(columns == k, own, np.where(columns > k, _reflected(a, vector, np.conjugate(scale)), a))
         return a, np.where(ops.iota(count) == k, scale[..., 0], scales)
 
-    return _by_columns(count, step, a, broadcast(np.zeros((), a.dtype), [*a.shape[:-2], count]))
+    return repeated(count, step, a, broadcast(np.zeros((), a.dtype), [*a.shape[:-2], count]))
 
 
-@converts(*_lapack("orgqr", "ungqr"), "@ProductOfElementaryHouseholderReflectors")
+@converts(*_lapack("orgqr", "ungqr"))
 def lapack_reflections(a: Any, scales: Any) -> list[Any]:
     count, (rows, columns) = scales.shape[-1], _grid(a)
 
@@ -154,13 +147,22 @@ def lapack_reflections(a: Any, scales: Any) -> list[Any]:
         vector = np.where(rows > k, ops.take(a, k, axis=-1)[..., None], rows == k)
         return (_reflected(q, vector, ops.take(scales, k, axis=-1)[..., None, None]),)
 
-    return _by_columns(count, step, broadcast(cast(rows == columns, a.dtype), a.shape))
+    return repeated(count, step, broadcast(cast(rows == columns, a.dtype), a.shape))
 
 
 @converts(*_lapack("syevd", "heevd"))
 def lapack_eigh(a: Any, *, uplo: int) -> list[Any]:
     values, vectors = linalg.eigh(a if chr(uplo) == "L" else _adjoint(a))
     return [vectors, values, _success(a)]
+
+
+@converts(*_lapack("geev"))
+def lapack_eig(a: Any, *, compute_left: int) -> list[Any]:
+    if chr(compute_left) == "V":
+        raise Unsupported("it asks for left eigenvectors; take the right ones of the adjoint")
+    values, vectors = linalg.eig(a)
+    parts = [values] if a.dtype.kind == "c" else [values.real, values.imag]
+    return [*parts, Value(None), vectors, _success(a)]
 
 
 @converts(*_lapack("gesdd"), *_lapack("gesvd"))

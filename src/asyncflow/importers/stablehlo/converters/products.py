@@ -12,8 +12,8 @@ from asyncflow.importers.stablehlo.converters.slicing import cut, pad
 from asyncflow.importers.stablehlo.registry import converts
 from asyncflow.importers.stablehlo.values import (
     Value,
-    equal_sizes,
     integers,
+    reshaped,
     restored,
     transposed,
     with_axes,
@@ -33,10 +33,6 @@ def _factors(a: Any, b: Any, dtype: DType) -> tuple[Any, Any]:
     return cast(a, dtype), cast(b, dtype)
 
 
-def _reshaped(x: Any, *shape: Any) -> Any:
-    return x if x.ndim == len(shape) and all(map(equal_sizes, x.shape, shape)) else ops.reshape(x, *shape)
-
-
 @converts("dot_general")
 def dot_general(
     a: Any,
@@ -49,26 +45,37 @@ def dot_general(
     rhs_contracting_dimensions: Axes = (),
 ) -> Any:
     a, b = _factors(a, b, dtype)
-    of_a = [
-        axis for axis in range(a.ndim) if axis not in (*lhs_batching_dimensions, *lhs_contracting_dimensions)
-    ]
-    of_b = [
-        axis for axis in range(b.ndim) if axis not in (*rhs_batching_dimensions, *rhs_contracting_dimensions)
-    ]
-    stack = [a.shape[axis] for axis in lhs_batching_dimensions]
-    rows, columns = [a.shape[axis] for axis in of_a], [b.shape[axis] for axis in of_b]
-    depth = product(a.shape[axis] for axis in lhs_contracting_dimensions)
-    a = transposed(a, [*lhs_batching_dimensions, *of_a, *lhs_contracting_dimensions])
-    b = transposed(b, [*rhs_batching_dimensions, *rhs_contracting_dimensions, *of_b])
-    if not lhs_contracting_dimensions:
+    left = _Factor(a, lhs_batching_dimensions, lhs_contracting_dimensions)
+    right = _Factor(b, rhs_batching_dimensions, rhs_contracting_dimensions)
+    # `einsum` and `vmap` may put the weights first. A product is fastest summing along its left rows.
+    if right.sums_along_rows and not is_constant(b) and (is_constant(a) or not left.sums_along_rows):
+        stack, columns, rank = len(left.batch), len(right.free), len(left.batch + left.free + right.free)
+        order = [*range(stack), *range(stack + columns, rank), *range(stack, stack + columns)]
+        return transposed(cast(_product(right, left), dtype), order)
+    return cast(_product(left, right), dtype)
+
+
+class _Factor:
+    def __init__(self, array: Any, batch: Axes, summed: Axes) -> None:
+        self.array, self.batch, self.summed = array, list(batch), list(summed)
+        self.free = [axis for axis in range(array.ndim) if axis not in (*batch, *summed)]
+        self.sums_along_rows = array.ndim - 1 in summed
+
+    def sizes(self, axes: Axes) -> list[Any]:
+        return [self.array.shape[axis] for axis in axes]
+
+
+def _product(left: _Factor, right: _Factor) -> Any:
+    stack, rows, columns = left.sizes(left.batch), left.sizes(left.free), right.sizes(right.free)
+    a = transposed(left.array, left.batch + left.free + left.summed)
+    b = transposed(right.array, right.batch + right.summed + right.free)
+    if not left.summed:
         a = with_axes(a, range(a.ndim, a.ndim + len(columns)))
-        return cast(a * with_axes(b, range(len(stack), len(stack) + len(rows))), dtype)
+        return a * with_axes(b, range(len(stack), len(stack) + len(rows)))
     # One matrix serves any number of leading axes, which may then stay as they are.
-    leading = rows if rows and not stack else [*stack, product(rows)]
-    result = ops.matmul(
-        _reshaped(a, *leading, depth), _reshaped(b, *b.shape[: len(stack)], depth, product(columns))
-    )
-    return cast(_reshaped(result, *stack, *rows, *columns), dtype)
+    leading, depth = rows if rows and not stack else [*stack, product(rows)], product(left.sizes(left.summed))
+    result = ops.matmul(reshaped(a, [*leading, depth]), reshaped(b, [*stack, depth, product(columns)]))
+    return reshaped(result, stack + rows + columns)
 
 
 @converts("dot")

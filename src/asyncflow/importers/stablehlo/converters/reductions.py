@@ -1,4 +1,4 @@
-"""Reductions with a region. The usual regions are single ops; any other is applied as a tree."""
+"""Reductions with a region. The usual regions are single ops; any other is applied in a loop."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend import control
 from asyncflow.importers.common.layers import highest, lowest, widened
 from asyncflow.importers.common.operands import cast, is_constant, product, same
 from asyncflow.importers.stablehlo.conversion import Region
 from asyncflow.importers.stablehlo.idioms import counts_along
 from asyncflow.importers.stablehlo.module import Operation
 from asyncflow.importers.stablehlo.registry import converts, dtype_of
-from asyncflow.importers.stablehlo.values import Value, broadcast, transposed
+from asyncflow.importers.stablehlo.values import Value, broadcast, repeated, reshaped, transposed
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float, portable
 
@@ -72,28 +71,16 @@ def reduced(
 def folded(
     combine: Callable[..., list[Any]], arrays: Sequence[Any], firsts: Sequence[Any], axes: Sequence[int]
 ) -> list[Any]:
-    """Lays the elements out after `firsts`, and combines neighbours until one is left."""
+    """Takes the elements one by one, as XLA does, since a region need not be associative."""
     shape = arrays[0].shape
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     rest, length = [shape[axis] for axis in kept], product(shape[axis] for axis in axes)
-    flat = (ops.reshape(transposed(x, [*sorted(axes), *kept]), length, *rest) for x in arrays)
-    rows = [ops.concatenate(broadcast(first, [1, *rest]), x, axis=0) for first, x in zip(firsts, flat)]
+    rows = [reshaped(transposed(x, [*sorted(axes), *kept]), [length, *rest]) for x in arrays]
 
-    def halved(*rows: Any) -> list[Any]:
-        paired = rows[0].shape[0] // 2 * 2
-        lefts, rights = ([ops.slice_axis(x, at, paired, axis=0, step=2) for x in rows] for at in (0, 1))
-        return [
-            ops.concatenate(pairs, x[paired:], axis=0) for pairs, x in zip(combine(*lefts, *rights), rows)
-        ]
+    def step(at: Any, *totals: Any) -> list[Any]:
+        return combine(*totals, *(ops.take(x, at, axis=0) for x in rows))
 
-    if is_constant(length):
-        for _ in range(int(length).bit_length()):
-            rows = halved(*rows)
-    else:
-        rows = control.while_loop(
-            lambda first, *_: first.shape[0] > 1, lambda *rows: tuple(halved(*rows)), rows
-        )
-    return [ops.reshape(ops.take(x, 0, axis=0), *rest) for x in rows]
+    return repeated(length, step, *(broadcast(first, rest) for first in firsts))
 
 
 def _searched(

@@ -6,19 +6,21 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend import control
 from asyncflow.importers.common.layers import flipped
 from asyncflow.importers.common.operands import cast, integer, same
 from asyncflow.importers.mlir_syntax.attributes import Opaque
 from asyncflow.importers.stablehlo.registry import Unsupported, converts
 from asyncflow.importers.stablehlo.values import (
     Value,
-    equal_sizes,
+    has_shape,
     positions,
     sizes_in,
     transposed,
     with_axes,
 )
 from asyncflow.ir import DType
+from asyncflow.ir.dtypes import is_float
 
 
 @converts("constant", "arith.constant", "chlo.constant")
@@ -76,18 +78,12 @@ def broadcast_leading(x: Value, *, broadcast_sizes: Sequence[int]) -> Value:
 
 @converts("reshape", takes="values")
 def reshape(x: Value, *, shape: tuple[Any, ...]) -> Any:
-    return _reshaped(x, shape)
+    return x if has_shape(x, shape) else ops.reshape(x.array, *shape)
 
 
 @converts("dynamic_reshape", takes="values")
 def dynamic_reshape(x: Value, sizes: Value) -> Any:
-    return _reshaped(x, sizes_in(sizes))
-
-
-def _reshaped(x: Value, shape: tuple[Any, ...]) -> Any:
-    if x.ndim == len(shape) and all(map(equal_sizes, x.shape, shape)):
-        return x
-    return ops.reshape(x.array, *shape)
+    return reshape(x, shape=sizes_in(sizes))
 
 
 @converts("transpose")
@@ -97,6 +93,9 @@ def transpose(x: Any, *, permutation: Sequence[int]) -> Any:
 
 @converts("reverse")
 def reverse(x: Any, *, dimensions: Sequence[int]) -> Any:
+    if is_float(x.dtype):
+        # A convolution's gradient reverses its filters. Folded now, they would be stored twice.
+        x = control.constant(x)
     for axis in dimensions:
         x = flipped(x, axis)
     return x

@@ -22,7 +22,7 @@ from asyncflow.importers.stablehlo.values import (
     sizes_in,
     transposed,
 )
-from asyncflow.ir import INT64
+from asyncflow.ir import INT64, dims
 from asyncflow.ops.arrays.indexing import END
 
 
@@ -107,14 +107,26 @@ def pad(
     for axis, gap in enumerate(interior_padding):
         x = x if same(gap, 0) else _spaced(x, fill, axis, gap)
     pairs = list(zip(edge_padding_low, edge_padding_high))
-    widths = [at_least_zero(width) for pair in pairs for width in pair]
+    sizes = [at_least_zero(size + low + high) for size, (low, high) in zip(x.shape, pairs)]
+    widths = [width if _is_margin(*pair) else at_least_zero(width) for pair in pairs for width in pair]
     if not all(same(width, 0) for width in widths):
         x = ops.pad(x, fill, *widths, mode="constant")
-    for axis, pair in enumerate(pairs):
-        before, after = (at_least_zero(-width) for width in pair)
-        if not (same(before, 0) and same(after, 0)):
-            x = ops.slice_axis(x, before, at_least_zero(x.shape[axis] - after), axis=axis, step=1)
-    return x
+    for axis, (low, high) in enumerate(pairs):
+        if not _is_margin(low, high):
+            start = at_least_zero(-low)
+            x = ops.slice_axis(x, start, start + sizes[axis], axis=axis, step=1)
+    padded = Value(x)
+    padded.require_sizes(sizes)
+    return padded.compact
+
+
+def _is_margin(low: Any, high: Any) -> bool:
+    """Whether neither is negative: each on its own, or as the halves of a width."""
+    before, after = known_size(low), known_size(high)
+    if before is None or after is None:
+        return False
+    total = before + after
+    return all(map(dims.is_nonnegative, [total] if total // 2 in (before, after) else [before, after]))
 
 
 def _spaced(x: Any, fill: Any, axis: int, gap: Any) -> Any:
