@@ -18,13 +18,9 @@ def click_store():
     return open_store(os.environ["CLICK_STORE"])
 
 
-def one_vector_each(ids):
-    return af.Spec([ids.shape[0], 384], "float32")
-
-
-@af.op(returns=one_vector_each, needs=vector_store, blocking=True, per_row=True)
+@af.op(returns=lambda x: af.Spec([*x.shape, 384], "float32"), needs=vector_store, blocking=True, per_row=True)
 def article_vectors(store, ids):
-    vectors = store.get(ids.tolist())
+    vectors = store.mget(ids.tolist())
     if None in vectors:
         raise KeyError(f"there is no article {ids[vectors.index(None)]}")
     return np.frombuffer(b"".join(vectors), np.float32).reshape(-1, 384)
@@ -32,5 +28,5 @@ def article_vectors(store, ids):
 
 @af.op(returns=af.Spec([], "float32"), needs=click_store, blocking=True, timeout=1)
 def click_rate(store, article):
-    (rate,) = store.get([int(article)])
+    (rate,) = store.mget([int(article)])
     return np.float32(rate or USUAL_CLICK_RATE)  # A new article has none.

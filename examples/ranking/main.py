@@ -62,8 +62,8 @@ def from_batch_runner(file: Path, query: str) -> list[float]:
 def main(
     folder: Path, vectors, clicks, query: str = "my card was charged twice", picture: str | None = None
 ) -> None:
-    vectors.put(dict(enumerate(map(bytes, embed(np.array(list(ARTICLES)))))))
-    clicks.put({at: str(rate).encode() for at, rate in enumerate(ARTICLES.values()) if rate is not None})
+    vectors.mset(dict(enumerate(map(bytes, embed(np.array(list(ARTICLES)))))))
+    clicks.mset({at: str(rate).encode() for at, rate in enumerate(ARTICLES.values()) if rate is not None})
 
     af.save(folder / "rank.afb", {"rank": rank})
     loaded = af.load(folder / "rank.afb")["rank"]

@@ -5,38 +5,31 @@ import sqlite3
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import redis
 
 
-class RedisStore:
-    def __init__(self, client: redis.Redis) -> None:
-        self.client = client
-
-    def put(self, values: dict[int, bytes]) -> None:
-        self.client.mset(values)
-
-    def get(self, keys: list[int]) -> list[bytes | None]:
-        return self.client.mget(keys)
-
+class RedisStore(redis.Redis):
     @contextmanager
     def stalled(self) -> Iterator[None]:
-        self.client.client_pause(2000)
+        self.client_pause(2000)
         yield
 
 
 class SqliteStore:
+    """The part of Redis's interface that the example uses."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def put(self, values: dict[int, bytes]) -> None:
+    def mset(self, values: dict[int, bytes]) -> None:
         with closing(sqlite3.connect(self.path)) as database, database:
             database.execute("create table if not exists items (key integer primary key, value blob)")
             database.executemany("replace into items values (?, ?)", values.items())
 
-    def get(self, keys: list[int]) -> list[bytes | None]:
+    def mget(self, keys: list[int]) -> list[bytes | None]:
         with closing(sqlite3.connect(self.path)) as database:
             rows = [database.execute("select value from items where key = ?", [k]).fetchone() for k in keys]
         return [row and row[0] for row in rows]
@@ -48,13 +41,9 @@ class SqliteStore:
             yield
 
 
-@contextmanager
-def open_store(address: str) -> Iterator[RedisStore | SqliteStore]:
-    if address.endswith(".sock"):
-        with redis.Redis(unix_socket_path=address) as client:
-            yield RedisStore(client)
-    else:
-        yield SqliteStore(address)
+def open_store(address: str) -> AbstractContextManager[RedisStore | SqliteStore]:
+    is_redis = address.endswith(".sock")
+    return RedisStore(unix_socket_path=address) if is_redis else nullcontext(SqliteStore(address))
 
 
 @contextmanager
