@@ -7,7 +7,6 @@ its arguments, and sends back the outcome. It starts when it is first needed, an
 import asyncio
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import traceback
@@ -29,6 +28,8 @@ COPY_DISCOUNT = 32
 HEAVY = 2**22
 
 _PIPE_BYTES = 2**20
+# The exit code after SIGKILL, which Windows has no name for.
+_KILLED = -9
 
 
 class Children:
@@ -98,7 +99,7 @@ class _Child:
             error, result = pickle.load(process.stdout)
         except BaseException as cause:  # The pipes are out of step.
             self.stop()
-            if isinstance(cause, MemoryError) or process.returncode == -signal.SIGKILL:
+            if isinstance(cause, MemoryError) or process.returncode == _KILLED:
                 raise MemoryError("a child process was killed, most likely for want of memory") from cause
             raise RuntimeError(f"a child process ended with code {process.returncode}") from cause
         if error is not None:

@@ -16,7 +16,6 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 import uvicorn
-import uvloop
 
 from asyncflow.errors import Error
 from asyncflow.serving import logs
@@ -38,6 +37,11 @@ from asyncflow.serving.transport.listening import (
     is_loopback,
     raise_descriptor_limit,
 )
+
+if sys.platform == "win32":
+    from asyncio import run as run_loop
+else:
+    from uvloop import run as run_loop
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 MAX_CONCURRENT_RPCS = 4096
@@ -90,7 +94,7 @@ class Daemon:
         gc.freeze()
         loader = Loader(self.open, facilities, self.ops, self.workers)
         loader.try_ops()
-        uvloop.run(self._serve(Repository(self.source, loader), on_listening))
+        run_loop(self._serve(Repository(self.source, loader), on_listening))
 
     async def _serve(self, repository: Repository, on_listening: Callable[[], None]) -> None:
         for number in STOP_SIGNALS:
@@ -227,13 +231,6 @@ class _HttpServer(uvicorn.Server):
                 if isinstance(connection, Connection):
                     connection.close_if_idle(self.config.timeout_keep_alive)
         return await super().on_tick(counter)
-
-
-def _on_signal(stop: asyncio.Event, number: int) -> None:
-    """A second Ctrl-C doesn't wait for the drain."""
-    if stop.is_set() and number == signal.SIGINT:
-        _exit_now()
-    stop.set()
 
 
 def _exit_after(seconds: float) -> None:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -33,6 +34,8 @@ class _Worker:
 
 
 def supervise(daemon: Daemon) -> None:
+    if sys.platform == "win32":
+        raise Error("several workers can't share a port on Windows. Use --workers 1")
     stop = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: stop.set())

@@ -96,7 +96,8 @@ def _siphash_many(first: int, second: int, texts: list[bytes]) -> Array:
 
 # Each function, and the number of words in its key.
 _METHODS: dict[Method, tuple[Callable[..., int], int]] = {
-    "farmhash": (farmhash.fingerprint64, 0),
+    # As pyfarmhash spells it, or cityhash. Each installs this module, on platforms of its own.
+    "farmhash": (getattr(farmhash, "fingerprint64", None) or farmhash.Fingerprint64, 0),
     "murmur": (murmur, 1),
     "siphash": (siphash, 2),
 }

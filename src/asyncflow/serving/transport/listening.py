@@ -1,14 +1,17 @@
 """The daemon's ports. They are claimed before any model loads, so that a clash is reported at once."""
 
 import ipaddress
-import resource
 import socket
 import ssl
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from asyncflow.errors import Error
+
+if sys.platform != "win32":
+    import resource
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ def claim(host: str, port: int, option: str) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise Error(f"can't listen on {host!r}: {error}. Check --host") from None
     bound = socket.socket(family, kind, protocol)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform != "win32":  # There it would let two servers have one port.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         bound.bind(address)
     except OSError as error:
@@ -57,11 +61,13 @@ def is_loopback(bound: socket.socket) -> bool:
 
 
 def descriptor_limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if sys.platform == "win32" else resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def raise_descriptor_limit() -> None:
     """Each connection takes one, and the usual soft limit is 1,024."""
+    if sys.platform == "win32":
+        return
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     # macOS has no hard limit, yet refuses a soft one that is too high.
     for soft in (hard, 10240):
