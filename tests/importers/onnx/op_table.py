@@ -1,4 +1,4 @@
-"""Writes the op table in docs/onnx.md: `python -m tests.importers.onnx.op_table`."""
+"""Writes docs/reference/onnx-ops.md: `python -m tests.importers.onnx.op_table`."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -9,7 +9,7 @@ from asyncflow.importers.onnx.functions import schema_with_body
 from asyncflow.importers.onnx.registry import CONVERTERS, NEWEST_OPSETS
 from tests.importers.onnx.standard_cases import RANDOM, node_cases
 
-PAGE = Path(__file__).parents[3] / "docs/onnx.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/onnx-ops.md"
 MARK = "<!-- The rest is written by `python -m tests.importers.onnx.op_table`. -->\n"
 
 
@@ -41,7 +41,7 @@ def table():
     for domain in dict.fromkeys(domain for domain, _ in standard):
         lines += [
             "",
-            f"### {domain or 'ai.onnx'}",
+            f"## {domain or 'ai.onnx'}",
             "",
             "| Op | Runs by | Node cases passed |",
             "|---|---|---|",
@@ -54,7 +54,7 @@ def table():
     others = sorted(CONVERTERS.keys() - standard)
     for domain in dict.fromkeys(domain for domain, _ in others):
         names = ", ".join(name for own, name in others if own == domain)
-        lines += ["", f"### {domain or 'Outside the standard, in the default domain'}", "", f"{names}."]
+        lines += ["", f"## {domain or 'Outside the standard, in the default domain'}", "", f"{names}."]
     return "\n".join(["", *lines, ""])
 
 

@@ -1,4 +1,4 @@
-"""`python -m tests.importers.tensorflow.op_table` rewrites the op tables in docs/tensorflow.md."""
+"""`python -m tests.importers.tensorflow.op_table` rewrites docs/reference/tensorflow-ops.md."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tflite.registry import BUILTINS
 
-PAGE = Path(__file__).parents[3] / "docs" / "tensorflow.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/tensorflow-ops.md"
 MARK = "<!-- The rest is written by `python -m tests.importers.tensorflow.op_table`. -->"
 # The converters' modules that make up each family.
 FAMILIES = {
@@ -46,7 +46,7 @@ def current_page():
     lines = [
         MARK,
         "",
-        "### TensorFlow ops",
+        "## TensorFlow ops",
         "",
         f"These {len(ops)} serve SavedModels, GraphDefs, MLIR, and a TFLite model's Flex ops.",
         "",
@@ -54,7 +54,7 @@ def current_page():
         "|---|---|",
         *(f"| {family} | {_listed(members[family])} |" for family in FAMILIES),
         "",
-        "### TFLite operators",
+        "## TFLite operators",
         "",
         "| Kind | Count | Operators |",
         "|---|--:|---|",
