@@ -20,8 +20,9 @@ from asyncflow.runtime.outlet import OFFERED, Outlet, emitting_to
 from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.results import exported_all
+from asyncflow.runtime.segments.native_calls import NativeCall
 from asyncflow.runtime.segments.partition import calls_python
-from asyncflow.runtime.segments.segment import NativeCall, Segment
+from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.values import AsyncValue, PendingArgument
 from asyncflow.runtime.waiting.kernels import python_ops
 

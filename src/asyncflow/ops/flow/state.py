@@ -42,8 +42,9 @@ def _assign_type(value: Value, *, resource: Resource, combine: Update) -> Tensor
 def store(resource: Resource, value: Any) -> Array:
     """Replaces a variable's array. The caller holds its lock."""
     array = frozen(np.asarray(value, resource.types[0].dtype))
-    given = TensorType(array.shape, array.dtype)
-    require(not conflicts(resource.types[0], given), f"the variable is {resource.types[0]}, not {given}")
+    if array.shape != resource.types[0].shape:
+        given = TensorType(array.shape, array.dtype)
+        require(not conflicts(resource.types[0], given), f"the variable is {resource.types[0]}, not {given}")
     resource.state = (array,)
     return array
 

@@ -5,23 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence, Set
 from functools import cached_property, partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from asyncflow.backends.cpu.clusters import Cluster, fuse
+from asyncflow.backends.cpu.clusters import fuse
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.runtime.failures import first_failure, op_failure
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.profiling import Timeline
 from asyncflow.runtime.segments.costs import Cost
 from asyncflow.runtime.segments.instructions import Instruction, Native, Poll, instruction_for
+from asyncflow.runtime.segments.native_calls import Fetch, NativeCall, fetcher, native_call
 from asyncflow.runtime.segments.offload import staged
 
-Fetch = Callable[[Sequence[Any]], Sequence[Any]]
-# Gives new arrays, or None if anything is amiss.
-NativeCall = Callable[[Sequence[Any]], Sequence[Any] | None]
 # An instruction's shortcut, how to fetch its inputs, its result registers, and the registers to clear.
 Line = tuple[Callable[..., Any] | None, Fetch, tuple[int, ...], tuple[int, ...], Instruction]
 
@@ -88,23 +85,8 @@ class Segment:
         return self._fetch_outputs(registers)
 
     def as_native_call(self, count: int) -> NativeCall | None:
-        """A shorter way to the first `count` outputs, if one cluster makes each of them and does all else."""
-        only = self.instructions[0] if len(self.instructions) == 1 else None
-        if not isinstance(only, Native) or type(only.cluster) is not Cluster:
-            return None
-        wanted = self.outputs[:count]
-        if len(set(wanted) & set(only.outputs)) < count:
-            return None
-        run = only.cluster.run_arrays
-        if only.inputs == tuple(self.inputs) and only.outputs == tuple(wanted):
-            return run
-        fetch, arrange = self._lines[0][1], _fetcher([*map(only.outputs.index, wanted)])
-
-        def call(inputs: Sequence[Any]) -> Sequence[Any] | None:
-            results = run(fetch(inputs))
-            return None if results is None else arrange(results)
-
-        return call
+        """A shorter way to the first `count` outputs, if one cluster makes them and does the work."""
+        return native_call(self.instructions, self.inputs, self.outputs[:count])
 
     def describe(self) -> list[str]:
         return [line for instruction in self.instructions for line in instruction.describe()]
@@ -123,7 +105,7 @@ class Segment:
         free: list[int] = []
         self._lines: list[Line] = []
         for at, instruction in enumerate(self.instructions):
-            fetch = _fetcher([register_of[value] for value in instruction.inputs])
+            fetch = fetcher([register_of[value] for value in instruction.inputs])
             dying = [
                 register_of[value] for value in dict.fromkeys(instruction.inputs) if last_use[value] == at
             ]
@@ -139,7 +121,7 @@ class Segment:
             dead = (*(register for register in dying if register not in results), *unused)
             self._lines.append((instruction.shortcut, fetch, results, dead, instruction))
         self._other_registers = contents[len(self.inputs) :]
-        self._fetch_outputs = _fetcher([register_of[value] for value in self.outputs])
+        self._fetch_outputs = fetcher([register_of[value] for value in self.outputs])
 
 
 def is_constant(op: Op) -> bool:
@@ -163,10 +145,3 @@ def _run_carefully(
     for register, value in zip(results, values):
         registers[register] = value
     return first_failure(values) is not None
-
-
-def _fetcher(registers: Sequence[int]) -> Fetch:
-    if len(registers) > 1:
-        return itemgetter(*registers)
-    # With a single index, `itemgetter` would return the item bare.
-    return itemgetter(slice(registers[0], registers[0] + 1) if registers else slice(0))
