@@ -229,7 +229,7 @@ def _widened(
     try:
         if not isinstance(type, TensorType):
             return (type if _covers(type, after) else join(type, loosened(after))), False
-        placeholder = np.zeros((), type.dtype)
+        placeholder = np.array(b"", object) if type.dtype.hasobject else np.zeros((), type.dtype)
         dtype = _common_dtype([placeholder.item() if weak else placeholder, result], "the loop's state is")
         assert dtype is not None
         shape = Value(

@@ -23,13 +23,15 @@ T = TypeVar("T")
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A parameter, or an op's result. `constant` and `sizes` are derived, never stored in a file."""
+    """A parameter, or an op's result. All but its type is derived, never stored in a file."""
 
     type: Type
     constant: Array | None = None
     # The elements of a small integer or boolean tensor that is computed from shapes: an object array
     # of ints, `Dim`s, and None where unknown. This is how a reshape's result gets its type.
     sizes: Array | None = None
+    # For a loop's state that is appended to: the axis along which its memory may have room to spare.
+    grows: int | None = None
 
     @property
     def tensor(self) -> TensorType:
@@ -100,16 +102,29 @@ class Graph:
 class Resource:
     """State that outlives a call: a variable holds one array, a table its keys and its values.
 
-    The arrays are never written: an update replaces `state`, under `lock` if it reads it first.
+    An array that was read from `state` never changes: an update replaces `state`, under `lock` if it reads
+    it first.
     """
 
     kind: Literal["variable", "table"]
     types: tuple[TensorType, ...]
-    state: tuple[Array, ...]
+    # None while an update, which has the lock, may be writing to the arrays.
+    held: tuple[Array, ...] | None
     name: str = ""
     lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
     # A table's hash index, with the keys that it was built from.
     index: tuple[Array, dict[Any, int]] | None = field(default=None, repr=False)
+
+    @property
+    def state(self) -> tuple[Array, ...]:
+        while (held := self.held) is None:
+            with self.lock:
+                pass
+        return held
+
+    @state.setter
+    def state(self, arrays: tuple[Array, ...]) -> None:
+        self.held = arrays
 
 
 def once_per_graph(derive: Callable[[Graph], T]) -> Callable[[Graph], T]:

@@ -51,11 +51,20 @@ class Group:
         return f"{kind} over {self.count} elements, {self.columns} a row: {names}"
 
 
-def grouped(nodes: Sequence[Node], outputs: Set[Buffer]) -> list[Group]:
+def grouped(
+    nodes: Sequence[Node], outputs: Set[Buffer], overwritten: Set[Buffer] = frozenset()
+) -> list[Group]:
+    """A write to one of the `overwritten` buffers follows every earlier use of it."""
     order: list[Group] = []
     owner: dict[Node, Group] = {}
     writers: dict[Buffer | None, list[Node]] = {}
+    users: dict[Buffer | None, list[Node]] = {buffer: [] for buffer in overwritten}
     for node in nodes:
+        for earlier in map(owner.__getitem__, users.get(node.written, ())):
+            order += [earlier] * earlier.is_open
+            earlier.is_open = False
+        for buffer in users.keys() & {node.written, *(view.buffer for view in node.views)}:
+            users[buffer].append(node)
         producers = dict.fromkeys(
             owner[writer] for view in node.views for writer in writers.get(view.buffer, ())
         )

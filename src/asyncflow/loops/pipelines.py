@@ -6,7 +6,7 @@ spelling of a softmax, a mask or a scale will do.
 """
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from asyncflow.ir import Size
 from asyncflow.loops.fusion import Group
@@ -30,6 +30,7 @@ def with_pipelines(groups: Sequence[Group], outputs: Set[Buffer]) -> list[Group]
         fits = len(others) == 1 and writes[buffer] == 1 and _passes_rows(group, buffer, others[0])
         return others[0] if fits else None
 
+    places = {group: at for at, group in enumerate(groups)}
     replaced: dict[Group, Group | None] = {}
     for first in groups:
         if first in replaced or (shape := stack_of(first)) is None:
@@ -41,10 +42,23 @@ def with_pipelines(groups: Sequence[Group], outputs: Set[Buffer]) -> list[Group]
             stages.append(onward)
         last = stages[-1]
         if last is not first and stack_of(last) == shape and replaced.keys().isdisjoint(stages):
+            if _is_overwritten_meanwhile(stages, groups[places[first] : places[last]], places):
+                continue
             nodes = [node for stage in stages for node in stage.nodes]
             replaced.update(dict.fromkeys(stages))
             replaced[last] = Group(nodes, first.count, first.columns, stored=last.stored, stages=stages)
     return [own for group in groups if (own := replaced.get(group, group)) is not None]
+
+
+def _is_overwritten_meanwhile(
+    stages: Sequence[Group], between: Sequence[Group], places: Mapping[Group, int]
+) -> bool:
+    """Whether a stage would read what another group updates in place, if it waited for the last."""
+    written = {
+        node.written: places[group] for group in between if group not in stages for node in group.nodes
+    }
+    reads = ((view.buffer, stage) for stage in stages for node in stage.nodes for view in node.views)
+    return any(buffer in written and written[buffer] > places[stage] for buffer, stage in reads)
 
 
 def stack_of(group: Group) -> tuple[Size, Size] | None:

@@ -112,6 +112,9 @@ class OpDef:
     #   - left out or NotImplemented, which is an error that names the op if the gradient needs it.
     # Only floats and complex numbers have cotangents. That of a holomorphic `f` is `g * f'(z)`.
     gradient: Callable[..., Any] | None = None
+    # (a list of the operands, **attributes) -> the result, which may be in the first operand's memory if
+    # nothing but that list refers to it.
+    in_place: Callable[..., Any] | None = None
     form: Form = Form.KERNEL
     traits: Trait = Trait.NONE
     # From this operand on, it takes sizes and bounds, which stay on the host.
@@ -148,9 +151,9 @@ def define(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **r
     return definition
 
 
-def define_internal(name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> OpDef:
+def define_internal(name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **rules: Any) -> OpDef:
     """An op that only a rewrite makes. It is no part of the file format, so it may change."""
-    return _INTERNAL.setdefault(name, OpDef(name, infer, kernel))
+    return _INTERNAL.setdefault(name, OpDef(name, infer, kernel, **rules))
 
 
 def lookup(name: str) -> OpDef | None:

@@ -34,7 +34,7 @@ async def run(plan: Plan, arguments: Sequence[Any], needs_trio: bool) -> Sequenc
 async def run_segment(segment: Segment, arguments: Sequence[Any], share: Share) -> Sequence[Any]:
     """A function that is one segment needs no scheduling."""
     if segment.cost.deserves_thread(arguments):
-        return await compute_on_thread(segment, arguments, new_timeline(), share)
+        return await compute_on_thread(segment, [*arguments], new_timeline(), share)
     if event_loops.under_trio():
         await trio.lowlevel.checkpoint()  # Trio expects every await to yield, and to notice cancellation.
     return segment.run(arguments, None, new_timeline())

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from asyncflow.errors import Error
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.runtime.plan import ControlStep, Plan, Step, Targets
-from asyncflow.runtime.stacking import stacked
+from asyncflow.runtime.stacking import detached, stacked
 
 # Takes a position and the value for it.
 Sink = Callable[[int, Any], None]
@@ -153,7 +153,7 @@ class LoopRun(Control):
         elif output < 0:
             next_state.put(position - 1, value)
         elif output in self.columns:
-            self.columns[output][number] = value
+            self.columns[output][number] = detached(value)
             self._stack_if_complete(output)
 
     def _stack_if_complete(self, output: int) -> None:

@@ -232,7 +232,7 @@ class Frame:
         if step.segment.cost.deserves_thread(self.inputs[step.span]):
             self.call.jobs.append((self._run_on_thread, step, timeline))
         else:
-            self.finish(step, step.segment.run(self._take_inputs(step), None, timeline), timeline)
+            self.finish(step, step.segment.consume(self._take_inputs(step), None, timeline), timeline)
 
     async def _run_on_thread(self, step: SegmentStep, timeline: Timeline | None) -> None:
         computed = awaiting.compute_on_thread(

@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ops.registry import Form, definition_of
+from asyncflow.passes.in_place import with_state_in_place
 from asyncflow.runtime.failures import display_name
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.recoveries import Recoveries
@@ -126,5 +127,6 @@ def _step(part: Op | list[Op], inputs: Sequence[Value], shared: Set[Value], opti
     form = definition_of(part).form
     if form is Form.PYTHON:
         return KernelStep(inputs, part.results, part)
-    bodies = [Plan(body, set(range(len(body.parameters))), True, options) for body in part.graphs]
+    graphs = [with_state_in_place(part)] if form is Form.LOOP and not options.placed else part.graphs
+    bodies = [Plan(body, set(range(len(body.parameters))), True, options) for body in graphs]
     return ControlStep(inputs, part.results, part, form, bodies)

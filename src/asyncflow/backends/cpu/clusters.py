@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from asyncflow.backends.cpu.growth import Growth, can_grow
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.routines import sequential, trees  # noqa: F401 (these three register their rules)
@@ -20,7 +21,7 @@ from asyncflow.ir.graph import inputs_of
 from asyncflow.loops.conditions import Assumed, Declined, ones_among
 from asyncflow.loops.lowering import arrays, is_chain, is_known, is_plain
 from asyncflow.ops.flow.emission import emits
-from asyncflow.ops.registry import Trait, has_trait
+from asyncflow.ops.registry import Trait, definition_of, has_trait
 
 if TYPE_CHECKING:
     from asyncflow.backends.cpu.compilation import NativeCode
@@ -36,8 +37,8 @@ _HOST_IS_SUPPORTED = (
 )
 # NumPy gives the very same bits for these, and is about as fast when there is only one, but for float16.
 _AS_GOOD_ALONE = frozenset([
-    "absolute", "add", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "check", "concatenate", "divide",
-    "ensure", "equal", "floor_divide", "greater", "greater_equal", "invert", "less", "less_equal",
+    "absolute", "add", "append", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "check", "concatenate",
+    "divide", "ensure", "equal", "floor_divide", "greater", "greater_equal", "invert", "less", "less_equal",
     "logical_and", "logical_not", "logical_or", "multiply", "negative", "not_equal", "remainder", "sqrt",
     "square", "subtract", "take",
 ])  # fmt: skip
@@ -99,8 +100,31 @@ class Cluster:
     def _compile(self, ones: Assumed) -> NativeCode:
         from asyncflow.backends.cpu.compilation import compile_ops
 
-        graph = Graph("cluster", tuple(self._arrays), self.ops, tuple(arrays(self.outputs)))
-        return compile_ops(graph, self.threads, ones)
+        return compile_ops(self._graph(), self.threads, ones)
+
+    def _graph(self) -> Graph:
+        return Graph("cluster", tuple(self._arrays), self.ops, tuple(arrays(self.outputs)))
+
+
+class GrowingCluster(Cluster):
+    """One that reads or lengthens a loop's growing state."""
+
+    def __init__(self, ops: Sequence[Op], outputs: Sequence[Value], threads: int | None) -> None:
+        super().__init__(ops, outputs, threads)
+        self._growth, self._count = Growth(ops, self._arrays, arrays(self.outputs)), len(self._arrays)
+        self._arrays = list(self._growth.graph.parameters)
+
+    def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
+        given = self._growth.arguments(inputs[: self._count])
+        results = None if given is None else self.run_arrays(given[0])
+        return (
+            None
+            if given is None or results is None
+            else self._growth.outputs(inputs, *given, results) + self._chains
+        )
+
+    def _graph(self) -> Graph:
+        return self._growth.graph
 
 
 class LoopCluster(Cluster):
@@ -126,11 +150,10 @@ class LoopCluster(Cluster):
             if results is None:
                 return None
             go, count = results[0], int(progress[0])
-            arguments[: len(state)] = results[1 : len(changing)]
             for stack, rows in zip(stacks, results[len(results) - len(stacks) :]):
                 stack.append(rows[:count] if count == len(rows) else rows[:count].copy())
             done += count
-        return [*arguments[: len(state)], *(np.concatenate(stack) for stack in stacks), *self._chains]
+        return [*state, *(np.concatenate(stack) for stack in stacks), *self._chains]
 
     def describe(self) -> list[str]:
         return ["loop", *(f"  {line}" for line in super().describe())]
@@ -151,13 +174,22 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
     ready: dict[Value, tuple[int, bool]] = {}
     # What is emitted mustn't wait for the work that follows it in the program.
     earliest = (-1, True)
+    # The last stage to read each array, itself or through views. An update in place must follow that.
+    viewed: dict[Value, Value] = {}
+    last_read: dict[Value, int] = {}
     for op in ops:
         stage, after_cluster = max([earliest, *(ready.get(value, earliest) for value in op.inputs)])
+        if definition_of(op).in_place is not None:
+            stage = max(stage, last_read.get(viewed.get(op.operands[0], op.operands[0]), -1))
         # Joins order effects, which needn't wait for a cluster.
         supported = op.name != "join" and is_supported_with_halves(op)
         stage += supported and after_cluster
         (native if supported else others).setdefault(stage, []).append(op)
         ready.update(dict.fromkeys(op.results, (stage, not supported)))
+        for value in (viewed.get(value, value) for value in op.operands):
+            last_read[value] = max(stage, last_read.get(value, stage))
+        if has_trait(op, Trait.VIEW):
+            viewed[op.result] = viewed.get(op.operands[0], op.operands[0])
         if emits(op):
             earliest = stage, True
 
@@ -170,7 +202,9 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
     wanted = set(live)
     for run in reversed(runs):
         if isinstance(run, list):
-            steps.append(Cluster(run, [x for op in run for x in op.results if x in wanted], threads))
+            grows = any(can_grow(x) for op in run for x in op.operands + op.results)
+            kind = GrowingCluster if grows or any(op.name == "append" for op in run) else Cluster
+            steps.append(kind(run, [x for op in run for x in op.results if x in wanted], threads))
         else:
             steps.append(LoopCluster([run], run.results, threads) if _is_native_loop(run) else run)
         wanted.update(steps[-1].inputs)

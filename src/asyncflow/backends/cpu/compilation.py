@@ -25,8 +25,10 @@ from asyncflow.loops.buffers import slots_for
 from asyncflow.loops.conditions import Assumed, Declined
 from asyncflow.loops.lowering import Lowering, arrays
 from asyncflow.loops.nodes import Producer, Routine
+from asyncflow.loops.overwriting import overwriting
 from asyncflow.loops.pipelines import with_pipelines
 from asyncflow.loops.views import Buffer, View
+from asyncflow.passes.in_place import with_state_in_place
 from asyncflow.passes.rewrite.quantisation import BYTE_PRODUCTS
 from asyncflow.passes.rewrite.rewriter import rewritten
 
@@ -146,7 +148,7 @@ def compile_ops(graph: Graph, threads: int | None, ones: Assumed) -> NativeCode:
     graph, lowering = rewritten(graph, BYTE_PRODUCTS), Lowering(RULES, graph.parameters, ones)
     values = dict(zip(graph.parameters, lowering.inputs))
     lower_with_halves(lowering, graph.ops, values)
-    outputs = [(lowering.output(stored_form(lowering, x, values[x])), x.dtype) for x in graph.results]
+    outputs = [(lowering.output(stored_form(lowering, x, values[x])), x.dtype) for x in arrays(graph.results)]
     compilation = _Compilation(lowering, outputs, threads)
     compilation.add_launches(fusion.grouped(compilation.nodes, compilation.outputs))
     return compilation.finish()
@@ -156,9 +158,12 @@ def compile_loop(loop: Op, threads: int | None, ones: Assumed) -> NativeCode:
     """A program that runs some iterations.
 
     It takes the state, the captured operands that aren't constants, and `[0, limit]`. It overwrites the
-    state, and the 0 with the number of iterations. It returns the last iteration's results, then the stacks.
+    state, and the 0 with the number of iterations. It returns the last condition first, and the stacks last.
     """
-    body, operands = rewritten(loop.attributes["body"], BYTE_PRODUCTS), arrays(loop.operands[1:])
+    body, operands = (
+        rewritten(with_state_in_place(loop, smallest=2, appends=False), BYTE_PRODUCTS),
+        arrays(loop.operands[1:]),
+    )
     carried = len(arrays(loop.results[: loop.attributes["carried"]]))
     state = [Value(operand.type) for operand in operands[:carried]]
     captured = [operand for operand in operands[carried:] if operand.constant is None]
@@ -172,19 +177,29 @@ def compile_loop(loop: Op, threads: int | None, ones: Assumed) -> NativeCode:
         for have, want in zip(after.shape, before.shape, strict=True):
             lowering.conditions.require_equal(have, want)
 
-    compilation = _Compilation(lowering, [(view, view.dtype) for view in (flag, *results)], threads)
-    nodes, assembler, addresses = compilation.nodes, compilation.assembler, compilation.addresses
+    nodes = lowering.needed_nodes()
     is_scalar = all(node.target.is_whole and node.shape.count(1) == len(node.shape) for node in nodes)
     computed = {node.written for node in nodes}
     in_registers = all(
         not isinstance(node, Producer | Routine) and computed.isdisjoint(v.buffer for v in node.arrays)
         for node in nodes
     )
-    if is_scalar and in_registers and len(results) == carried and len(nodes) <= 4 * fusion.MAX_NODES:
+    in_registers &= is_scalar and len(results) == carried and len(nodes) <= 4 * fusion.MAX_NODES
+    homes: dict[Buffer | None, Buffer] = {}
+    if not in_registers:
+        following = {before.memory: after.memory for before, after in pairs}
+        lowering.nodes, homes = overwriting(nodes, following, lowering.output_buffers.keys())
+        lowering.output_buffers |= dict.fromkeys(homes.values())
+        pairs = [(before, after) for before, after in pairs if after.buffer not in homes]
+
+    outputs = [(view, view.dtype) for view in (flag, *results) if view.buffer not in homes]
+    compilation = _Compilation(lowering, outputs, threads)
+    nodes, assembler, addresses = compilation.nodes, compilation.assembler, compilation.addresses
+    if in_registers:
         group = fusion.Group(nodes, 1, 1, stored=compilation.outputs)
         compilation.add_launches([group], lambda builder: scalar_loop_launch(builder, flag, pairs))
     else:
-        compilation.add_launches(fusion.grouped(nodes, compilation.outputs))
+        compilation.add_launches(fusion.grouped(nodes, compilation.outputs, set(homes.values())))
 
     count = addresses[lowering.input_buffers[-1]]
     limit = assembler.read(count, 1, INT64)

@@ -14,7 +14,7 @@ from asyncflow.loops.views import View
 
 FLOAT16 = np.dtype(np.float16)
 # These look at the bits, or round at every step.
-_NEED_REAL_HALVES = frozenset(["bitcast", "cumprod", "cumsum", "scatter"])
+_NEED_REAL_HALVES = frozenset(["append", "bitcast", "cumprod", "cumsum", "scatter"])
 
 
 def is_half(value: Value) -> bool:

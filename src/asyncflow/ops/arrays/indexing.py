@@ -280,13 +280,16 @@ def _scatter_type(x: Value, updates: Value, *indices: Value, combine: Combine) -
 
 
 def _scatter(x: Array, updates: Array, *indices: Array, combine: Combine) -> Array:
-    result = np.array(x)
+    scatter_into(result := np.array(x), updates, *indices, combine=combine)
+    return result
+
+
+def scatter_into(target: Array, updates: Array, *indices: Array, combine: Combine) -> None:
     index: Any = tuple(map(_signed, indices))
     if combine == "set":
-        result[(*index, ...)] = updates
+        target[(*index, ...)] = updates
     else:
-        getattr(np, combine).at(result, index, updates)
-    return result
+        getattr(np, combine).at(target, index, updates)
 
 
 def _scatter_rows(op: Op, index: int, axis: int) -> int | None:
@@ -337,9 +340,14 @@ def _update_slice_type(
 
 
 def _update_slice(x: Array, updates: Array, start: Array, stop: Array, *, axis: int, step: int) -> Array:
-    result = np.array(x)
-    result[_along(axis, x.ndim, slice(int(start), int(stop), step))] = updates
+    update_slice_into(result := np.array(x), updates, start, stop, axis=axis, step=step)
     return result
+
+
+def update_slice_into(
+    target: Array, updates: Array, start: Array, stop: Array, *, axis: int, step: int
+) -> None:
+    target[_along(axis, target.ndim, slice(int(start), int(stop), step))] = updates
 
 
 def _update_slice_rows(op: Op, index: int, axis: int) -> int | None:

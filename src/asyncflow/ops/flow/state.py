@@ -8,6 +8,7 @@ from asyncflow.ir import CHAIN, STRING, Array, ChainType, Op, Resource, TensorTy
 from asyncflow.ir.dtypes import dtype_name, frozen
 from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.arrays.indexing import scatter
+from asyncflow.ops.flow.in_place import Step, write_variable
 from asyncflow.ops.registry import Effects, define
 from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require
 
@@ -115,8 +116,8 @@ def _scatter_type(updates: Value, *indices: Value, resource: Resource, combine: 
 
 
 def _scatter(updates: Array, *indices: Array, resource: Resource, combine: ScatterUpdate) -> Array:
-    with resource.lock:
-        return store(resource, scatter.kernel(resource.state[0], updates, *indices, combine=combine))
+    path = (Step(scatter, {"combine": combine}, 1 + len(indices)),)
+    return write_variable(updates, *indices, resource=resource, path=path)
 
 
 # `scatter` into a variable. Returns the new value.

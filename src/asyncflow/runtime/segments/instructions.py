@@ -11,9 +11,10 @@ from asyncflow.errors import Error
 from asyncflow.ir import STRING, Graph, Op, TensorType, Value
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, boxed, definition_of
+from asyncflow.passes.in_place import with_state_in_place
 from asyncflow.runtime.failures import display_name, first_failure, op_failure
 from asyncflow.runtime.recoveries import Recoveries
-from asyncflow.runtime.stacking import stacked
+from asyncflow.runtime.stacking import detached, stacked
 from asyncflow.runtime.waiting.kernels import KernelUse, kernel_use
 
 # Raises if the call has been cancelled. None where nothing can cancel it meanwhile.
@@ -24,7 +25,7 @@ class Body(Protocol):
     """A segment, as the instructions that nest one see it."""
 
     def run(self, inputs: Sequence[Any], poll: Poll = None) -> Sequence[Any]: ...
-    def run_nested(self, inputs: Sequence[Any], poll: Poll = None) -> Sequence[Any]: ...
+    def run_nested(self, registers: list[Any], poll: Poll = None) -> Sequence[Any]: ...
     def describe(self) -> list[str]: ...
 
 
@@ -35,6 +36,8 @@ Unfused = Callable[[Sequence[Op], Sequence[Value], Sequence[Value]], Body]
 class Instruction:
     # Takes the inputs, none of them an error, and returns the one result. None if `run` is needed.
     shortcut: Callable[..., Any] | None = None
+    # Whether `run` gets a list to do with as it likes, which may hold the only references to its items.
+    takes_inputs = False
 
     def __init__(self, op: Op) -> None:
         self.ops: Sequence[Op] = (op,)
@@ -82,6 +85,23 @@ class NumpyKernel(Instruction):
         return [self._line(f"fallback {self.name}")]
 
 
+class InPlaceKernel(NumpyKernel):
+    takes_inputs = True
+
+    def __init__(self, op: Op, kernel: Callable[..., Any]) -> None:
+        super().__init__(op)
+        self._kernel, self.shortcut = partial(kernel, **op.attributes), None
+
+    def run(self, inputs: Any, poll: Poll) -> Sequence[Any]:
+        try:
+            return [first_failure(inputs) or self._kernel(inputs)]
+        except Exception as cause:
+            return [op_failure(self.ops[0], cause)]
+
+    def describe(self) -> list[str]:
+        return [self._line(f"{self.name} in place")]
+
+
 class PythonKernel(Instruction):
     @cached_property
     def _use(self) -> KernelUse:
@@ -104,15 +124,17 @@ class Recover(Instruction):
 
 
 class Switch(Instruction):
+    takes_inputs = True
+
     def __init__(self, op: Op, body_of: Callable[[Graph], Body]) -> None:
         super().__init__(op)
         self._branches = [body_of(branch) for branch in op.attributes["branches"]]
 
-    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
-        index = inputs[0]
+    def run(self, inputs: Any, poll: Poll) -> Sequence[Any]:
+        index = inputs.pop(0)
         if isinstance(index, Error):
             return [index] * len(self.outputs)
-        return chosen_branch(self._branches, index).run_nested(inputs[1:], poll)
+        return chosen_branch(self._branches, index).run_nested(inputs, poll)
 
     def describe(self) -> list[str]:
         lines = super().describe()
@@ -122,22 +144,27 @@ class Switch(Instruction):
 
 
 class Loop(Instruction):
-    def __init__(self, op: Op, body_of: Callable[[Graph], Body]) -> None:
-        super().__init__(op)
-        self._body = body_of(op.attributes["body"])
+    """It keeps no reference to the state while an iteration runs, so that can update it in place."""
 
-    def run(self, inputs: Sequence[Any], poll: Poll) -> Sequence[Any]:
+    takes_inputs = True
+
+    def __init__(self, op: Op, body_of: Callable[[Graph], Body], in_place: bool) -> None:
+        super().__init__(op)
+        self._body = body_of(with_state_in_place(op) if in_place else op.attributes["body"])
+
+    def run(self, inputs: Any, poll: Poll) -> Sequence[Any]:
         op, iterate = self.ops[0], self._body.run_nested
         split = 1 + op.attributes["carried"]
         go, state, captured = inputs[0], inputs[1:split], inputs[split:]
+        inputs.clear()
         columns: list[list[Any]] = [[] for _ in op.results[split - 1 :]]
         while not isinstance(go, Error) and go:
             if poll is not None:
                 poll()
-            results = iterate([*state, *captured], poll)
-            go, state = results[0], results[1:split]
-            for column, value in zip(columns, results[split:]):
-                column.append(value)
+            state += captured
+            go, *state = iterate(state, poll)
+            for column in reversed(columns):
+                column.append(detached(state.pop()))
         if isinstance(go, Error):
             return [go] * len(self.outputs)
         return [*state, *(stacked(op, at, column) for at, column in enumerate(columns))]
@@ -168,12 +195,15 @@ class Native(Instruction):
         return [f"native, {len(self.ops)} ops fused", *indented(self.cluster.describe())]
 
 
-def instruction_for(op: Op, body_of: Callable[[Graph], Body]) -> Instruction:
-    form = definition_of(op).form
+def instruction_for(op: Op, body_of: Callable[[Graph], Body], in_place: bool = False) -> Instruction:
+    definition = definition_of(op)
+    form = definition.form
+    if definition.in_place is not None:
+        return InPlaceKernel(op, definition.in_place)
     if form is Form.SWITCH:
         return Switch(op, body_of)
     if form is Form.LOOP:
-        return Loop(op, body_of)
+        return Loop(op, body_of, in_place)
     return {Form.KERNEL: NumpyKernel, Form.PYTHON: PythonKernel, Form.RECOVER: Recover}[form](op)
 
 

@@ -36,7 +36,11 @@ class Segment:
 
         def on_host(ops: Sequence[Op], live: Set[Value]) -> list[Instruction]:
             fused = fuse(ops, live, options.threads) if options.jit else ops
-            return [instruction_for(s, body_of) if isinstance(s, Op) else Native(s, unfused) for s in fused]
+            in_place = not options.placed
+            return [
+                instruction_for(s, body_of, in_place) if isinstance(s, Op) else Native(s, unfused)
+                for s in fused
+            ]
 
         if options.placed:
             self.instructions = staged(self.ops, outputs, options.jit, on_host, body_of, unfused)
@@ -57,24 +61,31 @@ class Segment:
         self, inputs: Sequence[Any], poll: Poll = None, timeline: Timeline | None = None
     ) -> Sequence[Any]:
         """The outputs. Inputs and outputs may be errors."""
+        return self.consume([*inputs], poll, timeline)
+
+    def consume(
+        self, inputs: list[Any], poll: Poll = None, timeline: Timeline | None = None
+    ) -> Sequence[Any]:
+        """`run`, which empties the list. So an input that nothing else has is released at its last use."""
         if self._all_native:
             return self.run_nested(inputs, poll, timeline)
         with np.errstate(all="ignore"):
             return self.run_nested(inputs, poll, timeline)
 
     def run_nested(
-        self, inputs: Sequence[Any], poll: Poll = None, timeline: Timeline | None = None
+        self, registers: list[Any], poll: Poll = None, timeline: Timeline | None = None
     ) -> Sequence[Any]:
-        """`run`, where NumPy's warnings are off already."""
-        registers = [*inputs, *self._other_registers]
+        """`consume`, where NumPy's warnings are off already."""
         # Until something fails, no operand can be an error, and no instruction needs to look.
-        careful = timeline is not None or first_failure(inputs) is not None
-        del inputs
+        careful = timeline is not None or first_failure(registers) is not None
+        registers += self._other_registers
+        for register in self._unused:
+            registers[register] = None
         for shortcut, fetch, results, dead, instruction in self._lines:
             if poll is not None:
                 poll()
             if shortcut is None or careful:
-                careful |= _run_carefully(instruction, fetch, results, registers, poll, timeline)
+                careful |= _run_carefully(instruction, fetch, results, dead, registers, poll, timeline)
             else:
                 try:
                     registers[results[0]] = shortcut(*fetch(registers))
@@ -82,7 +93,9 @@ class Segment:
                     registers[results[0]], careful = op_failure(instruction.ops[0], cause), True
             for register in dead:
                 registers[register] = None
-        return self._fetch_outputs(registers)
+        outputs = self._fetch_outputs(registers)
+        registers.clear()
+        return outputs
 
     def as_native_call(self, count: int) -> NativeCall | None:
         """A shorter way to the first `count` outputs, if one cluster makes them and does the work."""
@@ -102,6 +115,7 @@ class Segment:
                 register_of[value] = len(contents)
                 contents.append(value.constant)
 
+        self._unused = [register for register, value in enumerate(self.inputs) if value not in last_use]
         free: list[int] = []
         self._lines: list[Line] = []
         for at, instruction in enumerate(self.instructions):
@@ -133,13 +147,19 @@ def _run_carefully(
     instruction: Instruction,
     fetch: Fetch,
     results: tuple[int, ...],
+    dead: tuple[int, ...],
     registers: list[Any],
     poll: Poll,
     timeline: Timeline | None,
 ) -> bool:
     """Runs an instruction whose inputs may be errors. Returns whether any result is one."""
     start = time.perf_counter() if timeline is not None else 0.0
-    values = instruction.run(fetch(registers), poll)
+    inputs = fetch(registers)
+    if instruction.takes_inputs:
+        inputs = [*inputs]
+        for register in (*results, *dead):
+            registers[register] = None
+    values = instruction.run(inputs, poll)
     if timeline is not None:
         timeline.record(instruction.name, instruction.ops, start)
     for register, value in zip(results, values):

@@ -18,14 +18,14 @@ from asyncflow.runtime.waiting.threads import on_thread, on_trio_thread
 
 
 async def compute_on_thread(
-    segment: Segment, inputs: Sequence[Any], timeline: Timeline | None, share: Share
+    segment: Segment, inputs: list[Any], timeline: Timeline | None, share: Share
 ) -> Sequence[Any]:
-    """If cancelled, the segment stops at its next op, and this waits for that."""
+    """If cancelled, the segment stops at its next op, and this waits for that. It empties `inputs`."""
 
     def compute(check_cancelled: Callable[[], None]) -> Sequence[Any]:
         TURNS.set(turns := Turns(share, place, check_cancelled))
         try:
-            return segment.run(inputs, turns.poll, timeline)
+            return segment.consume(inputs, turns.poll, timeline)
         finally:
             turns.end()
 

@@ -1,6 +1,6 @@
 """Kernels whose steps depend on one another: running totals, scatters, and picking the best of a row."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,12 +10,15 @@ from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.backends.cpu.rows.body import Arguments, checked_index, kernel_entry, mask_of, spans
-from asyncflow.ir import INT64, DType, Op
+from asyncflow.ir import INT64, Attributes, DType, Op
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Routine
 from asyncflow.loops.rules.movement import known_size, sizes_known
 from asyncflow.loops.terms import Access, Argument, Number
 from asyncflow.loops.views import View, count_of, new_view
+from asyncflow.ops import scatter, slice_axis
+from asyncflow.ops.builder import infer_results
+from asyncflow.ops.flow.in_place import Step, write
 from asyncflow.ops.registry import definition_of
 
 # The columns whose running totals one task takes down an array together.
@@ -67,10 +70,10 @@ class ScatterKernel(NamedTuple):
     """Combines rows of updates into the rows that indices pick, in order. It is one task."""
 
     combine: str
-    target: Argument
+    target: Access
     updates: Access
     indices: tuple[Access, ...]
-    sizes: tuple[Number, ...]  # Of the axes that they index.
+    axes: tuple[tuple[Number, Number], ...]  # The size and the stride of each that they index.
     picks: Argument
     columns: Number
 
@@ -79,19 +82,18 @@ class ScatterKernel(NamedTuple):
         dtype = self.updates.dtype
         columns = arguments[self.columns]
         with f.loop(0, arguments[self.picks]) as pick:
-            row = f.literal(0)
-            for access, size in zip(self.indices, self.sizes):
+            target, step = arguments.pointer(self.target, pick), self.target.step
+            for access, (size, stride) in zip(self.indices, self.axes):
                 index, is_outside = checked_index(arguments.pointer(access, pick).load(), arguments[size])
                 with f.when(is_outside):
                     f.give(1)
-                row = row * arguments[size] + index
-            target = arguments[self.target].pointer(dtype) + row * columns
+                target += index * arguments[stride]
             updates = arguments.pointer(self.updates, pick)
             for span in spans(f, f.literal(0), columns, _lanes(f, dtype, self.columns)):
                 value = arguments.load(updates, self.updates.step, span)
                 if self.combine != "set":
-                    value = OPERATIONS[self.combine].emit(arguments.load(target, 1, span), value)
-                arguments.store(target, 1, span, value)
+                    value = OPERATIONS[self.combine].emit(arguments.load(target, step, span), value)
+                arguments.store(target, step, span, value)
 
 
 class TopKernel(NamedTuple):
@@ -223,11 +225,42 @@ def _has_plain_updates(op: Op) -> bool:
 @RULES.rule("scatter", accepts=_has_plain_updates)
 def _scatter(lowering: Lowering, op: Op) -> View:
     x, updates, *indices = (lowering.view(operand) for operand in op.operands)
-    picks, row = lowering.common_shape(*(index.shape for index in indices)), x.shape[len(indices) :]
+    _scatter_into(lowering, target := lowering.copied(x), updates, indices, op.attributes)
+    return target
+
+
+def _scatter_into(lowering: Lowering, x: View, updates: View, indices: list[View], how: Attributes) -> None:
+    picks, count = lowering.common_shape(*(index.shape for index in indices)), len(indices)
+    # A row that isn't evenly spaced is several, each of them a pick.
+    sizes, strides = zip(*(x.axes(range(count, len(x.shape))).runs or [(1, 1)]))
     indices = [lowering.broadcast(lowering.in_memory(index), picks) for index in indices]
-    updates = lowering.broadcast(lowering.in_memory(updates), (*picks, *row))
-    updates, target = lowering.reshape(updates, (*picks, count_of(row))), lowering.copied(x)
-    return _added(lowering, Scatter("scatter", target, (), (target, updates, *indices), op.attributes))
+    indices = [index.inserted(len(picks), *sizes[:-1]) for index in indices]
+    updates = lowering.broadcast(lowering.in_memory(updates), (*picks, *x.shape[count:]))
+    updates = lowering.reshape(updates, (*picks, *sizes))
+    target = x.laid_out((*x.shape[:count], *sizes), (*x.strides[:count], *strides))
+    _added(lowering, Scatter("scatter", target, (), (target, updates, *indices), how))
+
+
+@RULES.rule(write.name, accepts=lambda op: False)
+def _write(lowering: Lowering, op: Op) -> View:
+    """Only for a whole native loop, which owns its state. Elsewhere its NumPy kernel saves the copy."""
+    x, others = lowering.view(op.operands[0]), op.operands[1:]
+    *views, (update, how, count) = op.attributes["path"]
+    given = [lowering.view(each) for each in others[-count:][: count if update is scatter else 1]]
+    # Nothing may read the array after it is copied, if the copy is to be left out.
+    updates, *indices = (lowering.copied(each) if each.buffer is x.buffer else each for each in given)
+    target = lowering.value_of(whole := lowering.copied(x))
+    if update is not scatter:
+        views, others = [*views, Step(slice_axis, how, 2)], (*others[:-3], *others[-2:])
+    for definition, attributes, count in views:
+        operands, others = (target, *others[:count]), others[count:]
+        view = Op(definition.name, operands, attributes, infer_results(definition, operands, attributes))
+        target = lowering.value_of(cast(View, RULES[definition.name].lower(lowering, view)))
+    if update is scatter:
+        _scatter_into(lowering, lowering.view(target), updates, indices, how)
+    else:
+        lowering.copy(updates, lowering.view(target))
+    return whole
 
 
 @launch_of.register
@@ -237,8 +270,10 @@ def _launch_scatter(node: Scatter, builder: LaunchBuilder) -> Launch:
     picks = builder.size(count_of(updates.shape[:-1]))
     rows = builder.lines(updates, range(rank), along=-1)
     accesses = tuple(builder.access(index, rank, 1) for index in indices)
-    sizes = tuple(map(builder.number, target.shape[: len(indices)]))
-    parts = builder.start(target), rows, accesses, sizes, builder.argument(picks), builder.number(columns)
+    axes = tuple(zip(map(builder.number, target.shape[: len(indices)]), map(builder.number, target.strides)))
+    row = target.axes(range(len(indices), len(target.shape)))
+    places = builder.lines(row.inserted(0, *updates.shape[: -len(row.shape)]), range(rank), along=-1)
+    parts = places, rows, accesses, axes, builder.argument(picks), builder.number(columns)
     work = picks * (builder.size(columns) + STEP_WORK)
     return builder.launching(ScatterKernel(node.attributes["combine"], *parts), 1, work)
 
