@@ -13,6 +13,7 @@ from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.module import Module, program_of
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
+from asyncflow.passes.precision import narrowed_program
 from asyncflow.runtime import Options
 from asyncflow.scopes import setting
 
@@ -40,6 +41,7 @@ def load(
     threads: int | None = None,
     jit: bool = True,
     keep_on_device: bool = False,
+    precision: str | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     tags: Sequence[str] | None = None,
@@ -47,10 +49,11 @@ def load(
 ) -> Module:
     """Opens bytecode, its text form, or an ONNX, TensorFlow, TFLite or TF-dialect MLIR model.
 
+    `precision` narrows its products and convolutions to "bfloat16", "int8" or "int4".
     `inputs` and `outputs` are a GraphDef's feeds and fetches; `tags` choose a SavedModel's graph.
     With `keep_state`, a TFLite model's recurrent layers start each call where the last one left them.
     """
-    options = Options(device, threads, jit, keep_on_device)
+    options = Options(device, threads, jit, keep_on_device, precision)
     given = {"inputs": inputs, "outputs": outputs, "tags": tags}
     chosen: dict[str, Any] = {
         name: [items] if isinstance(items, str) else list(items)
@@ -69,7 +72,7 @@ def load(
             raise FormatError(advice) from None
         raise
     with setting(RECORDER, None):
-        return Module(program, options)
+        return Module(narrowed_program(program, precision), options)
 
 
 def _read(path: Path, options: dict[str, Any]) -> Program:

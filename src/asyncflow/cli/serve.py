@@ -14,7 +14,7 @@ import asyncflow as af
 from asyncflow.backends.cores import usable_cores
 from asyncflow.cli.shared import tf_serving_flags
 from asyncflow.cli.shared.imports import ops_option
-from asyncflow.cli.shared.model import Model
+from asyncflow.cli.shared.model import Model, precision_option
 from asyncflow.errors import needs_extra
 from asyncflow.ir.text import decode_text
 from asyncflow.runtime import Options
@@ -78,6 +78,7 @@ def _option(name: str, type: Any, metavar: str, help: str, **more: Any) -> Calla
 @_option("--device", str, "NAME", "cpu (the default), cuda:N or stream:N.")
 @_option("--threads", _COUNT, "N", "For each worker. By default they share the cores.")
 @click.option("--no-jit", is_flag=True, help="Run the NumPy kernels alone.")
+@precision_option
 @tf_serving_flags.options
 def command(**given: Any) -> None:
     """Serve models to TF Serving and Triton clients, over HTTP and gRPC.
@@ -108,6 +109,7 @@ def command(**given: Any) -> None:
         device=chosen.get("device"),
         threads=threads,
         no_jit=chosen["no_jit"],
+        precision=chosen.get("precision"),
     )
     Options(model.device or "cpu")  # Refuses a device that the machine lacks, before any model is tried.
     source, is_one_model = _source(model, chosen)

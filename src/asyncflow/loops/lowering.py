@@ -46,6 +46,8 @@ class Rule(NamedTuple):
     is_free: bool = False
     # It may fail, or has further use, even when its result's elements are known as sizes.
     always: bool = False
+    # Its operands after the first are constants that it reads by itself, whatever their dtypes.
+    reads_weights: bool = False
 
 
 class RuleTable(dict[str, Rule]):
@@ -54,9 +56,14 @@ class RuleTable(dict[str, Rule]):
     def rule(self, *names: str, **how: Any) -> Callable[[Lower], None]:
         return lambda lower: self.update(dict.fromkeys(names, Rule(lower, **how)))
 
+    def viewed(self, op: Op) -> tuple[Value, ...]:
+        """The operands and results that become views."""
+        reads_weights = op.name in self and self[op.name].reads_weights
+        return (op.operands[:1] if reads_weights else op.operands) + op.results
+
     def supports(self, op: Op) -> bool:
         found = self.get(op.name)
-        if found is None or not all(is_plain(value) or is_chain(value) for value in op.inputs + op.results):
+        if found is None or not all(is_plain(value) or is_chain(value) for value in self.viewed(op)):
             return False
         # Shapes that are sure to be empty would break the arithmetic on strides.
         sized = op.results if op.name == "concatenate" else op.operands + op.results

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from asyncflow.backends.names import full_name
 from asyncflow.errors import Error
+from asyncflow.passes.precision import require_precision
 from asyncflow.runtime.waiting.kernel_scope import KernelScope, active_scope
 from asyncflow.runtime.waiting.shares import Share
 
@@ -15,6 +16,8 @@ class Options:
     threads: int | None = None
     jit: bool = True
     keep_on_device: bool = False
+    # For graphs that are still to be traced. Those of a loaded program have been narrowed.
+    precision: str | None = None
     # Off only in tests, which check that folding and merging change nothing.
     optimise: bool = True
     # Whether the ops have been through placement, so that their devices are to be obeyed.
@@ -26,6 +29,7 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", full_name(self.device))
+        require_precision(self.precision)
         if self.threads is not None and not (
             hasattr(self.threads, "__index__") and operator.index(self.threads) > 0
         ):

@@ -5,9 +5,12 @@ element may differ by as much as that moves it: little if it comes from small nu
 ones cancel.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from asyncflow.ops import Trait, definition_of, has_trait
+from asyncflow.ops.arrays.narrow import Weights
 from asyncflow.runtime.reference import Evaluator
 
 # Steps that add up many terms, and so are off by a share of those and not of their total.
@@ -17,6 +20,13 @@ CHOICES = {"maximum", "minimum", "fmax", "fmin", "where"}
 MAX_TRIALS = 12
 
 
+def _widened(op, x, words, *tables):
+    attributes = {name: value for name, value in op.attributes.items() if name != "rounds"}
+    weights = Weights(words, tables, *map(attributes.pop, ("shape", "bits", "block"))).widened()
+    attributes |= {"groups": 1} if attributes else {}
+    return replace(op, name=op.name.removeprefix("narrow_"), attributes=attributes), [x, weights]
+
+
 class _Noisy(Evaluator):
     def __init__(self, tolerance, seed):
         super().__init__(call_kernel=None)
@@ -24,6 +34,8 @@ class _Noisy(Evaluator):
 
     def _kernel(self, op, operands):
         results = super()._kernel(op, operands)
+        if op.name.startswith("narrow_"):
+            op, operands = _widened(op, *operands)
         is_arithmetic = op.name in SUMS or has_trait(op, Trait.ELEMENTWISE) or definition_of(op).combine
         is_arithmetic = is_arithmetic and CHOICES.isdisjoint([op.name, definition_of(op).combine])
         if not (is_arithmetic and isinstance(exact := results[0], np.ndarray) and exact.dtype.kind == "f"):

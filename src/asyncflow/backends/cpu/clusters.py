@@ -14,7 +14,8 @@ import numpy as np
 from asyncflow.backends.cpu.growth import Growth, can_grow
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
 from asyncflow.backends.cpu.launches import RULES
-from asyncflow.backends.cpu.routines import sequential, trees  # noqa: F401 (these three register their rules)
+from asyncflow.backends.cpu.products import narrow  # noqa: F401 (these register their rules)
+from asyncflow.backends.cpu.routines import sequential, trees  # noqa: F401
 from asyncflow.backends.cpu.windows import rules  # noqa: F401
 from asyncflow.ir import Array, Graph, Op, Value
 from asyncflow.ir.graph import inputs_of

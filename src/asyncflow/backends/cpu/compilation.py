@@ -15,6 +15,7 @@ from asyncflow.backends.cpu.machine import interpreter, memory
 from asyncflow.backends.cpu.machine.assembler import Address, Amount, Assembler, aligned, larger
 from asyncflow.backends.cpu.machine.pool import MAX_THREADS
 from asyncflow.backends.cpu.processor import current_processor
+from asyncflow.backends.cpu.products.narrow import ROUNDED_PRODUCTS
 from asyncflow.backends.cpu.products.pipelines import pipeline_launch
 from asyncflow.backends.cpu.rows.kernels import row_launch, scalar_loop_launch
 from asyncflow.backends.cpu.rows.transposes import transpose_launch
@@ -37,6 +38,7 @@ MAX_DISTINCT_KERNELS = 500
 # Before this many bytes are packed, it is worth a few milliseconds to make room for them.
 LARGE_WEIGHTS = 4 * 2**20
 
+REWRITES = [*ROUNDED_PRODUCTS, *BYTE_PRODUCTS]
 NO_ARENA = np.empty(0, np.uint8)
 
 
@@ -145,7 +147,7 @@ class _Compilation:
 
 
 def compile_ops(graph: Graph, threads: int | None, ones: Assumed) -> NativeCode:
-    graph, lowering = rewritten(graph, BYTE_PRODUCTS), Lowering(RULES, graph.parameters, ones)
+    graph, lowering = rewritten(graph, REWRITES), Lowering(RULES, graph.parameters, ones)
     values = dict(zip(graph.parameters, lowering.inputs))
     lower_with_halves(lowering, graph.ops, values)
     outputs = [(lowering.output(stored_form(lowering, x, values[x])), x.dtype) for x in arrays(graph.results)]
@@ -161,7 +163,7 @@ def compile_loop(loop: Op, threads: int | None, ones: Assumed) -> NativeCode:
     state, and the 0 with the number of iterations. It returns the last condition first, and the stacks last.
     """
     body, operands = (
-        rewritten(with_state_in_place(loop, smallest=2, appends=False), BYTE_PRODUCTS),
+        rewritten(with_state_in_place(loop, smallest=2, appends=False), REWRITES),
         arrays(loop.operands[1:]),
     )
     carried = len(arrays(loop.results[: loop.attributes["carried"]]))

@@ -27,7 +27,7 @@ def _as_float32(value: Value) -> Value:
 
 
 def has_halves(op: Op) -> bool:
-    return any(map(is_half, op.operands + op.results))
+    return any(map(is_half, RULES.viewed(op)))
 
 
 def _widened(op: Op, widen: Callable[[Value], Value]) -> Op:

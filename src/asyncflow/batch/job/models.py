@@ -40,7 +40,8 @@ class Chosen(NamedTuple):
         files = None if self.path is None else _files_of(self.path)
         if files is None:
             return {"model": fingerprint, "model_files": None}
-        record = json.dumps([self.function.__name__, self.options, list(map(_digest, files))])
+        narrowing = filter(None, [self.function._options.precision])
+        record = json.dumps([self.function.__name__, self.options, list(map(_digest, files)), *narrowing])
         return {"model": fingerprint, "model_files": hashlib.sha256(record.encode()).hexdigest()}
 
 

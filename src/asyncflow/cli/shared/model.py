@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,18 @@ from asyncflow.frontend.calling.python_function import TracedFunction
 from asyncflow.frontend.interface import default_signature
 from asyncflow.frontend.module import program_of
 from asyncflow.ir import Program
+from asyncflow.passes.precision import BITS, narrowed_program
 from asyncflow.runtime import Options
 
 signature_option = click.option(
     "--signature", metavar="NAME", help="The function to use. By default serving_default, or the only one."
 )
 
+precision_option = click.option(
+    "--precision", type=click.Choice(list(BITS)), help="Narrow its products and convolutions to this."
+)
+
 _READING = (
-    click.argument("source", metavar="MODEL"),
     ops_option,
     click.option(
         "--input", "feeds", multiple=True, metavar="NAME", help="A GraphDef's feed. May be repeated."
@@ -32,6 +36,7 @@ _READING = (
         "--output", "fetches", multiple=True, metavar="NAME", help="A GraphDef's fetch. May be repeated."
     ),
     click.option("--tag", "tags", multiple=True, metavar="TAG", help="A SavedModel's tag. May be repeated."),
+    precision_option,
 )
 _RUNNING = (
     click.option("--device", metavar="NAME", help="cpu (the default), cuda:N or stream:N."),
@@ -52,6 +57,7 @@ class Model:
     device: str | None = None
     threads: int | None = None
     no_jit: bool = False
+    precision: str | None = None
 
     @property
     def python(self) -> tuple[str, str] | None:
@@ -70,6 +76,7 @@ class Model:
                 device=self.device or "cpu",
                 threads=self.threads,
                 jit=not self.no_jit,
+                precision=self.precision,
                 inputs=_names(self.feeds),
                 outputs=_names(self.fetches),
                 tags=_names(self.tags),
@@ -83,16 +90,20 @@ class Model:
         plain = not (self.feeds or self.fetches or self.tags)
         if plain and Path(self.source).suffix.lower() in (".afb", ".aft"):
             import_ops(self.ops)
-            return bytecode.read(self.source)
+            return narrowed_program(bytecode.read(self.source), self.precision)
         return program_of(self.open())
 
     def _configured(self, name: str, function: af.Function) -> af.Function:
         """With these options over its own. Once it has traces, it accepts just what its file would."""
         own = function._options
         options = Options(self.device or own.device, self.threads or own.threads, own.jit and not self.no_jit)
+        options = replace(options, precision=self.precision or own.precision)
         if isinstance(function, TracedFunction) and not signature_of(function).traces:
             return TracedFunction(function._python, function._static, options)
-        return af.Function(name, signature_of(function), options)
+        if own.precision not in (None, options.precision):
+            raise af.Error(f"'{name}' has been traced with precision={own.precision!r}: change that instead")
+        program = narrowed_program(Program({name: signature_of(function)}), None if own.precision else self.precision)
+        return af.Function(name, program.signatures[name], options)
 
 
 def _names(options: tuple[str, ...]) -> list[str] | None:
@@ -113,7 +124,7 @@ def _functions_in(file: str, name: str) -> Mapping[str, af.Function]:
     return {name: found if isinstance(found, af.Function) else af.function(found)}
 
 
-def model_argument(*, runs: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def model_argument(*, runs: bool = True, metavar: str = "MODEL") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Adds MODEL and its options to a command, which gets them as one `model`.
 
     Without `runs`, it leaves out --device, --threads and --no-jit.
@@ -126,7 +137,7 @@ def model_argument(*, runs: bool = True) -> Callable[[Callable[..., Any]], Calla
             return command(model=Model(**own), **given)
 
         decorated: Callable[..., Any] = with_model
-        for option in reversed(_READING + _RUNNING * runs):
+        for option in reversed((click.argument("source", metavar=metavar), *_READING, *_RUNNING * runs)):
             decorated = option(decorated)
         return decorated
 

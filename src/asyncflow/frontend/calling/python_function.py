@@ -184,7 +184,7 @@ class TracedFunction(Function):
         assert outer is not None
         values = [Tracer(outer, outer.value_of(leaf)) for leaf in leaves]
         request = self._traces.request(arguments, [value.type for value in values])
-        return recorded_call(replace(request, trusts_looks=True), outer, values)
+        return recorded_call(replace(request, trusts_looks=True), outer, values, self._options.precision)
 
 
 def _may_run_again(failed: Traced, error: OpError) -> bool:
@@ -224,12 +224,14 @@ def function(  # type: ignore[misc]
     threads: int | None = None,
     jit: bool = True,
     keep_on_device: bool = False,
+    precision: str | None = None,
 ) -> Any:
     """Compiles a NumPy function, tracing it on its first call.
 
     `static` names the arguments that are compile-time constants.
+    `precision` narrows its products and convolutions to "bfloat16", "int8" or "int4".
     """
-    options = Options(device, threads, jit, keep_on_device)
+    options = Options(device, threads, jit, keep_on_device, precision)
     if python is None:
         return lambda python: TracedFunction(python, static, options)
     return TracedFunction(python, static, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,7 @@ from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
 from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer, is_weak, rank_of, weakened
 from asyncflow.ir import Container, Fixed, Graph, Tree, Type
+from asyncflow.passes.precision import narrowed
 
 
 @dataclass(frozen=True)
@@ -99,19 +101,23 @@ class Run:
         return outline_of(self.graph, names, self.results)
 
 
-def recorded_call(request: Request, outer: Tracing, values: list[Tracer]) -> Any:
+def recorded_call(
+    request: Request, outer: Tracing, values: list[Tracer], precision: str | None = None
+) -> Any:
     """A call from another traced function, which makes this one a function in its library.
 
     Returns NotImplemented if the function changes a list or a dict of its caller's.
     """
     tracing = Tracing(request.name, outer)
-    if SESSION.get() is None:
+    if (session := SESSION.get()) is None:
         with Session(request.python, tracing, Treatment(inputs=frozenset())).active():
             graph, tree, weak, writes = _called(request, tracing)
     else:
-        graph, tree, weak, writes = _called(request, tracing)
+        with session.reads.folding_arrays() if precision else nullcontext():
+            graph, tree, weak, writes = _called(request, tracing)
     if writes.paths:
         return NotImplemented
+    graph = narrowed(graph, precision)
     results = ops.call(*values, *(Tracer(outer, value) for value in tracing.captures), function=graph)
     return nests.unflatten(tree, (weakened(x) if number else x for x, number in zip(results, weak)))
 

@@ -39,7 +39,7 @@ class TraceSet:
         # A server shows the first: a registered one, or else the newest, which is the most general.
         self.all: list[Traced] = []
         self.lock = threading.RLock()
-        self._treatment = Treatment(passes_large_arrays=options.device == "cpu")
+        self._treatment = Treatment(passes_large_arrays=options.device == "cpu" and not options.precision)
         # Symbolic signatures that failed to trace, so that each new size doesn't try them again.
         self._too_general: deque[tuple[Any, ...]] = deque(maxlen=MAX_AUTOMATIC_TRACES)
         self._fixing = Fixing.OPTIONS

@@ -18,6 +18,7 @@ from asyncflow.frontend.outside.checker import checker, values_as_read
 from asyncflow.frontend.outside.reads import Treatment
 from asyncflow.frontend.trace.outlines import outline_of
 from asyncflow.ir import Container, Fixed, Graph, Trace, Tree
+from asyncflow.passes.precision import narrowed
 from asyncflow.runtime import Options
 
 
@@ -25,7 +26,7 @@ class Traced(Compiled):
     def __init__(self, request: Request, treatment: Treatment, options: Options, is_registered: bool) -> None:
         run = rehearsals.traced(request, treatment)
         parameters = with_current_defaults(request.arguments.parameters, request.signature)
-        super().__init__(Trace(run.graph, parameters, run.results), options)
+        super().__init__(Trace(narrowed(run.graph, options.precision), parameters, run.results), options)
         self.request, self.is_registered = run.request, is_registered
         self.given = len(request.types)
         self.reads = run.session.reads
@@ -40,6 +41,7 @@ class Traced(Compiled):
         self._names = [*range(self.given), *(each.path for each in run.inputs)]
         self._minded = {*looks.ALWAYS_MINDED, *run.tracing.asked}
         self._minded |= {looks.LAYOUT} if run.request.trusts_looks else set()
+        self._as_traced = run.graph
         self._effects: dict[str, Effect] = {}
         self._frozen: Traced | None = None
 
@@ -67,7 +69,7 @@ class Traced(Compiled):
         if aspect not in self._effects:
             if self.writes is not None or self.check() is None:
                 return Effect.ANSWER
-            own, effect = outline_of(self.trace.graph, self._names, self.trace.results), Effect.NONE
+            own, effect = outline_of(self._as_traced, self._names, self.trace.results), Effect.NONE
             for rearrangement in _REARRANGEMENTS[aspect]:
                 try:
                     other = rehearsals.rehearsed(

@@ -5,7 +5,8 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from types import BuiltinFunctionType, MethodType
 from typing import Any, TypeAlias
@@ -162,7 +163,7 @@ class Treatment:
     inputs: frozenset[Path] | None = None
     # State that the function itself changes on every run.
     carried: frozenset[Path] = frozenset()
-    # Not for a function on a device, which would be sent them on each call.
+    # Not for a function on a device, which would be sent them on each call, nor for one that narrows them.
     passes_large_arrays: bool = True
 
 
@@ -215,6 +216,16 @@ class Reads:
         self.pinned.add(id(array))
         self.note_whole(mutable, array)
         return None
+
+    @contextmanager
+    def folding_arrays(self) -> Iterator[None]:
+        """Large arrays that are first read inside this block are constants."""
+        passes = self.treatment.passes_large_arrays
+        self.treatment = replace(self.treatment, passes_large_arrays=False)
+        try:
+            yield
+        finally:
+            self.treatment = replace(self.treatment, passes_large_arrays=passes)
 
     def is_input(self, path: Path, size: int = 0) -> bool:
         """Whether a number, or a writeable array of `size` bytes, is passed on each call and not folded."""

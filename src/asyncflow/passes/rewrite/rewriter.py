@@ -42,12 +42,17 @@ class Rewriter:
 
     def record(self, definition: OpDef, operands: Sequence[Any], attributes: Attributes) -> Value:
         """Adds an op of a replacement, in the place and on the device of the op that it replaces."""
+        value = self.unfolded(definition, *operands, **attributes)
+        arrays = None if Trait.UNPACKS in definition.traits else folded(self._makers[value])
+        return value if arrays is None else self._builder.constant(arrays[0])
+
+    def unfolded(self, definition: OpDef, /, *operands: Any, **attributes: Any) -> Value:
+        """`record`, which leaves the op as it is even if its operands are constants."""
         builder = self._builder
         values = [each if isinstance(each, Value) else builder.constant(plain(each)) for each in operands]
         op = builder.add(definition, values, attributes, self._current.location, self._current.device)
         self._makers[op.result] = op
-        arrays = None if has_trait(op, Trait.UNPACKS) else folded(op)
-        return op.result if arrays is None else builder.constant(arrays[0])
+        return op.result
 
     def finish(self) -> Graph:
         graph, replaced = self._graph, self._replaced

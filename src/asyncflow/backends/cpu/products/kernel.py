@@ -7,9 +7,10 @@ import math
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from asyncflow.backends.cpu.llvm import bfloat16
 from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
-from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL, panel_width
+from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL
 from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Span, kernel_entry, last_span, spans
 from asyncflow.backends.cpu.rows.transposes import transposed
 from asyncflow.ir import BOOL, INT64
@@ -29,6 +30,12 @@ class ProductKernel(NamedTuple):
     height: Argument  # The rows of one matrix.
     blocks: Argument
     groups: Argument
+    width: int  # Of a panel.
+    # For narrow weights: the lines of a panel, and each table's address with its bytes for one column.
+    lines: int | None = None
+    tables: tuple[tuple[Argument, int], ...] = ()
+    # Whether it packs both factors as pairs of bfloat16.
+    rounds: bool = False
 
     def emit(self, module: Module) -> None:
         task = _Task(self, *kernel_entry(module))
@@ -66,7 +73,7 @@ class _Task:
     def __init__(self, kernel: ProductKernel, f: Function, arguments: Arguments) -> None:
         self.kernel, self.f, self.arguments = kernel, f, arguments
         self.dtype = kernel.left.dtype
-        self.width = width = panel_width(f.cpu, self.dtype, kernel.columns)
+        self.width = width = kernel.width
         self.body = Body(arguments, kernel.terms, kernel.columns, cut_every=width)
         self.height, columns = arguments[kernel.height], arguments[kernel.columns]
         task, blocks, groups = f.parameters[1], arguments[kernel.blocks], arguments[kernel.groups]
@@ -88,7 +95,8 @@ class _Task:
 
     def multiply_by_panels(self) -> None:
         # Weights often come from main memory, so the next task's are fetched during this one.
-        panels, steps = self.right + self.first * self.depth, self.count * self.depth
+        lines = self.kernel.lines or self.depth
+        panels, steps = self.right + self.first * lines, self.count * lines
         ahead = self.wraps.choose(self.right.address, (panels + steps * self.width).address)
         tiles = self.last_tile - self.first_tile
         pace = (tiles + (self.width * self.dtype.itemsize - 1)) // tiles
@@ -134,10 +142,25 @@ class _Task:
     ) -> None:
         top, height = self._extent(tile)
         with self.f.loop(0, height) as row:
-            self.rows[row] = (self.arguments.pointer(self.kernel.left, top + row) + start).address
-        left = height, self.rows.address, self.offsets.address, self.segments, length
+            own = self.arguments.pointer(self.kernel.left, top + row) + start
+            self.rows[row] = (self._rounded_row(own, row, length) if self.kernel.rounds else own).address
+        left = height, self.rows.address, self.offsets.address, self.segments, self._lines(length)
         right = panels.address, self.count, self.result.address, ahead, pace
-        self.f.call(self.arguments[self.kernel.tiles], *left, *right, returns=INT64)
+        tables = (self.arguments[table] + self.first * size for table, size in self.kernel.tables)
+        self.f.call(self.arguments[self.kernel.tiles], *left, *right, *tables, returns=INT64)
+
+    def _lines(self, depth: Val) -> Val:
+        return (depth + 1) >> 1 if self.kernel.rounds else depth
+
+    def _rounded_row(self, source: Pointer, row: Val, length: Val) -> Pointer:
+        """A copy of a row as pairs, the last of them filled with a zero."""
+        f = self.f
+        lanes = 2 * f.cpu.vector_bytes // self.dtype.itemsize
+        pitch = (DEPTH_BLOCK + lanes) // 2
+        pairs = f.array(f.cpu.tile_rows * pitch, self.dtype) + row * pitch
+        for span in spans(f, f.literal(0), length, lanes):
+            (pairs + (span.column >> 1)).store(bfloat16.paired(self.arguments.load(source, 1, span)))
+        return pairs
 
     def _finish(self, tile: Val) -> None:
         top, height = self._extent(tile)
@@ -165,16 +188,22 @@ class _Task:
             place = self.result + (span.column - self.first)
             total = place.load(width)
             for step in range(steps):
-                line = self.arguments.load(source + (k + step) * down, 1, span)
-                total = left[k + step].times_plus(line, total)
+                # The instruction for pairs adds the second product first.
+                at = k + (step ^ 1 if self.kernel.rounds and steps > 1 else step)
+                factor, line = left[at], self.arguments.load(source + at * down, 1, span)
+                if self.kernel.rounds:
+                    factor, line = bfloat16.rounded(factor), bfloat16.rounded(line)
+                total = factor.times_plus(line, total)
             place.store(total)
 
         with f.loop(0, self.count) as panel:
             (self.result + panel * width).store(f.literal(0, self.dtype, width))
-        for begin, end, steps in ((0, length & -UNROLL, UNROLL), (length & -UNROLL, length, 1)):
-            with f.loop(begin, end, steps) as k:
+        begin = f.literal(0)
+        for steps in (UNROLL, 2, 1) if self.kernel.rounds else (UNROLL, 1):
+            with f.loop(begin, end := length & -steps, steps) as k:
                 for span in spans(f, self.first, self.last, width):
                     add(span, k, steps)
+            begin = end
 
     def _segment_offsets(self) -> tuple[Pointer, int]:
         f, kernel, count = self.f, self.kernel, math.prod(self.kernel.segments)
@@ -191,28 +220,37 @@ class _Task:
         """Copies the task's columns of the right-hand matrix into panels, the last one padded with zeros."""
         f, arguments, width, first, last = self.f, self.arguments, self.width, self.first, self.last
         (down,), step = self.kernel.right.window, self.kernel.right.step
-        whole = last & -width
+        whole, rounds, lines = last & -width, self.kernel.rounds, self._lines(depth)
+        per_line = 1 + rounds
 
-        def copy(span: Span, k: Val) -> None:
-            row = arguments.load(source + k * arguments[down], step, span).spread(width)
-            (panels + ((span.column - first) * depth + k * width)).store(row)
+        def copy(span: Span, line: Val) -> None:
+            def row(k: Val) -> Val:
+                return arguments.load(source + k * arguments[down], step, span).spread(width)
+
+            own = row(line * per_line)
+            if rounds:
+                second = (line * 2 + 1 < depth).choose(row((line * 2 + 1).at_most(depth - 1)), 0)
+                own = bfloat16.interleaved(own, second)
+            (panels + ((span.column - first) * lines + line * width)).store(own)
 
         if down == 1 and step != 1:
             lanes = f.cpu.vector_bytes // source.dtype.itemsize
-            square = depth & -lanes
+            square = depth // per_line & -lanes
             with f.loop(first, whole, width) as column:
                 for side in range(0, width, lanes):
                     with f.loop(0, square, lanes) as k:
-                        corner = source + ((column + side) * arguments[step] + k)
-                        lines = [(corner + arguments[step] * lane).load(lanes) for lane in range(lanes)]
+                        corner = source + ((column + side) * arguments[step] + k * per_line)
+                        own = [(corner + arguments[step] * at).load(lanes * per_line) for at in range(lanes)]
                         for lane in range(lanes, 2 * lanes):
                             (corner + arguments[step] * lane).prefetch(level=1)
-                        for at, line in enumerate(transposed(lines)):
-                            (panels + ((column - first) * depth + (k + at) * width + side)).store(line)
-                with f.loop(square, depth) as k:
+                        for at, line in enumerate(
+                            transposed([*map(bfloat16.paired, own)] if rounds else own)
+                        ):
+                            (panels + ((column - first) * lines + (k + at) * width + side)).store(line)
+                with f.loop(square, lines) as k:
                     copy(Span(column, width), k)
         else:
-            with f.loop(0, depth) as k, f.loop(first, whole, width) as column:
+            with f.loop(0, lines) as k, f.loop(first, whole, width) as column:
                 copy(Span(column, width), k)
-        with f.when(whole < last), f.loop(0, depth) as k:
+        with f.when(whole < last), f.loop(0, lines) as k:
             copy(last_span(whole, last - whole, width), k)

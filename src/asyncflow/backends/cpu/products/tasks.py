@@ -1,16 +1,20 @@
 """Launches a stack of matrix products, as tasks that suit the caches and the threads."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site, launch_of
+from asyncflow.backends.cpu.llvm.emit import Recipe
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.machine.memory import Arrangement
 from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, IN_LANES, MAX_COLUMNS, Tiles, panel_width
-from asyncflow.ir import Dim, DType
+from asyncflow.ir import Array, Dim, DType
+from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.nodes import Node, Product
-from asyncflow.loops.views import Buffer, View, count_of, runs_of, strides_of
+from asyncflow.loops.views import Buffer, View, count_of, new_view, runs_of, strides_of
 
 # The panels that a task multiplies by, and those that it prefetches, should fit the second-level cache.
 GROUP_BYTES = 96 * 1024
@@ -25,18 +29,41 @@ MIN_PIPELINE_ROWS = 128
 TASKS_PER_THREAD = 4
 
 
+class Packed(NamedTuple):
+    """A product's attribute `packed`, if its right-hand array is panels already."""
+
+    tiles: Recipe
+    width: int
+    lines: int  # Of a panel.
+    # Further arrays that `tiles` takes, each with a part for each panel.
+    tables: tuple[Array, ...] = ()
+
+
+def packed_product(
+    lowering: Lowering, left: View, rows: int, panels: Array, columns: int, how: Packed
+) -> View:
+    """`[*rows, *depth]` by the matrix that the panels stand for, where there are that many axes of rows."""
+    target, right = (
+        new_view(left.dtype, (*left.shape[:rows], columns)),
+        constant(panels.reshape(-1, how.width)),
+    )
+    return lowering.add(Product("", target, arrays=(left, right), attributes={"packed": how}))
+
+
 @launch_of.register(Product)
 def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = None) -> Launch:
     """A pipeline chooses its products' blocks of rows."""
     site, (left, right) = builder.site, node.arrays
     stack, rank = len(right.shape) - 2, len(node.shape) - 1
-    width = panel_width(site.cpu, left.dtype, builder.number(node.shape[-1]))
+    packed: Packed | None = node.attributes.get("packed")
+    rounds = node.attributes.get("rounds", False)
+    width = packed.width if packed else panel_width(site.cpu, left.dtype, builder.number(node.shape[-1]))
     segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
     run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
     sizes = tuple(size for size, _ in segments if isinstance(size, int))
     assert len(sizes) == len(segments)
     left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
-    panels = _panels(site, right, width, left.dtype)
+    panels = right.axes([]) if packed else _panels(site, right, width, left.dtype)
     if panels is None:
         matrix = builder.access(right.axes([*range(stack), stack]), stack, 1)
         right_access = matrix._replace(step=builder.number(right.strides[-1]))
@@ -46,7 +73,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     matrices, height = (builder.size(count_of(axes)) for axes in (node.shape[:stack], node.shape[stack:-1]))
     columns, depth = builder.size(node.shape[-1]), builder.size(run * count_of(sizes))
     in_parts, line = packs_in_parts(right_access, sizes, builder.number(run)), width * left.dtype.itemsize
-    panel_bytes = (smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
+    panel_bytes = (packed.lines if packed else smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
     per_group, own_blocks, groups = _division(
         site, (matrices, height, columns), width, panel_bytes, packs=panels is None
     )
@@ -59,7 +86,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     recipe = ProductKernel(
         terms=builder.terms,
         columns=builder.number(node.shape[-1]),
-        tiles=builder.code(Tiles(left.dtype, width)),
+        tiles=builder.code(packed.tiles if packed else Tiles(left.dtype, width, rounds)),
         left=builder.access(left, rank, 1),
         segments=sizes,
         depth=builder.number(run),
@@ -67,7 +94,12 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
         height=builder.argument(height),
         blocks=builder.argument(blocks),
         groups=builder.argument(groups),
+        width=width,
+        rounds=rounds,
     )
+    if packed:
+        tables = tuple((builder.start(constant(own)), own[0].nbytes // width) for own in packed.tables)
+        recipe = recipe._replace(lines=packed.lines, tables=tables)
     # With few rows, the time goes into reading the weights.
     work = matrices * (height + 3) * columns * (depth // 2 + builder.element_work)
     return builder.launching(recipe, matrices * blocks * groups, work, scratch_bytes)

@@ -4,12 +4,13 @@ The right-hand matrix comes in panels: strips one tile wide, each stored row aft
 result is summed in the same order, whatever tile it falls in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.cpu.llvm import bfloat16
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.processor import Processor
@@ -45,13 +46,20 @@ class Tiles(NamedTuple):
 
     dtype: DType
     width: int
+    # Whether each float32 of the factors is really two bfloat16.
+    in_bfloat16: bool = False
 
     def emit(self, module: Module) -> None:
-        # LLVM needs less time and memory for a function of each height than for one of them all.
-        entry = module.function(ENTRY, 10)
-        for height in entry.cases(entry.parameters[0], range(1, entry.cpu.tile_rows + 1)):
-            _tiles(module.function(f"height{height}", 10), self, height)
-            entry.give(entry.call(f"height{height}", *entry.parameters, returns=INT64))
+        for f, height in each_height(module, 10):
+            _tiles(f, self, height)
+
+
+def each_height(module: Module, parameters: int) -> Iterator[tuple[Function, int]]:
+    """LLVM needs less time and memory for a function of each height than for one of them all."""
+    entry = module.function(ENTRY, parameters)
+    for height in entry.cases(entry.parameters[0], range(1, entry.cpu.tile_rows + 1)):
+        yield module.function(f"height{height}", parameters), height
+        entry.give(entry.call(f"height{height}", *entry.parameters, returns=INT64))
 
 
 def _tiles(f: Function, tiles: Tiles, height: int) -> None:
@@ -69,7 +77,8 @@ def _tiles(f: Function, tiles: Tiles, height: int) -> None:
 
 def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> None:
     _, rows, offsets, segments, depth, panels, _, result, ahead, pace = f.parameters
-    dtype, width = tiles
+    dtype, width, in_bfloat16 = tiles
+    add = bfloat16.multiply_add if in_bfloat16 else multiply_add
     lanes = f.cpu.vector_bytes // dtype.itemsize
     steps = segments * depth
     vectors = [(side, at) for side in range(abreast) for at in range(0, width, lanes)]
@@ -87,7 +96,7 @@ def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> N
             for row, own in zip(left, sums):
                 factor = (row + k)[extra].spread(lanes)
                 for column, total in zip(columns, own):
-                    total.value = multiply_add(factor, column, total.value)
+                    total.value = add(factor, column, total.value)
 
         with f.loop(0, segments) as segment:
             left = [

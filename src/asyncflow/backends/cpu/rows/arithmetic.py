@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.cpu.llvm import bfloat16
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.rows import maths
 from asyncflow.ir import BOOL, INT64, DType
@@ -161,7 +162,9 @@ OPERATIONS: dict[str, Operation] = {
     "invert": Operation("biu", operator.invert),
     "left_shift": Operation("iu", lambda x, count: _too_far(x, count).choose(0, x << count)),
     "right_shift": Operation("iu", _right_shift),
+    "round_to_bfloat16": Operation("f", bfloat16.rounded, 2),
     # These are steps of the lowering, and not ops.
+    "to_bfloat16": Operation("f", bfloat16.bits_of, 2),
     "high_product": Operation("i", _high_product, 8),
     "short_right_shift": Operation("i", operator.rshift),  # By fewer bits than there are.
     "from_half": Operation("i", maths.from_half, 4),

@@ -7,7 +7,8 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
-from asyncflow.importers.common import layers, quantisation
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common import layers, narrow_weights, quantisation
 from asyncflow.importers.common.folding import at_load
 from asyncflow.importers.common.operands import astype, scalar
 from asyncflow.importers.onnx.converters import activations, products, quantised, recurrent, windows
@@ -15,7 +16,7 @@ from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
 from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.dtypes import FLOAT32, is_float
 
 # What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and the normal quantiles of NF4.
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -184,6 +185,14 @@ def packed_matmul(
         raise UnsupportedError(
             "its weights are packed for one processor; export them with weight_prepacked=0"
         )
+
+    known = not any(isinstance(each, Tracer) for each in (packed, scales, zeros))
+    if known and groups is None and a.dtype == FLOAT32 and bits in (2, 4, 8) and min(K, N, block_size) > 0:
+        # Level 4 asks for activations in bytes. The others allow at least bfloat16, and get float32.
+        weights = narrow_weights.in_blocks(packed, scales, zeros, (K, N), bits, block_size)
+        if weights is not None:
+            result = narrow_weights.multiplied(a, weights, rounds=accuracy_level == 4)
+            return result if bias is None else result + bias
 
     def expanded(packed: Any, scales: Any, zeros: Any, groups: Any) -> Any:
         codes = ops.ensure_shape(part(_unpacked(ops.reshape(packed, N, -1), bits), 0, K), N, K)
