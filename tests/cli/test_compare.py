@@ -67,7 +67,9 @@ def test_a_narrowed_file_is_smaller_and_near(asyncflow, compare):
 
 
 def test_a_function_is_not_narrowed_twice(compare):
-    assert "precision='int4'" in compare("layers.py:layer", "layers.py:narrow", "--precision", "int8", exits=2)
+    assert "precision='int4'" in compare(
+        "layers.py:layer", "layers.py:narrow", "--precision", "int8", exits=2
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,9 @@ def test_a_function_is_not_narrowed_twice(compare):
 )
 def test_errors_and_exit_codes(compare, other, tolerance, exits, line):
     options = () if tolerance is None else ("--tolerance", tolerance)
-    assert re.search(line, compare("layers.py:same", f"layers.py:{other}", "x=[2.0, 4.0]", *options, exits=exits))
+    assert re.search(
+        line, compare("layers.py:same", f"layers.py:{other}", "x=[2.0, 4.0]", *options, exits=exits)
+    )
 
 
 def test_equal_nans_are_no_error(compare):

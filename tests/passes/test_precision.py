@@ -119,7 +119,9 @@ def test_a_tied_table_is_stored_once(precision, tmp_path):
 
 
 def test_a_table_that_no_product_reads_is_left_alone():
-    np.testing.assert_array_equal(af.function(lambda at: WEIGHTS[at], precision="int4")(np.arange(3)), WEIGHTS[:3])
+    np.testing.assert_array_equal(
+        af.function(lambda at: WEIGHTS[at], precision="int4")(np.arange(3)), WEIGHTS[:3]
+    )
 
 
 def test_weights_inside_loops_and_branches_are_narrowed(tmp_path):
@@ -206,7 +208,9 @@ def test_nibbles_are_nearer_than_plain_rounding():
     blocks = np.random.default_rng(0).standard_t(4, (8, 32, 64)).astype(np.float32)
     low, high = blocks.min(1, keepdims=True), blocks.max(1, keepdims=True)
     plain = np.rint((blocks - low) / (high - low) * 15) * (high - low) / 15 + low
-    assert error(rounded_weights(blocks.reshape(256, 64), 4).widened().reshape(blocks.shape), blocks) < error(plain, blocks)
+    assert error(rounded_weights(blocks.reshape(256, 64), 4).widened().reshape(blocks.shape), blocks) < error(
+        plain, blocks
+    )
 
 
 @pytest.mark.parametrize("precision", ["float16", "INT8", 8, ["int8"]])

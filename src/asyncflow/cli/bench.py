@@ -48,5 +48,3 @@ def command(
     for label, percentile in (("fastest", 0), ("median", 50), ("p99", 99)):
         click.echo(f"{label:<12}{duration(float(np.percentile(times, percentile)))}")
     click.echo(f"calls       {len(times):,}, at {len(times) / times.sum():,.1f} a second")
-
-

@@ -38,7 +38,11 @@ class Outcome(NamedTuple):
 @shape_option
 @click.option("--tolerance", type=float, metavar="T", help="Exit with 1 if an output's error is past this.")
 @click.option(
-    "--seconds", type=click.FloatRange(0, 86400), default=0.5, show_default=True, help="How long to time each."
+    "--seconds",
+    type=click.FloatRange(0, 86400),
+    default=0.5,
+    show_default=True,
+    help="How long to time each.",
 )
 def command(
     model: Model,
@@ -92,7 +96,9 @@ def _outcome(function: af.Function, inputs: dict[str, Any], seconds: float) -> O
     return Outcome(outputs, statistics.median(repeated(call, seconds)), size)
 
 
-def _paired(first: dict[str, Array], second: dict[str, Array]) -> list[tuple[str, Array | None, Array | None]]:
+def _paired(
+    first: dict[str, Array], second: dict[str, Array]
+) -> list[tuple[str, Array | None, Array | None]]:
     """By name. A lone output is matched whatever it is called."""
     if len(first) == len(second) == 1:
         second = dict(zip(first, second.values()))

@@ -102,7 +102,9 @@ class Model:
             return TracedFunction(function._python, function._static, options)
         if own.precision not in (None, options.precision):
             raise af.Error(f"'{name}' has been traced with precision={own.precision!r}: change that instead")
-        program = narrowed_program(Program({name: signature_of(function)}), None if own.precision else self.precision)
+        program = narrowed_program(
+            Program({name: signature_of(function)}), None if own.precision else self.precision
+        )
         return af.Function(name, program.signatures[name], options)
 
 
@@ -124,7 +126,9 @@ def _functions_in(file: str, name: str) -> Mapping[str, af.Function]:
     return {name: found if isinstance(found, af.Function) else af.function(found)}
 
 
-def model_argument(*, runs: bool = True, metavar: str = "MODEL") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def model_argument(
+    *, runs: bool = True, metavar: str = "MODEL"
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Adds MODEL and its options to a command, which gets them as one `model`.
 
     Without `runs`, it leaves out --device, --threads and --no-jit.
