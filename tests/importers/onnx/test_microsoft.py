@@ -209,11 +209,11 @@ def test_is_within_a_step_of_onnx_runtime(op, inputs, settings):
     np.testing.assert_allclose(got.astype(int), want.astype(int), 0, 1, strict=True)
 
 
-def test_packed_weights_are_expanded_at_load_and_not_in_each_call():
+def test_packed_weights_stay_packed():
     inputs = floats(1, 512), whole(np.uint8, 256, 16, 16), floats(256, 16)
     model, _ = one_node("com.microsoft.MatMulNBits", *inputs, K=512, N=256, block_size=32)
     (trace,) = importer.convert(model).signatures["main"].traces
-    assert {definition_of(op).name for op in trace.graph.ops} == {"constant", "matmul"}
+    assert {definition_of(op).name for op in trace.graph.ops} == {"constant", "narrow_matmul"}
 
 
 def test_an_option_that_is_missing_is_refused():
