@@ -208,6 +208,8 @@ def test_every_op_with_a_gradient_has_a_case():
         for case in (*CASES, *STATIC_CASES, *COLLECTIVE_CASES, *FIRST_ORDER_CASES, *WINDOW_OPS)
     }
     checked |= {ops.UFUNCS[ufunc].name for ufunc in FLOAT_UFUNCS}
+    # These round, so differences can't check them. tests/passes/test_precision.py does.
+    checked |= {"narrow_conv", "narrow_matmul", "round_to_bfloat16"}
     assert {name for name, op in all_definitions().items() if op.gradient is not None} == checked
 
 

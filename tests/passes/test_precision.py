@@ -175,6 +175,18 @@ def test_gradients_go_through_narrow_weights(precision):
     assert_narrowed(slope, outer @ WEIGHTS.T, precision)
 
 
+def test_gradients_go_through_convolutions_and_roundings():
+    filters, image = random(3, 32, 32), random(2, 5, 32)
+
+    def model(x):
+        return ops.conv(x, filters, strides=(2,), dilations=(1,), padding=((1, 0),), groups=1) @ x[0].T
+
+    def slope(layer):
+        return af.function(af.grad(lambda x: (layer(x) * random(2, 2, 5)).sum()))(image)
+
+    assert_narrowed(slope(af.function(model, precision="bfloat16")), slope(model), "bfloat16")
+
+
 @pytest.mark.parametrize("odd_one", [np.inf, np.nan, 1e300])
 def test_weights_that_integers_cannot_stand_for_stay_floats(odd_one):
     weights = WEIGHTS.astype(float)

@@ -24,6 +24,11 @@ template <class To, class From> __device__ inline To same_bits(From x) {
   return y;
 }
 
+__device__ inline float nearest_bfloat16(float x) {
+  const unsigned bits = same_bits<unsigned>(x);
+  return x != x ? x : same_bits<float>((bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+}
+
 // The threads of a row each bring a value, and all get the same total, combined in one fixed order.
 template <class T, class F> __device__ inline T across_row(T x, F combine) {
   for (unsigned gap = (blockDim.x < 32 ? blockDim.x : 32) / 2; gap; gap /= 2) {
@@ -89,6 +94,7 @@ _TEMPLATES: dict[str, dict[str, str]] = {
     "isnan": {"biuf": "{0} != {0}"},
     "isinf": {"f": "{0} == {0} && {0} - {0} != 0"},
     "isfinite": {"f": "{0} - {0} == 0"},
+    "round_to_bfloat16": {"f": "nearest_bfloat16({0})"},
     "signbit": {"f": "same_bits<{U}>({0}) >> ({bits} - 1)"},
     "logical_and": {"biuf": "{0} && {1}"},
     "logical_or": {"biuf": "{0} || {1}"},

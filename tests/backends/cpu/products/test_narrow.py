@@ -12,7 +12,11 @@ from tests.backends.cpu.native import Native, integer_processors, random, spec
 HEIGHTS = 0, 1, 2, 3, 4, 5, 6, 7, 8, 13
 
 
-@pytest.fixture(params=integer_processors())
+def slow_unless(quick, names):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(params=slow_unless(("host", "avx2"), integer_processors()))
 def target(request):
     with compiling_for(integer_processors()[request.param]):
         yield
@@ -51,7 +55,7 @@ RARER_FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", [*FORMS, *(pytest.param(x, marks=pytest.mark.slow) for x in RARER_FORMS)])
+@pytest.mark.parametrize("name", slow_unless(FORMS, FORMS | RARER_FORMS))
 def test_every_height_is_right_and_gives_each_row_the_same_bits(target, name):
     make, rounds = (FORMS | RARER_FORMS)[name]
     weights = make()
