@@ -67,3 +67,12 @@ def test_equal_sizes_that_models_rely_on_have_one_form():
     assert dims.minimum(A + B, A) == A
     assert dims.broadcast(A, 1, dims.broadcast(B, A)) == dims.broadcast(A, B)
     assert dims.symbol() != dims.symbol()
+
+
+def test_padding_up_to_a_multiple_and_cropping_it_again_gives_the_size_back():
+    size = dims.symbol("size")
+    for block in 2, 3, 32:
+        spare = (block - size % block) % block
+        assert dims.is_nonnegative(spare) and dims.is_nonnegative(block - 1 - spare)
+        assert not dims.is_nonnegative(spare - 1) and not dims.is_nonnegative(block - 2 - spare)
+        assert dims.relu(dims.relu((size + spare) // block) * block - spare) == size

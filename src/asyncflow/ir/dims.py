@@ -180,7 +180,19 @@ def is_nonnegative(size: Size, splits: int = MAX_CASE_SPLITS) -> bool:
                 cases = (without, without + _collect([(others, count)]) * atom.args[0])
                 # A relu is the larger of its two cases, and always one of them.
                 return (any if count > 0 else all)(is_nonnegative(case, splits - 1) for case in cases)
-    return False
+    return (
+        splits > 0 and (bound := _without_a_quotient(size)) is not None and is_nonnegative(bound, splits - 1)
+    )
+
+
+def _without_a_quotient(size: Dim) -> Size | None:
+    """A lower bound on a multiple of `size`, since `a - b < b * (a // b) <= a`. So `a % b >= 0`."""
+    for atoms, count in size.terms:
+        (atom, *others) = atoms or [None]
+        if atom and atom.kind == "floordiv" and not others and isinstance(divisor := atom.args[1], int):
+            least = atom.args[0] - (divisor - 1 if count > 0 else 0)
+            return (size - _collect([(atoms, count)])) * divisor + least * count
+    return None
 
 
 def symbols_of(size: Size) -> set[Dim]:

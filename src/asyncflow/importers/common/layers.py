@@ -170,6 +170,10 @@ def conv(
     zeros: Sequence[Any] = (),
 ) -> Any:
     """`ops.conv`, with padding that may be traced. Given both zero points, it is `ops.integer_conv`."""
+    if zeros and zeros[0].ndim and any(isinstance(width, Tracer) for pair in padding for width in pair):
+        # Each image has its own zero point. Bytes wrap around, so the round trip loses nothing.
+        x, padding = with_static_padding(x - zeros[0], padding)
+        x = x + zeros[0]
     x, static = with_static_padding(x, padding, *zeros[:1])
     steps = {"strides": tuple(strides), "dilations": tuple(dilations), "padding": static, "groups": groups}
     return (ops.integer_conv if zeros else ops.conv)(x, filters, *zeros, **steps)

@@ -148,15 +148,18 @@ def rescale_wide(x: Any, factor: Any) -> Any:
     return (x.astype(np.int64) * reduced + (1 << (14 - shift))) >> (15 - shift)
 
 
-def quantise_samples(x: Any, axes: tuple[int, ...], asymmetric: bool) -> tuple[Any, Any]:
-    """Dynamic-range quantisation to 8 bits over `axes`: whole steps from zero, as floats, and their size."""
+def quantise_samples(x: Any, axes: tuple[int, ...], asymmetric: bool) -> tuple[Any, Any, Any]:
+    """Dynamic-range quantisation over `axes`: int8, with each sample's zero point and scale."""
+
+    def stored(real: Any, lowest: int) -> Any:
+        return np.clip(round_away(real), lowest, 127).astype(np.int8)
+
     if not asymmetric:
         reach = np.max(np.absolute(x), axes, keepdims=True)
         reach = np.where(reach == 0, 127, reach)
-        return np.clip(round_away(x * (127 / reach)), -127, 127), reach / 127
+        return stored(x * (127 / reach), -127), np.zeros((), np.int8), reach / 127
     low = np.minimum(np.min(x, axes, keepdims=True), 0).astype(np.float64)
     high = np.maximum(np.max(x, axes, keepdims=True), 0).astype(np.float64)
     exact = np.where(low == high, 1, (high - low) / 255)
-    zero_point = np.clip(round_away(-128 - low / exact), -128, 127).astype(np.float32)
-    scale = exact.astype(np.float32)
-    return np.clip(round_away(zero_point + x * (1 / scale)), -128, 127) - zero_point, scale
+    zero_point, scale = stored(-128 - low / exact, -128), exact.astype(np.float32)
+    return stored(zero_point.astype(np.float32) + x * (1 / scale), -128), zero_point, scale

@@ -200,14 +200,13 @@ def _find_bytes(rewriter: Rewriter, op: Op) -> Any:
     # int32 wraps around in any case, but floats don't.
     if (found := _as_bytes(rewriter, x)) is None or not (x.dtype == INT32 or _sums_fit(op.name, weights)):
         return None
-    low, high = weights.min(initial=0), weights.max(initial=0)
-    if not (are_whole(weights) and int(high) - int(low) <= BYTE_REACH):
+    others = tuple(range(weights.ndim - 1))
+    low, high = (extreme(others, keepdims=True, initial=0) for extreme in (weights.min, weights.max))
+    if not are_whole(weights) or (high.astype(FLOAT64) - low > BYTE_REACH).any():
         return None
-    offset = np.int8(0 if low >= -128 and high < 128 else -128 - int(low))
-    zero = found[1] or np.zeros((), found[0].dtype)
-    sums = _INTEGER_FORMS[op.name](
-        found[0], (weights + offset).astype(np.int8), zero, offset, **op.attributes
-    )
+    offsets = (np.maximum(-128 - low, 0) + np.minimum(127 - high, 0)).astype(np.int8)
+    stored, zero = (weights + offsets).astype(np.int8), found[1] or np.zeros((), found[0].dtype)
+    sums = _INTEGER_FORMS[op.name](found[0], stored, zero, offsets, **op.attributes)
     return ops.cast(sums, dtype=x.dtype)
 
 

@@ -53,14 +53,15 @@ def test_float64_tasks_that_start_at_any_panel_stay_inside_their_columns(target)
         native.check_between_guards(random(5, 4, dtype="f8"), random(4, columns, dtype="f8"))
 
 
-def test_eight_bit_operands_are_multiplied_exactly_in_pairs(target):
-    weights = np.random.default_rng(0).integers(-255, 256, (70, 45)).astype(np.int32)
+def test_bytes_less_their_zero_points_are_multiplied_exactly_as_int32(target):
+    stored = np.random.default_rng(0).integers(0, 256, (71, 45)).astype(np.int32)
+    weights = stored[1:] - stored[0]
     native = Native(
         lambda x, zero: (x.astype(np.int32) - zero.astype(np.int32)) @ weights,
         spec("m", 70, dtype="uint8"),
         spec(dtype="uint8"),
     )
-    assert "product" in native.kernels[-1]
+    assert any("product" in kernel for kernel in native.kernels)
     for rows in (1, 2, 7):
         native.check_between_guards(random(rows, 70, dtype="uint8"), np.array(255, np.uint8))
 

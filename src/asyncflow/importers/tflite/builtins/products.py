@@ -12,7 +12,14 @@ from asyncflow.importers.tensorflow.operands import rank_of, with_rank
 from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate
-from asyncflow.importers.tflite.quantisation import centred, centred_weights, dequantise, round_away, saturate
+from asyncflow.importers.tflite.quantisation import (
+    centred,
+    centred_weights,
+    dequantise,
+    round_away,
+    saturate,
+    zero_point_of,
+)
 from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin
 from asyncflow.importers.tflite.tensors import Tensor
 
@@ -26,17 +33,23 @@ def real_sums(
     """For float inputs. With quantised weights, each sample, which spans `axes`, is quantised as it comes."""
     if tensor.quantisation is None:
         return product(x, cast(weights, x.dtype))
-    if tensor.quantisation.block:
-        steps, scale = quantisation.quantise_samples(x, axes, asymmetric=True)
+    in_blocks = bool(tensor.quantisation.block)
+    stored, zero, scale = quantisation.quantise_samples(x, axes, asymmetric or in_blocks)
+    if _are_plain_bytes(stored, weights) and not in_blocks and (offset := zero_point_of(tensor)) is not None:
+        return product(stored, weights, zero, offset).astype(np.float32) * (scale * tensor.scales)
+    steps = ops.dequantise(stored, np.float32(1), zero)
+    if in_blocks:
         return product(steps, dequantise(weights, tensor)) * scale
-    steps, scale = quantisation.quantise_samples(x, axes, asymmetric)
     return product(steps, centred_weights(weights, tensor, np.float32)) * (scale * tensor.scales)
+
+
+def _are_plain_bytes(*factors: Any) -> bool:
+    return are_bytes(*factors) and not any(map(is_unranked, factors))
 
 
 def integer_sums(product: Product, x: Any, source: Tensor, weights: Any, tensor: Tensor) -> Any:
     """The exact sums: int32 for bytes, and otherwise int64."""
-    is_plain = are_bytes(x, weights) and not (is_unranked(x) or is_unranked(weights))
-    zeros = [quantisation.zero_point_of(each) for each in (source, tensor)] if is_plain else []
+    zeros = [*map(zero_point_of, (source, tensor))] if _are_plain_bytes(x, weights) else []
     if zeros and all(zero is not None for zero in zeros):
         return product(x, weights, *zeros)
     sums = product(centred(x, source, np.float64), centred_weights(weights, tensor, np.float64))
