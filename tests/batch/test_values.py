@@ -79,6 +79,17 @@ def test_times_are_read_in_their_usual_spellings(score):
         }
 
 
+def test_the_order_of_day_and_month_is_shown_by_the_file_or_given(score):
+    first = MIDNIGHT - 12 * 86400
+    assert score(whole, cells("01/02/2026", "13/02/2026"), time_unit="s") == {"output": [first, MIDNIGHT]}
+    assert score(whole, cells("2-1-2026", "2-13-2026"), time_unit="s") == {"output": [first, MIDNIGHT]}
+    assert score(whole, stored("2/1/2026"), time_unit="s", date_order="mdy") == {"output": [first]}
+    with pytest.raises(af.Error, match=r"line 4.*--date-order"):
+        score(whole, cells("13/02/2026", "02/13/2026", "01/02/2026"), time_unit="s")
+    with pytest.raises(af.Error, match="'13/02/2026', but the dates are in the order mdy"):
+        score(whole, cells("13/02/2026"), time_unit="s", date_order="mdy")
+
+
 def test_a_date_in_doubt_stops_the_job_and_a_stray_one_is_a_bad_row(score):
     with pytest.raises(af.Error, match=r"line 2.*'01/02/2026'.*day or the month"):
         score(whole, cells("01/02/2026"), time_unit="s", rejects="rejects.csv")

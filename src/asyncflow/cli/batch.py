@@ -46,6 +46,9 @@ def _count(name: str, least: int, help: str, **more: Any) -> Callable[[Any], Any
 @_text("--keep", "[NAME=]COLUMN", "Copy a column to the output. May be repeated.", multiple=True)
 @_text("--fill", "COLUMN=VALUE", "What a null in this column stands for. May be repeated.", multiple=True)
 @click.option("--time-unit", type=_TIME_UNITS, help="Feed a timestamp or a date as the time since 1970 UTC.")
+@click.option(
+    "--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read a date such as 01/02/2024."
+)
 @_text("--rejects", "FILE", "Set bad rows aside here, instead of stopping.")
 @_count("--max-rejects", 0, "Stop at more bad rows than this, by default 1,000.")
 @_count("--retries", 0, "Try a failed Python kernel again, with back-off. By default 0.", default=0)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from asyncflow.batch.inputs.dataset import Member
+from asyncflow.batch.job.settings import Settings
 from asyncflow.batch.outcomes import BadValue, InDoubt
 from asyncflow.batch.readers.source import Column, Rows
 from asyncflow.batch.values.columns import is_list, is_text, list_lengths, row_bytes
@@ -65,9 +66,10 @@ class Feeder:
     """For the rows of one file."""
 
     def __init__(
-        self, member: Member, inputs: Mapping[str, Port], batched: frozenset[str], time_unit: str | None
+        self, member: Member, inputs: Mapping[str, Port], batched: frozenset[str], settings: Settings
     ) -> None:
-        self._member, self._inputs, self._batched, self._time_unit = member, inputs, batched, time_unit
+        self._member, self._inputs, self._batched = member, inputs, batched
+        self._time_unit, self._date_order = settings.time_unit, settings.date_order
         self._feeds, self._fills = member.selection.feeds, member.selection.fills
 
     def groups(self, rows: Rows) -> list[Group]:
@@ -199,10 +201,10 @@ class Feeder:
     def _converter(self, name: str, column: str) -> Converter:
         dtype, shape, source = self._inputs[name].spec.dtype, self._row_shape(name), self._member.source
         fixed = [size for size in shape or () if isinstance(size, int)]
-        is_stored = column not in self._member.constants
+        numerals = Numerals() if column in self._member.constants else source.numerals
         return Converter(
             dtype,
-            source.numerals if is_stored else Numerals(),
+            replace(numerals, date_order=self._date_order) if self._date_order else numerals,
             self._time_unit,
             self._fills[name].get(column),
             fixed if shape is not None and len(fixed) == len(shape) and len(self._feeds[name]) == 1 else None,

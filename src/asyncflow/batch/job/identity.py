@@ -46,6 +46,7 @@ class Identity:
                 "keep": settings.keep,
                 "fill": settings.fill or None,
                 "time_unit": settings.time_unit,
+                "date_order": settings.date_order,
                 "batch_size": None if job.calling.independent else settings.batch_size,
                 "nulls_as_nan": settings.nulls_as_nan,
                 "binary_strings": settings.binary_strings,

@@ -115,7 +115,7 @@ class Job:
         return self._starts[-1]
 
     def feeder(self, member: Member) -> Feeder:
-        return Feeder(member, self.ports, self.calling.batched, self.settings.time_unit)
+        return Feeder(member, self.ports, self.calling.batched, self.settings)
 
     def origin(self, row: int) -> tuple[str, int]:
         """A row's file, and its number there, from 1."""

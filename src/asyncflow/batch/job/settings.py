@@ -9,7 +9,7 @@ from datetime import date
 
 import numpy as np
 
-from asyncflow.batch.values.times import NANOSECONDS
+from asyncflow.batch.values.times import DATE_ORDERS, NANOSECONDS
 from asyncflow.errors import Error
 
 DEFAULT_MAX_REJECTS = 1000
@@ -22,6 +22,7 @@ class Settings:
     # As text, the way that a CSV cell would have it.
     fill: Mapping[str, str]
     time_unit: str | None
+    date_order: str | None
     nulls_as_nan: bool
     binary_strings: bool
     batch_size: int | None
@@ -37,6 +38,7 @@ class Settings:
         keep: str | Sequence[str] = (),
         fill: Mapping[str, object] | None = None,
         time_unit: str | None = None,
+        date_order: str | None = None,
         nulls_as_nan: bool = False,
         binary_strings: bool = False,
         batch_size: int | None = None,
@@ -51,6 +53,8 @@ class Settings:
             raise Error("--max-rejects needs --rejects FILE, where the bad rows go")
         if time_unit not in (None, *NANOSECONDS):
             raise Error(f"--time-unit must be one of {', '.join(NANOSECONDS)}, not {time_unit!r}")
+        if date_order not in (None, *DATE_ORDERS):
+            raise Error(f"--date-order must be {' or '.join(DATE_ORDERS)}, not {date_order!r}")
         if not isinstance(fill or {}, Mapping):
             raise Error(f"fill maps a column to a value, as in {{'age': 0}}; it is not {fill!r:.60}")
         return Settings(
@@ -58,6 +62,7 @@ class Settings:
             _terms(keep),
             {str(column): _as_cell(column, value) for column, value in (fill or {}).items()},
             time_unit,
+            date_order,
             nulls_as_nan,
             binary_strings,
             batch_size,

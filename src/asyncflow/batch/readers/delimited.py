@@ -5,6 +5,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from asyncflow.batch.readers.source import DataFile, Needs, ReadOptions, Rows, b
 from asyncflow.batch.readers.stray_quotes import StrayQuotes
 from asyncflow.batch.readers.text import TextSource, Utf8
 from asyncflow.batch.values.numerals import Numerals
+from asyncflow.batch.values.times import date_order_in
 from asyncflow.errors import Error
 
 log = logging.getLogger("asyncflow.batch")
@@ -104,7 +106,9 @@ class DelimitedSource(TextSource):
         positions = {name: at for at, name in enumerate(self.names)}
         self._positions = {name: positions[name] for name in needs.columns}
         if self.rows:
-            self.numerals = self._numerals([positions[name] for name in needs.numeric])
+            fed = [positions[name] for name in needs.numeric]
+            cells = (row[at] for row in self._sample if len(row) == self._width for at in fed)
+            self.numerals = replace(self._numerals(fed), date_order=date_order_in(cells))
         # Numbers that aren't kept go straight to their types. With no mark known, only whole ones can.
         self._numbers = {
             name: type if self.numerals.mark else pa.int64()

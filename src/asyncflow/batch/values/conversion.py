@@ -51,7 +51,9 @@ class Converter:
 
     @cached_property
     def filler(self) -> Array:
-        plain = replace(self, numerals=Numerals(), fill=None, is_untyped=True)
+        plain = replace(
+            self, numerals=Numerals(date_order=self.numerals.date_order), fill=None, is_untyped=True
+        )
         return plain.array(pa.array([self.fill]))[0, ...]
 
     def _missing(self, column: Any) -> Array:

@@ -33,6 +33,8 @@ class Numerals:
     mark: str | None = "."
     # The user gave the mark, or the file's numbers agree on it, so the other one separates thousands.
     is_sure: bool = False
+    # "dmy" or "mdy", for the dates that feed numbers. With neither, each must speak for itself too.
+    date_order: str | None = None
 
     @staticmethod
     def judged_from(cells: Iterable[str]) -> Numerals:

@@ -65,11 +65,14 @@ def _number(cell: str, numerals: Numerals, time_unit: str | None, whole: bool) -
     try:
         return numerals.parse(cell)
     except BadValue:
-        if time_unit is not None and (time := parsed_time(cell, time_unit, whole)) is not None:
+        order = numerals.date_order
+        if time_unit is not None and (time := parsed_time(cell, time_unit, whole, order)) is not None:
             return time
-        if spells_time(cell):
+        if not spells_time(cell):
+            raise
+        if time_unit is None:
             raise BadValue(f"has {cell!r}, which is not a number. {NEEDS_UNIT}") from None
-        raise
+        raise BadValue(f"has {cell!r}, but the dates are in the order {order}") from None
 
 
 def _characters(texts: Any) -> bytes:

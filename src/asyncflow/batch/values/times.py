@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -28,13 +28,9 @@ _TIME = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _MAX_TIME_CHARACTERS = 80
-_DATES = [f"%Y{mark}%m{mark}%d" for mark in "-/."] + [
-    "%d.%m.%Y",
-    "%d/%m/%Y",
-    "%m/%d/%Y",
-    "%d-%m-%Y",
-    "%m-%d-%Y",
-]
+DATE_ORDERS = {"dmy": ["%d/%m/%Y", "%d-%m-%Y"], "mdy": ["%m/%d/%Y", "%m-%d-%Y"]}
+_YEAR_LAST = re.compile(r"\s*([0-9]{1,2})[/-]([0-9]{1,2})[/-][0-9]{4}")
+_DATES = [f"%Y{mark}%m{mark}%d" for mark in "-/."] + ["%d.%m.%Y"]
 _DATES += [
     form.replace("%b", month)
     for form in ("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y")
@@ -72,14 +68,23 @@ def iso_texts(column: Any) -> Any:
     return pa.array([re.sub(r"\.0+$", "", text) + zone for text in texts], pa.string())
 
 
-def parsed_time(cell: str, unit: str, whole: bool) -> Decimal | None:
+def date_order_in(cells: Iterable[str]) -> str | None:
+    """The order of day and month, if some of these show it and none shows the other."""
+    dates = list(filter(None, map(_YEAR_LAST.match, cells)))
+    shown = [order for at, order in enumerate(DATE_ORDERS, 1) if any(int(date[at]) > 12 for date in dates)]
+    return shown[0] if len(shown) == 1 else None
+
+
+def parsed_time(cell: str, unit: str, whole: bool, order: str | None = None) -> Decimal | None:
     """None if it doesn't spell a time."""
     match = _TIME.fullmatch(cell.strip()) if len(cell) <= _MAX_TIME_CHARACTERS else None
-    days = _days(match["date"]) if match else ()
+    days = _days(match["date"], order) if match else ()
     if match is None or not days:
         return None
     if len(days) > 1:
-        raise InDoubt(f"has {cell!r}, which may give the day or the month first. Write dates as YYYY-MM-DD")
+        raise InDoubt(
+            f"has {cell!r}, which may give the day or the month first. Give --date-order dmy or mdy"
+        )
     hour, minute, second, hours, minutes = (
         int(match[key] or 0) for key in ("hour", "minute", "second", "hours", "minutes")
     )
@@ -101,10 +106,11 @@ def spells_time(cell: object) -> bool:
 
 
 @functools.lru_cache(1 << 14)
-def _days(text: str) -> Sequence[int]:
+def _days(text: str, order: str | None) -> Sequence[int]:
     """Since 1970, for each day that it may mean."""
     days = set()
-    for form in _DATES if re.search("[0-9]{4}", text) else ():
+    forms = [form for each, own in DATE_ORDERS.items() if order in (None, each) for form in own]
+    for form in _DATES + forms if re.search("[0-9]{4}", text) else ():
         with suppress(ValueError):
             days.add((datetime.strptime(text, form).date() - date(1970, 1, 1)).days)
     return sorted(days)
