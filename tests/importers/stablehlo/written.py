@@ -5,7 +5,7 @@ import re
 from tests.importers.stablehlo.comparing import Case
 
 TEXTS = {}
-_ELEMENTS = {"bool": "i1", "u8": "ui8", "c64": "complex<f32>"}
+_ELEMENTS = {"bool": "i1", "u8": "ui8", "u32": "ui32", "u64": "ui64", "c64": "complex<f32>"}
 
 
 def written(name, body, *inputs):
@@ -13,7 +13,10 @@ def written(name, body, *inputs):
     arguments = ", ".join(f"%{letter}: {text.split()[0]}" for letter, text in zip("abcdef", inputs))
     results = body.rpartition("func.return")[2].partition(":")[2].strip()
     text = f"func.func @main({arguments}) -> ({results}) {{{body}\n}}"
-    TEXTS[name] = re.sub(r"\b(f32|i32|i64|bool|u8|c64)\[([\d,]*)\]", _tensor, text), Case(None, inputs)
+    TEXTS[name] = (
+        re.sub(r"\b(f32|i32|i64|bool|u8|u32|u64|c64)\[([\d,]*)\]", _tensor, text),
+        Case(None, inputs),
+    )
 
 
 def _tensor(match):
@@ -162,4 +165,14 @@ written(
     func.return %0, %1, %2 : f32[2,3], bool[2,3], f32[2,3]""",
     "f32[2,3] special",
     "f32[3]",
+)
+written(
+    "philox",
+    """
+    %state = stablehlo.constant dense<[7, 18446744073709551614, 5]> : u64[3]
+    %0:2 = stablehlo.rng_bit_generator %state, algorithm = PHILOX : (u64[3]) -> (u64[3], u32[11])
+    %1:2 = stablehlo.rng_bit_generator %0#0, algorithm = PHILOX : (u64[3]) -> (u64[3], u32[11])
+    %2 = stablehlo.xor %0#1, %a : u32[11]
+    func.return %1#1, %2 : u32[11], u32[11]""",
+    "u32[11]",
 )

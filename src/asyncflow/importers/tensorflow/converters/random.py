@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.folding import untraced
 from asyncflow.importers.common.operands import cast, integer, product, vector
+from asyncflow.importers.common.random_bits import UINT64, Stream
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, like, with_rank
@@ -16,28 +17,13 @@ from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Variable
 from asyncflow.ir import INT64, DType, TensorType
 from asyncflow.ops.maths.entropy import entropy
-from asyncflow.ops.maths.philox import philox
 
-UINT64, FLOAT64 = np.dtype(np.uint64), np.dtype(np.float64)
+FLOAT64 = np.dtype(np.float64)
 _PHILOX, _AUTOMATIC = 1, 3
 _SEED_MIXING_KEY = 0x02461E29_3EC8F720
 # A stateful op sets aside this many steps of the counter for each number that it draws.
 _STEPS_PER_NUMBER = 256
 _MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
-
-
-class Stream(NamedTuple):
-    key: Tensor
-    low: Tensor
-    high: Tensor
-
-    def words(self, count: Any, dtype: DType, high_first: bool = False) -> Tensor:
-        """`count` unsigned numbers as wide as `dtype`. A narrower one still uses up 32 bits."""
-        if dtype.itemsize < 8:
-            return cast(philox(*self, count), np.dtype(f"u{dtype.itemsize}"))
-        pairs = ops.reshape(cast(philox(*self, 2 * count), UINT64), count, 2)
-        low, high = (ops.take(pairs, at, axis=1) for at in ((1, 0) if high_first else (0, 1)))
-        return low | high << like(32, high)
 
 
 def uniform(stream: Stream, count: Any, dtype: DType) -> Tensor:
