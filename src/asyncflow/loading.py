@@ -27,6 +27,7 @@ _IMPORTERS: dict[str, tuple[str, str, set[str]]] = {
     ".pbtxt": _GRAPH_DEF,
     ".tflite": ("tflite", "tensorflow", {"keep_state"}),
     ".mlir": ("mlir", "tensorflow", set()),
+    ".mlirbc": ("mlir", "stablehlo", set()),
 }
 
 

@@ -32,6 +32,6 @@ class _Subcommands(click.Group):
 def main() -> None:
     """Compile, inspect, run and serve tensor programs.
 
-    MODEL is an .afb, .aft, .onnx, .tflite, .mlir, .pb or .pbtxt file, a SavedModel folder, or
+    MODEL is an .afb, .aft, .onnx, .tflite, .mlir, .mlirbc, .pb or .pbtxt file, a SavedModel folder, or
     file.py:function.
     """

@@ -4,6 +4,7 @@ import pytest
 
 from asyncflow.importers.stablehlo.opening import opened
 from asyncflow.importers.stablehlo.registry import all_converters
+from tests.importers.stablehlo import op_table
 from tests.importers.stablehlo.cases import CASES
 from tests.importers.stablehlo.comparing import SIZES, check_fixed, check_symbolic, check_written, sources_of
 from tests.importers.stablehlo.written import TEXTS
@@ -27,6 +28,10 @@ def test_a_sample_of_ops_agrees(name, tmp_path):
 @pytest.mark.parametrize("name", TEXTS)
 def test_what_only_other_exporters_write_agrees_with_xla(name, tmp_path):
     check_written(*TEXTS[name], tmp_path, jit=False)
+
+
+def test_the_table_of_ops_is_current():
+    assert op_table.PAGE.read_text("utf-8") == op_table.current_page(), op_table.__doc__
 
 
 @pytest.mark.slow

@@ -40,6 +40,11 @@ def _program(path: Path, data: bytes) -> Program:
         if b"\0tf\0" in data or b"\0tf_executor\0" in data:
             raise FormatError(f"{path}: this is MLIR bytecode in TensorFlow's dialects; print it as text")
         return program_of(opened(data, path.name))
+    if BYTECODE_MAGIC in data and b"\0" in data[:8]:
+        raise FormatError(
+            f"{path}: this holds a module among other things, as JAX's `Exported.serialize` writes it. "
+            "Save `jax.export.deserialize(data).mlir_module_serialized` instead"
+        )
     text = text_of(data)
     if not _TENSORFLOW_OP.search(text) and _STABLEHLO.search(text):
         return program_of(opened(text.encode(), path.name))

@@ -18,7 +18,7 @@ Functions: TypeAlias = Mapping[str, Function]
 # Gives functions that are in no model file. It may import the user's code.
 Opener: TypeAlias = Callable[[], Functions]
 
-_SUFFIXES = (".afb", ".aft", ".onnx", ".tflite", ".mlir")
+_SUFFIXES = (".afb", ".aft", ".onnx", ".tflite", ".mlir", ".mlirbc")
 _MODEL_NAMES = (*(f"model{suffix}" for suffix in _SUFFIXES), "model.savedmodel")
 
 
