@@ -715,7 +715,7 @@ def _rebuilt(a):
     )
 
 
-for kind in ("f32", "c64"):
+for kind in ("f32", "c64", "f64", "c128"):
     rowwise(
         f"cholesky-{kind}",
         lambda a: (jnp.linalg.cholesky(_positive(a)), jnp.linalg.cholesky(-_positive(a))),
@@ -750,5 +750,13 @@ rowwise(
     "eig",
     lambda a: (jnp.sort(jnp.linalg.eigvals(a)), abs(jnp.linalg.eig(a)[1]).sum(2)),
     "f32[b,3,3]",
+    tolerance=1e-4,
+)
+rowwise("eig-complex", lambda a: jnp.sort(abs(jnp.linalg.eigvals(a))), "c64[b,3,3]", tolerance=1e-4)
+case(
+    "svd-by-qr",
+    lambda a: [abs(x) for x in lax.linalg.svd(a, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)],
+    "f32[b,4,3]",
+    symbolic=False,
     tolerance=1e-4,
 )

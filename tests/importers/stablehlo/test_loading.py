@@ -55,3 +55,10 @@ def test_a_callback_is_refused_by_name(in_process, tmp_path):
     text = jax.jit(lambda x: jax.pure_callback(np.sin, x, x)).lower(np.ones(2, "float32")).as_text()
     with pytest.raises(af.UnsupportedError, match=r"the custom call @\w*callback"):
         load(tmp_path / "model.mlir", text.encode())
+
+
+def test_a_module_for_a_tpu_runs_too(in_process, tmp_path):
+    filled = jax.jit(lambda x: jax.lax.empty((2, 2), x.dtype).at[0].set(x).at[1].set(-x))
+    text = filled.trace(np.ones(2, "float32")).lower(lowering_platforms=("tpu",)).as_text()
+    assert "@AllocateBuffer" in text
+    assert load(tmp_path / "model.mlir", text.encode())([1.0, 2.0])["output_0"].tolist() == [[1, 2], [-1, -2]]

@@ -51,4 +51,7 @@ def test_every_converter_has_a_case():
     sources = [text.encode() for text, _ in TEXTS.values()]
     sources += [source for case in CASES.values() for source in sources_of(case)]
     used = set().union(*(opened(source, "model.mlir").op_names for source in sources))
-    assert all_converters().keys() - used == set()
+    # One converter may have several names, such as LAPACK's for each dtype.
+    tried = [converter for name, converter in all_converters().items() if name in used]
+    untried = [name for name, converter in all_converters().items() if converter not in tried]
+    assert untried == ["@AllocateBuffer"]  # XLA can't run it on a CPU, so test_loading.py has it.

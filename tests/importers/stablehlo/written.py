@@ -176,3 +176,25 @@ written(
     func.return %1#1, %2 : u32[11], u32[11]""",
     "u32[11]",
 )
+for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh", "tan"):
+    written(
+        f"mhlo.{name}",
+        f"""
+        %0 = stablehlo.custom_call @mhlo.{name}(%a) {{mhlo.attributes = {{}}, mhlo.version = 1 : i64}}
+            : (f32[5]) -> f32[5]
+        func.return %0 : f32[5]""",
+        "f32[5] 1:3" if name == "acosh" else "f32[5] -1:1",
+    )
+written(
+    "bounded-size",
+    """
+    %two = stablehlo.constant dense<2> : i32[]
+    %zero = stablehlo.constant dense<0.0> : f32[]
+    %cut = stablehlo.set_dimension_size %a, %two, dim = 0
+        : (f32[5], i32[]) -> tensor<?xf32, #stablehlo.bounds<5>>
+    %0 = stablehlo.reduce(%cut init: %zero) applies stablehlo.add across dimensions = [0]
+        : (tensor<?xf32, #stablehlo.bounds<5>>, f32[]) -> f32[]
+    %t = chlo.tan %a : f32[5] -> f32[5]
+    func.return %0, %t : f32[], f32[5]""",
+    "f32[5] -1:1",
+)
