@@ -1,9 +1,14 @@
 """The rule for matrix products."""
 
 from asyncflow.ir import Op
+from asyncflow.ir.types import differ
 from asyncflow.loops.lowering import Lowering, rule
+from asyncflow.loops.origins import sole_writer, through
 from asyncflow.loops.rules.reductions import reduced
 from asyncflow.loops.views import View
+
+# A number further from 1 may be there to keep the sums in range, and so stays where it is.
+MAX_MOVED_SCALE = 256
 
 
 def stacked(lowering: Lowering, a: View, b: View) -> tuple[View, View]:
@@ -33,4 +38,39 @@ def multiplied(lowering: Lowering, a: View, b: View) -> View:
 
 @rule("matmul", accepts=lambda op: op.result.dtype.kind != "b")
 def _matmul(lowering: Lowering, op: Op) -> View:
-    return multiplied(lowering, *map(lowering.view, op.operands))
+    a, b = map(lowering.view, op.operands)
+    b, scale = _unscaled(lowering, b)
+    product = _by_groups(lowering, a, b) or multiplied(lowering, a, b)
+    return product if scale is None else lowering.apply("multiply", a.dtype, product, scale)
+
+
+def _unscaled(lowering: Lowering, b: View) -> tuple[View, View | None]:
+    """A matrix before it was multiplied by a number, and that number. PyTorch scales all the keys so."""
+    node = sole_writer(lowering.nodes, b)
+    if node is not None and node.op == "multiply" and b.dtype.kind == "f":
+        for source, factor in (node.views, node.views[::-1]):
+            is_modest = factor.is_fixed and not any(factor.strides) and source.buffer is not None
+            if is_modest and 1 / MAX_MOVED_SCALE <= abs(factor.axes([]).elements()) <= MAX_MOVED_SCALE:
+                axes = through(b, source)
+                if axes is not None and all(len(axis.shape) < 2 for axis in axes):
+                    return source.laid_out(b.shape, [sum(axis.strides) for axis in axes]), factor.axes([])
+    return b, None
+
+
+def _by_groups(lowering: Lowering, a: View, b: View) -> View | None:
+    """If `b` is a copy in which matrices repeat: the product with the original, which is read only once."""
+    node = sole_writer(lowering.nodes, b)
+    if node is None or node.op != "copy" or len(a.shape) != len(b.shape) or not node.views[0].buffer:
+        return None
+    *stack, down, across = through(b, node.views[0]) or [b, b]
+    sizes, strides = ([x for axis in stack for x in getattr(axis, name)] for name in ("shape", "strides"))
+    if len(down.shape) > 1 or len(across.shape) > 1 or 0 not in strides:
+        return None
+    if any(differ(own, other) or (own == 1) != (other == 1) for own, other in zip(a.shape, b.shape[:-2])):
+        return None
+    a, rows = lowering.broadcast(a, (*b.shape[:-2], *a.shape[-2:])), a.shape[-2]
+    while strides and strides[-1] == 0:
+        rows, _ = rows * sizes.pop(), strides.pop()
+    matrices = down.laid_out((*sizes, *b.shape[-2:]), (*strides, sum(down.strides), sum(across.strides)))
+    product = multiplied(lowering, lowering.reshape(a, (*sizes, rows, a.shape[-1])), matrices)
+    return lowering.reshape(product, (*a.shape[:-1], b.shape[-1]))

@@ -150,7 +150,10 @@ def _broadcast(own: Any, wanted: Any) -> Any:
         return own if wanted == 1 else wanted
     if is_constant(own):
         return wanted if own == 1 else own
-    return np.where(wanted == 1, own, wanted)
+    if same(own, wanted) or not is_nonnegative(wanted):
+        return np.where(wanted == 1, own, wanted)
+    # Read from a shape, it is known before any data is. So a decoder's layers stay in one run of native code.
+    return ops.dim(ops.broadcast_to(False, own) | ops.broadcast_to(False, wanted), axis=0)
 
 
 @converts("Tile", since=6)
