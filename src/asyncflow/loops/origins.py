@@ -1,8 +1,8 @@
 """Reads a view's elements from where they were copied, so that the copy may never be made.
 
 Attention with grouped queries is exported as a broadcast of the keys, a reshape that has to copy them, and a
-product. A product needs only its matrices to be evenly spaced, and not their stack. So the view is mapped back
-through the node that wrote its buffer, and a stack axis that is several axes there is split into those.
+product. A product needs only its matrices to be evenly spaced, and not their stack. So the view is mapped
+back through the node that wrote its buffer, and a stack axis that is several axes there is split into those.
 """
 
 from asyncflow.ir import Size

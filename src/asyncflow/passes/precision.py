@@ -15,6 +15,7 @@ from asyncflow.errors import Error
 from asyncflow.ir import INT64, Array, Graph, Op, Program, Signature, Value
 from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, FLOAT64, INT32, UINT32
 from asyncflow.ops.arrays.narrow import STRIP, Weights, narrow_conv, narrow_matmul, round_to_bfloat16
+from asyncflow.ops.arrays.products import is_movable_scale
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.quantisation import are_whole
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter, rewritten
@@ -154,7 +155,14 @@ class _Narrowing:
         if (matrix := _lone_matrix(a, b)) is not None and (weights := self._weights(matrix.T)):
             return _swapped(self._product(narrow_matmul, _swapped(b), weights))
         is_attention = all(x.constant is None and x.ndim > 2 for x in op.operands)
-        return _in_bfloat16(op) if self.bits == 16 or (self.bits == 8 and is_attention) else None
+        if self.bits != 16 and not (self.bits == 8 and is_attention):
+            return None
+        # PyTorch scales all the keys. Rounding them first lets a product read a cache where it lies.
+        if (scaling := rewriter.maker(b, "multiply")) and is_movable_scale(scaling.operands[1].constant):
+            return _multiply(
+                _in_bfloat16(replace(op, operands=(a, scaling.operands[0]))), scaling.operands[1]
+            )
+        return _in_bfloat16(op)
 
     def _conv(self, rewriter: Rewriter, op: Op) -> Any:
         (x, filters), attributes = op.operands, dict(op.attributes)

@@ -1,14 +1,14 @@
 """The rule for matrix products."""
 
+from collections.abc import Callable
+
 from asyncflow.ir import Op
 from asyncflow.ir.types import differ
 from asyncflow.loops.lowering import Lowering, rule
 from asyncflow.loops.origins import sole_writer, through
 from asyncflow.loops.rules.reductions import reduced
 from asyncflow.loops.views import View
-
-# A number further from 1 may be there to keep the sums in range, and so stays where it is.
-MAX_MOVED_SCALE = 256
+from asyncflow.ops.arrays.products import is_movable_scale
 
 
 def stacked(lowering: Lowering, a: View, b: View) -> tuple[View, View]:
@@ -40,7 +40,7 @@ def multiplied(lowering: Lowering, a: View, b: View) -> View:
 def _matmul(lowering: Lowering, op: Op) -> View:
     a, b = map(lowering.view, op.operands)
     b, scale = _unscaled(lowering, b)
-    product = _by_groups(lowering, a, b) or multiplied(lowering, a, b)
+    product = by_groups(lowering, a, b, multiplied) or multiplied(lowering, a, b)
     return product if scale is None else lowering.apply("multiply", a.dtype, product, scale)
 
 
@@ -49,15 +49,17 @@ def _unscaled(lowering: Lowering, b: View) -> tuple[View, View | None]:
     node = sole_writer(lowering.nodes, b)
     if node is not None and node.op == "multiply" and b.dtype.kind == "f":
         for source, factor in (node.views, node.views[::-1]):
-            is_modest = factor.is_fixed and not any(factor.strides) and source.buffer is not None
-            if is_modest and 1 / MAX_MOVED_SCALE <= abs(factor.axes([]).elements()) <= MAX_MOVED_SCALE:
+            is_number = factor.is_fixed and not any(factor.strides) and source.buffer is not None
+            if is_number and is_movable_scale(factor.axes([]).elements()):
                 axes = through(b, source)
                 if axes is not None and all(len(axis.shape) < 2 for axis in axes):
                     return source.laid_out(b.shape, [sum(axis.strides) for axis in axes]), factor.axes([])
     return b, None
 
 
-def _by_groups(lowering: Lowering, a: View, b: View) -> View | None:
+def by_groups(
+    lowering: Lowering, a: View, b: View, multiply: Callable[[Lowering, View, View], View]
+) -> View | None:
     """If `b` is a copy in which matrices repeat: the product with the original, which is read only once."""
     node = sole_writer(lowering.nodes, b)
     if node is None or node.op != "copy" or len(a.shape) != len(b.shape) or not node.views[0].buffer:
@@ -72,5 +74,5 @@ def _by_groups(lowering: Lowering, a: View, b: View) -> View | None:
     while strides and strides[-1] == 0:
         rows, _ = rows * sizes.pop(), strides.pop()
     matrices = down.laid_out((*sizes, *b.shape[-2:]), (*strides, sum(down.strides), sum(across.strides)))
-    product = multiplied(lowering, lowering.reshape(a, (*sizes, rows, a.shape[-1])), matrices)
+    product = multiply(lowering, lowering.reshape(a, (*sizes, rows, a.shape[-1])), matrices)
     return lowering.reshape(product, (*a.shape[:-1], b.shape[-1]))

@@ -70,3 +70,8 @@ matmul = define(
     gradient=_matmul_gradient,
     traits=Trait.SIMPLE,
 )
+
+
+def is_movable_scale(factor: Array | None) -> bool:
+    """Whether a matrix's factor may be applied to its product instead. One far from 1 keeps sums in range."""
+    return factor is not None and factor.ndim == 0 and bool(2**-8 <= abs(factor) <= 2**8)

@@ -3,6 +3,7 @@
 A task is a block of rows by a group of panels, for one matrix of a stack.
 """
 
+import itertools
 import math
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -241,8 +242,8 @@ class _Task:
                     with f.loop(0, square, lanes) as k:
                         corner = source + ((column + side) * arguments[step] + k * per_line)
                         own = [(corner + arguments[step] * at).load(lanes * per_line) for at in range(lanes)]
-                        for lane in range(lanes, 2 * lanes):
-                            (corner + arguments[step] * lane).prefetch(level=1)
+                        for lane, part in itertools.product(range(lanes, 2 * lanes), range(per_line)):
+                            (corner + (arguments[step] * lane + part * lanes)).prefetch(level=1)
                         for at, line in enumerate(
                             transposed([*map(bfloat16.paired, own)] if rounds else own)
                         ):

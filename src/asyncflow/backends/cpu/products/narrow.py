@@ -14,7 +14,7 @@ from asyncflow.backends.cpu.products.tiles import Tiles
 from asyncflow.ir import Array, Op
 from asyncflow.ir.dtypes import FLOAT32, INT16
 from asyncflow.loops.lowering import Lowering, scalar
-from asyncflow.loops.rules.products import multiplied, stacked
+from asyncflow.loops.rules.products import by_groups, multiplied, stacked
 from asyncflow.loops.rules.windows import MAX_TAPS, windows_of
 from asyncflow.loops.views import View, count_of, strides_of
 from asyncflow.ops.arrays.narrow import STRIP, round_to_bfloat16
@@ -87,6 +87,10 @@ ROUNDED_PRODUCTS = [Rewrite(("matmul",), _rounding_in_product)]
 def _rounded_product(lowering: Lowering, op: Op) -> View:
     """The kernel rounds both factors as it packs them, so attention is a pipeline as in float32."""
     a, b = map(lowering.view, op.operands)
+    return by_groups(lowering, a, b, _multiplied_rounding) or _multiplied_rounding(lowering, a, b)
+
+
+def _multiplied_rounding(lowering: Lowering, a: View, b: View) -> View:
     if 1 in (*a.shape[-2:], b.shape[-1]) or b.is_fixed:
         return multiplied(lowering, *(lowering.apply(round_to_bfloat16.name, FLOAT32, x) for x in (a, b)))
     a, b = stacked(lowering, lowering.left_factor(a), b)

@@ -1,0 +1,82 @@
+"""A token of SmolLM2-135M after 512 others: in a loop against llama.cpp; as one step against ONNX engines.
+
+    python -m benchmarks.generation [int8] [int4] [float32] [--folder FOLDER] [--exporter PYTHON]
+
+The first run exports the model with PyTorch, which takes minutes.
+"""
+
+import argparse
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from benchmarks.generation_engines import empty_cache
+from benchmarks.harness import ROOT, Job, Timing, compare, duration
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, TOKENS = 512, 64
+# llama.cpp's format, and how far the two engines' logits may differ, relative to the largest.
+NARROW = {"int8": ("Q8_0", 0.1), "int4": ("Q4_0", 0.4)}
+
+
+def in_a_loop(folder: Path, precision: str, ids: list[int], threads: int, rounds: int) -> None:
+    (kind, tolerance), text = NARROW[precision], (ids[:PROMPT], ids[PROMPT : PROMPT + TOKENS], threads)
+    jobs = {
+        "asyncflow": Job("benchmarks.generation_engines:asyncflow_tokens", [str(folder), precision, *text]),
+        f"llama.cpp {kind}": Job("benchmarks.generation_engines:llama_tokens", [str(folder), kind, *text]),
+    }
+    report(f"{precision}, in a loop", compare(jobs, f"llama.cpp {kind}", tolerance, rounds), TOKENS)
+
+
+def as_one_step(folder: Path, ids: list[int], threads: int, rounds: int) -> None:
+    def feeds(start: int, stop: int, cache: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        new = {"input_ids": np.array([ids[start:stop]]), "position_ids": np.arange(start, stop)[None]}
+        past = {f"past_key_values.{name}": array for name, array in cache.items()}
+        return {**new, "attention_mask": np.ones((1, stop), np.int64), **past}
+
+    model, inputs, empty = folder / "model.onnx", folder / "step.npz", empty_cache(str(folder))
+    if not inputs.exists():
+        names = [f"present.{name}" for name in empty]
+        filled = onnxruntime.InferenceSession(model).run(names, feeds(0, PROMPT, empty))
+        np.savez(inputs, **feeds(PROMPT, PROMPT + 1, dict(zip(empty, filled))))
+    jobs = {
+        name: Job(f"benchmarks.cpu_engines:{name}_model", [str(model), str(inputs), threads])
+        for name in ("asyncflow", "onnxruntime", "openvino")
+    }
+    report("float32, one step", compare(jobs, "onnxruntime", 1e-3, rounds), 1)
+
+
+def report(title: str, timings: dict[str, Timing], tokens: int) -> None:
+    ours, *peers = timings.values()
+    times = ", ".join(f"{name} {duration(each.median / tokens)}" for name, each in timings.items())
+    ratio = ours.median / min(peer.median for peer in peers)
+    print(f"{title}: {times}; ratio {ratio:.2f}; largest difference {ours.error:.2g}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=[*NARROW, "float32"])
+    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/asyncflow-benchmarks/smollm2")
+    parser.add_argument("--exporter", default=ROOT / ".venv-pretrained/bin/python")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=6)
+    options = parser.parse_args()
+    if not (options.folder / "float32.gguf").exists():
+        options.folder.mkdir(parents=True, exist_ok=True)
+        command = [options.exporter, "-m", "benchmarks.generation_export", MODEL, options.folder]
+        subprocess.run(command, check=True, cwd=ROOT)
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    ids = tokenizer.encode(" ".join((ROOT / "LICENSE").read_text().split())).ids
+    for row in options.rows:
+        if row == "float32":
+            as_one_step(options.folder, ids, options.threads, options.rounds)
+        else:
+            in_a_loop(options.folder, row, ids, options.threads, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
