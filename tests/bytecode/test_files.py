@@ -29,10 +29,11 @@ def test_every_flipped_byte_is_a_format_error(bits):
     ("content", "reason"),
     [
         (FILE + b"\n", "bytes after its end"),
-        (b"<html>" * 20, "not asyncflow bytecode"),
+        (b"<html>" * 20, "a web page"),
+        (b"anything else" * 20, "not asyncflow bytecode"),
         (FILE[:-9], "cut short"),
     ],
-    ids=["longer", "html", "shorter"],
+    ids=["longer", "html", "other", "shorter"],
 )
 def test_an_error_names_the_file(tmp_path, content, reason):
     (tmp_path / "model.afb").write_bytes(content)

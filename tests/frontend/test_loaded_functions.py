@@ -119,11 +119,11 @@ def test_a_module_is_a_read_only_mapping(tmp_path):
 
 
 def test_mistakes_in_loading_and_saving_say_what_to_do(tmp_path):
-    (tmp_path / "model.h5").touch()
+    (tmp_path / "model.xyz").touch()
     af.save(tmp_path / "m.afb", af.function(lambda x: x).trace(X))
     for mistake, message in [
         (lambda: af.load(tmp_path / "absent.afb"), "no such file"),
-        (lambda: af.load(tmp_path / "model.h5"), r"ends in one of \.afb"),
+        (lambda: af.load(tmp_path / "model.xyz"), r"ends in one of \.afb"),
         (lambda: af.load(tmp_path / "m.afb", tags="serve"), "'tags' doesn't apply"),
         (lambda: af.load(tmp_path / "m.afb", threads=0), "positive integer"),
         (lambda: af.save(tmp_path / "m.afb", af.function(lambda x: x)), "no trace yet"),

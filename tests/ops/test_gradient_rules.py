@@ -29,10 +29,10 @@ SQUARE, TALL, SIGNAL = floats(3, 3) + 2 * np.eye(3), floats(3, 2), floats(2, 5)
 def check_rule(case, f, *arguments, **options):
     """The first word of `case` names an op. Checks the gradient of `f`, and that it took that op's rule."""
     definition = all_definitions()[case.split()[0]]
-    rule, uses = definition.gradient, []
+    rule, uses = definition.gradient, set()
 
     def counted(*args, **attributes):
-        uses.append(None)
+        uses.add(case)
         return rule(*args, **attributes)
 
     with mock.patch.dict(vars(definition), gradient=counted):

@@ -13,6 +13,7 @@ import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -196,3 +197,15 @@ def test_a_file_that_is_loaded_again_when_it_changes_is_followed():
     assert_same(compiled(X), X * 30)
     Path("flag").touch()
     assert_same(compiled(X), X * 30 + 1)
+
+
+def test_an_object_too_vast_to_check_is_refused_only_if_it_reaches_a_result():
+    vast = SimpleNamespace(rows=[[key] for key in range(21_000)])
+
+    def logged(x):
+        LOG.debug("%s", cloudpickle.dumps(vast))
+        return x * 2
+
+    assert_same(af.function(logged)(X), X * 2)
+    with pytest.raises(af.TraceError, match="too many to check"):
+        af.function(lambda x: x * len(cloudpickle.dumps(vast)))(X)

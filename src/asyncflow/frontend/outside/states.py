@@ -6,6 +6,7 @@ import functools
 import gc
 import io
 import logging
+import math
 import numbers
 import os
 import re
@@ -40,9 +41,9 @@ _STATELESS = (
 )  # fmt: skip
 
 
-def note_state(noted: Reads, objects: Iterable[Any]) -> None:
+def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.inf) -> None:
     waiting = list(objects)
-    while waiting:
+    while waiting and len(noted.walked) <= most_objects:
         x = waiting.pop()
         kind = type(x)
         if issubclass(kind, _STATELESS) or kind.__module__.startswith(("asyncflow.", "typing")):

@@ -14,13 +14,15 @@ from asyncflow.frontend.outside import reads, watch
 from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import rules, sources
-from asyncflow.frontend.rebinding.session import SESSION, originals
+from asyncflow.frontend.rebinding.session import SESSION, Session, originals
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.hooks import unhooked
 from asyncflow.frontend.trace.locations import REBOUND, trace_error, uncatchable_errors
 
 # Other functions look at the clock too, to time themselves.
 _ABOUT_TIME = re.compile(r"now|today|time|date|clock")
+# A framework's object, such as pytest's configuration, can lead to the whole heap.
+MAX_OBJECTS = 20_000
 
 
 def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,15 +54,16 @@ def unwatched(name: str, function: Callable[[], Any], handed: list[Any], given: 
         return function()
     if any(type(x) is Unknown for x in given):
         return Unknown()
-    before = reads.Reads()
-    note_state(before, handed)
+    before = _state_of(session, handed)
     with session.watch.collecting() as used:
         result = function()
     if not _ABOUT_TIME.search(name.rpartition(".")[2]):
         used.discard(watch.CLOCK)
     if sources.means_now(given):
         used.add(watch.CLOCK)
-    if next(before.changed(), None) is not None:
+    if before is None:
+        used.add(f"is given over {MAX_OBJECTS:,} objects, too many to check on each call")
+    elif next(before.changed(), None) is not None:
         used.add("changes what it is given")
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
@@ -70,6 +73,18 @@ def unwatched(name: str, function: Callable[[], Any], handed: list[Any], given: 
     elif session.is_rehearsal:
         return Unknown()
     return result
+
+
+def _state_of(session: Session, handed: list[Any]) -> reads.Reads | None:
+    """None if there is too much of it."""
+    state = reads.Reads()
+    for x in handed:
+        if id(x) not in session.vast:
+            unhooked(note_state, state, [x], MAX_OBJECTS)
+        if id(x) in session.vast or len(state.walked) > MAX_OBJECTS:
+            session.vast[id(x)] = x
+            return None
+    return state
 
 
 def _cached(load: functools.partial[Any], handed: list[Any]) -> Any:

@@ -39,6 +39,8 @@ class Session:
         self.scopes: dict[int, dict[str, Any]] = {}
         # Objects that the function made itself, and so may keep anything in.
         self.made: dict[int, Any] = {}
+        # Objects that hold too many others for their state to be noted.
+        self.vast: dict[int, Any] = {}
         self.reads = Reads(treatment)
         self.watch = Watch(self.reads)
         # What it assigned to, by the owner's id and the key; and the containers that it changed.
