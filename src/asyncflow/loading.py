@@ -13,7 +13,7 @@ from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.module import Module, program_of
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
-from asyncflow.passes.precision import narrowed_program
+from asyncflow.passes.precision import narrowed_program, round_in_place
 from asyncflow.runtime import Options
 from asyncflow.scopes import setting
 
@@ -73,7 +73,10 @@ def load(
             raise FormatError(advice) from None
         raise
     with setting(RECORDER, None):
-        return Module(narrowed_program(program, precision), options)
+        if precision is not None:
+            round_in_place(program, precision)
+            program = narrowed_program(program, precision)
+        return Module(options.adopt(program), options)
 
 
 def _read(path: Path, options: dict[str, Any]) -> Program:

@@ -53,7 +53,9 @@ def as_lists(value):
 def opened(file):
     """A file's sections, as lists that a test can change, and its tensor data."""
     sections, data = container.open_container(io.BytesIO(file), len(file), SECTIONS)
-    return {name: as_lists(container.unpack(content)) for name, content in sections.items()}, bytearray(data)
+    return {name: as_lists(container.unpack(content)) for name, content in sections.items()}, bytearray(
+        *data.parts([(0, data.length)])
+    )
 
 
 def sealed(sections, data, extra=()):

@@ -122,13 +122,13 @@ def test_locations_and_devices_are_kept_and_size_expressions_are_not(reloaded):
     assert c == n and a != b and a.name is None
 
 
-def test_equal_tensors_are_stored_once_and_load_as_aligned_views_of_one_buffer():
+def test_equal_tensors_are_stored_once_and_load_as_aligned_arrays():
     weights = np.arange(1001, dtype=np.float32)
     file = bytecode.encode(holding((weights, weights.copy(), weights.view(np.int32), weights[:3])))
     assert len(opened(file)[0]["tensors"]) == 3
     arrays = held(bytecode.decode(file))
     assert arrays[0] is arrays[1]
-    assert len({id(array.base) for array in arrays}) == 1
+    assert len({id(array.base) for array in arrays}) == 3
     assert all(array.ctypes.data % 64 == 0 for array in arrays)
 
 

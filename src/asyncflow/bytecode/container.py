@@ -63,8 +63,10 @@ def pieces(
     yield from data
 
 
-def open_container(file: BinaryIO, length: int, known: Collection[str]) -> tuple[Mapping[str, bytes], Array]:
-    """The known sections and the read-only data of a file of `length` bytes, with checksums checked."""
+def open_container(
+    file: BinaryIO, length: int, known: Collection[str]
+) -> "tuple[Mapping[str, bytes], TensorData]":
+    """The known sections and the data of a file of `length` bytes. Each is checked as it is read."""
     packed_length, data_length, packed_checksum, data_checksum = _header(file.read(HEADER_BYTES))
     _require_within_limit(packed_length)
     padded_length = packed_length + len(padding(HEADER_BYTES + packed_length))
@@ -74,9 +76,7 @@ def open_container(file: BinaryIO, length: int, known: Collection[str]) -> tuple
         raise FormatError(f"it {fault}: {length:,} bytes where {expected:,} belong. Copy it again")
     padded = file.read(padded_length)
     _require_checksum("program", zlib.crc32(padded), packed_checksum)
-    data, checksum = _read_aligned(file, data_length)
-    _require_checksum("tensor data", checksum, data_checksum)
-    return _sections(padded[:packed_length], known), data
+    return _sections(padded[:packed_length], known), TensorData(file, data_length, data_checksum)
 
 
 def _require_within_limit(packed_length: int) -> None:
@@ -100,20 +100,36 @@ def _require_checksum(part: str, actual: int, expected: int) -> None:
         raise FormatError(f"it is damaged: the checksum of its {part} is wrong. Copy it again")
 
 
-def _read_aligned(file: Any, length: int) -> tuple[Array, int]:
-    try:
+class TensorData:
+    """The rest of a file, read once. Each part has memory of its own, so that it can be freed alone."""
+
+    def __init__(self, file: Any, length: int, checksum: int) -> None:
+        self._file, self.length, self._expected = file, length, checksum
+
+    def parts(self, spans: Sequence[tuple[int, int]]) -> list[Array]:
+        """Read-only bytes for each start and end. They are in order, inside the data, and don't overlap."""
+        found, position, self._checksum = [], 0, 0
+        try:
+            for start, end in [*spans, (self.length, self.length)]:
+                self._read(start - position)
+                found.append(self._read(end - start))
+                position = end
+        except MemoryError:
+            raise FormatError(f"its {self.length:,} bytes of tensors don't fit in memory") from None
+        _require_checksum("tensor data", self._checksum, self._expected)
+        return found[:-1]
+
+    def _read(self, length: int) -> Array:
         memory = np.empty(length + ALIGNMENT, np.uint8)
-    except MemoryError:
-        raise FormatError(f"its {length:,} bytes of tensors don't fit in memory") from None
-    start = -memory.ctypes.data % ALIGNMENT
-    data, checksum = memory[start : start + length], 0
-    for offset in range(0, length, _READ_BYTES):
-        block = data[offset : offset + _READ_BYTES].data
-        if file.readinto(block) != len(block):
-            raise FormatError("it got shorter while it was being read. Try again")
-        checksum = zlib.crc32(block, checksum)
-    data.flags.writeable = memory.flags.writeable = False
-    return data, checksum
+        start = -memory.ctypes.data % ALIGNMENT
+        data = memory[start : start + length]
+        for offset in range(0, length, _READ_BYTES):
+            block = data[offset : offset + _READ_BYTES].data
+            if self._file.readinto(block) != len(block):
+                raise FormatError("it got shorter while it was being read. Try again")
+            self._checksum = zlib.crc32(block, self._checksum)
+        data.flags.writeable = memory.flags.writeable = False
+        return data
 
 
 def _sections(packed: bytes, known: Collection[str]) -> dict[str, bytes]:

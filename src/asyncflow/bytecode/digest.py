@@ -10,6 +10,7 @@ from asyncflow.bytecode.writer import Table, type_record
 from asyncflow.errors import Error
 from asyncflow.ir import Attributes, Fixed, Graph, Leaf, Program, Resource, Trace, Tree
 from asyncflow.ir.dtypes import dtype_name
+from asyncflow.ir.encoded import Encoded
 from asyncflow.ir.stored import TensorPool, stored_attribute
 
 
@@ -80,6 +81,8 @@ class _Digest:
         return {name: self.attribute(attributes[name]) for name in sorted(attributes)}
 
     def attribute(self, value: Any) -> Any:
+        if isinstance(value, Encoded):
+            return _Digest().attribute(np.asarray(value))  # This pool would keep every decoded matrix.
         value = stored_attribute(value)
         if value is None or isinstance(value, int | float | str | bytes):
             return value

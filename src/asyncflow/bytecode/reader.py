@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
-from asyncflow.bytecode.container import ALIGNMENT, open_container, unpack
+from asyncflow.bytecode.container import ALIGNMENT, TensorData, open_container, unpack
 from asyncflow.bytecode.writer import Reference
 from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.ir import (
@@ -86,7 +86,7 @@ def _tree(record: Any, depth: int = 0) -> Tree:
 
 
 class _Reader:
-    def __init__(self, sections: Mapping[str, bytes], data: Array) -> None:
+    def __init__(self, sections: Mapping[str, bytes], data: TensorData) -> None:
         self.sections = sections
         self.data = data
         self.data_used = 0
@@ -100,7 +100,10 @@ class _Reader:
         self.strings = self.section("strings", lambda text: _a(str, text))
         self.kernels = self.section("kernels", lambda name: _a(str, name))
         self.types = self.section("types", _type)
-        self.tensors = self.section("tensors", self.tensor)
+        parts = iter(self.data.parts(self.section("tensors", self.span)))
+        self.tensors = self.section(
+            "tensors", lambda own: tensor_from_bytes(_dtype(own[0]), own[1], next(parts))
+        )
         self.locations = self.section("locations", self.location)
         self.resources = self.section("resources", self.resource)
         self.section("functions", self.function)
@@ -150,15 +153,15 @@ class _Reader:
             self.graphs[index] = Graph("", (), (), ())
         return self.graphs[index]
 
-    def tensor(self, record: Any) -> Array:
+    def span(self, record: Any) -> tuple[int, int]:
         dtype, shape, offset, length = record
         tensor_type(_dtype(dtype), [_a(int, size) for size in _a(tuple, shape)])
         end = _a(int, offset) + _a(int, length)
         # Without overlaps, the memory that strings take is bounded by the size of the file.
-        if not self.data_used <= offset <= end <= len(self.data) or offset % ALIGNMENT:
+        if not self.data_used <= offset <= end <= self.data.length or offset % ALIGNMENT:
             raise ValueError("its bytes are misaligned, overlap another tensor's, or lie outside the file")
         self.data_used = end
-        return tensor_from_bytes(_dtype(dtype), shape, self.data[offset:end])
+        return offset, end
 
     def location(self, record: Any) -> Location:
         file, line, name = record

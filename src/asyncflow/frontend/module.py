@@ -95,4 +95,4 @@ def program_of(functions: Mapping[str, Function]) -> Program:
 
 
 def _unpickle(data: bytes, options: Options) -> Module:
-    return Module(bytecode.decode(data), options)
+    return Module(options.adopt(bytecode.decode(data)), options)

@@ -10,6 +10,7 @@ import numpy as np
 from asyncflow.errors import FormatError
 from asyncflow.ir.dims import Dim, Size, symbol
 from asyncflow.ir.dtypes import BOOL, DTYPES, STRING, Array, DType, as_array, as_dtype, dtype_name, frozen
+from asyncflow.ir.encoded import Encoded
 from asyncflow.ir.graph import Graph, Resource, flat_attributes, reachable
 from asyncflow.ir.program import Program
 from asyncflow.ir.types import MAX_RANK, ChainType, SequenceType, TensorType, Type, map_dims
@@ -83,6 +84,8 @@ def stored_attribute(value: Any) -> Any:
         return stored_type(value)
     if isinstance(value, np.dtype):
         return as_dtype(value)
+    if isinstance(value, Encoded):
+        return np.asarray(value)
     if isinstance(value, np.ndarray):
         return frozen(value if value.dtype == STRING and frozen(value) is value else as_array(value))
     raise ValueError(f"a file can't hold a {type(value).__name__}")

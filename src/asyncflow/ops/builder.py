@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from asyncflow.ir import Array, Attributes, Dim, Graph, Location, Op, TensorType, Type, Value
 from asyncflow.ir.dtypes import frozen
+from asyncflow.ir.encoded import Encoded
 from asyncflow.ir.types import MAX_RANK, map_dims
 from asyncflow.ops.arrays import shapes
 from asyncflow.ops.registry import OpDef
@@ -50,7 +51,7 @@ def infer_results(definition: OpDef, operands: Sequence[Value], attributes: Attr
     inferred = definition.infer(*operands, **attributes)
     results = tuple(Value(_bounded(type)) for type in (inferred if definition.multiple else [inferred]))
     if definition is shapes.constant:
-        results[0].constant = attributes["value"]
+        results[0].constant = None if isinstance(attributes["value"], Encoded) else attributes["value"]
     elif definition.sizes is not None and is_tracked(results[0].type):
         sizes = definition.sizes(*operands, **attributes)
         known = [] if sizes is None else [size for size in sizes.flat if size is not None]

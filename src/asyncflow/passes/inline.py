@@ -12,6 +12,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.ir import Array, Attributes, Graph, Op, Type, Value
+from asyncflow.ir.encoded import Encoded
 from asyncflow.ir.graph import once_per_graph
 from asyncflow.ir.types import loosened
 from asyncflow.ops.builder import RULE_ERRORS, Builder
@@ -75,7 +76,7 @@ class _Inliner:
 
     def _copy(self, op: Op, operands: list[Value], device: str | None) -> Sequence[Value]:
         definition = definition_of(op)
-        if definition is ops.constant:
+        if definition is ops.constant and not isinstance(op.attributes["value"], Encoded):
             return [self.constant(op.attributes["value"])]
         if definition.form is Form.CALL:
             return self.splice(implementation(op.attributes["function"], operands, device), operands, device)

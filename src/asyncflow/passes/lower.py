@@ -4,15 +4,25 @@ from collections.abc import Sequence
 
 from asyncflow.ir import Graph, Type
 from asyncflow.passes.chains import with_chains
+from asyncflow.passes.encoding import decoded, reading_panels
 from asyncflow.passes.in_place import with_variables_in_place
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.layout import LAYOUT, has_windows
 from asyncflow.passes.rewrite.rewriter import rewritten
+from asyncflow.passes.rewrite.widening import WIDENING, has_narrow_weights
 
 
-def lower(graph: Graph, parameter_types: Sequence[Type] | None = None, optimise: bool = True) -> Graph:
-    """Inlines every call, rewrites, and orders the effects. After the function's results come its chains."""
+def lower(
+    graph: Graph, parameter_types: Sequence[Type] | None = None, optimise: bool = True, is_native: bool = True
+) -> Graph:
+    """Inlines every call, rewrites, and orders the effects. After the function's results come its chains.
+
+    `is_native` says whether it is for the CPU's generated kernels, which read weights as they are held.
+    """
     flat = inlined(graph, parameter_types, optimise)
+    flat = decoded(reading_panels(flat) if is_native else flat)
+    if not is_native and has_narrow_weights(flat):
+        flat = rewritten(flat, WIDENING)
     if optimise:
         flat = with_variables_in_place(rewritten(flat, LAYOUT) if has_windows(flat) else flat)
     return with_chains(flat)

@@ -12,10 +12,18 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import Error
-from asyncflow.ir import INT64, Array, Graph, Op, Program, Signature, Value
-from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, FLOAT64, INT32, UINT32
+from asyncflow.ir import Array, Graph, Op, Program, Signature, Value
+from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, FLOAT64, UINT32
 from asyncflow.ops.arrays.narrow import STRIP, Weights, narrow_conv, narrow_matmul, round_to_bfloat16
 from asyncflow.ops.arrays.products import is_movable_scale
+from asyncflow.passes.encoding import (
+    Panels,
+    decoded,
+    encode_weights,
+    encoded_form,
+    places_in_panels,
+    takes_rows,
+)
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.quantisation import are_whole
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter, rewritten
@@ -28,13 +36,9 @@ _FLOATS = FLOAT32, FLOAT64, DTYPES["float16"], BFLOAT16
 _SMALL_FILTERS = 4096
 _SAMPLES = 64
 
-_subtract, _multiply, _divide, _remainder, _and, _left_shift, _right_shift = (
-    ops.UFUNCS[ufunc]
-    for ufunc in (
-        np.subtract, np.multiply, np.floor_divide, np.remainder, np.bitwise_and, np.left_shift,
-        np.right_shift,
-    )
-)  # fmt: skip
+_subtract, _multiply, _and, _left_shift, _right_shift = (
+    ops.UFUNCS[ufunc] for ufunc in (np.subtract, np.multiply, np.bitwise_and, np.left_shift, np.right_shift)
+)
 
 
 def require_precision(precision: object) -> None:
@@ -60,6 +64,18 @@ def narrowed_program(program: Program, precision: str | None) -> Program:
         ]
         signatures[name] = Signature(tuple(traces), signature.attributes)
     return Program(signatures, program.initialisers)
+
+
+def round_in_place(program: Program, precision: str) -> None:
+    """Lets a program that nothing else has drop each large matrix once it is rounded. Narrow it next."""
+    encode_weights(program, lambda matrix, is_table: _rounded(matrix, BITS[precision], is_table))
+
+
+def _rounded(array: Array, bits: int, is_table: bool) -> Weights | None:
+    # Every token's own vector comes from a tied table, which nibbles would blur too much.
+    bits = max(bits, 8) if is_table else bits
+    suits = is_worth_narrowing(array.shape, bits) and (bits == 16 or _fits_float32(array))
+    return rounded_weights(array, bits) if suits else None
 
 
 class _Contents:
@@ -93,8 +109,7 @@ def _is_real(op: Op) -> bool:
 
 def _table_of(op: Op) -> Array | None:
     """The constant matrix whose rows a `take` looks up."""
-    table = op.operands[0].constant if op.name == "take" and _is_real(op) else None
-    return table if table is not None and table.ndim == 2 and op.attributes["axis"] in (0, -2) else None
+    return op.operands[0].constant if takes_rows(op) and _is_real(op) else None
 
 
 def _as(dtype: Any, x: Value) -> Any:
@@ -113,7 +128,7 @@ class _Narrowing:
         self._tied: set[Hashable] = set()
 
     def graph(self, graph: Graph) -> Graph:
-        flat = inlined(graph)
+        flat = decoded(inlined(graph), Panels)
         every = list(_all_ops(flat))
         tables = {_Contents(table.T) for op in every if (table := _table_of(op)) is not None}
         factors = (op.operands[1].constant for op in every if op.name == "matmul" and _is_real(op))
@@ -135,10 +150,7 @@ class _Narrowing:
 
     def _weights(self, array: Array) -> Weights | None:
         if (key := _Contents(array)) not in self._rounded:
-            # Every token's own vector comes from a tied table, which nibbles would blur too much.
-            bits = max(self.bits, 8) if key in self._tied else self.bits
-            suits = is_worth_narrowing(array.shape, bits) and (bits == 16 or _fits_float32(array))
-            self._rounded[key] = rounded_weights(array, bits) if suits else None
+            self._rounded[key] = _rounded(array, self.bits, key in self._tied)
         return self._rounded[key]
 
     def _product(self, product: ops.OpDef, x: Value, weights: Weights, **attributes: Any) -> Any:
@@ -150,6 +162,8 @@ class _Narrowing:
         # With a depth of 1 nothing is added up. Rotary embeddings multiply their positions so.
         if not _is_real(op) or a.shape[-1] == 1 or _is_of_whole_numbers(rewriter, op):
             return None
+        if isinstance(form := encoded_form(rewriter, b), Weights):
+            return self._product(narrow_matmul, a, form)
         if (matrix := _lone_matrix(b, a)) is not None and (weights := self._weights(matrix)):
             return self._product(narrow_matmul, a, weights)
         if (matrix := _lone_matrix(a, b)) is not None and (weights := self._weights(matrix.T)):
@@ -197,14 +211,13 @@ class _Narrowing:
 
     def _take(self, rewriter: Rewriter, op: Op) -> Any:
         """Reads a tied table's rows from the columns of the product's weights."""
-        table = _table_of(op)
-        if table is None or _Contents(table.T) not in self._tied or not (weights := self._weights(table.T)):
+        weights = encoded_form(rewriter, table := op.operands[0], is_transposed=True)
+        if (known := _table_of(op)) is not None and _Contents(known.T) in self._tied:
+            weights = self._weights(known.T)
+        if not isinstance(weights, Weights) or not takes_rows(op):
             return None
-        # This fails on the same indices, and counts negative ones from the end.
-        rows = ops.take(np.arange(len(table), dtype=INT32), op.operands[1], axis=0)
-        rows = ops.expand_dims(_as(INT64, rows), axes=(-1,))
-        strip, column = _divide(rows, STRIP), _remainder(rows, STRIP)
-        line, field = np.divmod(np.arange(table.shape[1]), 32 // weights.bits)
+        strip, column = places_in_panels(op.operands[1], weights.shape[1], STRIP)
+        line, field = np.divmod(np.arange(weights.shape[0]), 32 // weights.bits)
         words = ops.gather(weights.words, strip, line, column)
         codes = _right_shift(words, (field * weights.bits).astype(UINT32))
         if weights.bits == 16:

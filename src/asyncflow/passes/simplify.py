@@ -22,7 +22,7 @@ def is_worth_folding(operands: Sequence[Value], results: Sequence[Value]) -> boo
 
 def folded(op: Op) -> Sequence[Array] | None:
     """A pure op's results, if its operands are constants, folding pays, and it doesn't fail."""
-    if not is_worth_folding(op.operands, op.results):
+    if op.name == "constant" or not is_worth_folding(op.operands, op.results):
         return None
     definition = definition_of(op)
     try:

@@ -44,7 +44,9 @@ class Executable:
         """The graph that runs: calls inlined, effects chained, and the chains last among its results."""
         with self._lock:
             if self._lowered is None:
-                self._lowered = lower(self.graph, optimise=self.options.optimise)
+                self._lowered = lower(
+                    self.graph, optimise=self.options.optimise, is_native=self.options.is_native
+                )
             return self._lowered
 
     def prepare(self) -> None:

@@ -3,8 +3,11 @@
 import operator
 from dataclasses import dataclass, field
 
+from asyncflow.backends.cpu.clusters import HOST_IS_SUPPORTED
+from asyncflow.backends.cpu.products.weights import pack_weights
 from asyncflow.backends.names import full_name
 from asyncflow.errors import Error
+from asyncflow.ir import Program
 from asyncflow.passes.precision import require_precision
 from asyncflow.runtime.waiting.kernel_scope import KernelScope, active_scope
 from asyncflow.runtime.waiting.shares import Share
@@ -34,3 +37,14 @@ class Options:
             hasattr(self.threads, "__index__") and operator.index(self.threads) > 0
         ):
             raise Error(f"threads must be a positive integer or None, not {self.threads!r}")
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it runs on the CPU's generated kernels."""
+        return self.jit and self.device == "cpu" and HOST_IS_SUPPORTED
+
+    def adopt(self, program: Program) -> Program:
+        """Changes a program that nothing else has yet, to hold its weights as the kernels need them."""
+        if self.is_native:
+            pack_weights(program)
+        return program

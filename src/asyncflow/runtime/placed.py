@@ -50,7 +50,11 @@ class PlacedExecutable(Executable):
         with self._lock:
             if self._placed is None:
                 options = self.options
-                flat = lower(placement.with_default(self.graph, options.device), optimise=options.optimise)
+                flat = lower(
+                    placement.with_default(self.graph, options.device),
+                    optimise=options.optimise,
+                    is_native=False,
+                )
                 keep_on = options.device if options.keep_on_device else None
                 self._placed = placement.placed(flat, self._homes, cache(self._target), keep_on)
             return self._placed

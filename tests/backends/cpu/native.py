@@ -15,6 +15,7 @@ from asyncflow.backends.cpu.processor import host_processor, processor_for
 from asyncflow.ir import Op
 from asyncflow.loops.lowering import arrays as arrays_of
 from asyncflow.ops.registry import definition_of
+from asyncflow.passes.lower import lower
 from tests.backends.cpu.rounding import assert_within_rounding
 from tests.backends.op_cases import moved
 
@@ -109,7 +110,7 @@ class Native:
     def __init__(self, function, *specs, threads=2, on_numpy=()):
         # As it would be saved, so that the arrays that it closes over are constants.
         self.reference = moved(af.function(function).trace(*specs), "cpu", jit=False)
-        self.graph = self.reference._compiled[0].executable.lowered
+        self.graph = lower(self.reference._compiled[0].trace.graph)
         self.threads = threads
         self.steps = self._fused()
         self.clusters = [step for step in self.steps if not isinstance(step, Op)]

@@ -14,7 +14,7 @@ import numpy as np
 from asyncflow.backends.cpu.growth import Growth, can_grow
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
 from asyncflow.backends.cpu.launches import RULES
-from asyncflow.backends.cpu.products import narrow  # noqa: F401 (these register their rules)
+from asyncflow.backends.cpu.products import narrow, weights  # noqa: F401 (these register their rules)
 from asyncflow.backends.cpu.routines import sequential, trees  # noqa: F401
 from asyncflow.backends.cpu.windows import rules  # noqa: F401
 from asyncflow.ir import Array, Graph, Op, Value
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _GENERAL: Assumed = frozenset()
 # Past this many patterns of broadcasting, further ones run on NumPy.
 MAX_VARIANTS = 16
-_HOST_IS_SUPPORTED = (
+HOST_IS_SUPPORTED = (
     os.name == "posix"
     and sys.implementation.name == "cpython"
     and sys.maxsize > 2**32
@@ -167,7 +167,7 @@ class LoopCluster(Cluster):
 
 def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | Cluster]:
     """The steps that compute `ops`, in a valid order. `live` are the values that are needed afterwards."""
-    if not _HOST_IS_SUPPORTED:
+    if not HOST_IS_SUPPORTED:
         return list(ops)
     # Stage n is a cluster, then the other ops that can follow it. Each op goes in the first that it can.
     native: dict[int, list[Op]] = {}

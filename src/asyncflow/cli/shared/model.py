@@ -91,7 +91,8 @@ class Model:
         if plain and Path(self.source).suffix.lower() in (".afb", ".aft"):
             import_ops(self.ops)
             return narrowed_program(bytecode.read(self.source), self.precision)
-        return program_of(self.open())
+        # Without the JIT, loading leaves the weights as they are stored.
+        return program_of(replace(self, no_jit=True).open())
 
     def _configured(self, name: str, function: af.Function) -> af.Function:
         """With these options over its own. Once it has traces, it accepts just what its file would."""

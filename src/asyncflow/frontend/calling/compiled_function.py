@@ -227,5 +227,5 @@ def _freedom(compiled: Compiled) -> tuple[int, int, int]:
 
 
 def _unpickle(data: bytes, options: Options) -> Function:
-    ((name, signature),) = bytecode.decode(data).signatures.items()
+    ((name, signature),) = options.adopt(bytecode.decode(data)).signatures.items()
     return Function(name, signature, options)

@@ -39,7 +39,7 @@ def apply(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     """Records `op` again, on other operands."""
     definition = definition_of(op)
     if definition is ops.constant:
-        return [op.attributes["value"]]
+        return [np.asarray(op.attributes["value"])]
     with placed_as(op):
         results = definition(*operands, **op.attributes)
     return results if definition.multiple else [results]

@@ -5,7 +5,7 @@ files. Whatever repeats or allocates by a number from a file spends from it firs
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,6 +71,11 @@ def budgeted(path: Path, size: int = 0) -> Iterator[None]:
         raise UnsupportedError(
             f"{path}: its nodes are nested too deeply; export it with its constants folded"
         ) from None
+
+
+def counted_already() -> AbstractContextManager[None]:
+    """For making again what has been paid for and dropped."""
+    return setting(_BUDGET, None)
 
 
 def count_file(path: Path) -> None:

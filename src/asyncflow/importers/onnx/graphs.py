@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +32,12 @@ from asyncflow.importers.onnx.functions import (
     require_attribute_types,
     subgraphs_of,
 )
+from asyncflow.importers.onnx.large_tensors import MIN_BYTES, Lazy, Readers
 from asyncflow.importers.onnx.registry import Converter, NodeUse, converter_for
 from asyncflow.importers.onnx.values import Entries, Items, runnable
 from asyncflow.ir import TensorType
 from asyncflow.ir.dtypes import as_array
+from asyncflow.ir.types import MAX_RANK
 
 # Hints from the first opsets, which never changed a result.
 _IGNORED_ATTRIBUTES = ("consumed_inputs",)
@@ -76,8 +80,16 @@ class NodeError(FormatError):
     """A node doesn't fit its inputs. The message names it."""
 
 
-def initialisers_of(graph: onnx.GraphProto, path: Path | None) -> dict[str, Any]:
-    dense = {proto.name: tensors.array_of(proto, path) for proto in graph.initializer}
+def initialisers_of(
+    graph: onnx.GraphProto, path: Path | None, readers: Readers | None = None
+) -> dict[str, Any]:
+    dense: dict[str, Any] = {}
+    for at, proto in enumerate(graph.initializer):
+        read = partial(tensors.array_of, proto, path, (readers or {}).get(at))
+        is_apart = at in (readers or ()) or (
+            proto.external_data and math.prod(proto.dims[:MAX_RANK]) >= MIN_BYTES
+        )
+        dense[proto.name] = Lazy(read) if is_apart else read()
     sparse = {p.values.name: tensors.dense_array_of(p, path) for p in graph.sparse_initializer}
     return {name: metered(array) for name, array in (dense | sparse).items()}
 
@@ -110,7 +122,11 @@ def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope:
 def _value(name: str, scope: Scope) -> Any:
     if name not in scope.values:
         raise FormatError(f"nothing in the model computes '{name}'")
-    return scope.values[name]
+    return in_memory(scope.values[name])
+
+
+def in_memory(value: Any) -> Any:
+    return metered(value.array()) if isinstance(value, Lazy) else value
 
 
 def _names_used(node: onnx.NodeProto) -> Iterator[str]:

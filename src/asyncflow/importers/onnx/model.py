@@ -2,6 +2,7 @@
 
 from collections import ChainMap, deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from asyncflow.importers.common.signatures import imported_program
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
 from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import Functions, opsets_of
-from asyncflow.importers.onnx.graphs import Scope, initialisers_of, trace_graph
+from asyncflow.importers.onnx.graphs import Scope, in_memory, initialisers_of, trace_graph
+from asyncflow.importers.onnx.large_tensors import Readers, without_large_tensors
 from asyncflow.importers.onnx.values import Entries, runnable
 from asyncflow.ir import (
     Array,
@@ -61,7 +63,13 @@ Inputs = dict[str, tuple[Type, ...]]
 
 
 def read(path: Path) -> Program:
-    return convert(parse(path), path)
+    with ExitStack() as stack:
+        try:
+            rest, readers = without_large_tensors(stack.enter_context(path.open("rb")))
+            model = onnx.ModelProto.FromString(rest)
+        except (OSError, ValueError, DecodeError):
+            model, readers = parse(path), {}  # This says what is wrong, if anything is.
+        return convert(model, path, readers)
 
 
 def parse(source: Any) -> onnx.ModelProto:
@@ -75,15 +83,15 @@ def parse(source: Any) -> onnx.ModelProto:
     return model
 
 
-def convert(model: onnx.ModelProto, path: Path | None = None) -> Program:
+def convert(model: onnx.ModelProto, path: Path | None = None, readers: Readers | None = None) -> Program:
     """`path` is the file that the model came from, beside which its external data lies."""
     with importing(path or Path("model"), 0 if path else model.ByteSize()):
         if path:
             count_file(path)
-        return _program(model, path)
+        return _program(model, path, readers)
 
 
-def _program(model: onnx.ModelProto, path: Path | None) -> Program:
+def _program(model: onnx.ModelProto, path: Path | None, readers: Readers | None) -> Program:
     file = path.name if path else "model"
     try:
         if not model.HasField("graph") or not model.opset_import:
@@ -91,20 +99,20 @@ def _program(model: onnx.ModelProto, path: Path | None) -> Program:
         functions = Functions(model)
         scope = Scope(file, path, functions, opsets_of(model), ChainMap())
         functions.require_supported(model.graph, scope.opsets)
-        return imported_program({"main": Signature(_traces(model, scope))}, {}, file)
+        return imported_program({"main": Signature(_traces(model, scope, readers))}, {}, file)
     except (FormatError, UnsupportedError) as error:
         kind = FormatError if isinstance(error, FormatError) else UnsupportedError
         raise kind(str(error) if str(error).startswith(file) else f"{file}: {error}") from error.__cause__
 
 
-def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
+def _traces(model: onnx.ModelProto, scope: Scope, readers: Readers | None) -> tuple[Trace, ...]:
     """The model as it is declared; then, for calls that don't fit that, the more general forms.
 
     Exporters give one name to sizes that differ, and list weights among the inputs. Most calls need
     neither freedom, and run faster without it.
     """
     graph = model.graph
-    constants = initialisers_of(graph, scope.path)
+    constants = initialisers_of(graph, scope.path, readers)
     declared = {value.name: value.type for value in graph.input}
     named = {name: _input_types(name, proto) for name, proto in declared.items() if name not in constants}
     untied = _untied(named)
@@ -125,7 +133,8 @@ def _traces(model: onnx.ModelProto, scope: Scope) -> tuple[Trace, ...]:
         )
 
     if model.ir_version >= _FIRST_IR_WITH_DEFAULTS:
-        listed = {name: constants[name] for name in declared if name in constants}
+        listed = {name: in_memory(constants[name]) for name in declared if name in constants}
+        constants |= listed
         traces += _with_most_defaults(listed, with_defaults)
     return tuple(traces)
 

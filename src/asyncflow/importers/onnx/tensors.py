@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -65,12 +66,14 @@ def type_proto(type: Type) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(_CODES[getattr(type, "dtype", STRING)], sizes)
 
 
-def array_of(proto: onnx.TensorProto, model_path: Path | None) -> Array:
-    """`model_path` is where external data is looked for."""
+def array_of(
+    proto: onnx.TensorProto, model_path: Path | None, read: Callable[[], bytes] | None = None
+) -> Array:
+    """`model_path` is where external data is looked for. `read` gives raw data that was left in the file."""
     dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
     try:
         _require_possible(shape)
-        array = _elements(proto, dtype, shape, model_path)
+        array = _elements(proto, dtype, shape, model_path, read)
     except (ValueError, TypeError, OverflowError) as error:
         raise FormatError(f"the tensor '{proto.name}' is damaged: {error}") from error
     # The file holds it, but a subgraph is read again at each use, and tensors may share their data.
@@ -87,12 +90,18 @@ def _require_possible(shape: Sequence[int]) -> None:
 
 
 def _elements(
-    proto: onnx.TensorProto, dtype: DType, shape: tuple[int, ...], model_path: Path | None
+    proto: onnx.TensorProto,
+    dtype: DType,
+    shape: tuple[int, ...],
+    model_path: Path | None,
+    read: Callable[[], bytes] | None,
 ) -> Array:
     if dtype == STRING:
         return string_tensor(list(proto.string_data), shape)
     if proto.data_location == onnx.TensorProto.EXTERNAL:
-        raw = _external_bytes(proto, model_path)
+        read = partial(_external_bytes, proto, model_path)
+    if read is not None:
+        raw = read()
         if _bits(dtype) >= 8:
             return frozen(np.frombuffer(raw, dtype).reshape(shape))
         proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw)

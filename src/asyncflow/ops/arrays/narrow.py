@@ -131,7 +131,7 @@ def _matmul_type(
     return matmul.infer(x, _stand_in(x, words, tables, shape, bits, block))
 
 
-def _cost(op: Op) -> Size:
+def narrow_cost(op: Op) -> Size:
     depth = math.prod(op.attributes["shape"][:-1])
     return dims.product(op.result.tensor.shape or (dims.symbol(),)) * (depth // MULTIPLY_ADDS_PER_STEP + 1)
 
@@ -150,7 +150,7 @@ narrow_matmul = define(
     "narrow_matmul",
     _matmul_type,
     lambda *operands, **form: matmul.kernel(*_factors(*operands, **form)),
-    cost=_cost,
+    cost=narrow_cost,
     rows=lambda op, index, axis: axis if index == 0 and axis < op.result.ndim - 1 else None,
     gradient=_matmul_gradient,
     traits=Trait.SIMPLE,
@@ -189,7 +189,7 @@ narrow_conv = define(
     "narrow_conv",
     _conv_type,
     _conv,
-    cost=_cost,
+    cost=narrow_cost,
     rows=leading_rows,
     gradient=_conv_gradient,
     traits=Trait.INFALLIBLE,

@@ -21,6 +21,7 @@ import llvmlite.binding as llvm
 from asyncflow.backends import code_cache as disk
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Module, Recipe
 from asyncflow.backends.cpu.processor import Processor
+from asyncflow.heap import trim_heap
 
 # Code outlives its last user for this many more loads, since programs often come back.
 KEPT_UNUSED = 1024
@@ -99,8 +100,7 @@ def release_memory() -> None:
     """Gives back what LLVM has read and freed, which running the code doesn't need."""
     with lock:
         unmap_clean_pages(_LIBRARY)
-        if hasattr(_C_LIBRARY, "malloc_trim"):  # Only glibc has it.
-            _C_LIBRARY.malloc_trim(ctypes.c_size_t(0))
+        trim_heap()
 
 
 def cached_object_code(source: str, cpu: Processor) -> bytes:

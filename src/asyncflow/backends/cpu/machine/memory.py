@@ -52,12 +52,42 @@ def return_arena(arena: Array) -> None:
         _arenas.append(arena)
 
 
+class Pool:
+    """Memory for weights, which lie one after another."""
+
+    def __init__(self, expected_bytes: int) -> None:
+        """One block for all the weights leaves only one huge page partly used."""
+        self._next_chunk = expected_bytes
+        self._free = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size < MIN_POOLED_WEIGHTS:
+            memory = np.zeros(size + ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % ALIGNMENT :]
+        else:
+            if len(self._free) < size:
+                self._free, self._next_chunk = _pages(max(size, self._next_chunk)), WEIGHTS_CHUNK
+            memory = self._free
+            self._free = memory[-(-size // ALIGNMENT) * ALIGNMENT :]
+        return memory[:size].view(dtype).reshape(shape)
+
+
 class Arrangement(NamedTuple):
     """How a kernel wants a constant's elements, before they are cut into panels."""
 
     dtype: DType
     shape: tuple[int, ...]
     make: Callable[[Array], Array]
+
+
+def fill_panels(panels: Array, matrices: Array) -> None:
+    (*stack, depth, columns), width = matrices.shape, panels.shape[-1]
+    whole, rest = divmod(columns, width)
+    strips = matrices[..., : whole * width].reshape(*stack, depth, whole, width)
+    panels[..., :whole, :, :] = strips.swapaxes(-2, -3)
+    if rest:
+        panels[..., whole, :, :rest] = matrices[..., whole * width :]
 
 
 class Panels:
@@ -71,13 +101,7 @@ class Panels:
     def fill(self) -> None:
         if self._pending is None:
             return
-        matrices, width = self._pending.make(self.source), self.packed.shape[-1]
-        *stack, depth, columns = matrices.shape
-        whole, rest = divmod(columns, width)
-        strips = matrices[..., : whole * width].reshape(*stack, depth, whole, width)
-        self.packed[..., :whole, :, :] = strips.swapaxes(-2, -3)
-        if rest:
-            self.packed[..., whole, :, :rest] = matrices[..., whole * width :]
+        fill_panels(self.packed, self._pending.make(self.source))
         self._pending = None
 
 
@@ -85,9 +109,7 @@ class Packer:
     """Hands out places that are filled once the code is made, so that LLVM can leave memory first."""
 
     def __init__(self, expected_bytes: int) -> None:
-        """One block for all the weights leaves only one huge page partly used."""
-        self._next_chunk = expected_bytes
-        self._free = np.empty(0, np.uint8)
+        self._pool = Pool(expected_bytes)
         self.placed: list[Panels] = []
 
     def panels(self, source: Array, width: int, arrangement: Arrangement) -> Array:
@@ -96,19 +118,7 @@ class Packer:
         found = _packed.get(key)
         if found is None:
             *stack, depth, columns = arrangement.shape
-            packed = self._zeros((*stack, -(-columns // width), depth, width), arrangement.dtype)
+            packed = self._pool.zeros((*stack, -(-columns // width), depth, width), arrangement.dtype)
             found = _packed[key] = Panels(source, arrangement, packed)
         self.placed.append(found)
         return found.packed
-
-    def _zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        size = int(np.prod(shape)) * dtype.itemsize
-        if size < MIN_POOLED_WEIGHTS:
-            memory = np.zeros(size + ALIGNMENT, np.uint8)
-            memory = memory[-memory.ctypes.data % ALIGNMENT :]
-        else:
-            if len(self._free) < size:
-                self._free, self._next_chunk = _pages(max(size, self._next_chunk)), WEIGHTS_CHUNK
-            memory = self._free
-            self._free = memory[-(-size // ALIGNMENT) * ALIGNMENT :]
-        return memory[:size].view(dtype).reshape(shape)
