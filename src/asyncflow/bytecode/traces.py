@@ -1,9 +1,22 @@
 """Checks that a trace's argument and result trees are well formed, and fit its function."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from asyncflow.ir import Container, Fixed, Graph, Parameter, TensorType, Trace, Tree, Value
-from asyncflow.ir.program import count_leaves
+from asyncflow.ir import (
+    Container,
+    Fixed,
+    Graph,
+    Leaf,
+    Parameter,
+    SequenceType,
+    TensorType,
+    Trace,
+    Tree,
+    Value,
+)
+from asyncflow.ir.program import RESULT_KINDS, count_leaves
 from asyncflow.ir.stored import INTEGERS, MAX_NESTING, stored_attribute, stored_fixed
 from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.rules import require
@@ -17,7 +30,7 @@ def checked_trace(trace: Trace, graph: Graph) -> Trace:
     _check_order(trace.parameters)
     for parameter in trace.parameters:
         _check_tree(parameter.tree, f"the argument {parameter.name!r}")
-    _check_tree(trace.results, "the result")
+    _check_results(trace.results, graph)
     counts = [count_leaves(parameter.tree) for parameter in trace.parameters]
     for what, leaves, values in (
         ("arguments", sum(counts), graph.parameters),
@@ -61,12 +74,66 @@ def _with_checked_default(parameter: Parameter, values: tuple[Value, ...]) -> Pa
     return Parameter(parameter.name, parameter.tree, parameter.kind, default)
 
 
-def _check_tree(tree: Tree, what: str, depth: int = 0) -> None:
+def _check_results(tree: Tree, graph: Graph) -> None:
+    own, *writes = (
+        tree.children if isinstance(tree, Container) and tree.kind == "writes" and tree.children else [tree]
+    )
+    _check_tree(own, "the result", ("rows", "choice"))
+    for write in writes:
+        match write:
+            case Container(
+                "tuple", (Fixed(str()), Fixed(bool()), Leaf(False) | Container("list" | "dict" | "rows"))
+            ):
+                _check_tree(write, "a write", ("rows", "choice", "argument", "scalar", "text"))
+            case _:
+                raise ValueError("a write to an argument is malformed")
+    if count_leaves(tree) == len(graph.results):
+        _check_types(tree, iter(graph.results))
+        is_array = (isinstance(x.type, TensorType) for x in graph.results[count_leaves(own) :])
+        require(all(is_array) or _has_rows(tree), "only arrays and numbers can be written to arguments")
+
+
+def _has_rows(tree: Tree) -> bool:
+    return isinstance(tree, Container) and (tree.kind == "rows" or any(map(_has_rows, tree.children)))
+
+
+def _check_types(tree: Tree, values: Iterator[Value], rows: int = 0) -> None:
+    """`rows` is the number of lists that the leaves are columns of."""
+    if isinstance(tree, Leaf):
+        type = next(values).type
+        while isinstance(type, SequenceType) and not type.optional and rows:
+            type, rows = type.item, rows - 1
+        rank = len(type.shape or ()) if isinstance(type, TensorType) else 0
+        require(rank >= rows, "a list's column has no axis for its items")
+    elif isinstance(tree, Container):
+        children = tree.children
+        if tree.kind in ("choice", "scalar", "text"):
+            type, children = next(values).type, children[1:]
+            kinds = {"choice": "i", "text": "O"}.get(tree.kind, "biufcOV")
+            fits = isinstance(type, TensorType) and type.dtype.kind in kinds and len(type.shape or ()) == rows
+            require(fits, f"a {tree.kind} among the results can't be {type}")
+        for child in children:
+            _check_types(child, values, rows + (tree.kind == "rows"))
+
+
+def _is_well_formed(tree: Container) -> bool:
+    match tree.kind, tree.children:
+        case "rows", (item,):
+            return count_leaves(item) > 0
+        case (
+            ("choice", (Leaf(), _, *_)) | ("argument", (Fixed(str()),)) | ("scalar" | "text", (Leaf(False),))
+        ):
+            return True
+    return tree.kind not in RESULT_KINDS
+
+
+def _check_tree(tree: Tree, what: str, special: tuple[str, ...] = (), depth: int = 0) -> None:
     if isinstance(tree, Fixed):
         stored_fixed(tree.value, what)
     elif isinstance(tree, Container):
         require(depth < MAX_NESTING, f"{what} nests over {MAX_NESTING} deep")
-        require(tree.kind in ("tuple", "list", "dict", "namedtuple"), f"{what} has an unknown container")
+        is_known = tree.kind in ("tuple", "list", "dict", "namedtuple", *special)
+        require(is_known and _is_well_formed(tree), f"{what} has an unknown container")
         keys = tree.keys
         if tree.kind == "namedtuple":
             valid = all(type(key) is str and key.isidentifier() for key in keys)
@@ -77,4 +144,4 @@ def _check_tree(tree: Tree, what: str, depth: int = 0) -> None:
             valid and len(set(keys)) == len(keys) == expected, f"{what} has a {tree.kind} with wrong keys"
         )
         for child in tree.children:
-            _check_tree(child, what, depth + 1)
+            _check_tree(child, what, special, depth + 1)

@@ -103,7 +103,7 @@ def _is_chosen_by_kernel(size: Size, tracing: Home) -> bool:
 
 def cond(pred: Any, yes: Callable[..., Any], no: Callable[..., Any], *args: Any) -> Any:
     """`yes(*args)` if `pred` is true, else `no(*args)`. Only that branch runs."""
-    return switch(astype(_scalar(pred, bool), np.int64), (no, yes), *args)
+    return switch(astype(as_scalar(pred, bool), np.int64), (no, yes), *args)
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> Any:
@@ -112,7 +112,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
         raise trace_error("af.switch takes an integer index and at least one branch")
     if not all(map(callable, branches)):
         raise trace_error("a branch is a function: write `lambda: x`, or choose between values with np.where")
-    index, outer = _scalar(index, np.int64), current_tracing()
+    index, outer = as_scalar(index, np.int64), current_tracing()
     if outer is None or not isinstance(index, Tracer):
         return chosen_branch(branches, index)(*args)
 
@@ -129,10 +129,18 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *args: Any) -> An
         with tracing.active():
             graphs.append(tracing.finish(list(map(_converted, outcome, dtypes))))
 
+    results = record_switch(index, tracings, graphs)
+    return nests.unflatten(tree, (_like(result, *column) for result, *column in zip(results, *outcomes)))
+
+
+def record_switch(index: Any, tracings: Sequence[Tracing], graphs: Sequence[Graph]) -> Sequence[Tracer]:
+    """A switch between the graphs that these traces gave."""
+    outer = tracings[0].parent
+    assert outer is not None
     captured = list(dict.fromkeys(value for tracing in tracings for value in tracing.captures))
     shared = tuple(_taking(graph, tracing, captured) for graph, tracing in zip(graphs, tracings))
-    results = ops.switch(index, *(Tracer(outer, value) for value in captured), branches=shared)
-    return nests.unflatten(tree, (_like(result, *column) for result, *column in zip(results, *outcomes)))
+    results: Sequence[Tracer] = ops.switch(index, *(Tracer(outer, x) for x in captured), branches=shared)
+    return results
 
 
 def _taking(graph: Graph, tracing: Tracing, captured: list[Value]) -> Graph:
@@ -200,12 +208,12 @@ def loop(
             if widened == slots:
                 dtypes = [_dtype_of(type) for type, _ in slots]
                 stacked, output_tree = nests.split(outputs)
-                graph = tracing.finish([_scalar(again, bool), *map(_converted, after, dtypes), *stacked])
+                graph = tracing.finish([as_scalar(again, bool), *map(_converted, after, dtypes), *stacked])
                 break
         slots, tracing.finished = widened, True
 
     arguments = [*map(_converted, leaves, dtypes), *(Tracer(outer, value) for value in tracing.captures)]
-    results = ops.loop(_scalar(go, bool), *arguments, body=graph, carried=len(slots), window=int(window))
+    results = ops.loop(as_scalar(go, bool), *arguments, body=graph, carried=len(slots), window=int(window))
     final = (weakened(result) if weak else result for result, (_, weak) in zip(results, slots))
     rows = zip(results[len(slots) :], graph.results[1 + len(slots) :])
     exact = (_with_outer_sizes(result, row, tracing, trips) for result, row in rows)
@@ -263,7 +271,7 @@ def _with_outer_sizes(stacked: Any, row: Value, body: Tracing, trips: Any) -> An
     )
 
 
-def _scalar(value: Any, dtype: Any) -> Any:
+def as_scalar(value: Any, dtype: Any) -> Any:
     value = astype(value, dtype)
     shape = Value(type_of(value)).tensor.shape
     if any(differ(size, 1) for size in shape or ()):

@@ -14,6 +14,7 @@ import numpy as np
 from asyncflow.errors import SignatureError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
+from asyncflow.frontend.calling.flat_results import with_flat_results
 from asyncflow.frontend.spec import Spec, spec_of_type
 from asyncflow.frontend.tokenizer import token_counter
 from asyncflow.ir import (
@@ -77,6 +78,12 @@ def leaf_names(tree: Tree, name: str | None = None) -> list[str]:
     """Each leaf's path below the parameter `name`, or among the results."""
     if not isinstance(tree, Container):
         return ["output" if name is None else name] if isinstance(tree, Leaf) else []
+    if tree.kind == "rows":
+        return leaf_names(tree.children[0], name)
+    if tree.kind == "writes":
+        writes: list[Any] = list(tree.children[1:])
+        written = (leaf_names(each.children[2], f"new {each.children[0].value}") for each in writes)
+        return [*leaf_names(tree.children[0], name), *(leaf for names in written for leaf in names)]
     prefix = f"{name}." if name else "" if tree.keys else "output."
     names = [f"{prefix}{key}" for key in tree.keys or range(len(tree.children))]
     return [leaf for child, own in zip(tree.children, names) for leaf in leaf_names(child, own)]
@@ -90,14 +97,14 @@ class Interface:
     """The flat view of a function's first trace. Calls may use its other traces, and never make a new one."""
 
     def __init__(self, function: Function) -> None:
-        signature = signature_of(function)
+        signature = with_flat_results(given := signature_of(function))
         self.name = function.__name__
         if not signature.traces:
             raise SignatureError(
                 f"'{self.name}' has no trace yet: give it one with .trace(af.Spec(...), ...)"
             )
-        traceable = type(function) is not Function
-        self._function = Function(self.name, signature, function._options) if traceable else function
+        is_own = type(function) is Function and signature is given
+        self._function = function if is_own else Function(self.name, signature, function._options)
         self._trace = trace = signature.traces[0]
         self.attributes, self.options = signature.attributes, function._options
 

@@ -3,18 +3,43 @@
 import enum
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from asyncflow.frontend.trace.tracer import Tracer, is_weak
+from asyncflow.frontend.trace.tracer import METHODS, Tracer, is_weak
 from asyncflow.ir import Container, Fixed, Leaf, Tree
+from asyncflow.ir.program import count_leaves
+from asyncflow.ops.flow.control import chosen_branch
 
 _STRONG, _WEAK = Leaf(), Leaf(weak=True)
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """As an item of a list, it stands for some number of items; see `numpy/lists.py`.
+
+    Each has the form `tree`. For each leaf there is a column: an array with a row for each item, or a
+    sequence if they differ in shape.
+    """
+
+    tree: Tree
+    columns: tuple[Any, ...]
+
+
+def has_rows(value: Any) -> bool:
+    return type(value) is list and Rows in map(type, value)
+
+
 def flatten(value: Any, leaves: list[Any], weak: Callable[[Any], bool] = is_weak) -> Tree:
     """Appends the leaves of `value` to `leaves`, and returns its structure."""
+    if type(value) is METHODS.get("<list>") or has_rows(value):
+        rows = METHODS["<list>"](value).rows
+        leaves += rows.columns
+        return Container("rows", (rows.tree,))
+    if type(value) is METHODS.get("<choice>"):
+        return Container("choice", tuple(flatten(x, leaves, weak) for x in (value.index, *value.options)))
     if isinstance(value, dict | tuple | list):
         items = value.values() if isinstance(value, dict) else value
         return container_of(value, tuple(flatten(item, leaves, weak) for item in items))
@@ -54,13 +79,36 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if isinstance(tree, Fixed):
         return tree.value
+    if tree.kind == "rows":
+        return _listed(tree.children[0], [next(leaves) for _ in range(count_leaves(tree))])
     children = [next(leaves) if type(child) is Leaf else unflatten(child, leaves) for child in tree.children]
+    if tree.kind == "choice":
+        index, *options = children
+        if isinstance(index, Tracer):
+            return METHODS["<choice>"](index, tuple(options))
+        return chosen_branch(options, index)
     if tree.kind == "dict":
         items = dict(zip(tree.keys, children))
         return items if tree.factory is None else tree.factory(items)
     if tree.kind == "namedtuple":
         return (tree.factory or record_class(tree.keys))(*children)
     return children if tree.kind == "list" else tuple(children)
+
+
+def _listed(item: Tree, columns: list[Any]) -> list[Any]:
+    if any(isinstance(column, Tracer) for column in columns):
+        return METHODS["<rows>"](item, columns)  # type: ignore[no-any-return]
+    columns = [
+        column.tolist() if leaf.weak and hasattr(column, "tolist") else column
+        for leaf, column in zip(leaves_in(item), columns)
+    ]
+    return list(columns[0]) if type(item) is Leaf else [unflatten(item, iter(row)) for row in zip(*columns)]
+
+
+def leaves_in(tree: Tree) -> list[Leaf]:
+    if isinstance(tree, Container):
+        return [leaf for child in tree.children for leaf in leaves_in(child)]
+    return [tree] if isinstance(tree, Leaf) else []
 
 
 def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:

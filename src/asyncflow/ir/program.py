@@ -31,9 +31,14 @@ class Fixed:
 
 @dataclass(frozen=True, slots=True)
 class Container:
-    """`keys` are a dict's keys (strings or ints), or a named tuple's fields."""
+    """`keys` are a dict's keys (strings or ints), or a named tuple's fields.
 
-    kind: Literal["tuple", "list", "dict", "namedtuple"]
+    The kinds in `RESULT_KINDS` occur only among results; `bytecode/README.md` says what each holds.
+    """
+
+    kind: Literal[
+        "tuple", "list", "dict", "namedtuple", "rows", "choice", "writes", "argument", "scalar", "text"
+    ]
     children: tuple[Tree, ...]
     keys: tuple[str | int, ...] = ()
     # The user's named tuple class. A file keeps only the fields.
@@ -41,6 +46,7 @@ class Container:
 
 
 Tree: TypeAlias = Leaf | Fixed | Container
+RESULT_KINDS = ("rows", "choice", "writes", "argument", "scalar", "text")
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -85,7 +85,8 @@ class _Chains:
             replace(op, operands=operands, attributes=attributes, results=(*leaving, *op.results))
         )
         for key, write, access in zip(keys, leaving[::2], leaving[1::2]):
-            self.accessed[key] = [access]
+            # If the op's own selector fails, so do all its results. An earlier check's failure comes first.
+            self.accessed[key] = [*self.accessed[key], access] if key == CHECKS else [access]
             if key in writes:
                 self.written[key] = [write]
 

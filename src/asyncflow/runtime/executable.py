@@ -12,7 +12,7 @@ from typing import Any
 from asyncflow.errors import Error
 from asyncflow.ir import Graph
 from asyncflow.ops.flow.emission import emits
-from asyncflow.ops.registry import Form, definition_of
+from asyncflow.ops.registry import CHECKS, Form, definition_of, graph_effects
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
@@ -130,7 +130,9 @@ class Executable:
     def _outcome(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         error = first_failure(results)
         if error is not None:
-            raise error
+            # A failed check is likely to be why the ops after it failed.
+            checked = first_failure(results[-1:]) if CHECKS in graph_effects(self.lowered).reads else None
+            raise checked or error
         return exported_all(results, self._types, arguments)
 
 

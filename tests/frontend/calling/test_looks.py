@@ -156,7 +156,7 @@ def test_writes_to_lists_and_dicts_reach_the_caller(nested):
         assert repr(own) == repr(plain) and own[1][-1] is x
 
 
-def test_a_write_that_cant_reach_the_caller_is_refused(tmp_path):
+def test_a_write_that_cant_reach_the_caller_is_refused():
     def f(a, b):
         af.check(b[0] > 0, "positive")
         a.append(b[0])
@@ -167,8 +167,6 @@ def test_a_write_that_cant_reach_the_caller_is_refused(tmp_path):
         compiled(items, [-1.0])
     with pytest.raises(af.TraceError, match="only once"):
         compiled(items, items)
-    with pytest.raises(af.TraceError, match=r"test_looks.py:\d+: .*'a'.*dict\(d\)"):
-        af.save(tmp_path / "f.afb", compiled)
     assert items == [1.0]
 
 

@@ -160,6 +160,16 @@ def write_out_argument(x):
     np.exp(x, out=x)
 
 
+@pytest.mark.parametrize(
+    "function", [write_argument, add_to_argument, write_view_of_argument, write_out_argument]
+)
+def test_a_write_to_an_argument_reaches_the_caller(function):
+    own, plain = X[::-1].copy(), X[::-1].copy()
+    af.function(function, jit=False)(own)
+    function(plain)
+    assert_same(own, plain)
+
+
 def write_closed_over(x):
     TABLE[1:][0] = 5
 
@@ -187,10 +197,6 @@ def narrow_in_place(x):
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
-        (write_argument, r"argument.*x\.copy\(\)"),
-        (add_to_argument, r"argument.*x = x \+ y"),
-        (write_view_of_argument, "argument"),
-        (write_out_argument, "argument"),
         (write_closed_over, "af.Variable"),
         (add_at_closed_over, "af.Variable"),
         (write_broadcast, "read-only"),

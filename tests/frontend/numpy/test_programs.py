@@ -11,7 +11,6 @@ from tests.frontend.numpy.programs.catalogue import PROGRAMS
 # Four sizes make two traces, unless Python loops over the size or spells it out, or it doesn't vary.
 TRACES = {
     "viterbi": 4,
-    "forward_fill_and_smooth": 4,
     "columns_in_a_dict": 4,
     "kalman_filter": 1,
     "robot_arm": 1,

@@ -131,13 +131,14 @@ def test_a_loaded_function_picks_the_trace_whose_tests_of_sizes_hold(f, tmp_path
         assert_same(loaded(np.ones(size)), f(np.ones(size)))
 
 
-def test_a_registered_trace_cant_test_a_size():
-    with pytest.raises(af.TraceError, match=r"af\.cond"):
-        af.function(lambda x: x if len(x) > 4 else -x).trace(af.Spec(["n"], "float64"))
+def test_a_registered_trace_tests_a_size_when_it_runs():
+    compiled = af.function(lambda x: x if len(x) > 4 else -x).trace(af.Spec(["n"], "float64"))
+    assert [compiled(np.ones(size))[0] for size in (5, 4)] == [1, -1]
+    assert len(traces_of(compiled)) == 1
 
 
 def test_memory_levels_off_when_every_size_needs_a_trace():
-    compiled, _ = counted(lambda x: x * [-1, 1][len(x) % 2])
+    compiled, _ = counted(lambda x: x * (len([0] * len(x)) % 2 * 2 - 1))
 
     def memory_after(sizes):
         for size in sizes:

@@ -14,21 +14,12 @@ from tests.frontend.numpy.comparing import assert_as_numpy
 X = np.arange(6.0).reshape(2, 3)
 GENERATOR, LEGACY, DRAW = np.random.default_rng(0), np.random.RandomState(0), np.random.rand
 MASKED = np.ma.masked_less(X, 2)
-PRICES = {0: 1.0}
 
 REFUSED = [
-    (lambda x: x if x.sum() > 0 else -x, "np.where or af.cond"),
-    (lambda x: x[0, 0] > 0 and x[0, 1] > 0, "& and | to combine"),
-    (lambda x: float(x.sum()), r"\.astype\(float\)"),
-    (lambda x: int(x[0, 0]), r"\.astype\(int\)"),
-    (lambda x: x.sum().item(), "Keep it an array"),
-    (lambda x: x.tolist(), "Keep it an array"),
     (lambda x: math.gamma(x[0, 0]), "NumPy's functions"),
-    (lambda x: [1.0, 2.0][x.argmax()], "index an array"),
-    (lambda x: [1.0] * x.argmax(), "a Python int is needed"),
-    (lambda x: PRICES[x.argmax()], "af.Table"),
-    (lambda x: 1 in x, "np.isin"),
-    (lambda x: list(x[x > 0]), "af.map"),
+    (lambda x: [1.0] * x.argmax(), "a real int is needed"),
+    (lambda x: {x.argmax(): 1}, "af.Table"),
+    (lambda x: tuple(x[x > 0]), "with `for`"),
     (lambda x: x[x > 0].squeeze(), "pass squeeze an axis"),
     (lambda x: x + np.random.normal(size=3), "af.random"),
     (lambda x: x + np.random.default_rng().random(), "af.random"),
@@ -94,18 +85,18 @@ def test_the_error_has_the_line_and_the_remedy(function, remedy):
 def test_an_except_clause_cant_hide_the_error():
     def number_or_zero(x):
         try:
-            return float(x)
+            return math.gamma(x)
         except Exception:
             return 0.0
 
     def recovering(x):
         try:
-            return af.function(float)(x)
+            return af.function(lambda x: math.gamma(x))(x)
         except Exception:
             return 0.0
 
     for function in (number_or_zero, recovering):
-        with pytest.raises(af.TraceError, match="Python float"):
+        with pytest.raises(af.TraceError, match="real float"):
             af.function(function)(X[0, 1])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from operator import itemgetter
@@ -15,14 +15,18 @@ from asyncflow import bytecode, ops
 from asyncflow.errors import OpError, SignatureError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting, looks, remembered_calls
+from asyncflow.frontend.calling.flat_results import awaitables
+from asyncflow.frontend.calling.writes import Writes, own_results
 from asyncflow.frontend.outside.reads import mutable
 from asyncflow.frontend.trace import size_guards
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Attributes, Dim, Program, Signature, TensorType, Trace
 from asyncflow.ops.registry import RECORDER
 from asyncflow.runtime import Options
+from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.outlet import Outlet
 from asyncflow.runtime.placed import executable_for, homes_of
+from asyncflow.runtime.results import exported
 from asyncflow.runtime.values import PendingArgument
 
 # How many forms of call a function remembers having checked.
@@ -46,7 +50,11 @@ class Compiled:
     def __init__(self, trace: Trace, options: Options) -> None:
         self.trace = trace
         self.executable = executable_for(trace.graph, options, ())
-        self.package = nests.builder(trace.results)
+        self.results = own_results(trace.results)
+        self.writes = None if self.results is trace.results else Writes(trace)
+        self.package = nests.builder(self.results)
+        # The arrays from outside that are folded into it.
+        self.outside: Sequence[Any] = ()
         # How many of the graph's parameters come from the call's arguments.
         self.given = len(trace.graph.parameters)
         self._elsewhere: dict[tuple[str, ...], Compiled] = {}
@@ -59,6 +67,15 @@ class Compiled:
             moved.executable = executable_for(self.trace.graph, self.executable.options, homes)
             self._elsewhere[homes] = moved
         return self._elsewhere[homes] if homes else self
+
+    def packager(
+        self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Sequence[Any]
+    ) -> Callable[[Sequence[Any]], Any]:
+        """What to do with the results of a call that succeeds. Raises if an argument can't be written."""
+        if (writes := self.writes) is None:
+            return self.package
+        targets = writes.targets(args, kwargs, (*self.outside, *arguments[self.given :]))
+        return lambda results: self.package(writes.apply(targets, results))
 
     def remembered(self, route: remembered_calls.Route | None) -> remembered_calls.Route | None:
         """The route for later calls of a form. Raises `Converted` if each must be checked."""
@@ -86,26 +103,30 @@ class Function:
         if RECORDER.get() is not None:
             return self._call_traced(args, kwargs)
         compiled, arguments = self._select(args, kwargs, awaits=False)
-        return compiled.package(compiled.executable.call(arguments))
+        package = compiled.package if compiled.writes is None else compiled.packager(args, kwargs, arguments)
+        return package(compiled.executable.call(arguments))
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function under trio or asyncio, keeping the event loop live."""
         compiled, arguments = self._select(args, kwargs)
-        return compiled.package(await compiled.executable.acall(arguments))
+        return compiled.packager(args, kwargs, arguments)(await compiled.executable.acall(arguments))
 
     @asynccontextmanager
     async def start(self, /, *args: Any, **kwargs: Any) -> AsyncIterator[Call]:
         """Starts a call whose results resolve one by one. Arguments may be another call's results.
 
-        Leaving the block waits for the rest, and raises a failure that nobody awaited.
+        Leaving the block waits for the rest, and raises a failure that nobody awaited. Only then do the
+        function's writes reach its arguments.
         """
         compiled, arguments = self._select(args, kwargs)
-        self._startable(compiled)
+        package = compiled.packager(args, kwargs, arguments)
         # The caller may refill its buffers inside the block.
         arguments = [*map(_detached, arguments[: compiled.given]), *arguments[compiled.given :]]
         outlet = Outlet(nests.unflatten)
         async with compiled.executable.start(arguments, outlet) as results:
-            yield Call(compiled.package(results), outlet)
+            yield Call(awaitables(compiled.results, iter(results)), outlet)
+        if compiled.writes is not None and first_failure(x.future.result() for x in results) is None:
+            package([exported(x.future.result(), x.type) for x in results])
 
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         raise SignatureError(f"a loaded function can't be traced again. {self._accepted()}")
@@ -168,9 +189,6 @@ class Function:
     def _signature(self) -> Signature:
         return Signature(tuple(compiled.trace for compiled in self._compiled), self._attributes)
 
-    def _startable(self, compiled: Compiled) -> None:
-        """Raises if a trace can't give its results one by one."""
-
     def _accepted(self) -> str:
         lines = [f"\n  {fitting.describe(self.__name__, c.trace)}" for c in self._compiled]
         return f"It accepts:{''.join(lines)}"
@@ -178,7 +196,7 @@ class Function:
     def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         compiled, arguments = self._fit(args, kwargs)
         checked = fitting.with_checked_sizes(compiled.trace, arguments)
-        return compiled.package(ops.call(*checked, function=compiled.trace.graph))
+        return compiled.packager(args, kwargs, ())(ops.call(*checked, function=compiled.trace.graph))
 
 
 def signature_of(function: Function) -> Signature:

@@ -23,7 +23,7 @@ from asyncflow.ir import (
     Type,
 )
 from asyncflow.ir.dtypes import as_array, conformed, takes_numbers_of
-from asyncflow.ir.program import count_leaves
+from asyncflow.ir.program import RESULT_KINDS, count_leaves
 from asyncflow.ir.types import conflicts, differ, loosened
 from asyncflow.runtime.values import AsyncValue
 
@@ -176,4 +176,4 @@ def _describe_tree(tree: Tree, types: Iterator[Type]) -> str:
     if tree.keys:
         parts = [f"{key}: {part}" for key, part in zip(tree.keys, parts)]
     brackets = {"dict": "{}", "list": "[]"}.get(tree.kind, "()")
-    return brackets[0] + ", ".join(parts) + brackets[1]
+    return tree.kind * (tree.kind in RESULT_KINDS) + brackets[0] + ", ".join(parts) + brackets[1]

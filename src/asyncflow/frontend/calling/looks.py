@@ -13,7 +13,7 @@ import numpy as np
 
 from asyncflow.frontend import nests
 from asyncflow.frontend.labelled import COLUMNS, Labels, labels_of
-from asyncflow.frontend.trace.recording import TEXT
+from asyncflow.frontend.trace.recording import AXISLESS, TEXT
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak
 from asyncflow.ir import Container, Graph, Leaf, Parameter, Tree
 
@@ -116,6 +116,8 @@ def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
             facts[LAYOUT, path] = "another order" if _is_permuted(value) else "C order"
             facts[SAME, path] = firsts.setdefault(id(value), path) if isinstance(value, np.ndarray) else path
             facts[TEXT, path] = _text_class(value)
+            if getattr(value, "shape", None) == () and not isinstance(value, Tracer):
+                facts[AXISLESS, path] = "array" if isinstance(value, np.ndarray) else "scalar"
         elif isinstance(tree, Container) and not nests.is_loaded_record(value):
             kind = type(value)
             facts[CLASS, path] = None if kind in (list, tuple, dict) else kind

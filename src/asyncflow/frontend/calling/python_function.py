@@ -14,7 +14,6 @@ from typing import Any, overload
 
 from asyncflow.errors import OpError, TraceError
 from asyncflow.frontend import nests
-from asyncflow.frontend.calling import fitting, looks
 from asyncflow.frontend.calling.compiled_function import Compiled, Function
 from asyncflow.frontend.calling.parameters import Arguments
 from asyncflow.frontend.calling.runs import recorded_call
@@ -56,26 +55,26 @@ class TracedFunction(Function):
             return self._call_traced(args, kwargs)
         traced: Any
         traced, arguments = self._select(args, kwargs, awaits=False)
+        package = traced.package if traced.writes is None else traced.packager(args, kwargs, arguments)
         try:
             results = traced.executable.call(arguments)
         except OpError as error:
             with self._exactly(traced, error, args, kwargs) as (traced, arguments):
+                package = traced.packager(args, kwargs, arguments)
                 results = traced.where(arguments).executable.call(arguments)
-        return traced.package(
-            results if traced.writes is None else self._written(traced, results, args, kwargs)
-        )
+        return package(results)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         traced: Any
         traced, arguments = self._select(args, kwargs)
+        package = traced.packager(args, kwargs, arguments)
         try:
             results = await traced.executable.acall(arguments)
         except OpError as error:
             with self._exactly(traced, error, args, kwargs) as (traced, arguments):
+                package = traced.packager(args, kwargs, arguments)
                 results = await traced.where(arguments).executable.acall(arguments)
-        return traced.package(
-            results if traced.writes is None else self._written(traced, results, args, kwargs)
-        )
+        return package(results)
 
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         """Registers a trace for these specs (or example values), and returns this function."""
@@ -115,32 +114,7 @@ class TracedFunction(Function):
     def _fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
         traced, arguments = self._traces.fit(args, kwargs)
         self._take_traces()
-        if traced.writes is not None and not traced.writes.is_safe_for(self._nodes(traced, args, kwargs)):
-            raise TraceError(
-                f"'{self.__name__}' changes its argument '{traced.writes.paths[0]}', so that must be a "
-                "list or a dict that is passed only once. Pass a copy"
-            )
         return traced, arguments
-
-    def _nodes(self, traced: Traced, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        defaults = {name: each.default for name, each in self._traces.signature.parameters.items()}
-        given = defaults | fitting.bind_names(traced.trace.parameters, args, kwargs)
-        return [value for _, _, value in looks.nodes_of(traced.request.arguments.varying, given)]
-
-    def _written(
-        self, traced: Traced, results: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Sequence[Any]:
-        assert traced.writes is not None
-        own = len(results) - traced.writes.count
-        traced.writes.apply(self._nodes(traced, args, kwargs), results[own:])
-        return results[:own]
-
-    def _startable(self, compiled: Compiled) -> None:
-        if isinstance(compiled, Traced) and compiled.writes is not None:
-            raise TraceError(
-                f"'{self.__name__}' changes its argument '{compiled.writes.paths[0]}', which .start() can't. "
-                "Use .acall(), or change a copy and return it"
-            )
 
     @contextmanager
     def _exactly(
@@ -153,7 +127,7 @@ class TracedFunction(Function):
         failure = error.location, re.sub(r"\d+", "", error.reason)
         if failure not in self._real_failures and _may_run_again(failed, error):
             try:
-                exact = self._traces.exact(args, kwargs)
+                exact = self._traces.exact(args, kwargs, failed.request.converts)
             except Exception:
                 exact = None
             try:
@@ -191,13 +165,14 @@ def _may_run_again(failed: Traced, error: OpError) -> bool:
     """Whether the trace left something open that may explain the failure, and the call changed nothing."""
     graph = failed.trace.graph
     has_numbers = failed.has_inputs or any(each.weak for each in failed.request.arguments.samples)
-    if graph_effects(graph).writes or not (has_numbers or symbols_in(*graph.parameters)):
+    if graph_effects(graph).writes or not (
+        has_numbers or failed.has_rolled_loops or symbols_in(*graph.parameters)
+    ):
         return False
     kernels = {op.attributes["kernel"] for op in python_ops(reachable([graph]))}
     is_on_values = isinstance(error.__cause__, IndexError) and error.location not in failed.under_except
-    return not (
-        failed.is_registered or is_on_values or error.op in kernels or error.reason in failed.messages
-    )
+    is_users = error.op == "check_reporting" or str(error.__cause__) in failed.messages
+    return not (failed.is_registered or is_on_values or error.op in kernels or is_users)
 
 
 class _Methods:

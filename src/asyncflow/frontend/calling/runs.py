@@ -13,8 +13,12 @@ from asyncflow import ops
 from asyncflow.errors import Location
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import looks
+from asyncflow.frontend.calling.lengths import LengthWatch
 from asyncflow.frontend.calling.parameters import OMITTED, Arguments
-from asyncflow.frontend.calling.writes import Writes
+from asyncflow.frontend.calling.writes import WriteWatch
+from asyncflow.frontend.flow import expressions
+from asyncflow.frontend.flow.expression_conversion import FLOW
+from asyncflow.frontend.flow.regions import Converter
 from asyncflow.frontend.labelled import Labelled
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import Input, Path, Treatment
@@ -27,7 +31,7 @@ from asyncflow.frontend.trace.outlines import Outline, outline_of
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
 from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer, is_weak, rank_of, weakened
-from asyncflow.ir import Container, Fixed, Graph, Tree, Type
+from asyncflow.ir import STRING, Container, Fixed, Graph, Tree, Type
 from asyncflow.passes.precision import narrowed
 
 
@@ -44,6 +48,11 @@ class Request:
     tests_sizes: bool = False
     # Whether an array in C order, or one that is passed twice, is taken to be so on every call.
     trusts_looks: bool = False
+    # Whether the functions' source is converted, and which loops then stay unrolled (None for all that can).
+    converts: bool = False
+    unrolled: frozenset[Location | None] | None = frozenset()
+    # After about this many ops, a run that is unrolling a loop gives up.
+    max_ops: int | None = None
 
     @property
     def definition(self) -> Location | None:
@@ -56,7 +65,7 @@ class Run:
 
     graph: Graph
     results: Tree
-    writes: Writes
+    written: list[str]
     handlers: handlers.Handlers
     # Those that the graph uses. They follow the arguments among its parameters.
     inputs: list[Input]
@@ -64,7 +73,12 @@ class Run:
     def __init__(self, request: Request, treatment: Treatment, is_rehearsal: bool = False) -> None:
         self.request = request
         self.tracing = Tracing(request.name)
-        self.session = Session(request.python, self.tracing, treatment, is_rehearsal)
+        self.converter = Converter({FLOW: expressions}, request.unrolled) if request.converts else None
+        self.session = Session(request.python, self.tracing, treatment, is_rehearsal, self.converter)
+        self.tracing.on_op += [] if self.converter is None else [self.converter.count_op]
+        self.tracing.on_op += (
+            [] if is_rehearsal or request.max_ops is None else [LengthWatch(request.max_ops)]
+        )
         self.guards = Guards(request.types, request.arguments.samples) if request.tests_sizes else None
 
     def go(self, rearranged: Callable[[Any], Any] = lambda value: value) -> Run:
@@ -75,19 +89,22 @@ class Run:
             handlers.following_exceptions() as self.handlers,
             session.active(),
             guarded_by(self.guards),
+            nullcontext() if self.converter is None else self.converter.active(),
         ):
             note_state(session.reads, request.arguments.mutable_defaults)
-            graph, results, _, self.writes = _called(request, self.tracing, rearranged)
+            graph, results, _, self.written = _called(request, self.tracing, rearranged)
             self.results = _with_classes(results, original)
         with located(request.definition):
             surprises.refuse_placeholders(graph, self.results)
-            for path in self.writes.paths:
+            for path in self.written:
                 if path.partition("[")[0] in request.arguments.omitted:
                     raise trace_error(f"'{request.name}' changes the default of '{path}'")
         used = {*graph.results, *(value for op in graph.ops for value in op.operands)}
         self.inputs = [each for each in session.reads.inputs if each.parameter in used]
         parameters = (*graph.parameters[: len(request.types)], *(each.parameter for each in self.inputs))
-        self.graph = with_effects_held(Graph(graph.name, parameters, graph.ops, graph.results))
+        self.graph = with_effects_held(
+            Graph(graph.name, parameters, graph.ops, graph.results), request.converts
+        )
         return self
 
     @property
@@ -106,16 +123,16 @@ def recorded_call(
 ) -> Any:
     """A call from another traced function, which makes this one a function in its library.
 
-    Returns NotImplemented if the function changes a list or a dict of its caller's.
+    Returns NotImplemented if the function writes to an argument.
     """
     tracing = Tracing(request.name, outer)
     if (session := SESSION.get()) is None:
         with Session(request.python, tracing, Treatment(inputs=frozenset())).active():
-            graph, tree, weak, writes = _called(request, tracing)
+            graph, tree, weak, written = _called(request, tracing)
     else:
         with session.reads.folding_arrays() if precision else nullcontext():
-            graph, tree, weak, writes = _called(request, tracing)
-    if writes.paths:
+            graph, tree, weak, written = _called(request, tracing)
+    if written:
         return NotImplemented
     graph = narrowed(graph, precision)
     results = ops.call(*values, *(Tracer(outer, value) for value in tracing.captures), function=graph)
@@ -124,8 +141,8 @@ def recorded_call(
 
 def _called(
     request: Request, tracing: Tracing, rearranged: Callable[[Any], Any] = lambda value: value
-) -> tuple[Graph, Tree, list[bool], Writes]:
-    """The graph, its results' form, which of them are Python numbers, and the writes to its arguments."""
+) -> tuple[Graph, Tree, list[bool], list[str]]:
+    """The graph, its results' form, which of them are Python numbers, and the arguments that it wrote to."""
     arguments, session = request.arguments, SESSION.get()
     assert session is not None
     try:
@@ -146,7 +163,9 @@ def _called(
                     bound.arguments[name] = rebound(tree.value)
                 else:
                     bound.arguments[name] = rearranged(nests.unflatten(_with_classes(tree, rebound), tracers))
-            writes = Writes(looks.nodes_of(arguments.varying, bound.arguments))
+            writes = WriteWatch(looks.nodes_of(arguments.varying, bound.arguments))
+            if isinstance(session.converter, Converter):
+                session.converter.arguments += writes.nodes.values()
             leaves, tree = nests.split(rebound(request.python)(*bound.args, **bound.kwargs))
             surprises.refuse_identity_tests(session.codes[reached:], arguments.has_flags)
             arrays = [each.first for each in arguments.samples if each.shape]
@@ -155,11 +174,12 @@ def _called(
                 if len(set(arrays)) < len(arrays) and not request.trusts_looks:
                     raise NeedsLooks
             try:
-                graph = tracing.finish([*leaves, *writes.finish()])
+                tree, written = writes.finish(tree, leaves)
+                graph = tracing.finish(leaves)
             except TypeError as error:
                 wanted = "arrays and numbers, in tuples, lists and dicts"
                 raise trace_error(f"'{request.name}' must return {wanted}: {error}") from None
-            return graph, tree, list(map(is_weak, leaves)), writes
+            return graph, tree, list(map(is_weak, leaves)), written
     finally:
         tracing.finished = True
 
@@ -177,6 +197,8 @@ def _parameters(request: Request, tracing: Tracing) -> list[Tracer]:
 def _parameter(request: Request, tracing: Tracing, type: Type, sample: looks.Sample) -> Tracer:
     tracer = tracing.parameter(type, sample.weak)
     tracer.is_array = sample.is_array
+    if sample.labels is None and getattr(type, "dtype", STRING) != STRING:
+        tracer.refusal, tracer.which_argument = None, len(tracing.builder.parameters) << 8 | tracing.depth
     rank = rank_of(tracer)
     if (rank or 0) > 1 and (sample.is_permuted or not request.trusts_looks):
         tracer.layout = Layout.UNKNOWN

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from asyncflow.errors import SignatureError, TraceError
@@ -18,6 +19,7 @@ from asyncflow.frontend.calling.traces import Traced
 from asyncflow.frontend.outside.reads import MISSING, Treatment
 from asyncflow.frontend.spec import Spec
 from asyncflow.frontend.trace.size_guards import Guards
+from asyncflow.frontend.trace.tracer import NeedsConversion
 from asyncflow.ir import Trace, Type
 from asyncflow.runtime import Options
 
@@ -25,6 +27,8 @@ from asyncflow.runtime import Options
 MAX_AUTOMATIC_TRACES = 32
 # Of one registered trace, for other values of the settings that it reads.
 MAX_VARIANTS = 4
+# How far loops are unrolled to see whether a failure is Python's too.
+MAX_EXACT_OPS = 3000
 
 T = TypeVar("T")
 Fit = tuple[Traced, list[Any]]
@@ -63,14 +67,22 @@ class TraceSet:
                 raise
         return use(fixed, leaves)
 
-    def request(self, arguments: Arguments, types: list[Type], tests_sizes: bool = False) -> Request:
-        return Request(self.name, self.python, self.signature, arguments, types, tests_sizes)
+    def _with_conversion(self, use: Callable[..., T], *call: Any) -> T:
+        """Converts the source only if nothing else will do."""
+        try:
+            return self.with_arguments(partial(use, converts=False), *call)
+        except NeedsConversion:
+            pass
+        return self.with_arguments(partial(use, converts=True), *call)
+
+    def request(self, arguments: Arguments, types: list[Type], **how: Any) -> Request:
+        return Request(self.name, self.python, self.signature, arguments, types, **how)
 
     def register(self, specs: Sequence[Any], named_specs: dict[str, Any]) -> None:
         with self.lock:
-            traced = self.with_arguments(
-                lambda arguments, leaves: self._traced(
-                    self.request(arguments, list(map(leaf_type, leaves))), True
+            traced = self._with_conversion(
+                lambda arguments, leaves, converts: self._traced(
+                    self.request(arguments, list(map(leaf_type, leaves)), converts=converts), True
                 ),
                 specs,
                 named_specs,
@@ -92,7 +104,7 @@ class TraceSet:
             outdated = [each for each in stale if self._note_changes(each, given)]
             registered = next((each for each in stale if each.is_registered), None)
             if registered is None:
-                traced = self.with_arguments(self._for_call, args, kwargs, self._fixing)
+                traced = self._with_conversion(self._for_call, args, kwargs, self._fixing)
                 self.keep(traced)
             else:
                 arguments = replace(registered.request.arguments, statics=registered.statics(given))
@@ -117,11 +129,13 @@ class TraceSet:
             automatic = [traced, *(each for each in self.all if not each.is_registered)]
             self.all = [*(each for each in self.all if each.is_registered), *automatic[:MAX_AUTOMATIC_TRACES]]
 
-    def exact(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
-        """A trace for just these sizes and Python numbers, those from outside too."""
+    def exact(self, args: Sequence[Any], kwargs: dict[str, Any], converts: bool) -> Traced:
+        """A trace for just these sizes and Python numbers, those from outside and loops' counters too."""
         treatment = replace(self._treatment, volatile=frozenset())
         arguments, leaves = flattened(self.name, self.signature, self.static, args, kwargs, Fixing.NUMBERS)
-        return Traced(self.request(arguments, list(map(leaf_type, leaves))), treatment, self.options, False)
+        how = {"converts": True, "unrolled": None, "max_ops": MAX_EXACT_OPS} if converts else {}
+        request = self.request(arguments, list(map(leaf_type, leaves)), **how)
+        return Traced(request, treatment, self.options, False)
 
     def frozen(self) -> tuple[Trace, ...]:
         """Every trace, with the values that are outside now."""
@@ -180,7 +194,16 @@ class TraceSet:
         self._treatment = replace(self._treatment, needed=self._treatment.needed | needed)
         return traced
 
-    def _for_call(self, arguments: Arguments, leaves: list[Any]) -> Traced:
+    def _general(self, request: Request) -> Traced:
+        """A loop over a symbolic size is worth converting, though each size could have a trace."""
+        try:
+            return self._traced(request)
+        except NeedsConversion:
+            if request.converts:
+                raise
+        return self._traced(replace(request, converts=True))
+
+    def _for_call(self, arguments: Arguments, leaves: list[Any], converts: bool) -> Traced:
         """Traces for these shapes, with the sizes that have differed between calls left symbolic."""
         if any(isinstance(leaf, Spec) for leaf in leaves):
             raise SignatureError(f"{self.name}: a Spec goes to .trace(), and an array to a call")
@@ -194,16 +217,18 @@ class TraceSet:
             typical = all(
                 isinstance(size, int) and size > 1 for size in Guards(attempt, leaves).example.values()
             )
-            key = arguments.structure, tuple(attempt), typical
+            key = arguments.structure, tuple(attempt), typical, converts
             if key not in self._too_general:
                 try:
-                    traced = self._traced(self.request(arguments, attempt, typical))
+                    traced = self._general(
+                        self.request(arguments, attempt, tests_sizes=typical, converts=converts)
+                    )
                     break
                 except Exception:
-                    # It needs a size as a Python int, as `for row in x` does; or it fails again below.
+                    # It needs a size as a Python int, as `tuple(x)` does; or it fails again below.
                     failed.append(key)
         else:
-            traced = self._traced(self.request(arguments, types))
+            traced = self._traced(self.request(arguments, types, converts=converts))
         # Not before, or one call that the function rejects would keep every later size exact.
         self._too_general.extend(failed)
         return traced

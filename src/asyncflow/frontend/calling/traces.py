@@ -8,14 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from asyncflow.errors import TraceError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting, looks, rehearsals, remembered_calls
 from asyncflow.frontend.calling.compiled_function import Compiled
 from asyncflow.frontend.calling.parameters import with_current_defaults
 from asyncflow.frontend.calling.runs import Request
 from asyncflow.frontend.outside.checker import checker, values_as_read
-from asyncflow.frontend.outside.reads import Treatment
+from asyncflow.frontend.outside.reads import Treatment, array_type
 from asyncflow.frontend.trace.outlines import outline_of
 from asyncflow.ir import Container, Fixed, Graph, Trace, Tree
 from asyncflow.passes.precision import narrowed
@@ -35,7 +34,8 @@ class Traced(Compiled):
         self.check = checker(self.reads, run.inputs)
         self.has_inputs, self.first_inputs = bool(run.inputs), values_as_read(run.inputs)
         self.guards = run.guards if run.guards and run.guards.answers else None
-        self.writes = run.writes if run.writes.paths else None
+        self.outside = [read.owner for read in self.reads.all if read.fetch is array_type]
+        self.has_rolled_loops = bool(run.converter and run.converter.rolled)
         self.under_except = run.handlers.lines
         self.messages = run.tracing.messages
         self._names = [*range(self.given), *(each.path for each in run.inputs)]
@@ -46,7 +46,7 @@ class Traced(Compiled):
         self._frozen: Traced | None = None
 
     def remembered(self, route: remembered_calls.Route | None) -> remembered_calls.Route | None:
-        if self._minded & looks.UNREMEMBERED or self.writes is not None:
+        if self._minded & looks.UNREMEMBERED:
             raise remembered_calls.Converted
         check = self.check
         return check if route is None else lambda leaves: check(route(leaves))
@@ -86,12 +86,6 @@ class Traced(Compiled):
 
     def frozen(self) -> Traced:
         """With what it reads from outside as it is now, all folded in."""
-        if self.writes is not None:
-            raise TraceError(
-                f"{self.request.definition}: '{self.request.name}' changes its argument "
-                f"'{self.writes.paths[0]}', which a saved or served function can't. Change a copy, as in "
-                "`d = dict(d)`, and return it"
-            )
         if not self.has_inputs and self.check() is not None:
             return self
         if self._frozen is None or self._frozen.check() is None:

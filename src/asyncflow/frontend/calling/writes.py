@@ -1,98 +1,217 @@
-"""A function's changes to the lists and dicts among its arguments.
+"""A function's writes to its arguments: to arrays, and to the items of lists and dicts.
 
-They reach the caller when a call succeeds. The new items that are traced are further results of the graph.
+The graph changes nothing. What was written is among its results, under a "writes" node that says where each
+part goes, and is copied to the caller's objects once the call has succeeded.
 """
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncflow.backends.driver import to_host
+from asyncflow.errors import SignatureError, TraceError
+from asyncflow.frontend import nests
+from asyncflow.frontend.calling import fitting, looks
+from asyncflow.frontend.numpy.columns import contents_of, is_data
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Tracer, python_class
-from asyncflow.ir import Container, Tree
+from asyncflow.frontend.trace.recording import AXISLESS
+from asyncflow.frontend.trace.tracer import METHODS, NeedsLooks, Tracer, python_class, rank_of, weakened
+from asyncflow.ir import Container, Fixed, Leaf, Trace, Tree
+from asyncflow.ir.program import count_leaves
 
-# (the nodes of a call's arguments, the further results) -> an item.
-_Maker = Callable[[Sequence[Any], Sequence[Any]], Any]
+# How hard NumPy may try to show that two interleaved arrays have no element in common.
+MAX_OVERLAP_WORK = 100_000
+
+# A call's arguments and all their parts, by path.
+Nodes = dict[str, Any]
 
 
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+class Unwritable(SignatureError, TraceError, ValueError):
+    """An argument can't take the writes as it would from NumPy."""
+
+
+class WriteWatch:
+    """Finds the writes of one run."""
+
+    def __init__(self, nodes: Iterable[tuple[str, Tree, Any]]) -> None:
+        """`nodes` are those of the arguments that the function is about to get."""
+        self.nodes = {path: value for path, _, value in nodes}
+        self._before = {path: contents_of(x) for path, x in self.nodes.items() if isinstance(x, list | dict)}
+        self._paths = {
+            id(value): path
+            for path, value in self.nodes.items()
+            if isinstance(value, list | dict)
+            or (isinstance(value, Tracer) and python_class(value) is np.ndarray)
+        }
+
+    def finish(self, results: Tree, leaves: list[Any]) -> tuple[Tree, list[str]]:
+        """The whole tree of results, and the paths written. Adds what was written to `leaves`."""
+        writes: dict[str, Tree] = {}
+        for path, value in self.nodes.items():
+            contents: Tree
+            if path in self._before:
+                now, before = contents_of(value), self._before[path]
+                if len(now) == len(before) and all(a is b for a, b in zip(now, before)):
+                    continue
+                contents = self._contents(value, leaves)
+            elif type(value) is Tracer and value.spoiled:
+                raise NeedsLooks(f"the caller must get what was written to '{path}', but {value.spoiled}")
+            elif type(value) is Tracer and value.version:
+                value.home.asked.update([AXISLESS] * (rank_of(value) == 0))
+                contents = nests.flatten(value, leaves)
+            else:
+                continue
+            needs_c_order = type(value) is Tracer and value.is_taken_as_contiguous
+            writes[path] = Container("tuple", (Fixed(path), Fixed(needs_c_order), contents))
+        return Container("writes", (results, *writes.values())) if writes else results, list(writes)
+
+    def _contents(self, container: Any, leaves: list[Any]) -> Tree:
+        if nests.has_rows(container):
+            return nests.flatten(container, leaves)
+        items = container.values() if isinstance(container, dict) else container
+        return nests.container_of(container, tuple(self._item(item, leaves) for item in items))
+
+    def _item(self, item: Any, leaves: list[Any]) -> Tree:
+        if item is None or type(item) in (bool, int, float, str, bytes):
+            return Fixed(item)
+        if id(item) in self._paths:
+            return Container("argument", (Fixed(self._paths[id(item)]),))
+        if type(item) in (list, dict) or isinstance(item, tuple):
+            return self._contents(item, leaves)
+        if not is_data(item) and type(item) not in (METHODS["<list>"], METHODS["<choice>"]):
+            raise trace_error(
+                f"this puts a {type(item).__name__} in an argument; only arrays and numbers can go there"
+            )
+        tree, kind = nests.flatten(item, leaves), python_class(item) if type(item) is Tracer else type(item)
+        if tree != Leaf() or kind is np.ndarray:
+            return tree
+        return Container("text" if issubclass(kind, str) else "scalar", (tree,))
+
+
+def own_results(results: Tree) -> Tree:
+    """What the function returns."""
+    return results.children[0] if isinstance(results, Container) and results.kind == "writes" else results
+
+
+class _Write(NamedTuple):
+    path: str
+    needs_c_order: bool
+    contents: Tree
 
 
 class Writes:
-    def __init__(self, nodes: Iterable[tuple[str, Tree, Any]]) -> None:
-        """`nodes` are those of the arguments that the function is about to get."""
-        self._nodes = list(nodes)
-        self._before = {
-            at: _items(value)
-            for at, (_, tree, value) in enumerate(self._nodes)
-            if isinstance(tree, Container) and isinstance(value, list | dict)
-        }
-        self._makers: dict[int, _Maker] = {}
-        self.paths: list[str] = []
-        self.count = 0
+    """Carries out a trace's writes."""
 
-    def finish(self) -> list[Any]:
-        """Once the function has returned: the values that the graph must give too."""
-        positions = {id(value): at for at, (_, _, value) in enumerate(self._nodes) if value is not None}
-        leaves: list[Any] = []
-        for at, before in self._before.items():
-            path, _, container = self._nodes[at]
-            now = _items(container)
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                self._makers[at] = _contents_maker(container, positions, leaves)
-                self.paths.append(path)
-        self._nodes, self._before, self.count = [], {}, len(leaves)
-        return leaves
+    def __init__(self, trace: Trace) -> None:
+        assert isinstance(trace.results, Container)
+        own, *entries = trace.results.children
+        self._name, self._parameters, self._count = trace.graph.name, trace.parameters, count_leaves(own)
+        parts: list[Any] = [entry.children for entry in entries if isinstance(entry, Container)]
+        self._writes = [_Write(path.value, order.value, contents) for path, order, contents in parts]
+        self._needed = [*(write.path for write in self._writes), *_references(trace.results)]
+        values = iter(trace.graph.results[self._count :])
+        # Of the arrays that are written in place.
+        self._dtypes = {}
+        for write in self._writes:
+            for value in [next(values) for _ in range(count_leaves(write.contents))]:
+                if type(write.contents) is Leaf:
+                    self._dtypes[write.path] = getattr(value.type, "dtype", None)
 
-    def apply(self, nodes: Sequence[Any], results: Sequence[Any]) -> None:
-        for at, contents in [(at, make(nodes, results)) for at, make in self._makers.items()]:
-            nodes[at].clear()
-            if isinstance(contents, dict):
-                for key, value in contents.items():
-                    nodes[at][key] = value
+    def targets(self, args: Sequence[Any], kwargs: dict[str, Any], others: Iterable[Any] = ()) -> Nodes:
+        """Checks before the call that they can be done. `others` are the outside arrays that it reads."""
+        given = fitting.bind_names(self._parameters, args, kwargs)
+        nodes = {path: value for path, _, value in looks.nodes_of(self._parameters, given)}
+        for path in self._needed:
+            if path not in nodes:
+                raise self._refusal(path, "it can't be left to its default")
+        for write in self._writes:
+            target = nodes[write.path]
+            if type(write.contents) is not Leaf:
+                if not isinstance(target, list | dict) or Counter(map(id, nodes.values()))[id(target)] > 1:
+                    raise self._refusal(write.path, "it must be a list or a dict that is passed only once")
+            elif (
+                problem := _why_unwritable(target, self._dtypes[write.path], write.needs_c_order)
+            ) is not None:
+                raise self._refusal(write.path, problem)
             else:
-                nodes[at].extend(contents)
+                rest = [(f"'{path}'", x) for path, x in nodes.items() if path != write.path]
+                for name, other in (*rest, *(("an array that it reads from outside", x) for x in others)):
+                    if _overlap(target, other):
+                        raise self._refusal(write.path, f"it can't share memory with {name}. Pass a copy")
+        return nodes
 
-    def is_safe_for(self, nodes: Sequence[Any]) -> bool:
-        """The function saw each list and dict once, and so must this call's; and no tuple can be written."""
-        identities = [id(node) for node in nodes]
-        return all(
-            isinstance(nodes[at], list | dict) and identities.count(identities[at]) == 1
-            for at in self._makers
+    def _refusal(self, path: str, problem: str) -> Unwritable:
+        return Unwritable(f"'{self._name}' changes its argument '{path}', or moves it, so {problem}")
+
+    def apply(self, nodes: Nodes, results: Sequence[Any]) -> Sequence[Any]:
+        """Returns the function's own results."""
+        rest = (x if isinstance(x, Tracer | list) else to_host(x) for x in results[self._count :])
+        for write, contents in [(write, _made(write.contents, rest, nodes)) for write in self._writes]:
+            target = nodes[write.path]
+            if type(write.contents) is Leaf:
+                target[...] = contents
+            elif isinstance(target, dict):
+                target.clear()
+                for key, value in contents.items():
+                    target[key] = value
+            else:
+                target[:] = contents
+        return results[: self._count]
+
+
+def _references(tree: Tree) -> Iterator[str]:
+    if isinstance(tree, Container):
+        for child in tree.children:
+            is_path = tree.kind == "argument" and isinstance(child, Fixed)
+            yield from [child.value] if is_path else _references(child)  # type: ignore[union-attr]
+
+
+def _made(tree: Tree, leaves: Iterator[Any], nodes: Nodes) -> Any:
+    if isinstance(tree, Leaf):
+        return weakened(next(leaves)) if tree.weak else next(leaves)
+    if isinstance(tree, Fixed) or tree.kind in ("rows", "choice"):
+        return nests.unflatten(tree, leaves)
+    items = [_made(child, leaves, nodes) for child in tree.children]
+    if tree.kind == "argument":
+        return nodes[items[0]]
+    if tree.kind in ("scalar", "text"):
+        (item,) = items
+        return (
+            item if isinstance(item, Tracer) else item[()] if tree.kind == "scalar" else item.item().decode()
         )
+    return nests.unflatten(Container(tree.kind, (Leaf(),) * len(items), tree.keys, tree.factory), iter(items))
 
 
-def _contents_maker(container: Any, positions: dict[int, int], leaves: list[Any]) -> _Maker:
-    keys = list(container) if isinstance(container, dict) else None
-    makers = [_maker(item, positions, leaves) for item in (container if keys is None else container.values())]
-    kind = tuple if isinstance(container, tuple) else list
+def _why_unwritable(target: Any, dtype: Any, needs_c_order: bool) -> str | None:
+    if not isinstance(target, np.ndarray | Tracer) or target.dtype.newbyteorder("=") != dtype:
+        return f"it must be a NumPy array of {dtype}"
+    if isinstance(target, Tracer):
+        return None
+    if not target.flags.writeable:
+        return "it can't be read-only"
+    if target.flags.c_contiguous or (target.flags.f_contiguous and not needs_c_order):
+        return None
+    if needs_c_order:
+        return "it must be contiguous, in C order: the function reshapes it, which may copy it otherwise"
+    reach = target.itemsize
+    for step, size in sorted(
+        (abs(step), size) for step, size in zip(target.strides, target.shape) if size > 1
+    ):
+        if step < reach:
+            return "its own elements can't overlap. Pass a copy"
+        reach += step * (size - 1)
+    return None
 
-    def make(nodes: Sequence[Any], results: Sequence[Any]) -> Any:
-        items = [each(nodes, results) for each in makers]
-        return kind(items) if keys is None else dict(zip(keys, items))
 
-    return make
-
-
-def _maker(item: Any, positions: dict[int, int], leaves: list[Any]) -> _Maker:
-    if item is None or type(item) in (bool, int, float, complex, str, bytes):
-        return lambda nodes, results: item
-    if (node := positions.get(id(item))) is not None:
-        return lambda nodes, results: nodes[node]
-    if type(item) in (list, tuple, dict):
-        return _contents_maker(item, positions, leaves)
-    if type(item) is not Tracer and not (isinstance(item, np.generic) or type(item) is np.ndarray):
-        raise trace_error(
-            f"this puts a {type(item).__name__} in an argument; only arrays and numbers can go there"
-        )
-    at = len(leaves)
-    kind: Any = python_class(item) if isinstance(item, Tracer) else type(item)
-    leaves.append(item)
-    if kind is np.ndarray:
-        return lambda nodes, results: results[at]
-    if issubclass(kind, str):
-        return lambda nodes, results: results[at].item().decode()
-    return lambda nodes, results: kind(results[at][()])
+def _overlap(target: Any, other: Any) -> bool:
+    if isinstance(target, Tracer):
+        return isinstance(other, Tracer) and target.root is other.root
+    other = np.asarray(other) if type(other) is not np.ndarray and nests.is_pandas(other) else other
+    if not isinstance(other, np.ndarray) or not np.may_share_memory(target, other):
+        return False
+    try:
+        return bool(np.shares_memory(target, other, max_work=MAX_OVERLAP_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -8,6 +8,7 @@ from asyncflow.frontend.numpy import (  # noqa: F401
     indexing,
     joining,
     linalg,
+    lists,
     mapping,
     mathematics,
     operators,

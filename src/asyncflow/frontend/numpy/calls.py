@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from asyncflow.errors import Error
-from asyncflow.frontend.nests import is_pandas
+from asyncflow.frontend.nests import has_rows, is_pandas
 from asyncflow.frontend.trace import aliasing, handlers
 from asyncflow.frontend.trace.hooks import unhooked
 from asyncflow.frontend.trace.locations import trace_error
@@ -29,6 +29,7 @@ from asyncflow.ops.builder import RULE_ERRORS
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;
 # or it may return a view of its first argument, or views of all of them; or it writes to the first.
 Memory: TypeAlias = Literal["new", "ordered", "view", "views", "writes"]
+_JOINS = ("np.stack", "np.concatenate", "np.vstack", "np.hstack", "np.column_stack")
 
 
 class TracedRange:
@@ -70,6 +71,8 @@ class Arguments:
             else:
                 self.known.append(x)
                 x = x.known
+        elif type(x) is METHODS["<list>"] or has_rows(x):
+            return self._lowered(METHODS["<list>"](x).as_array())
         elif type(x) in (list, tuple):
             return type(x)(map(self._lowered, x))
         elif isinstance(x, deque | tuple) and holds_tracer(list(x)):
@@ -134,6 +137,8 @@ def _call(
             return call(name, native, traced, memory, plain, options)
 
         return METHODS["<labelled>"](name, native, again, args, kwargs)
+    if name in _JOINS and args and (type(args[0]) is METHODS["<list>"] or has_rows(args[0])):
+        return METHODS["<list>"](args[0]).joined(name, *args[1:], **kwargs)
     arguments = Arguments(args, kwargs)
     out = kwargs.get("out")
     targets = out if isinstance(out, tuple) else (out,)

@@ -24,7 +24,7 @@ from asyncflow.frontend.numpy.dispatch import (
     sample,
 )
 from asyncflow.frontend.numpy.shapes import broadcast_to, expand_dims, flat, moveaxis, on_axis, with_rank
-from asyncflow.frontend.trace.aliasing import is_scalar, layout_of, view_of, view_or_copy
+from asyncflow.frontend.trace.aliasing import is_contiguous, is_scalar, layout_of, view_of, view_or_copy
 from asyncflow.frontend.trace.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
@@ -83,7 +83,7 @@ def array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K",
         or (dtype is not None and as_dtype(dtype) != x.dtype)
     ):
         x = _new(_converted(x, dtype_of(x) if dtype is None else dtype), _kept_layout(x, order))
-    elif order == "F" or (order == "C" and layout_of(x) is not Layout.CONTIGUOUS):
+    elif order == "F" or (order == "C" and not is_contiguous(x)):
         x = view_or_copy(x, x)
     return with_rank(x, ndmin) if ndmin else x
 

@@ -21,6 +21,7 @@ from asyncflow.frontend.numpy.dispatch import (
 from asyncflow.frontend.numpy.ufuncs import COMPOSED, apply_ufunc, elementwise
 from asyncflow.frontend.trace.aliasing import is_scalar
 from asyncflow.frontend.trace.locations import REBOUND, trace_error
+from asyncflow.frontend.trace.recording import AXISLESS
 from asyncflow.frontend.trace.tracer import METHODS, Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
 from asyncflow.ops.arrays.elementwise import COMPARISONS
@@ -63,6 +64,8 @@ def apply_operator(name: str, *operands: Any) -> Any:
 @hook("in place")
 def apply_in_place(name: str, target: Tracer, operand: Any) -> Any:
     if is_scalar(target):
+        if not target.weak and target.held in target.home.builder.parameters:
+            target.home.asked.add(AXISLESS)
         return apply_operator(name, target, operand)
     return apply_ufunc(_UFUNCS[name], "__call__", target, operand, out=(target,))
 
@@ -107,6 +110,10 @@ def _is_boolean(x: Any) -> bool:
     return x.dtype == BOOL if isinstance(x, Tracer) else type(x) is bool
 
 
+def _is_counter(x: Any) -> bool:
+    return isinstance(x, Tracer) and (x.is_index or x.tracing.is_counter(x.value))
+
+
 def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: Any) -> None:
     """Fails the call where Python would raise, or would answer with a number that the dtype can't hold."""
     if ufunc in (np.left_shift, np.right_shift):
@@ -117,7 +124,7 @@ def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: An
         check(b != 0, "division of a Python number by zero")
     elif result.dtype == INT64 and ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
         is_step = any(type(x) is int and abs(x) < _SMALL_STEP for x in (a, b))
-        counts = not is_users or any(isinstance(x, Tracer) and x.tracing.is_counter(x.value) for x in (a, b))
+        counts = not is_users or any(map(_is_counter, (a, b)))
         if ufunc in (np.add, np.subtract) and is_step and counts:
             return
         a, b = astype(a, np.float64), astype(b, np.float64)

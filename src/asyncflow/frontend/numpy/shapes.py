@@ -25,7 +25,7 @@ from asyncflow.frontend.numpy.dispatch import (
     sizes_of,
     smaller,
 )
-from asyncflow.frontend.trace.aliasing import layout_of, view_of, view_or_copy
+from asyncflow.frontend.trace.aliasing import is_contiguous, layout_of, view_of, view_or_copy
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, rank_of, snapshot, weakened
 
@@ -57,9 +57,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Any:
     def read(parent: Any) -> Any:
         return ops.reshape(parent, *sizes)
 
-    if layout_of(a) is Layout.CONTIGUOUS:
-        return view_of(a, read, _reshaped_back, Layout.CONTIGUOUS)
-    if rank_of(a) == 1:
+    if rank_of(a) == 1 or is_contiguous(a):
         return view_of(a, read, _reshaped_back, layout_of(a))
     return view_or_copy(a, read(a))
 
@@ -73,7 +71,7 @@ def _reshape_method(a: Any, *shape: Any, order: str = "C") -> Any:
 def ravel(a: Any, order: str = "C") -> Any:
     one_of("order", order, "C", "F")
     a = transpose(a) if order == "F" else as_operand(a)
-    return reshape(a, -1) if layout_of(a) is Layout.CONTIGUOUS else view_or_copy(a, ops.reshape(a, -1))
+    return reshape(a, -1) if is_contiguous(a) else view_or_copy(a, ops.reshape(a, -1))
 
 
 implements(method="flatten")(ravel)

@@ -41,14 +41,15 @@ _STATELESS = (
 )  # fmt: skip
 
 
+def is_stateless(x: Any) -> bool:
+    return issubclass(type(x), _STATELESS) or type(x).__module__.startswith(("asyncflow.", "typing"))
+
+
 def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.inf) -> None:
     waiting = list(objects)
     while waiting and len(noted.walked) <= most_objects:
         x = waiting.pop()
-        kind = type(x)
-        if issubclass(kind, _STATELESS) or kind.__module__.startswith(("asyncflow.", "typing")):
-            continue
-        if id(x) not in noted.walked:
+        if not is_stateless(x) and id(x) not in noted.walked:
             noted.pinned.add(id(x))
             noted.walked[id(x)] = x
             waiting += _note_own_state(noted, x)

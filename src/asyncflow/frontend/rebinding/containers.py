@@ -49,6 +49,8 @@ def container(real: Any, session: Session) -> Any:
         if seen is not real or not _same(kept, now):
             refilled(real, kept)
 
+    if id(real) not in session.made:
+        session.probe(lambda: _items(seen))
     session.at_end(write_back)
     return seen
 

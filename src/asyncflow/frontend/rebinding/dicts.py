@@ -65,6 +65,7 @@ class WatchedDict(dict[Any, Any]):
         real, session = self._real, SESSION.get()
         if session is None or id(real) in session.made:
             return
+        session.assignments += 1
         if id(real) not in session.touched:
             session.touched.add(id(real))
             before = [item for pair in real.items() for item in pair]

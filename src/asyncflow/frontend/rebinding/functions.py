@@ -33,7 +33,9 @@ class Globals(dict[str, Any]):
     def __init__(self, real: dict[str, Any], is_users: bool, session: Session) -> None:
         super().__init__({name: value for name, value in real.items() if _is_special(name)})
         self.update({"__builtins__": _Builtins(self, real), REBOUND: is_users})
+        self.update({} if session.converter is None else session.converter.names)
         self.real = real
+        session.probe(lambda: [value for name, value in dict.items(self) if not _is_special(name)])
         session.at_end(lambda: self._write_back(session))
 
     def __missing__(self, name: str) -> Any:
@@ -102,9 +104,9 @@ def copied(real: FunctionType, origin: Origin, session: Session) -> Any:
     for cell in unseen:
         session.remember(cell, CellType())
     cells = [session.stand_ins[id(cell)][1] for cell in real.__closure__ or ()]
-    function = FunctionType(
-        real.__code__, session.scopes[id(real.__globals__)], real.__name__, None, tuple(cells)
-    )
+    code = session.converter.converted(real.__code__) if is_users and session.converter else real.__code__
+    closure = tuple(cells[real.__code__.co_freevars.index(name)] for name in code.co_freevars)
+    function = FunctionType(code, session.scopes[id(real.__globals__)], real.__name__, None, closure)
     functools.update_wrapper(function, real, updated=())
     # Before anything that it holds is rebound, as that may hold the function.
     stand_in = session.remember(real, function if is_users else libraries.library_function(real, function))
@@ -132,6 +134,7 @@ def _fill(own: CellType, real: CellType, name: str, session: Session) -> None:
         if name != "__class__":
             before = rules.seen(reads.attribute, real, "cell_contents", value)
         own.cell_contents = before
+    session.probe(lambda: [_contents(own)])
 
     def write_back() -> None:
         now = _contents(own)

@@ -96,6 +96,7 @@ def _assign(real: Any, name: str, value: Any, store: Callable[..., None] = setat
     if session is not None and id(real) not in session.made:
         if is_traced(unbound(value)) and session.reads.has(reads.attribute, real, name):
             raise carried_state(name)
+        session.assignments += 1
         if (id(real), name) not in session.written:
             session.written.add((id(real), name))
             session.at_end(lambda: _settle(real, name, store))

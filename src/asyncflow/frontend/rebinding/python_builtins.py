@@ -12,6 +12,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import TracedRange, call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
+from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
@@ -29,7 +30,7 @@ def _classes(classes: Any) -> Any:
 def _isinstance(x: Any, classes: Any, /) -> bool:
     if type(x) is Unknown:
         return bool(x)
-    if isinstance(x, Tracer | TracedRange):
+    if isinstance(x, Tracer | TracedRange | TracedList):
         return issubclass(class_of(x), _classes(classes))
     return isinstance(original(x), _classes(classes))
 
@@ -78,6 +79,8 @@ def _len(x: Any, /) -> Any:
         return x
     if isinstance(x, Tracer):
         return x.shape[0] if x.ndim else len(x)
+    if type(x := as_traced_list(x)) is TracedList:
+        return x.length
     # Python's own would insist on an int.
     return x.__len__() if issubclass(type(x), proxies.Proxy) and hasattr(x, "__len__") else len(x)
 
@@ -91,14 +94,12 @@ def is_number(x: Any) -> bool:
 
 
 def _number(kind: type, *args: Any, **kwargs: Any) -> Any:
-    """`int(0.8 * len(x))` stays traced, so that it doesn't fix the size. So does `float` of a number."""
+    """`int` or `float` of a traced value is a traced Python number."""
     x = args[0] if len(args) == 1 and not kwargs else None
     if type(x) is Unknown:
         return x
-    if not (isinstance(x, Tracer) and is_scalar(x) and x.dtype.kind in "biuf"):
+    if not (isinstance(x, Tracer) and x.known is None and x.ndim == 0 and x.dtype.kind in "biufV"):
         return kind(*args, **kwargs)
-    if not (x.weak or x.tracing.follows_from_sizes(x.value)):
-        return kind(x)
     return as_python_int(x, "int()") if kind is int else weakened(astype(x, kind))
 
 
@@ -134,13 +135,19 @@ def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> C
 def _sum(items: Any, /, start: Any = 0) -> Any:
     if type(items) is Unknown:
         return items
+    if type(items := as_traced_list(items)) is TracedList:
+        return start + items.total()
     if _is_long_vector(items) and is_number(start) and result_type(start, items).kind != "b":
         return start + items.sum(dtype=result_type(start, items))
     return sum(items, start)
 
 
 def _logical(native: Callable[[Any], bool], traced: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda items: weakened(traced(items)) if _is_long_vector(items) else native(items)
+    def logical(items: Any) -> Any:
+        items = items.as_array() if type(items := as_traced_list(items)) is TracedList else items
+        return weakened(traced(items)) if _is_long_vector(items) else native(items)
+
+    return logical
 
 
 # By name, a function that makes the stand-in.

@@ -2,16 +2,17 @@
 
 import random
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from asyncflow.frontend.numpy.calls import TracedRange
+from asyncflow.frontend.numpy.lists import TracedList
 from asyncflow.frontend.outside.reads import Path, Reads, Treatment
 from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.outside.watch import Watch
@@ -23,10 +24,25 @@ from asyncflow.ir import Value
 from asyncflow.scopes import setting
 
 
+class Converter(Protocol):
+    """Gives the user's functions other code; see `frontend/flow`."""
+
+    # The globals that such code needs.
+    names: Mapping[str, Any]
+
+    def converted(self, code: CodeType) -> CodeType: ...
+
+
 class Session:
     def __init__(
-        self, function: Any, tracing: Tracing, treatment: Treatment, is_rehearsal: bool = False
+        self,
+        function: Any,
+        tracing: Tracing,
+        treatment: Treatment,
+        is_rehearsal: bool = False,
+        converter: Converter | None = None,
     ) -> None:
+        self.converter = converter
         # The traced function's own package, which is the user's code even if it is installed.
         self.package = str(getattr(function, "__module__", "")).partition(".")[0]
         self.tracing = tracing
@@ -46,6 +62,10 @@ class Session:
         # What it assigned to, by the owner's id and the key; and the containers that it changed.
         self.written: set[tuple[int, Hashable]] = set()
         self.touched: set[int] = set()
+        # Counts its assignments to outside attributes and items. The rest can only be found by looking: each
+        # probe gives what some outside place holds now, and comes with what that held at first.
+        self.assignments = 0
+        self.probes: list[tuple[Callable[[], list[Any]], list[Any]]] = []
         # The places that it read and left changed.
         self.carried: set[Path] = set()
         self.endings = ExitStack()
@@ -80,6 +100,10 @@ class Session:
         if stand_in is not real:
             self.originals.pop(id(real), None)
         return stand_in
+
+    def probe(self, look: Callable[[], list[Any]]) -> None:
+        if self.converter is not None:
+            self.probes.append((look, look()))
 
     def at_end(self, action: Callable[[], None]) -> None:
         self.endings.callback(action)
@@ -137,6 +161,8 @@ def class_of(x: Any) -> type:
     """The class that a value would have if the function weren't being traced."""
     if isinstance(x, Tracer):
         return python_class(x)
+    if type(x) is TracedList:
+        return list
     kind: type = range if type(x) is TracedRange else original(type(original(x)))
     return kind
 

@@ -6,25 +6,54 @@ parents to the root, points that at a new value, and counts in its `version`. Th
 always holds its memory's contents now, so a view whose version is older just reads its parent again.
 
 Where only strides decide whether NumPy would share memory, both sides are roots and *rivals*: after a write
-to one, using another is an error.
+to one, using another is an error. So are a value that a branch or loop chose and the arrays that it may be;
+unless that is an argument, which the caller will use. Then the value carries the argument's number, and after
+a write the other is only *behind*: when next read, it takes the new contents if the numbers are equal.
+
+A converted branch or loop body may write to a root from outside it. It first *claims* the root: that keeps
+the root's state in its journal, so that the other branch can start from there, and makes it the root's home.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from asyncflow import ops
 from asyncflow.frontend.trace.locations import current_location, trace_error
-from asyncflow.frontend.trace.recording import current_tracing
-from asyncflow.frontend.trace.tracer import Alias, Layout, Tracer, snapshot
-from asyncflow.ir import Array
+from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.trace.tracer import METHODS, Alias, Home, Layout, Tracer, snapshot
+from asyncflow.ir import Array, Value
 
 CLOSED_OVER = (
     "this writes to an array from outside the function, but Python runs only while tracing. "
     "Write to a .copy() of it, or keep state in an af.Variable"
 )
+_VERSIONS = itertools.count(1)
+
+
+class RootState(NamedTuple):
+    root: Tracer
+    home: Home
+    held: Value | None
+    contents: Array | None
+    version: int
+    spoiled: str | None
+    behind: tuple[Tracer, ...]
+
+    @classmethod
+    def of(cls, root: Tracer) -> "RootState":
+        contents = root.array.copy() if root.array is not None and root.held is None else None
+        return cls(root, root.home, root.held, contents, root.version, root.spoiled, root.behind)
+
+    def restore(self) -> None:
+        root = self.root
+        root.home, root.held, root.version, root.spoiled = self.home, self.held, self.version, self.spoiled
+        root.behind = self.behind
+        if root.array is not None and self.contents is not None and root.array.flags.writeable:
+            root.array[...] = self.contents
 
 
 def is_scalar(x: Tracer) -> bool:
@@ -39,6 +68,13 @@ def layout_of(x: Any) -> Layout:
     return x.layout if isinstance(x, Tracer) else Layout.CONTIGUOUS
 
 
+def is_contiguous(x: Any) -> bool:
+    """For a function that gives a view if so, and else a copy."""
+    if isinstance(x, Tracer) and layout_of(x) is Layout.CONTIGUOUS:
+        x.root.is_taken_as_contiguous = True
+    return layout_of(x) is Layout.CONTIGUOUS
+
+
 def view_of(
     parent: Any, read: Callable[[Any], Any], write: Callable[[Any, Any], Any] | str, layout: Layout
 ) -> Any:
@@ -49,7 +85,8 @@ def view_of(
     view = Tracer(result.tracing, result.value)
     view.layout, view.is_array = layout, not is_scalar(parent)
     if view.is_array:
-        view.alias, view.version = Alias(parent, parent.root, read, write), parent.root.version
+        origin = current_tracing() or view.home
+        view.alias, view.version = Alias(parent, parent.root, read, write, origin), parent.root.version
     return view
 
 
@@ -62,10 +99,30 @@ def view_or_copy(parent: Any, result: Any) -> Any:
         return result
     result, root = Tracer(result.tracing, result.value), parent.root
     result.layout, result.refusal = Layout.UNKNOWN, root.refusal
-    if root.refusal is None:
-        result.rivals = root.rivals = root.rivals or [root]
-        result.rivals.append(result)
+    make_rivals(result, sharing(root))
     return result
+
+
+def sharing(x: Tracer) -> list[Tracer]:
+    """The roots whose memory may be that of `x`."""
+    return [x.root, *filter(_is_in_reach, x.root.rivals)]
+
+
+def _is_in_reach(root: Tracer) -> bool:
+    """Not if it belongs to another branch, or to one that is over."""
+    tracing = current_tracing()
+    while tracing is not None and tracing is not root.home:
+        tracing = tracing.parent
+    return tracing is not None
+
+
+def make_rivals(root: Tracer, others: Iterable[Tracer]) -> None:
+    met = {id(root), *map(id, root.rivals)}
+    for other in others:
+        if id(other) not in met and (root.refusal is None or other.refusal is None):
+            met.add(id(other))
+            vars(root).setdefault("rivals", []).append(other)
+            vars(other).setdefault("rivals", []).append(root)
 
 
 def known(array: Array, refusal: str | None = None) -> Any:
@@ -137,20 +194,77 @@ def begin_write(target: Any) -> None:
         if isinstance(step.alias.write, str):
             raise trace_error(f"{step.alias.write}; write to a .copy() of it")
         step = step.alias.parent
-    tracing = current_tracing()
-    if tracing is not None and any(owner.home is not tracing for owner in root.rivals or [root]):
-        raise trace_error(
-            "a branch, loop body or called function can't write to an array from outside it. "
-            "Write to a .copy(), and return that"
-        )
-    for rival in root.rivals or ():
-        if rival is not root:
-            rival.spoiled = (
-                f"this array may or may not share memory with the one written at {current_location()}, "
-                "depending on its strides. Add .copy() where it was reshaped"
+    catch_up(root)
+    for rival in root.rivals:
+        if rival.spoiled is not None or not _is_in_reach(rival):
+            continue
+        if _can_follow(rival, root):
+            fall_behind(rival, [root])
+        else:
+            spoil(
+                rival,
+                f"this may or may not share memory with the array written at {current_location()}, depending "
+                "on its strides or on which way a branch or loop went. Add .copy() where it was reshaped, "
+                "assigned or put in a list",
             )
-    root.rivals = None
-    root.version += 1
+    claim(root)
+
+
+def _can_follow(a: Tracer, b: Tracer) -> bool:
+    if {type(a.which_argument), type(b.which_argument)} != {int, Tracer}:
+        return False
+    tracing = current_tracing()
+    assert tracing is not None and a.held is not None and b.held is not None
+    return tracing.value_of(Tracer(a.home, a.held)).type == tracing.value_of(Tracer(b.home, b.held)).type
+
+
+def fall_behind(root: Tracer, written: Iterable[Tracer]) -> None:
+    _journal(root)
+    root.behind = tuple({id(each): each for each in (*root.behind, *written)}.values())
+    root.version = next(_VERSIONS)
+
+
+def catch_up(root: Tracer) -> None:
+    if written := root.behind:
+        claim(root)
+        root.behind = ()
+        for other in written:
+            contents = ops.where(root.which_argument == other.which_argument, snapshot(other), snapshot(root))
+            root.held = root.home.value_of(contents)
+
+
+METHODS["<catch up>"] = catch_up
+
+
+def spoil(root: Tracer, why: str) -> None:
+    _journal(root)
+    root.spoiled = why
+
+
+def claim(root: Tracer) -> None:
+    """Makes a root ready for new contents from the trace in progress."""
+    if (tracing := _journal(root)) is not None:
+        root.held = None if root.held is None else tracing.value_of(Tracer(root.home, root.held))
+        root.home = tracing
+    root.version = next(_VERSIONS)
+
+
+def _journal(root: Tracer) -> Tracing | None:
+    """Keeps the state of a root that is from outside the trace in progress, and then returns that trace."""
+    tracing = step = current_tracing()
+    if tracing is None or root.home is tracing:
+        return None
+    while step is not root.home:
+        if step is None or step.journal is None:
+            raise trace_error(
+                "a function given to af.cond, af.while_loop or the like can't write to an array from "
+                "outside it. Write to a .copy(), and return that"
+            )
+        step = step.parent
+    assert tracing.journal is not None
+    if id(root) not in tracing.journal:
+        tracing.journal[id(root)] = RootState.of(root)
+    return tracing
 
 
 def overwrite(target: Any, contents: Any) -> None:

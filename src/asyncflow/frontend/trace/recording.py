@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.errors import Location
 from asyncflow.frontend.trace import handlers
 from asyncflow.frontend.trace.locations import current_location, located, trace_error
 from asyncflow.frontend.trace.tracer import Home, Tracer, as_operand
@@ -31,10 +32,13 @@ INTERCEPTOR: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", d
 # A longer array of one repeated number, such as a buffer of zeros, is stored as that number.
 MAX_REPEATED_ELEMENTS = 1024
 TEXT = "text"
+# Whether an argument without axes is an array, which `+=` writes to, or a scalar, which it replaces.
+AXISLESS = "kind of scalar"
 
 _ARGUMENT = (
-    "this writes to an argument, or to a view of one, and a compiled function never changes its caller's "
-    "arrays. Write `x = x.copy()` first (or `x = x + y` for `x += y`), and return the result"
+    "this writes to an argument, or to a view of one, which a function given to af.grad, af.while_loop or "
+    "the like can't, nor any function to text or pandas data. Write `x = x.copy()` first (or `x = x + y` for "
+    "`x += y`), and return the result"
 )
 
 
@@ -53,7 +57,12 @@ class Tracing:
     def __init__(self, name: str, parent: Tracing | None = None) -> None:
         self.builder = Builder(name)
         self.parent = parent
+        self.depth: int = 0 if parent is None else parent.depth + 1
         self.finished = self.is_loop_body = False
+        # Of a converted branch or loop body: by id, the state of each root from outside that it has written.
+        self.journal: dict[int, Any] | None = None
+        # These are told the line of each op.
+        self.on_op: list[Callable[[Location | None], None]] = [] if parent is None else parent.on_op
         # The parent's values, and the parameters that stand for them here.
         self.captures: dict[Value, Value] = {}
         # The parent's sizes, and the symbols that stand for them here.
@@ -122,6 +131,8 @@ class Tracing:
             op = self.builder.add(definition, values, attributes, current_location(), DEVICE.get())
         except RULE_ERRORS as error:
             raise trace_error(f"{definition.name}: {error}") from error
+        for listener in self.on_op:
+            listener(op.location)
         if handlers.is_under_except(op.location) and op.results and _may_fail(definition, values):
             self._tried.append(op)
         if definition.is_pure and all(map(self.follows_from_sizes, values)):

@@ -21,15 +21,21 @@ _LINE = re.compile(r"<traced [^>]* at line (\d+)>")
 
 # By line, the code that made a description which no log has had yet.
 _UNLOGGED: ContextVar[dict[int, CodeType] | None] = ContextVar("unlogged", default=None)
+# Where a `raise` may want the values in its message: each one that has been described, with its format.
+SHOWN: ContextVar[list[tuple[Any, str]] | None] = ContextVar("shown", default=None)
+NUMBERED = re.compile(r"<traced ([^>]*) #(\d+) at line \d+>")
 
 
-def described(what: Any, asker: FrameType) -> str:
+def described(what: Any, asker: FrameType, value: Any = None, spec: str = "") -> str:
     unlogged = _UNLOGGED.get()
     while asker.f_back and str(asker.f_globals.get("__name__")).startswith(("json", "string")):
         asker = asker.f_back
     if unlogged is None or not asker.f_globals.get(REBOUND):
         return f"{PLACEHOLDER}{what}>"
     unlogged[asker.f_lineno] = asker.f_code
+    if value is not None and (shown := SHOWN.get()) is not None:
+        what = f"{what} #{len(shown)}"
+        shown.append((value, spec))
     return f"{PLACEHOLDER}{what} at line {asker.f_lineno}>"
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
@@ -30,6 +30,9 @@ METHODS: dict[str, Callable[..., Any]] = {}
 
 _NO_VALUE = "has no value until the function runs"
 _STATIC = "If it comes from an argument that is an option, name that in @af.function(static=...)"
+_UNCONVERTED = (
+    "Control flow is converted only in your own functions, and only if their source file is unchanged"
+)
 
 
 class Layout(enum.IntEnum):
@@ -45,6 +48,7 @@ class Home(Protocol):
 
     builder: Builder
     finished: bool
+    depth: int
     asked: set[str]
 
     def active(self) -> AbstractContextManager[Home]: ...
@@ -65,13 +69,19 @@ class Alias(NamedTuple):
     read: Callable[[Any], Any]
     # (parent, the view's new contents) -> the parent's new contents; or why the view is read-only.
     write: Callable[[Any, Any], Any] | str
+    # Where the view was taken, if that may be inside a branch or loop that its root is outside of.
+    origin: Home | None = None
 
 
 class MissingAttribute(TraceError, AttributeError):
     pass
 
 
-class Unhashable(TraceError, TypeError):
+class NeedsConversion(TraceError):
+    """Python wants a value, which it may not once the source is converted; see `frontend/flow`."""
+
+
+class Unhashable(NeedsConversion, TypeError):
     pass
 
 
@@ -100,10 +110,12 @@ def _operators(name: str) -> tuple[Callable[..., Any], ...]:
     return _operator(name), _operator(name, True), lambda x, y: METHODS["<in place>"](name, x, y)
 
 
-def _needs_value(convert: Callable[..., Any], problem: str) -> Callable[..., Any]:
+def _needs_value(
+    convert: Callable[..., Any], problem: str, kind: type[TraceError] = NeedsConversion
+) -> Callable[..., Any]:
     def method(self: Tracer, *args: Any, **kwargs: Any) -> Any:
         if self.known is None:
-            raise trace_error(f"{self!r} {_NO_VALUE}, {problem}")
+            raise trace_error(f"{self!r} {_NO_VALUE}, {problem}", kind)
         return convert(self.known, *args, **kwargs)
 
     return method
@@ -112,8 +124,8 @@ def _needs_value(convert: Callable[..., Any], problem: str) -> Callable[..., Any
 def _conversion(convert: type, dtype: str) -> Callable[..., Any]:
     return _needs_value(
         convert,
-        f"so it can't become a Python {convert.__name__}. Keep it an array: use .astype({dtype}), and "
-        f"NumPy's functions in place of those of `math`. {_STATIC}",
+        f"so it can't become a real {convert.__name__} for this code. Keep it an array: use "
+        f".astype({dtype}) and NumPy's functions. {_STATIC}",
     )
 
 
@@ -131,12 +143,20 @@ class Tracer:
     labels: Any = None
     # Of an outside array that each call passes in: gives its contents as a constant instead.
     fold: Callable[[], Any] | None = None
-    # Counts the writes to a root. A view has the count at which it last read its parent.
+    # Of a loop's index, whose small steps can't overflow.
+    is_index = False
+    # Names the last write to a root. A view has the one after which it last read its parent.
     version = 0
     # Of a root: why it can't be written; why it can't be read; the roots that may share its memory.
     refusal: str | None = None
     spoiled: str | None = None
-    rivals: list[Tracer] | None = None
+    rivals: Sequence[Tracer] = ()
+    # Of a root that is an argument, its number; of one that may be an argument, a traced number or -1.
+    which_argument: Any = None
+    # Of a root: those that have been written since, and are this very array if their numbers are the same.
+    behind: tuple[Tracer, ...] = ()
+    # Of a root: whether a view of it would have been a copy, had its elements not been in C order.
+    is_taken_as_contiguous = False
 
     def __init__(self, tracing: Home, value: Value | None, weak: bool = False) -> None:
         self.home = tracing
@@ -157,7 +177,11 @@ class Tracer:
 
     @property
     def tracing(self) -> Home:
+        if self.root.behind:
+            METHODS["<catch up>"](self.root)
         if self.array is None:
+            if self.alias is not None and self.version != self.alias.root.version:
+                self._read_again(self.alias)
             return self.home
         return self.root.home if self.known is None else RECORDER.get() or self.home  # type: ignore[return-value]
 
@@ -166,15 +190,21 @@ class Tracer:
         root = self.root
         if root.spoiled is not None:
             raise trace_error(root.spoiled, NeedsLooks)
+        if root.behind:
+            METHODS["<catch up>"](root)
         if self.held is not None and self.version == root.version:
             return self.held
         if self.known is not None:
             return self.tracing.known_value(self.known)
         assert self.alias is not None
+        return self._read_again(self.alias)
+
+    def _read_again(self, alias: Alias) -> Value:
         # Not in the trace in progress, which may be a branch that this view outlives.
-        with self.tracing.active() as tracing:
-            self.held = tracing.value_of(self.alias.read(snapshot(self.alias.parent)))
-        self.version = root.version
+        home = max(alias.origin or alias.root.home, alias.root.home, key=lambda each: each.depth)
+        with home.active():
+            self.held = home.value_of(alias.read(snapshot(alias.parent)))
+        self.home, self.version = home, alias.root.version
         return self.held
 
     @property
@@ -262,23 +292,24 @@ class Tracer:
         return METHODS["<function>"](function, *args, **kwargs)
 
     def __repr__(self) -> str:
-        return described(self.type, sys._getframe(1)) if self.known is None else repr(self.known)
+        return described(self.type, sys._getframe(1), self) if self.known is None else repr(self.known)
 
     def __str__(self) -> str:
-        return described(self.type, sys._getframe(1)) if self.known is None else str(self.known)
+        return described(self.type, sys._getframe(1), self) if self.known is None else str(self.known)
 
     def __format__(self, format_spec: str) -> str:
-        return (
-            described(self.type, sys._getframe(1)) if self.known is None else format(self.known, format_spec)
-        )
+        if self.known is not None:
+            return format(self.known, format_spec)
+        return described(self.type, sys._getframe(1), self, format_spec)
 
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
         if isinstance(self.shape[0], Tracer):
             raise trace_error(
-                f"the length of {self!r} isn't known until the function runs. Use .shape[0] for the "
-                "number, and af.map or af.while_loop to go through the rows"
+                f"the length of {self!r} isn't known until the function runs, and Python needs it here. "
+                f"Go through it with `for`, or use NumPy's functions. {_UNCONVERTED}",
+                NeedsConversion,
             )
         return int(self.shape[0])
 
@@ -294,9 +325,9 @@ class Tracer:
         answer: bool | None = METHODS["<decide>"](self) if self.known is None else bool(self.known)
         if answer is None:
             raise trace_error(
-                f"{self!r} {_NO_VALUE}, so Python's if, while, and, or, not, min and max can't test it. "
-                "Use np.where or af.cond to choose, af.while_loop to repeat, & and | to combine, "
-                f"np.minimum, np.maximum, or af.check. {_STATIC}"
+                f"{self!r} {_NO_VALUE}, so it can't be tested here, as by sorted, `match` or a generator. "
+                f"Use `if`, np.where, np.sort or af.cond. {_UNCONVERTED}. {_STATIC}",
+                NeedsConversion,
             )
         return answer
 
@@ -309,17 +340,17 @@ class Tracer:
     __deepcopy__ = __copy__
     __index__ = _needs_value(
         np.ndarray.__index__,
-        f"but a Python int is needed here. Use af.while_loop for a loop, or index an array. {_STATIC}",
+        f"but a real int is needed here. Index an array, or loop with `for`. {_UNCONVERTED}. {_STATIC}",
     )
     __array__ = _needs_value(
         np.array,
         "but it has reached NumPy code that the tracer can't see into. If it indexes an array or is stored "
         "in one, wrap that array in af.constant(...). If it is passed to a library, call that in an @af.op. "
         "If this is a method of an enum, make it a plain function",
+        TraceError,
     )
     __contains__ = _needs_value(np.ndarray.__contains__, "so `in` can't search it. Use np.isin")
-    item = _needs_value(np.ndarray.item, "so it has no .item(). Keep it an array: use .reshape(())")
-    tolist = _needs_value(np.ndarray.tolist, "so it has no .tolist(). Keep it an array, or use an @af.op")
+    item, tolist = _method("<item>"), _method("<tolist>")
     __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
     __complex__ = _conversion(complex, "complex")
 

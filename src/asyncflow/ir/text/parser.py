@@ -9,7 +9,17 @@ import numpy as np
 from asyncflow.errors import Location
 from asyncflow.ir.dtypes import DTYPES, Array
 from asyncflow.ir.graph import Graph, Op, Resource, Value
-from asyncflow.ir.program import Container, Fixed, Leaf, Parameter, Program, Signature, Trace, Tree
+from asyncflow.ir.program import (
+    RESULT_KINDS,
+    Container,
+    Fixed,
+    Leaf,
+    Parameter,
+    Program,
+    Signature,
+    Trace,
+    Tree,
+)
 from asyncflow.ir.stored import UNDECLARED, TensorPool, require_readable, stored_fixed
 from asyncflow.ir.text.literals import read_integer, read_scalar, read_tensor, read_type
 from asyncflow.ir.text.tokens import Tokens, unquoted
@@ -321,6 +331,9 @@ class _Parser:
             return Container("tuple", tuple(tokens.items("(", ")", self.tree)))
         if token == "[":
             return Container("list", tuple(tokens.items("[", "]", self.tree)))
+        if token in RESULT_KINDS:
+            kind: Any = tokens.take()
+            return Container(kind, tuple(tokens.items("(", ")", self.tree)))
         if token not in ("{", "namedtuple"):
             raise tokens.expected("_, weak, fixed(...), or a tuple, list or dict of those")
         named = tokens.accept("namedtuple")

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncflow.ir.dtypes import Array, dtype_name
 from asyncflow.ir.graph import Attributes, Graph, Op, Resource, Value
-from asyncflow.ir.program import Fixed, Leaf, Parameter, Program, Signature, Tree
+from asyncflow.ir.program import RESULT_KINDS, Fixed, Leaf, Parameter, Program, Signature, Tree
 from asyncflow.ir.stored import MAJOR, MINOR, TensorPool, functions_of, tensor_bytes
 from asyncflow.ir.text.literals import MAX_INLINE_ELEMENTS, scalar_text, tensor_text, type_text
 from asyncflow.ir.text.tokens import WORD, quoted, word_or_quoted
@@ -91,6 +91,8 @@ class _Printer:
         if isinstance(tree, Fixed):
             return f"fixed({self.attribute(tree.value)})"
         children = [self.tree(child) for child in tree.children]
+        if tree.kind in RESULT_KINDS:
+            return f"{tree.kind}({', '.join(children)})"
         if tree.kind in ("tuple", "list"):
             return _tuple(children) if tree.kind == "tuple" else f"[{', '.join(children)}]"
         entries = ", ".join(f"{scalar_text(key)}: {child}" for key, child in zip(tree.keys, children))

@@ -1,0 +1,59 @@
+"""A branch on a traced value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend import control
+from asyncflow.frontend.flow.merging import Merge
+from asyncflow.frontend.flow.regions import Region, Side
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.frontend.trace.locations import located
+from asyncflow.frontend.trace.recording import Tracing
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.ops.registry import NO_EFFECTS, effects_of
+
+Block = Callable[[], Any]
+
+
+def branch(
+    condition: Tracer,
+    yes: Block,
+    no: Block,
+    dead: frozenset[int] = frozenset(),
+    unused: Callable[[Side], set[int]] = lambda side: set(),
+    is_likely: bool = False,
+) -> Any:
+    """The value of the block that runs. `dead` and `unused` give the ids of cells that needn't be merged."""
+    region = Region(yes, no, dead=dead)
+    sides = []
+    for block, other in ((yes, no), (no, yes)):
+        sides.append(region.run("branch", block))
+        if sides[-1].failure is not None:
+            # A call that gets past this has taken the other side.
+            _fail_if(condition if len(sides) == 1 else np.logical_not(condition), sides[-1], region.outer)
+            sides[0].tracing.finished = True
+            return other()
+    merge = Merge(region, sides, list(map(unused, sides)), sides[1] if is_likely else None)
+    graphs = []
+    for at, side in enumerate(sides):
+        with side.tracing.active():
+            graphs.append(side.tracing.finish([slot.value_on(at, region.outer) for slot in merge.slots]))
+    tracings = [side.tracing for side in sides]
+    merge.apply(control.record_switch(astype(condition, np.int64), tracings[::-1], graphs[::-1]))
+    return region.value.cell_contents
+
+
+def _fail_if(condition: Any, side: Side, outer: Tracing) -> None:
+    assert side.failure is not None
+    (location, message), graph = side.failure, side.tracing.finish([])
+    with located(location):
+        if message is not None and sum(effects_of(op) != NO_EFFECTS for op in graph.ops) == 1:
+            ops.check(np.logical_not(condition), message=message)
+        else:
+            other = Tracing(side.tracing.builder.name, outer)
+            control.record_switch(
+                astype(condition, np.int64), [other, side.tracing], [other.finish([]), graph]
+            )

@@ -1,0 +1,150 @@
+"""A value that a traced branch or loop chose among some that no one traced value can stand for.
+
+It may be assigned, returned, tested and compared. Any other use needs one option: the call then checks that
+it isn't None or unassigned, and if several options remain, that use is an error.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+from asyncflow import ops
+from asyncflow.errors import Location, TraceError
+from asyncflow.frontend import control, nests
+from asyncflow.frontend.numpy import columns
+from asyncflow.frontend.numpy.dispatch import astype, hook
+from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
+from asyncflow.frontend.trace.aliasing import make_rivals, sharing
+from asyncflow.frontend.trace.locations import current_location, trace_error
+from asyncflow.frontend.trace.tracer import Tracer, is_weak, type_of, weakened
+
+
+class _Marker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+# What an empty cell holds; and a value that nothing will read on this side.
+UNBOUND, UNUSED = _Marker("unassigned"), _Marker("unused")
+ONE_FORM = (
+    "Give it one form and dtype on every path; or if that value is an argument that is an option, name it in "
+    "@af.function(static=...)"
+)
+
+
+class _Unusable:
+    def refusal(self) -> Exception:
+        raise NotImplementedError
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.refusal()
+
+    __bool__ = __eq__ = __array__ = __iter__ = __len__ = __index__ = __float__ = __hash__ = _refuse
+    __getitem__ = __call__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __neg__ = _refuse
+
+
+class Conflict(_Unusable):
+    """A variable that couldn't be merged, which matters only if it is read."""
+
+    def __init__(self, why: str) -> None:
+        self.why = why
+
+    def refusal(self) -> Exception:
+        return trace_error(self.why)
+
+
+@hook("choice")
+@dataclass(frozen=True, eq=False)
+class Choice(_Unusable):
+    index: Any
+    options: tuple[Any, ...]
+    # The options that only a loop which never ran would leave.
+    unlikely: frozenset[int] = frozenset()
+    name: str = "this value"
+    location: Location | None = field(default_factory=current_location)
+
+    def __post_init__(self) -> None:
+        columns.freeze(())  # Only converted code can read one.
+
+    def refusal(self) -> Exception:
+        return trace_error(
+            f"{self.name} is {' or '.join(map(describe, self.options))}, depending on a traced value at "
+            f"{self.location}. {ONE_FORM}"
+        )
+
+    def without(self, dropped: set[int]) -> Any:
+        """The call fails here if it is one of these."""
+        kept = [at for at in range(len(self.options)) if at not in dropped]
+        if not kept or not dropped:
+            return self
+        for at in sorted(dropped):
+            why = f"the loop at {self.location} never ran, so " * (at in self.unlikely)
+            ops.check(self.index != at, message=f"{why}{self.name} is {describe(self.options[at])} here")
+        if len(kept) == 1:
+            return self.options[kept[0]]
+        index = weakened(
+            ops.take([kept.index(at) if at in kept else 0 for at in range(kept[-1] + 1)], self.index, axis=0)
+        )
+        return Choice(index, tuple(self.options[at] for at in kept), frozenset(), self.name, self.location)
+
+    def resolved(self) -> Any:
+        one = self.without({at for at, option in enumerate(self.options) if option is None})
+        return one._as_array() if type(one) is Choice else one
+
+    def _as_array(self) -> Any:
+        """Arrays may differ in rank; and an empty one takes on the dtype of the others."""
+        full = [x for x in self.options if not _is_empty(x)]
+        if not full or not all(map(columns.is_data, full)):
+            raise self.refusal()
+        try:
+            dtype = columns.common_dtype((columns.item_dtype(x), is_weak(x)) for x in full)
+        except columns.Mismatch:
+            raise self.refusal() from None
+        like = (0, *(size if type(size) is int else 0 for size in getattr(full[0], "shape", ())[1:]))
+        sides = [
+            partial(ops.broadcast_to, dtype.type(0), *like) if _is_empty(x) else partial(astype, x, dtype)
+            for x in self.options
+        ]
+        result = control.switch(self.index, sides)
+        make_rivals(result, (root for x in full if isinstance(x, Tracer) for root in sharing(x)))
+        return result
+
+
+def _is_empty(x: Any) -> bool:
+    return not x if type(x) is list else columns.is_data(x) and 0 in (type_of(x).shape or ())  # type: ignore[union-attr]
+
+
+def describe(x: Any) -> str:
+    if type(x) is TracedList or nests.has_rows(x):
+        return "a list"
+    return str(type_of(x)) if isinstance(x, Tracer) else nests.describe(x)
+
+
+def held(x: Any) -> Any:
+    """A value that is only passed on."""
+    kind = type(x)
+    if kind is Choice:
+        return x.without({at for at, option in enumerate(x.options) if option is UNBOUND} | x.unlikely)
+    if kind is Conflict:
+        raise x.refusal()
+    if kind is nests.Rows:
+        raise _escaped_rows()
+    return x.items if kind is TracedList else x
+
+
+def _escaped_rows() -> TraceError:
+    return trace_error(
+        "a list whose length is traced has gone through code that can't follow it. Make it an array first"
+    )
+
+
+def read(x: Any) -> Any:
+    """A value that is used."""
+    if type(x) in (Choice, Conflict, nests.Rows):
+        x = held(x)
+        x = x.resolved() if type(x) is Choice else x
+    return as_traced_list(x) if type(x) is list else x

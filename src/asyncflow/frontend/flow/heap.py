@@ -1,0 +1,191 @@
+"""All that a branch or a loop body could change, so that its changes can be found and taken back.
+
+A *holder* is a cell, a list, a dict, a set, a deque, or an object that the function made. The heap has the
+items of each one that can be reached from the variables. Arrays keep their own journal; see
+`trace/aliasing.py`. What can't be put back, such as an iterator or anything from outside, is only watched.
+"""
+
+import gc
+import operator
+import pickle
+import random
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
+from typing import Any
+
+import numpy as np
+
+from asyncflow.frontend.flow.choices import UNBOUND, Choice
+from asyncflow.frontend.numpy.columns import contents_of
+from asyncflow.frontend.numpy.lists import TracedList
+from asyncflow.frontend.outside.states import is_stateless
+from asyncflow.frontend.rebinding import Session, original, rebound
+from asyncflow.frontend.rebinding.containers import refilled
+from asyncflow.frontend.rebinding.dicts import WatchedDict
+from asyncflow.frontend.rebinding.functions import Globals
+from asyncflow.frontend.trace.tracer import Tracer
+
+CONTAINERS = (list, dict, set, deque)
+_ATOMS = {bool, int, float, complex, str, bytes, type(None)}
+
+# By the holder's id.
+Changes = dict[int, list[Any]]
+
+
+@lru_cache(maxsize=256)
+def _slots(kind: type) -> list[str]:
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    return [name for name, x in members if type(x) is MemberDescriptorType and not name.startswith("__")]
+
+
+def items_of(holder: Any) -> list[Any]:
+    """A dict's keys alternate with its values, and so do an object's names."""
+    if type(holder) is CellType:
+        try:
+            return [holder.cell_contents]
+        except ValueError:
+            return [UNBOUND]
+    if isinstance(holder, CONTAINERS):
+        return contents_of(holder)
+    slots = {name: getattr(holder, name) for name in _slots(type(holder)) if hasattr(holder, name)}
+    return contents_of(getattr(holder, "__dict__", {}) | slots)
+
+
+def refill(holder: Any, items: list[Any]) -> Any:
+    if type(holder) is CellType:
+        holder.cell_contents = items[0]
+        if items[0] is UNBOUND:
+            del holder.cell_contents
+    elif isinstance(holder, CONTAINERS):
+        refilled(holder, items)
+    else:
+        for name in items_of(holder)[::2]:
+            object.__delattr__(holder, name)
+        for name, value in zip(items[::2], items[1::2]):
+            object.__setattr__(holder, name, value)
+    return holder
+
+
+def are_same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+class Heap:
+    def __init__(self, session: Session, starts: Iterable[Any], dead: set[int]) -> None:
+        """`dead` has the ids of the cells that nothing will read."""
+        self.session, self.dead = session, dead
+        # Each by id.
+        self.met: dict[int, Any] = {}
+        self.before: Changes = {}
+        self.references: Counter[int] = Counter()
+        self._watched: list[tuple[Any, list[Any]]] = []
+        self._assignments = session.assignments
+        self._outside = [look() for look, _ in session.probes]
+        waiting = [(x, True) for x in starts][::-1]
+        while waiting:
+            x, counts = waiting.pop()
+            x = self.unwrapped(x)
+            self.references[id(x)] += counts
+            if id(x) not in self.met:
+                self.met[id(x)] = x
+                parts = self._parts(x)
+                if not _ATOMS.issuperset(map(type, parts)):
+                    waiting += [(part, id(x) not in dead) for part in parts[::-1] if type(part) not in _ATOMS]
+
+    def unwrapped(self, x: Any) -> Any:
+        """The holder that a stand-in's changes go to."""
+        if type(x) is TracedList:
+            return x.items
+        if isinstance(x, Tracer) or type(x) in _ATOMS:
+            return x
+        if type(x) in (list, set, deque):
+            return self.session.stand_ins.get(id(x), (x, x))[1]
+        return real if id(real := original(x)) in self.session.made else x
+
+    def is_own_object(self, x: Any) -> bool:
+        """Whether it is an object with attributes, which the function made."""
+        if id(x) in self.session.made:
+            return not isinstance(x, (*CONTAINERS, tuple, np.ndarray, Iterator)) and not is_stateless(x)
+        is_outside = id(x) in self.session.stand_ins or id(x) in self.session.originals
+        has_attributes = type(x).__dictoffset__ or _slots(type(x))
+        return bool(has_attributes) and not (
+            is_outside or is_stateless(x) or isinstance(x, (*CONTAINERS, tuple, *_CALLABLES, Iterator))
+        )
+
+    def _parts(self, x: Any) -> list[Any]:
+        if isinstance(x, Tracer) or type(x) is WatchedDict:
+            return []
+        if type(x) is Choice:
+            return list(x.options)
+        if isinstance(x, tuple):
+            return list(x)
+        if type(x) is FunctionType:
+            if type(x.__globals__) is Globals:
+                return [*(x.__closure__ or ()), *(x.__defaults__ or ())]
+            is_ours = x.__module__.startswith(__name__.rpartition(".")[0]) if x.__module__ else False
+            return [items_of(cell)[0] for cell in x.__closure__ or ()] if is_ours else []
+        if isinstance(x, _CALLABLES):
+            return gc.get_referents(x) if type(x) is partial else [x.__self__, getattr(x, "__func__", None)]
+        if (state := _hidden_state(real := original(x))) is not None:
+            self._watched.append((real, state))
+            return [each for each in gc.get_referents(x) if isinstance(each, (Iterator, *CONTAINERS, tuple))]
+        if type(x) is CellType or isinstance(x, CONTAINERS) or self.is_own_object(x):
+            self.before[id(x)] = items_of(x)
+            if id(x) in self.session.made:
+                # Reading a list through a stand-in may copy it, and the changes would go to that copy.
+                for item in self.before[id(x)]:
+                    if type(item) in (list, set, deque):
+                        rebound(item, made=True)
+            return self.before[id(x)]
+        return []
+
+    def changes(self) -> Changes:
+        now = ((key, items_of(self.met[key])) for key in self.before)
+        return {key: items for key, items in now if not are_same(items, self.before[key])}
+
+    def install(self, changes: Changes) -> None:
+        for key, items in changes.items():
+            refill(self.met[key], items)
+
+    def take_back(self, changes: Changes) -> None:
+        self.install({key: self.before[key] for key in changes})
+
+    def lasting_change(self) -> str | None:
+        """What has been done that can't be taken back."""
+        session = self.session
+        first = [*self._outside, *(items for _, items in session.probes[len(self._outside) :])]
+        if session.assignments != self._assignments or not all(
+            are_same(look(), items) for (look, _), items in zip(session.probes, first)
+        ):
+            return "changes something outside the function"
+        for x, state in self._watched:
+            if _hidden_state(x) != state:
+                return f"takes from or changes a {type(x).__name__}"
+        return None
+
+
+_CALLABLES = (FunctionType, MethodType, BuiltinMethodType, partial)
+
+
+def _hidden_state(x: Any) -> list[Any] | None:
+    """Something that differs once an object without attributes has been used; None for any other object."""
+    if isinstance(x, random.Random) or type(x).__module__.startswith("numpy.random"):
+        return None if callable(x) else [pickle.dumps(x)]
+    if isinstance(x, bytearray) or (type(x) is np.ndarray and x.flags.writeable):
+        return [hash(bytes(x) if isinstance(x, bytearray) else x.tobytes())]
+    if not issubclass(type(x), Iterator) or type(x).__dictoffset__:
+        return None
+    state = [
+        operator.length_hint(x, -1),
+        *(each if type(each) in _ATOMS else id(each) for each in gc.get_referents(x)),
+    ]
+    if isinstance(x, GeneratorType):
+        return [*state, x.gi_frame and x.gi_frame.f_lasti]
+    with suppress(TypeError), warnings.catch_warnings(action="ignore"):
+        parts: Any = x.__reduce__()
+        state += [n for part in parts for n in (part if type(part) is tuple else [part]) if type(n) is int]
+    return state

@@ -1,0 +1,168 @@
+"""What a `for` goes through, as a count and a function from a position to its item. Either may be traced."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from asyncflow.frontend.flow.choices import read
+from asyncflow.frontend.nests import has_rows
+from asyncflow.frontend.numpy.calls import TracedRange
+from asyncflow.frontend.numpy.columns import is_data
+from asyncflow.frontend.numpy.dispatch import as_number, check, larger, smaller
+from asyncflow.frontend.numpy.lists import TracedList
+from asyncflow.frontend.rebinding import original
+from asyncflow.frontend.trace.tracer import Tracer
+
+# More steps than any loop will take.
+ENDLESS = 2**62
+
+
+@dataclass(frozen=True)
+class Indexed:
+    # A list may grow meanwhile. A negative count means none.
+    count: Callable[[], Any]
+    at: Callable[[Any], Any]
+    # Whether a traced position is likely to work.
+    is_uniform: bool = True
+    is_fixed: bool = True
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(
+            self.at, itertools.takewhile(lambda at: at < operator.index(self.count()), itertools.count())
+        )
+
+
+def indexed(x: Any) -> Indexed | None:
+    if type(x) is Indexed:
+        return x
+    if type(x) is range and max(map(abs, (x.start, x.stop))) < ENDLESS:
+        return _steps(x.start, x.step, len(x))
+    if type(x) is TracedRange:
+        start, stop, step = (0, *x.bounds, 1) if len(x.bounds) == 1 else (*x.bounds, 1)[:3]
+        start, stop, step = map(as_number, (start, stop, step))
+        check(step != 0, "the step of a range can't be zero")
+        span = stop if _is(start, 0) else stop - start
+        return _steps(start, step, span if _is(step, 1) else -span if _is(step, -1) else -(-span // step))
+    if isinstance(x, Tracer) and x.labels is None and x.ndim:
+        count = x.shape[0]
+        return Indexed(lambda: count, x.__getitem__)
+    if type(x) in (list, tuple, TracedList):
+        items = x.items if type(x) is TracedList else x
+        is_uniform = has_rows(items) or all(map(is_data, items))
+        return Indexed(partial(_length, items), partial(_item, items), is_uniform, is_fixed=type(x) is tuple)
+    return None
+
+
+def _is(number: Any, value: int) -> bool:
+    return type(number) is int and number == value
+
+
+def _length(items: Any) -> Any:
+    return TracedList(items).length if has_rows(items) else len(items)
+
+
+def _item(items: Any, at: Any) -> Any:
+    if isinstance(at, Tracer) or has_rows(items):
+        return TracedList(list(items))[at]
+    return items[at]
+
+
+def _steps(start: Any, step: Any, count: Any) -> Indexed:
+    def at(position: Any) -> Any:
+        distance = position if _is(step, 1) else position * step
+        number = distance if _is(start, 0) else start + distance
+        if isinstance(number, Tracer) and type(step) is int:
+            number.is_index = True
+        return number
+
+    return Indexed(lambda: count, at)
+
+
+def _least(counts: list[Any]) -> Any:
+    return reduce(lambda a, b: smaller(a, b) if Tracer in (type(a), type(b)) else min(a, b), counts)
+
+
+def _count_of(items: Indexed) -> Any:
+    count = items.count()
+    return larger(count, 0) if isinstance(count, Tracer) else max(count, 0)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if (items := indexed(iterable)) is None:
+        return enumerate(iterable, start)
+    numbers = _steps(as_number(start), 1, ENDLESS)
+    return replace(items, at=lambda at: (numbers.at(at), items.at(at)))
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    parts = [each for each in map(indexed, iterables) if each is not None]
+    if not parts or len(parts) < len(iterables):
+        return zip(*iterables, strict=strict)
+    for part in parts[1:] if strict else ():
+        check(_count_of(part) == _count_of(parts[0]), "the arguments of zip() differ in length")
+    return Indexed(
+        lambda: _least([part.count() for part in parts]),
+        lambda at: tuple(part.at(at) for part in parts),
+        all(part.is_uniform for part in parts),
+        all(part.is_fixed for part in parts),
+    )
+
+
+def _reversed(iterable: Any) -> Any:
+    if (items := indexed(iterable)) is None:
+        return reversed(iterable)
+    count = items.count()
+    return Indexed(lambda: count, lambda at: items.at(count - 1 - at), items.is_uniform)
+
+
+def _product(*iterables: Any, repeat: int = 1) -> Any:
+    parts = [each for each in map(indexed, iterables * repeat) if each is not None]
+    # Python copies the items first, so only those that can't change are read late.
+    if not parts or not all(type(each) in (range, TracedRange, tuple) for each in iterables):
+        return itertools.product(*iterables, repeat=repeat)
+    counts = list(map(_count_of, parts))
+    total = math.prod(counts)
+
+    def at(position: Any) -> tuple[Any, ...]:
+        places = []
+        for count in counts[:0:-1]:
+            position, place = position // count, position % count
+            places.append(place)
+        return tuple(part.at(place) for part, place in zip(parts, [position, *places[::-1]]))
+
+    return Indexed(lambda: total, at, all(part.is_uniform for part in parts))
+
+
+def _ndindex(*shape: Any) -> Any:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return _product(*(TracedRange((size,)) for size in sizes))
+
+
+def _count(start: Any = 0, step: Any = 1) -> Any:
+    are_whole = all(type(x) is int or (isinstance(x, Tracer) and x.dtype.kind == "i") for x in (start, step))
+    return _steps(start, step, ENDLESS) if are_whole else itertools.count(start, step)
+
+
+_FORMS: dict[int, Callable[..., Any]] = {
+    id(enumerate): _enumerate,
+    id(zip): _zip,
+    id(reversed): _reversed,
+    id(itertools.product): _product,
+    id(itertools.count): _count,
+    id(np.ndindex): _ndindex,
+}
+
+
+def iterating(function: Any) -> Any:
+    """What a `for` calls in place of `enumerate` and its kin."""
+    if (form := _FORMS.get(id(original(function)))) is not None:
+        return form
+    return lambda *args, **kwargs: read(
+        function(*(iter(x) if type(x) is Indexed else x for x in args), **kwargs)
+    )

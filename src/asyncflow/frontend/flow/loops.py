@@ -1,0 +1,310 @@
+"""`for` and `while` in converted code.
+
+A loop runs in Python while its condition is real, unless it is long. Otherwise the rest of it is *rolled*
+into a `loop` op. The body is run in a region from the state as it is; whatever that changed becomes a slot,
+and the body is run again from the merged state, until merging adds nothing. That last run is right for every
+iteration.
+
+If the first iteration changes the form of the state, as from None or 0 to an array, it is *peeled*: run
+apart.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from asyncflow import ops
+from asyncflow.frontend.flow.branches import Block
+from asyncflow.frontend.flow.choices import UNUSED
+from asyncflow.frontend.flow.exits import SURELY, Way
+from asyncflow.frontend.flow.frames import Variables
+from asyncflow.frontend.flow.iterables import Indexed
+from asyncflow.frontend.flow.merging import Merge
+from asyncflow.frontend.flow.regions import Converter, Region, Side, current_converter
+from asyncflow.frontend.flow.slots import Held, Slot
+from asyncflow.frontend.numpy.dispatch import astype, larger
+from asyncflow.frontend.trace import size_guards
+from asyncflow.frontend.trace.locations import current_location, trace_error
+from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.ir import TensorType
+from asyncflow.ops.registry import graph_effects
+
+# A loop with real bounds is rolled if it has more iterations than this, or would unroll to more ops.
+MAX_UNROLLED_TRIPS = 16
+MAX_UNROLLED_OPS = 500
+# Iterations that a traced `break` may skip: how many lie inside one another, and how many there may be.
+MAX_NESTED_TRIPS = 4
+MAX_SKIPPABLE_TRIPS = 1000
+MAX_PASSES = 12
+# Iterations in flight. Effects are in order, so running far ahead of them would only hold memory.
+WINDOW, WINDOW_WITH_EFFECTS = 64, 10
+
+_END = object()
+
+
+class Loop:
+    def __init__(self, frame: Variables, live: Collection[str]) -> None:
+        self.frame, self.live = frame, live
+        # The iterations that Python has run, and the ops of the last one.
+        self.done = self.ops = 0
+        self.skippable = 0
+        self.is_over = self.is_peeled = False
+        # Whether anything needs to know that it ended by `break`.
+        self.has_else = False
+
+    def test(self, position: Any) -> Any:
+        raise NotImplementedError
+
+    def step(self, position: Any) -> None:
+        raise NotImplementedError
+
+    def is_long(self) -> bool:
+        return False
+
+    def pays(self, again: Any, ops: int) -> bool:
+        """Whether to roll it although its condition is real, given what a trial iteration showed."""
+        return ops > 0
+
+    def run(self, orelse: Block | None) -> None:
+        frame, self.has_else = self.frame, orelse is not None
+        self._go_on(0)
+        if orelse is not None:
+            frame.exit = frame.exit.renamed(Way.BREAK, Way.BROKEN)
+            frame.unless_left(orelse, self.live)
+        frame.exit = frame.exit.renamed(Way.BREAK if orelse is None else Way.BROKEN, Way.ONWARD)
+
+    def _go_on(self, depth: int) -> None:
+        frame, converter = self.frame, current_converter()
+        while not self.is_over:
+            frame.exit = frame.exit.renamed(Way.CONTINUE, Way.ONWARD)
+            if Way.ONWARD not in frame.exit.possible:
+                self.is_over = True
+            elif len(frame.exit.possible) == 1:
+                self._advance(converter)
+            elif depth == MAX_NESTED_TRIPS:
+                return
+            else:
+                self.skippable += 1
+                if self.skippable > MAX_SKIPPABLE_TRIPS:
+                    raise trace_error(
+                        "a traced value ends this loop, but its iterations differ in Python, so that it "
+                        "would be unrolled without end. Loop over a range or an array"
+                    )
+                frame.unless_left(lambda: self._go_on(depth + 1), self.live)
+                if depth:
+                    return
+
+    def _advance(self, converter: Converter | None) -> None:
+        go = self.test(self.done)
+        if converter is None:  # The function has outlived its trace.
+            self.is_over = not go
+        elif isinstance(go, Tracer) or (go and self.needs_loop()):
+            self.is_over = self._rolled(go)
+        else:
+            self.is_over = not go or (self.is_long() and self._rolled_for_length(converter))
+        if not self.is_over:
+            before = converter.ops if converter else 0
+            self.step(self.done)
+            self.done, self.ops = self.done + 1, converter.ops - before if converter else 0
+
+    def needs_loop(self) -> bool:
+        """Whether it may never end in Python."""
+        return False
+
+    def _rolled_for_length(self, converter: Converter) -> bool:
+        """If this fails, or anything after it does, the function is traced again with this loop unrolled."""
+        site = current_location()
+        if converter.unrolled is None or site in converter.unrolled:
+            return False
+        try:
+            is_rolled = self._rolled(True)
+        except Exception:
+            if not converter.blamed:
+                converter.rolled.append(site)
+                converter.blamed = True
+            raise
+        converter.rolled += [site] * is_rolled
+        return is_rolled
+
+    def _rolled(self, go: Any) -> bool:
+        """Records the rest of the loop; or returns False, for Python to run an iteration."""
+        region = Region(*vars(self).values(), dead=self.frame.dead(self.live))
+        sides, merge = [Side(region.outer)], None
+        try:
+            for _ in range(MAX_PASSES):
+                before, trial = region.converter.ops, _Pass(self, merge)
+                sides.append(region.run("loop", trial.run))
+                is_last = sides[-1].failure is not None or trial.again is False
+                if merge is None and go is True and not self.pays(trial.again, region.converter.ops - before):
+                    return False
+                if is_last:
+                    break
+                later = Merge(region, sides, list(map(self.frame.unused_after, sides)))
+                if later.first_differs and not self.is_peeled:
+                    break
+                if merge is not None and later.signature() == merge.signature():
+                    self._record(go, later, trial)
+                    return True
+                merge = later
+            else:
+                raise trace_error(
+                    "the variables of this loop change their form in each iteration. Keep what grows in a "
+                    "list or an array, not in a tuple or a dict"
+                )
+        finally:
+            for side in sides[1:]:
+                side.tracing.finished = True
+        self.is_peeled = True
+        if go is not True:
+            decided = size_guards.decide(go)
+            self.frame.branch(go if decided is None else decided, self._peel, None, self.live, is_likely=True)
+        return go is not True
+
+    def _peel(self) -> None:
+        self.step(self.done)
+        self.done += 1
+        self._go_on(0)
+
+    def _record(self, go: Any, merge: Merge, last: "_Pass") -> None:
+        outer, body, slots = merge.region.outer, merge.sides[-1].tracing, merge.slots
+        with body.active():
+            state = [slot.value_on(-1, outer) for slot in slots]
+            graph = body.finish([astype(last.again, bool), last.position + 1, *state])
+        first = [slot.value_on(0, outer) for slot in slots]
+        window = WINDOW_WITH_EFFECTS if graph_effects(graph).writes else WINDOW
+        captured = [Tracer(outer, value) for value in body.captures]
+        operands = astype(go, bool), np.int64(self.done), *first, *captured
+        _, *results = ops.loop(*operands, body=graph, carried=1 + len(slots), window=window)
+        if not last.jumps:
+            results = list(map(self.with_length, results, slots, last.parameters, first))
+        merge.apply(results, first_side=int(go is True))
+        if self.is_endless() and Way.BREAK not in last.jumps and Way.RETURN in last.jumps:
+            self.frame.exit = SURELY[Way.RETURN]
+
+    def is_endless(self) -> bool:
+        return False
+
+    def with_length(self, result: Any, slot: Slot, parameter: Tracer, first: Any) -> Any:
+        return result
+
+    def again(self, position: Any) -> Any:
+        """Whether there is a next iteration, after one that may have left."""
+        frame = self.frame
+        return frame.branch(frame.exit.way == 0, lambda: self.test(position), lambda: False, self.live)
+
+
+class _Pass:
+    """One run of a body that is being rolled."""
+
+    def __init__(self, loop: Loop, merge: Merge | None) -> None:
+        self.loop, self.merge = loop, merge
+        self.position: Any = loop.done
+        self.parameters: list[Tracer] = []
+        self.again: Any = False
+        self.jumps: frozenset[Way] = frozenset()
+
+    def run(self) -> Any:
+        loop, frame, tracing = self.loop, self.loop.frame, current_tracing()
+        assert tracing is not None
+        tracing.is_loop_body = True
+        if self.merge is not None:
+            self.position = tracing.parameter(TensorType((), np.dtype(np.int64)), weak=True)
+            self.parameters = [tracing.parameter(slot.type) for slot in self.merge.slots]
+            self.merge.apply(self.parameters)
+            frame.exit, frame.result.cell_contents = SURELY[Way.ONWARD], UNUSED
+        loop.step(self.position)
+        frame.exit = frame.exit.renamed(Way.CONTINUE, Way.ONWARD)
+        self.jumps = frame.exit.possible - {Way.ONWARD}
+        self.again = Way.ONWARD in frame.exit.possible and loop.again(self.position + 1)
+        if not loop.has_else:
+            frame.exit = frame.exit.renamed(Way.BREAK, Way.ONWARD)
+        return UNUSED
+
+
+class While(Loop):
+    def __init__(self, frame: Variables, live: Collection[str], test: Block | None, body: Block) -> None:
+        super().__init__(frame, live)
+        self.condition, self.body = test, body
+
+    def test(self, position: Any) -> Any:
+        # A guard for each iteration would make a trace for each size.
+        with size_guards.guarded_by(None):
+            return self.condition is None or self.condition()
+
+    def step(self, position: Any) -> None:
+        self.body()
+
+    def is_endless(self) -> bool:
+        return self.condition is None
+
+    def needs_loop(self) -> bool:
+        return self.is_endless() and self.skippable > 0
+
+    def is_long(self) -> bool:
+        return not self.done or self.skippable > 0 or (self.ops > 0 and self.done >= MAX_UNROLLED_TRIPS)
+
+    def pays(self, again: Any, ops: int) -> bool:
+        return isinstance(again, Tracer) or (ops > 0 and self.done >= MAX_UNROLLED_TRIPS)
+
+
+class Counted(Loop):
+    def __init__(
+        self, frame: Variables, live: Collection[str], items: Indexed, body: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(frame, live)
+        self.items, self.body = items, body
+        self.first_count = items.count()
+
+    def test(self, position: Any) -> Any:
+        return position < self.items.count()
+
+    def again(self, position: Any) -> Any:
+        more, way = self.test(position), self.frame.exit.way
+        return more & (way == 0) if isinstance(way, Tracer) and more is not False else more
+
+    def step(self, position: Any) -> None:
+        self.body(self.items.at(position))
+
+    def is_long(self) -> bool:
+        left = self.items.count() - self.done
+        if not self.items.is_uniform or left < 3:
+            return False
+        return left * self.ops > MAX_UNROLLED_OPS or (
+            left > MAX_UNROLLED_TRIPS and (self.ops > 0 or not self.done)
+        )
+
+    def with_length(self, result: Any, slot: Slot, parameter: Tracer, first: Any) -> Any:
+        """An array that gains as many rows in each iteration has a length that follows from the count."""
+        end = slot.sides[-1]
+        if slot.is_sequence or not slot.shape or slot.shape[0] is not None or type(end) is not Held:
+            return result
+        growth = (
+            end.contents.type.shape[0] - parameter.value.shape[0]
+            if isinstance(end.contents, Tracer)
+            else None
+        )
+        if type(growth) is not int or growth < 0 or not self.items.is_fixed:
+            return result
+        trips = self.first_count - self.done
+        trips = larger(trips, 0) if isinstance(trips, Tracer) else trips
+        return ops.ensure_shape(result, first.shape[0] + growth * trips, *[-1] * (result.ndim - 1))
+
+
+class Iterated(Loop):
+    """Over something that only Python can go through."""
+
+    def __init__(
+        self, frame: Variables, live: Collection[str], items: Any, body: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(frame, live)
+        self.iterator: Iterator[Any] = iter(items)
+        self.body, self.item = body, _END
+
+    def test(self, position: Any) -> Any:
+        self.item = next(self.iterator, _END)
+        return self.item is not _END
+
+    def step(self, position: Any) -> None:
+        self.body(self.item)

@@ -1,0 +1,105 @@
+"""What converted statements and comprehensions call."""
+
+import sys
+from collections.abc import Callable, Collection
+from functools import reduce
+from types import FrameType
+from typing import Any
+
+from asyncflow.frontend import control
+from asyncflow.frontend.flow.branches import Block
+from asyncflow.frontend.flow.choices import Choice, held, read
+from asyncflow.frontend.flow.exits import Way
+from asyncflow.frontend.flow.expression_conversion import FLOW
+from asyncflow.frontend.flow.frames import Variables
+from asyncflow.frontend.flow.iterables import indexed
+from asyncflow.frontend.flow.loops import Counted, Iterated, While
+from asyncflow.frontend.nests import has_rows
+from asyncflow.frontend.numpy import indexing
+from asyncflow.frontend.numpy.lists import TracedList
+from asyncflow.frontend.trace import size_guards
+from asyncflow.frontend.trace.locations import REBOUND
+from asyncflow.frontend.trace.tracer import Tracer, weakened
+
+
+class Frame(Variables):
+    def repeat(self, test: Block | None, body: Block, orelse: Block | None, live: Collection[str]) -> None:
+        While(self, live, test, body).run(orelse)
+
+    def each(
+        self, items: Any, body: Callable[[Any], Any], orelse: Block | None, live: Collection[str]
+    ) -> None:
+        counted = indexed(items)
+        (Iterated(self, live, items, body) if counted is None else Counted(self, live, counted, body)).run(
+            orelse
+        )
+
+    def finish(self) -> Any:
+        return returned(self.result.cell_contents, sys._getframe(2))
+
+
+def returned(value: Any, caller: FrameType | None = None) -> Any:
+    """A function's result. Only converted code, and the tracer, know what to do with some."""
+    caller, value = caller or sys._getframe(2), held(value)
+    if REBOUND not in caller.f_globals or FLOW in caller.f_code.co_names:
+        return value
+    if type(value) is Choice:
+        raise value.refusal()
+    return read(value)
+
+
+def truth(x: Any) -> Any:
+    """`bool(x)`, which may be traced."""
+    x = held(x)
+    if type(x) is Choice:
+        return for_each_option(x, truth)
+    if has_rows(x):
+        x = TracedList(x).length > 0
+    if not isinstance(x, Tracer) or x.known is not None or x.labels is not None:
+        return bool(x)
+    flag = weakened(control.as_scalar(indexing.truth(x), bool))
+    decided = size_guards.decide(x)
+    return flag if decided is None else decided
+
+
+def for_each_option(choice: Choice, test: Callable[[Any], Any]) -> Any:
+    """The answer for the option that was chosen."""
+    answers = [truth(test(option)) for option in choice.options]
+    if all(answer is answers[0] for answer in answers):
+        return answers[0]
+    parts = [(choice.index == at) & answer for at, answer in enumerate(answers) if answer is not False]
+    return reduce(lambda a, b: a | b, parts)
+
+
+def collected(items: Any, part: Callable[[Any], list[Any]]) -> list[Any]:
+    """A comprehension: the lists that `part` gives for the items, joined."""
+    whole: list[Any] = []
+
+    def add(item: Any) -> None:
+        read(whole).extend(part(item))
+
+    Frame(lambda: (whole, part)).each(items, add, None, ())
+    return whole
+
+
+def exists(items: Any, test: Callable[[Any], Any]) -> Any:
+    """`any` of a generator."""
+    found = False
+
+    def search(item: Any) -> None:
+        nonlocal found
+        found = test(item)
+        frame.branch(found, lambda: frame.leave(Way.BREAK), None, ())
+
+    frame = Frame(lambda: (found, test))
+    frame.each(items, search, None, ())
+    return found
+
+
+def folded(items: Any, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    def step(item: Any) -> None:
+        nonlocal start
+        start = combine(start, item)
+
+    Frame(lambda: start).each(items, step, None, ())
+    return start

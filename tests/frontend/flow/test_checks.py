@@ -1,0 +1,88 @@
+"""`assert` and `raise` fail the call with the user's message, and what follows them doesn't happen."""
+
+import numpy as np
+import pytest
+
+import asyncflow as af
+from tests.frontend.numpy.comparing import reloaded
+
+
+def guarded(x, at):
+    assert np.isfinite(x).all(), "x must be finite"
+    if not 0 <= at < len(x):
+        raise KeyError(f"no item {at} among {len(x)}, which add up to {x.sum():.1f}")
+    if x[at] == 0:
+        raise ZeroDivisionError("item %d is zero" % at)  # noqa: UP031
+    assert x[at] < 10
+    return 1 / x[at]
+
+
+@pytest.mark.parametrize(
+    ("x", "at", "message", "line"),
+    [
+        ([np.nan, 1], 7, "x must be finite", 1),
+        ([2.0, 1.25], 7, r"KeyError: 'no item 7 among 2, which add up to 3\.2'", 3),
+        ([2.0, 0.0], 1, "ZeroDivisionError: item 1 is zero", 5),
+        ([20.0, 0.0], 0, r"assert x\[at\] < 10", 6),
+    ],
+)
+def test_the_first_failure_has_its_message_and_line(x, at, message, line, tmp_path):
+    compiled = af.function(guarded, jit=False)
+    assert compiled(np.array([2.0, 4.0]), 1) == 0.25
+    for function in (compiled, reloaded(compiled, tmp_path)):
+        with pytest.raises(af.OpError, match=message) as raised:
+            function(np.array(x), at)
+        assert raised.value.location.line == guarded.__code__.co_firstlineno + line
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_raise_keeps_a_loop_from_running_for_ever(jit):
+    def halvings(x, limit):
+        if x == np.inf:
+            raise ValueError("infinite")
+        count = 0
+        while not x < 1:
+            x, count = x / 2, count + 1
+            if count > limit:
+                raise RuntimeError("no progress")
+        return count
+
+    compiled = af.function(halvings, jit=jit)
+    assert compiled(9.0, 5) == 4
+    with pytest.raises(af.OpError, match="infinite"):
+        compiled(np.inf, 2**62)
+    with pytest.raises(af.OpError, match="no progress"):
+        compiled(np.nan, 5)
+
+
+def test_effects_before_a_raise_happen_and_those_after_it_dont():
+    total = af.Variable(0.0)
+
+    @af.function(jit=False)
+    def add_all(x):
+        for value in x[x != 0]:
+            if value < 0:
+                total.assign_add(100.0)
+                raise ValueError("negative")
+            total.assign_add(value)
+
+    with pytest.raises(af.OpError, match="negative"):
+        add_all(np.array([1.0, 2.0, -1.0, 4.0]))
+    assert total.read() == 103
+
+
+def test_a_variable_that_is_unassigned_or_none_fails_the_call_only_if_it_is_used():
+    @af.function(jit=False)
+    def f(x, k):
+        best = None
+        for i in range(k):
+            last = x[i]
+            if last > 1:
+                best = last
+        return last + best
+
+    assert f(np.array([2.0, 1.0]), 2) == 3
+    with pytest.raises(af.OpError, match="'last' is unassigned"):
+        f(np.array([2.0, 1.0]), 0)
+    with pytest.raises(af.OpError, match="'best' is None"):
+        f(np.array([1.0, 1.0]), 2)

@@ -1,0 +1,179 @@
+"""What can't be converted is an error at its line, and never another answer."""
+
+import importlib
+import itertools
+import re
+
+import numpy as np
+import pytest
+
+import asyncflow as af
+
+X = np.array([1.0, -2.0, 3.0])
+LOG, COUNT = [], 0
+
+
+def dtypes_differ(x):
+    y = x.astype(np.float32) if x[0] > 0 else x
+    return y + 1  # refused: float32.* or float64.*one form
+
+
+def functions_differ(x):
+    f = np.sin if x[0] > 0 else np.cos
+    return f(x)  # refused: depending on a traced value
+
+
+def a_key_on_one_path(x):
+    found = {}
+    if x[0] > 0:  # refused: the keys
+        found["positive"] = 1
+    return found
+
+
+def a_set_grows(x):
+    seen = set()
+    if x[0] > 0:  # refused: different members
+        seen.add(1)
+    return len(seen)
+
+
+def a_tuple_grows(x):
+    path = ()
+    while x.sum() < 100:
+        x, path = x * 2, (*path, x[0])  # refused: depending on a traced value
+    return path
+
+
+def writes_to_a_global_list(x):
+    if x[0] > 0:  # refused: outside the function
+        LOG.append(1)
+    return len(LOG)
+
+
+def assigns_a_global(x):
+    global COUNT
+    if x[0] > 0:  # refused: outside the function
+        COUNT = 5
+    return COUNT
+
+
+def takes_from_an_iterator(x):
+    numbers = iter([1, 2, 3])
+    if x[0] > 0:  # refused: list_iterator
+        next(numbers)
+    return next(numbers)
+
+
+def takes_from_a_counter(x):
+    numbers = itertools.count()
+    while x.sum() < 100:  # refused: count
+        x = x * 2 + next(numbers)
+    return x
+
+
+def breaks_out_of_a_generator(x):
+    numbers = (n for n in range(5))
+    for n in numbers:  # refused: generator
+        if x[0] > n:
+            break
+    return next(numbers)
+
+
+def draws_in_a_loop(x):
+    noise = np.random.default_rng(0)
+    while x.sum() < 100:  # refused: Generator.*af.random
+        x = x + noise.random()
+    return x
+
+
+def catches_its_own_raise(x):
+    try:
+        if x[0] > 0:
+            raise ValueError("positive")  # refused: `except` can't catch
+    except ValueError:
+        return -x
+    return x
+
+
+def recurses(x):
+    return x if x[0] > 100 else recurses(x * 2)  # refused: recursion
+
+
+def branches_in_a_generator(x):
+    def positives():
+        for value in x:
+            if value > 0:  # refused: generator
+                yield value
+
+    return sum(positives())
+
+
+def writes_to_what_it_appended(x):
+    y, history = x.copy(), []
+    while y.sum() < 100:
+        y *= 2
+        history.append(y)  # refused: put in a list
+    return history
+
+
+def changes_a_dict_that_it_appended(x):
+    found, record = [], {"v": 0.0}
+    for value in x[x > 0]:
+        record["v"] = value
+        found.append(record)  # refused: copies a dict
+    return found
+
+
+def changes_the_list_that_was_chosen(x):
+    first, second = [1.0], [2.0]
+    chosen = first if x[0] > 0 else second  # refused: copies a list
+    chosen[0] = 9.0
+    return first, second
+
+
+def changes_an_item_of_a_traced_list(x):
+    table = [[0.0, 0.0], [0.0, 0.0]]
+    table[x.argmin()][0] = 1.0  # refused: copies a list
+    return table
+
+
+def writes_to_the_array_that_was_chosen(x):
+    first, second = np.zeros(2), np.ones(2)
+    (first if x[0] > 0 else second)[0] = 9
+    return first + 1  # refused: which way a branch
+
+
+def branches_on_a_whole_array(x):
+    if x > 0:  # refused: one value
+        return x
+    return -x
+
+
+def refused_line(function):
+    with open(__file__) as file:
+        lines = list(enumerate(file, 1))[function.__code__.co_firstlineno :]
+    return next((number, found[1]) for number, text in lines if (found := re.search("# refused: (.*)", text)))
+
+
+REFUSED = [each for each in list(globals().values()) if getattr(each, "__code__", None)]
+
+
+@pytest.mark.parametrize("function", [each for each in REFUSED if each.__code__.co_varnames[:1] == ("x",)])
+def test_the_error_has_the_line_and_the_cause(function):
+    line, cause = refused_line(function)
+    with pytest.raises(af.TraceError, match=cause) as raised:
+        af.function(function, jit=False)(X.copy())
+    assert f"test_refusals.py:{line}" in str(raised.value)
+    assert (LOG, COUNT) == ([], 0)
+
+
+def test_a_source_file_that_has_changed_is_not_trusted(tmp_path, monkeypatch):
+    source = (
+        "def f(x):\n    for i in range(3):\n        if x > i:\n            {}\n        x -= 1\n    return x\n"
+    )
+    (tmp_path / "edited.py").write_text(source.format("continue"))
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("edited")
+    (tmp_path / "edited.py").write_text(source.format("break"))
+    with pytest.raises(af.TraceError, match=r"edited.py:3: .*source file is unchanged"):
+        af.function(module.f)(1.5)
