@@ -118,9 +118,9 @@ def writes_to_what_it_appended(x):
 
 def changes_a_dict_that_it_appended(x):
     found, record = [], {"v": 0.0}
-    for value in x[x > 0]:
+    for value in x[x > 0]:  # refused: copies a dict
         record["v"] = value
-        found.append(record)  # refused: copies a dict
+        found.append(record)
     return found
 
 

@@ -199,7 +199,7 @@ class TraceSet:
         try:
             return self._traced(request)
         except NeedsConversion:
-            if request.converts:
+            if request.converts or not request.tests_sizes:
                 raise
         return self._traced(replace(request, converts=True))
 
