@@ -11,7 +11,8 @@ from typing import NamedTuple
 from asyncflow.backends.cpu.llvm import bfloat16
 from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
-from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS, UNROLL
+from asyncflow.backends.cpu.products.few_rows import FEW_ROWS, packed_line
+from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS
 from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Span, kernel_entry, last_span, spans
 from asyncflow.backends.cpu.rows.transposes import transposed
 from asyncflow.ir import BOOL, INT64
@@ -37,6 +38,8 @@ class ProductKernel(NamedTuple):
     tables: tuple[tuple[Argument, int], ...] = ()
     # Whether it packs both factors as pairs of bfloat16.
     rounds: bool = False
+    # The address of the code for `FewRows`, if there may be so few.
+    few_rows: Argument | None = None
 
     def emit(self, module: Module) -> None:
         task = _Task(self, *kernel_entry(module))
@@ -113,9 +116,7 @@ class _Task:
         f, kernel = self.f, self.kernel
         in_parts = packs_in_parts(kernel.right, kernel.segments, kernel.depth)
         panels, run = f.parameters[2].pointer(self.dtype), self.arguments[kernel.depth]
-        # Copying the matrix would take one row longer than multiplying by it.
-        may_stream = kernel.right.step == 1 and not kernel.segments
-        streams = self.height.equals(1) if may_stream else f.literal(False, BOOL)
+        streams = f.literal(False, BOOL) if kernel.few_rows is None else self.height <= FEW_ROWS
         with f.loop(0, run, DEPTH_BLOCK if in_parts else run) as start:
             length = (run - start).at_most(DEPTH_BLOCK) if in_parts else run
             source = self.right + start * self.arguments[kernel.right.window[0]]
@@ -124,9 +125,9 @@ class _Task:
             with f.loop(self.first_tile, self.last_tile) as tile:
                 with f.when(~streams):
                     self._tile(tile, panels, start, length, panels.address, 0)
-                if may_stream:
+                if kernel.few_rows is not None:
                     with f.when(streams):
-                        self._lone_row(source, start, length)
+                        self._few_rows(tile, source, start, length, kernel.few_rows)
                 if in_parts:
                     with f.when(run > DEPTH_BLOCK):
                         self._add_up(tile, panels + self.count * (self.width * DEPTH_BLOCK), start > 0)
@@ -141,14 +142,19 @@ class _Task:
     def _tile(
         self, tile: Val, panels: Pointer, start: Val | int, length: Val, ahead: Val, pace: Val | int
     ) -> None:
-        top, height = self._extent(tile)
-        with self.f.loop(0, height) as row:
-            own = self.arguments.pointer(self.kernel.left, top + row) + start
-            self.rows[row] = (self._rounded_row(own, row, length) if self.kernel.rounds else own).address
+        height = self._point_at_rows(tile, start, length)
         left = height, self.rows.address, self.offsets.address, self.segments, self._lines(length)
         right = panels.address, self.count, self.result.address, ahead, pace
         tables = (self.arguments[table] + self.first * size for table, size in self.kernel.tables)
         self.f.call(self.arguments[self.kernel.tiles], *left, *right, *tables, returns=INT64)
+
+    def _point_at_rows(self, tile: Val, start: Val | int, length: Val) -> Val:
+        """Fills `rows`, and returns the tile's height."""
+        top, height = self._extent(tile)
+        with self.f.loop(0, height) as row:
+            own = self.arguments.pointer(self.kernel.left, top + row) + start
+            self.rows[row] = (self._rounded_row(own, row, length) if self.kernel.rounds else own).address
+        return height
 
     def _lines(self, depth: Val) -> Val:
         return (depth + 1) >> 1 if self.kernel.rounds else depth
@@ -179,32 +185,12 @@ class _Task:
                 own.store(own.load(self.width) + kept.load(self.width))
             kept.store(own.load(self.width))
 
-    def _lone_row(self, source: Pointer, start: Val, length: Val) -> None:
-        """One row by the matrix where it lies. The sums are in the same order as a tile's."""
-        f, width = self.f, self.width
-        left = self.arguments.pointer(self.kernel.left, self.matrix) + start
-        down = self.arguments[self.kernel.right.window[0]]
-
-        def add(span: Span, k: Val, steps: int) -> None:
-            place = self.result + (span.column - self.first)
-            total = place.load(width)
-            for step in range(steps):
-                # The instruction for pairs adds the second product first.
-                at = k + (step ^ 1 if self.kernel.rounds and steps > 1 else step)
-                factor, line = left[at], self.arguments.load(source + at * down, 1, span)
-                if self.kernel.rounds:
-                    factor, line = bfloat16.rounded(factor), bfloat16.rounded(line)
-                total = factor.times_plus(line, total)
-            place.store(total)
-
-        with f.loop(0, self.count) as panel:
-            (self.result + panel * width).store(f.literal(0, self.dtype, width))
-        begin = f.literal(0)
-        for steps in (UNROLL, 2, 1) if self.kernel.rounds else (UNROLL, 1):
-            with f.loop(begin, end := length & -steps, steps) as k:
-                for span in spans(f, self.first, self.last, width):
-                    add(span, k, steps)
-            begin = end
+    def _few_rows(self, tile: Val, source: Pointer, start: Val, length: Val, code: Argument) -> None:
+        (down,), step = self.kernel.right.window, self.kernel.right.step
+        source += self.first * self.arguments[step]
+        matrix = source.address, self.arguments[down if step == 1 else step], self.last - self.first
+        left = self._point_at_rows(tile, start, length), self.rows.address, length
+        self.f.call(self.arguments[code], *left, *matrix, self.result.address, returns=INT64)
 
     def _segment_offsets(self) -> tuple[Pointer, int]:
         f, kernel, count = self.f, self.kernel, math.prod(self.kernel.segments)
@@ -228,10 +214,7 @@ class _Task:
             def row(k: Val) -> Val:
                 return arguments.load(source + k * arguments[down], step, span).spread(width)
 
-            own = row(line * per_line)
-            if rounds:
-                second = (line * 2 + 1 < depth).choose(row((line * 2 + 1).at_most(depth - 1)), 0)
-                own = bfloat16.interleaved(own, second)
+            own = packed_line(line, depth, row) if rounds else row(line)
             (panels + ((span.column - first) * lines + line * width)).store(own)
 
         if down == 1 and step != 1:

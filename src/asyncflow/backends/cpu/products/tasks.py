@@ -9,6 +9,7 @@ from asyncflow.backends.cpu.llvm.emit import Recipe
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.machine.memory import Arrangement
 from asyncflow.backends.cpu.processor import Processor
+from asyncflow.backends.cpu.products.few_rows import FEW_ROWS, FewRows
 from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, IN_LANES, MAX_COLUMNS, Tiles, panel_width
 from asyncflow.ir import Array, Dim, DType
@@ -100,6 +101,9 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     if packed:
         tables = tuple((builder.start(constant(own)), own[0].nbytes // width) for own in packed.tables)
         recipe = recipe._replace(lines=packed.lines, tables=tables)
+    is_even = panels is None and not sizes and 1 in (right_access.step, *right_access.window)
+    if is_even and not (isinstance(height, int) and height > FEW_ROWS):
+        recipe = recipe._replace(few_rows=builder.code(FewRows(left.dtype, right_access.step != 1, rounds)))
     # With few rows, the time goes into reading the weights.
     work = matrices * (height + 3) * columns * (depth // 2 + builder.element_work)
     return builder.launching(recipe, matrices * blocks * groups, work, scratch_bytes)
