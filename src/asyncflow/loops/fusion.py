@@ -59,7 +59,9 @@ def grouped(
     owner: dict[Node, Group] = {}
     writers: dict[Buffer | None, list[Node]] = {}
     users: dict[Buffer | None, list[Node]] = {buffer: [] for buffer in overwritten}
+    last_product = None
     for node in nodes:
+        last_product = node if isinstance(node, Producer) else last_product
         for earlier in map(owner.__getitem__, users.get(node.written, ())):
             order += [earlier] * earlier.is_open
             earlier.is_open = False
@@ -72,6 +74,7 @@ def grouped(
         for producer in producers:
             if (
                 producer.is_open
+                and not (producer.has_product and producer.leader is not last_product and _widens_bytes(node))
                 and _reads_in_step(node, group, producer, writers)
                 and _merge(producer, group)
             ):
@@ -87,6 +90,11 @@ def grouped(
         written = (node.written for node in group.nodes)
         group.stored = {buffer for buffer in written if buffer in group.stored or buffer in outputs}
     return order
+
+
+def _widens_bytes(node: Node) -> bool:
+    """Such a node is better with the later product that it is to meet, so that bytes are what is stored."""
+    return node.op == "cast" and node.views[0].dtype.itemsize == 1 < node.target.dtype.itemsize
 
 
 def _alone(node: Node, producers: Sequence[Group]) -> Group:

@@ -121,6 +121,8 @@ class Lowering:
         self.nodes: list[Node] = []
         # Conditions under which the ops being lowered wouldn't really have run.
         self.excuses: list[View] = []
+        # Arrays that one rule has made from others, by name and by those others, for later rules to reuse.
+        self.forms: dict[tuple[str | View, ...], View] = {}
         self._views: dict[Value, View] = {}
         renamed: dict[Dim, Size] = dict(assumed)
         self._settle([value.shape for value in inputs], renamed, are_elements=False)

@@ -4,7 +4,8 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from asyncflow.passes.rewrite.quantisation import BYTE_PRODUCTS, IN_INTEGERS
-from tests.passes.rewrite.checking import check
+from asyncflow.passes.rewrite.rewriter import rewritten
+from tests.passes.rewrite.checking import check, traced
 
 RNG = np.random.default_rng(0)
 BYTES = RNG.integers(0, 256, (8, 8)).astype(np.uint8)
@@ -101,6 +102,16 @@ def test_a_layer_and_its_bias_are_added_up_as_integers(units, offset):
 @pytest.mark.parametrize(("bias", "units"), [(BIAS, UNITS), (BIAS * 0 + (2**31 - 1), SCALE * UNITS)])
 def test_a_bias_in_other_units_or_that_could_overflow_is_added_as_floats(bias, units):
     assert in_integers(lambda x: convolved(x) + real(bias, units, np.int32(0)))["dequantise"] == 2
+
+
+def test_a_residual_sum_is_scaled_before_it_is_added_up():
+    def block(x):
+        layer = ops.quantise(convolved(x), np.float32(64), ZERO)
+        return ops.quantise(real(layer) + real(x[:, :7, :4], SCALE * 2), np.float32(2), ZERO)
+
+    after = rewritten(traced(block, BYTES[None], folds=False), IN_INTEGERS)
+    assert [op.operands[1].constant for op in after.ops if op.name == "quantise"] == [1, 1]
+    in_integers(block)
 
 
 def test_weights_keep_their_scales_through_a_transpose():

@@ -121,11 +121,13 @@ def fixed_point(factor: Any) -> tuple[Array, Array]:
     return np.where(vanishes, 0, multiplier), np.where(vanishes, 0, shift)
 
 
-def rescale(x: Any, factor: Any) -> Any:
+def rescale(x: Any, factor: Any, activation: str = "NONE") -> Any:
     """`x * factor`, for int32, or int64 values that fit it. `factor` is one number, or one per last index."""
     multiplier, shift = fixed_point(factor)
     if x.dtype == np.int32 and (shift <= 0).all():
-        return ops.rescale(x, multiplier.astype(np.int32), (-shift).astype(np.int32))
+        # It is quicker to round all halves up, where the activation will make 0 of negative results.
+        is_rectified = clamp_of(activation)[0] == 0
+        return ops.rescale(x, multiplier.astype(np.int32), (-shift).astype(np.int32), halves_up=is_rectified)
     return multiply(x.astype(np.int64), multiplier, shift)
 
 

@@ -1,11 +1,13 @@
 """Rules for quantised ops that any target can run. Integer products are done in floats that are exact."""
 
+from itertools import takewhile
+
 import numpy as np
 
 from asyncflow.ir import BOOL, INT64, Array, DType, Op, Value
-from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32
+from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, UINT8
 from asyncflow.loops.lowering import Lowering, constant, rule, scalar
-from asyncflow.loops.nodes import Literal
+from asyncflow.loops.nodes import Literal, Producer
 from asyncflow.loops.rules import windows
 from asyncflow.loops.rules.products import multiplied
 from asyncflow.loops.views import View, count_of
@@ -29,7 +31,32 @@ def widened(lowering: Lowering, value: Value, dtype: DType) -> View:
     return lowering.cast(lowering.view(value), dtype) if known is None else constant(known.astype(dtype))
 
 
+def unsigned(lowering: Lowering, x: View) -> View:
+    """Bytes in the same order, from 0 to 255."""
+    if x.dtype == UINT8:
+        return x
+    if x.is_fixed:
+        return constant(np.asarray(x.elements().view(UINT8) ^ 128))
+    if ("unsigned", x) not in lowering.forms:
+        flipped = lowering.apply("bitwise_xor", UINT8, lowering.cast(x, UINT8), literal(128, UINT8))
+        lowering.forms["unsigned", x] = flipped
+    return lowering.forms["unsigned", x]
+
+
+def _follows_last_product(lowering: Lowering, x: View) -> bool:
+    """Whether what is made from `x` now is likely to be in the same kernel."""
+    recent = takewhile(lambda node: not isinstance(node, Producer), reversed(lowering.nodes))
+    return any(node.written is x.buffer for node in recent)
+
+
 def centred(lowering: Lowering, x: View, zero: Value, dtype: DType) -> View:
+    rounded = lowering.forms.get(("rounded", x, lowering.view(zero)))
+    if rounded is not None and dtype == FLOAT32 and _follows_last_product(lowering, x):
+        return lowering.apply("subtract", dtype, rounded, scalar(_ROUNDER, dtype))
+    if ("unsigned", x) in lowering.forms and zero.constant is not None:
+        # Then only one of the two is stored.
+        x, shifted = unsigned(lowering, x), constant(np.asarray(zero.constant.astype(dtype) + 128))
+        return lowering.apply("subtract", dtype, lowering.cast(x, dtype), shifted)
     x = lowering.cast(x, dtype)
     return x if _is_just(zero, 0) else lowering.apply("subtract", dtype, x, widened(lowering, zero, dtype))
 
@@ -48,9 +75,11 @@ def _quantise(lowering: Lowering, op: Op) -> View:
         else:
             bound = constant(np.asarray(limit - zero.constant.astype(FLOAT32)))
         steps = lowering.apply("where", FLOAT32, lowering.apply(is_within, BOOL, steps, bound), steps, bound)
-    bits = lowering.apply("bitcast", INT32, lowering.apply("add", FLOAT32, steps, scalar(_ROUNDER, FLOAT32)))
-    whole = lowering.cast(bits, dtype)
-    return whole if _is_just(zero, 0) else lowering.apply("add", dtype, whole, lowering.view(zero))
+    rounded = lowering.apply("add", FLOAT32, steps, scalar(_ROUNDER, FLOAT32))
+    stored = lowering.cast(lowering.apply("bitcast", INT32, rounded), dtype)
+    stored = stored if _is_just(zero, 0) else lowering.apply("add", dtype, stored, lowering.view(zero))
+    lowering.forms["rounded", stored, lowering.view(zero)] = rounded
+    return stored
 
 
 @rule("dequantise")
@@ -71,10 +100,11 @@ def rescaled(lowering: Lowering, op: Op) -> View:
         wide("right_shift", wide("add", wide("multiply", x, multiplier), 2**30), 31),
         wide("bitwise_and", shift, 31),
     )
-    half = wide("right_shift", wide("left_shift", 1, count), 1)
-    nudge = wide(
-        "subtract", half, wide("bitwise_and", wide("right_shift", high, 63), wide("minimum", count, 1))
-    )
+    nudge = wide("right_shift", wide("left_shift", 1, count), 1)
+    if not op.attributes.get("halves_up"):
+        nudge = wide(
+            "subtract", nudge, wide("bitwise_and", wide("right_shift", high, 63), wide("minimum", count, 1))
+        )
     return lowering.cast(wide("right_shift", wide("add", high, nudge), count), INT32)
 
 

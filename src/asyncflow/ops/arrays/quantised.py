@@ -55,14 +55,16 @@ def _dequantise(x: Array, scale: Array, zero: Array) -> Any:
     return (x.astype(scale.dtype) - zero.astype(scale.dtype)) * scale
 
 
-def _rescale_type(x: Value, multiplier: Value, shift: Value) -> TensorType:
+def _rescale_type(x: Value, multiplier: Value, shift: Value, *, halves_up: bool = False) -> TensorType:
     require(same_dtype(x, multiplier, shift) == INT32, f"expected int32, not {x.type}")
     return _broadcast(INT32, x, multiplier, shift)
 
 
-def _rescale(x: Array, multiplier: Array, shift: Array) -> Any:
+def _rescale(x: Array, multiplier: Array, shift: Array, *, halves_up: bool = False) -> Any:
     high, count = (x.astype(np.int64) * multiplier + 2**30) >> 31, (shift & 31).astype(np.int64)
-    return ((high + ((1 << count) >> 1) - ((high < 0) & (count > 0))) >> count).astype(INT32)
+    return ((high + ((1 << count) >> 1) - ((high < 0) & (count > 0) & (not halves_up))) >> count).astype(
+        INT32
+    )
 
 
 _EACH = Trait.ELEMENTWISE | Trait.SIMPLE
@@ -78,7 +80,7 @@ dequantise = define(
     traits=_EACH | Trait.UNPACKS,
 )
 # `x * multiplier / 2**(31 + shift)`, by the shift's low five bits. As fixed-point processors do, it rounds
-# twice: halves up after 31 bits, then halves away from zero.
+# twice: halves up after 31 bits, then halves away from zero; or with `halves_up`, up again.
 rescale = define("rescale", _rescale_type, _rescale, rows=broadcast_rows, traits=_EACH)
 
 

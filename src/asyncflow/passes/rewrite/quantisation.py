@@ -45,6 +45,10 @@ def _is_zero(value: Value) -> bool:
     return value.constant is not None and value.ndim <= 1 and not value.constant.any()
 
 
+def _is_one(value: Value) -> bool:
+    return value.constant is not None and bool((value.constant == 1).all())
+
+
 def _depth(product: str, weights: Array) -> int:
     return math.prod(weights.shape[-2 if product == "matmul" else 0 : -1])
 
@@ -146,6 +150,18 @@ def _requantise(rewriter: Rewriter, op: Op, source: Op) -> Any:
     )
 
 
+def _requantise_sum(rewriter: Rewriter, op: Op, total: Op) -> Any:
+    """A residual connection needs no division. Its layer's result is exact only but for rounding anyway."""
+    terms, (_, scale, zero) = [rewriter.maker(each, "dequantise") for each in total.operands], op.operands
+    if not (_is_ordinary(scale) and all(term and _is_ordinary(term.operands[1]) for term in terms)):
+        return None
+    parts = [term.operands for term in terms if term]
+    if not any((layer := rewriter.maker(x, "quantise")) and _is_one(layer.operands[1]) for x, *_ in parts):
+        return None
+    steps = (ops.dequantise(x, ops.UFUNCS[np.divide](own, scale), offset) for x, own, offset in parts)
+    return ops.quantise(ops.UFUNCS[np.add](*steps), np.float32(1), zero)
+
+
 IN_INTEGERS = [
     *(Rewrite((kind, "dequantise"), _move_view) for kind in (Trait.VIEW, "take")),
     Rewrite(("pad", "dequantise"), _move_padding),
@@ -153,6 +169,7 @@ IN_INTEGERS = [
     *(Rewrite((name, "dequantise"), _multiply_integers) for name in _INTEGER_FORMS),
     Rewrite(("add", "dequantise"), _add_bias),
     Rewrite(("quantise", "dequantise"), _requantise),
+    Rewrite(("quantise", "add"), _requantise_sum),
 ]
 
 

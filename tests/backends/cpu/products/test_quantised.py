@@ -95,6 +95,12 @@ def test_weights_that_come_at_run_time_are_exact():
 
 # The image, the filters, the weights' zero point, and the geometry.
 LAYERS = {
+    "tall depthwise": (
+        (1, 4, 9, 16),
+        (5, 5, 1, 16),
+        0,
+        {"groups": 16, "dilations": (2, 1), "padding": ((9, 5), (2, 2))},
+    ),
     "three channels": ((2, 9, 11, 3), (3, 3, 3, 17), 0, {"strides": (2, 2), "padding": ((1, 1), (0, 2))}),
     "weights with a zero point": ((1, 5, 7, 6), (2, 3, 6, 33), 77, {"padding": ((1, 0), (2, 1))}),
     "narrow groups": (
@@ -128,6 +134,18 @@ def test_a_convolution_is_exact_and_padded_with_the_zero_point(target, name):
         native.check_between_guards(given, np.array(zero, np.int8), tolerance=0)
 
 
+@pytest.mark.parametrize(("colours", "offset"), [(1, 0), (3, 0), (2, 9)])
+def test_colours_that_come_in_planes_are_exact(target, colours, offset):
+    filters, x = any_bytes(3, 3, colours, 5, dtype="uint8"), any_bytes(2, colours, 5, 37, dtype="int8")
+    geometry = {"strides": (1, 2), "dilations": (1, 1), "padding": ((1, 1), (0, 1)), "groups": 1}
+
+    def layer(x, zeros):
+        return ops.integer_conv(x.transpose(0, 2, 3, 1), filters, zeros, np.uint8(128 + offset), **geometry)
+
+    zeros = any_bytes(2, 1, 1, 1, dtype="int8")
+    Native(layer, spec_of(x), spec_of(zeros)).check_between_guards(x, zeros, tolerance=0)
+
+
 @pytest.mark.parametrize(("dtype", "zero"), [("int8", -3), ("uint8", 0), ("uint16", 65_535)])
 def test_quantising_rounds_halves_to_even_and_saturates(target, dtype, zero):
     x = np.float32(
@@ -139,16 +157,40 @@ def test_quantising_rounds_halves_to_even_and_saturates(target, dtype, zero):
     np.testing.assert_array_equal(result[:10], np.clip(np.add(steps, zero), limits.min, limits.max))
 
 
-@pytest.mark.parametrize("shifts", [0, 1, 31, np.arange(37) % 31 + 1, np.arange(37) % 32])
-def test_rescaling_rounds_twice_and_never_overflows(target, shifts):
+@pytest.mark.parametrize("shifts", [0, 1, np.arange(37) % 30 + 2, np.arange(37) % 32])
+@pytest.mark.parametrize("halves_up", [False, True])
+def test_rescaling_rounds_twice_and_never_overflows(target, shifts, halves_up):
     multipliers = np.resize(np.int32([2**30, 2**31 - 1, 0, 1_518_500_250, 1_234_567_891]), 37)
     shifts, edges = np.array(shifts, np.int32), [-(2**31), 2**31 - 1, 2**30, -(2**30)]
     x = np.int32([*edges, *range(-13, 14), 99_999_999, -87_654_321])[:, None].repeat(37, 1)
-    native = Native(lambda x: ops.rescale(x, multipliers, shifts), spec("n", 37, dtype="int32"))
+    native = Native(
+        lambda x: ops.rescale(x, multipliers, shifts, halves_up=halves_up), spec("n", 37, dtype="int32")
+    )
     (result,) = native.check_between_guards(x, tolerance=0)
     high = (x.astype(object) * multipliers.astype(object) + 2**30) >> 31
     counts = np.broadcast_to(shifts, 37).astype(object)
-    np.testing.assert_array_equal(result, np.sign(high) * ((2 * abs(high) + 2**counts) >> counts + 1))
+    signs = 1 if halves_up else np.sign(high)
+    np.testing.assert_array_equal(result, signs * ((2 * signs * high + 2**counts) >> counts + 1))
+
+
+def test_a_residual_block_is_exact_and_fused(target):
+    weights, bias = any_bytes(12, 12, dtype="int8") // 2, random(12, dtype="int32")
+
+    def layer(x, zero, new_zero):
+        sums = ops.integer_matmul(x, weights, np.int8(zero), np.int8(0)) + bias
+        return ops.quantise(
+            ops.dequantise(sums, np.float32(1 / 256), np.int32(0)), np.float32(1), np.int8(new_zero)
+        )
+
+    def block(x):
+        first = layer(x, 0, -5)
+        terms = [(first, -5), (layer(first, -5, 9), 9), (layer(first, -5, 2), 2)]
+        total = sum(ops.dequantise(term, np.float32(0.3), np.int8(zero)) for term, zero in terms[::-1])
+        return ops.quantise(total, np.float32(0.7), np.int8(1))
+
+    native = Native(block, spec("n", 12, dtype="int8"))
+    native.check_between_guards(any_bytes(11, 12, dtype="int8"), tolerance=0)
+    assert not any("divide" in kernel and "product" not in kernel for kernel in native.kernels)
 
 
 @pytest.mark.parametrize(

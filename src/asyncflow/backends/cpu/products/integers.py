@@ -6,6 +6,8 @@ and the zero points' shares of each sum are taken off afterwards:
     sum((x - zero) * (w - offset)) = sum(x * w) - zero * sum(w - offset) - offset * sum(x)
 """
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +38,11 @@ class Factors(NamedTuple):
     def in_whole_lanes(self, lowering: Lowering, margins: list[tuple[int, int]]) -> "Factors":
         """With the zero point in the margins of all axes but the last, which is filled up with zeros."""
         spare = -self.weights.shape[-2] % self.per_lane
-        elements = lowering.padded(self.elements, self.zero, [*margins, (0, spare)])
+        elements = self.elements
+        if spare and self.weights.shape[-2] < self.per_lane and elements.strides[-1] != 1:
+            elements = self._planes_joined(lowering, margins)
+        else:
+            elements = lowering.padded(elements, self.zero, [*margins, (0, spare)])
         if not spare:
             return self._replace(elements=elements)
         weights = np.insert(self.weights, [self.weights.shape[-2]] * spare, 0, -2)
@@ -44,9 +50,30 @@ class Factors(NamedTuple):
             weights[..., -spare:, :] = self.offset
         return self._replace(elements=elements, weights=weights)
 
+    def _planes_joined(self, lowering: Lowering, margins: list[tuple[int, int]]) -> View:
+        """A picture's colours, which lie in planes, are moved into lanes by whole vectors."""
+        dtype, rank = self.elements.dtype, len(margins)
+        bits, unsigned = 8 * dtype.itemsize, np.dtype(f"u{dtype.itemsize}")
+        zero = self.zero.axes(range(rank)) if self.zero.shape else self.zero
+
+        def joined(planes: list[View]) -> View:
+            parts = (lowering.cast(lowering.cast(plane, unsigned), QUADS) for plane in planes)
+            moved = (
+                lowering.apply("left_shift", QUADS, x, quantised.literal(bits * at, QUADS))
+                for at, x in enumerate(parts)
+            )
+            return reduce(partial(lowering.apply, "bitwise_or", QUADS), moved)
+
+        planes = [self.elements.sliced(rank, at, 1).axes(range(rank)) for at in range(self.weights.shape[-2])]
+        filled = joined([*planes, *[zero] * (self.per_lane - len(planes))])
+        lanes = lowering.padded(filled, joined([zero] * self.per_lane), margins)
+        lanes, shape = lanes if lanes.is_whole else lowering.copied(lanes), (*lanes.shape, self.per_lane)
+        return View(lanes.buffer, dtype, shape, strides_of(shape))
+
     def lanes(self, lowering: Lowering) -> View:
         """The elements, with the neighbours along the last axis that fill 32 bits as one."""
-        whole = self.elements if self.elements.is_whole else lowering.copied(self.elements)
+        is_whole = self.elements.is_whole or self.elements.memory.dtype == QUADS
+        whole = self.elements if is_whole else lowering.copied(self.elements)
         shape = (*whole.shape[:-1], whole.shape[-1] // self.per_lane)
         return View(whole.buffer, QUADS if whole.dtype == UINT8 else PAIRS, shape, strides_of(shape))
 
@@ -66,22 +93,32 @@ class Factors(NamedTuple):
                 "multiply", INT32, row_sums.inserted(len(row_sums.shape), 1), constant(self.offset)
             )
             sums = lowering.apply("subtract", INT32, sums, excess)
-        if not self.zero.is_fixed:
-            excess = lowering.apply("multiply", INT32, constant(totals), lowering.cast(self.zero, INT32))
-        elif (zero := self.zero.elements()).any():
-            excess = constant(totals * zero.astype(INT32))
-        else:
-            return sums
+        if self.zero.is_fixed:
+            return _plus_constant(lowering, sums, -totals * self.zero.elements().astype(INT32))
+        excess = lowering.apply("multiply", INT32, constant(totals), lowering.cast(self.zero, INT32))
         return lowering.apply("subtract", INT32, sums, excess)
 
 
-def _unsigned(lowering: Lowering, x: View) -> View:
-    """Bytes in the same order, from 0 to 255."""
-    if x.dtype == UINT8:
+def _plus_constant(lowering: Lowering, x: View, addend: Array) -> View:
+    """Integers add up in any order, so a layer's bias joins the correction of its sums."""
+    if (earlier := lowering.forms.get(("addend", x))) is not None:
+        x, addend = lowering.forms["augend", x], addend + earlier.elements()
+    if not addend.any() and lowering.common_shape(x.shape, addend.shape) == x.shape:
         return x
-    if x.is_fixed:
-        return constant(np.asarray(x.elements().view(UINT8) ^ 128))
-    return lowering.apply("bitwise_xor", UINT8, lowering.cast(x, UINT8), quantised.literal(128, UINT8))
+    total = lowering.apply("add", INT32, x, known := constant(addend))
+    lowering.forms.update({("augend", total): x, ("addend", total): known})
+    return total
+
+
+_ADD = RULES["add"]
+
+
+@RULES.rule("add", accepts=_ADD.accepts)
+def _add(lowering: Lowering, op: Op) -> View | Sequence[View]:
+    x, known = lowering.view(op.operands[0]), op.operands[1].constant
+    if known is not None and known.ndim <= 1 and ("addend", x) in lowering.forms:
+        return _plus_constant(lowering, x, known)
+    return _ADD.lower(lowering, op)
 
 
 def factors_of(
@@ -92,7 +129,9 @@ def factors_of(
     allowed = quad_weights(cpu)
     fits = int(weights.min()) in allowed and int(weights.max()) in allowed
     if fits or (may_offset and len(allowed) == 256):
-        as_bytes = Factors(_unsigned(lowering, x), _unsigned(lowering, lowering.view(zero)), weights)
+        as_bytes = Factors(
+            quantised.unsigned(lowering, x), quantised.unsigned(lowering, lowering.view(zero)), weights
+        )
         if fits:
             return as_bytes
         assert offset.constant is not None
@@ -129,10 +168,16 @@ def _rescale(lowering: Lowering, op: Op) -> View:
     count, one = np.asarray(shift.constant & 31), quantised.literal(1, INT32)
     if not count.all() and count.ndim:
         return quantised.rescaled(lowering, op)
+    if op.attributes.get("halves_up") and count.min() > 1:
+        # Both roundings are then sums, and the low half of the product is needed for the first alone.
+        upper = lowering.apply("upper_product", INT32, lowering.view(x), lowering.view(multiplier))
+        nudged = lowering.apply("add", INT32, upper, constant(np.asarray(1 << count - 2)))
+        return lowering.apply("short_right_shift", INT32, nudged, constant(np.asarray(count - 1)))
     high = lowering.apply("high_product", INT32, lowering.view(x), lowering.view(multiplier))
     if not count.any():
         return high
-    signs = lowering.apply("right_shift", INT32, high, quantised.literal(31, INT32))
-    nudged = lowering.apply("add", INT32, high, signs)
-    halves = lowering.apply("short_right_shift", INT32, nudged, constant(np.asarray(count - 1)))
+    if not op.attributes.get("halves_up"):
+        signs = lowering.apply("right_shift", INT32, high, quantised.literal(31, INT32))
+        high = lowering.apply("add", INT32, high, signs)
+    halves = lowering.apply("short_right_shift", INT32, high, constant(np.asarray(count - 1)))
     return lowering.apply("right_shift", INT32, lowering.apply("add", INT32, halves, one), one)

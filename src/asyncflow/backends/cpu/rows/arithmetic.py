@@ -77,16 +77,16 @@ def _right_shift(x: Val, count: Val) -> Val:
     return _too_far(x, count).choose((x < 0).choose(x.like(-1), 0), x >> count)
 
 
-def _high_product(x: Val, multiplier: Val) -> Val:
-    """`x * multiplier / 2**31`, with halves rounded up."""
+def _high_product(bits: int, x: Val, multiplier: Val) -> Val:
+    """`(x * multiplier + 2**30) >> bits` of int32, in 64 bits."""
     lanes = max(x.lanes, multiplier.lanes)
     if lanes == 1 or not x.function.cpu.is_x86:
-        return ((x.to(INT64) * multiplier.to(INT64) + 2**30) >> 31).to(INT32)
+        return ((x.to(INT64) * multiplier.to(INT64) + 2**30) >> bits).to(INT32)
     # x86 multiplies the even lanes into 64 bits where they lie, which saves widening and narrowing them.
     a, b = x.spread(lanes).viewed(INT64), multiplier.spread(lanes).viewed(INT64)
-    even = ((a << 32 >> 32) * (b << 32 >> 32) + 2**30).to(UINT64) >> 31
-    odd = ((a >> 32) * (b >> 32) + 2**30) << 1
-    return even.viewed(INT32).shuffle([lane + lane % 2 * lanes for lane in range(lanes)], odd.viewed(INT32))
+    products = (a << 32 >> 32) * (b << 32 >> 32), (a >> 32) * (b >> 32)
+    even, odd = ((product + 2**30 << 32 - bits).viewed(INT32) for product in products)
+    return even.shuffle([(lane | 1) + lane % 2 * lanes for lane in range(lanes)], odd)
 
 
 def cast(x: Val, dtype: DType) -> Val:
@@ -165,7 +165,8 @@ OPERATIONS: dict[str, Operation] = {
     "round_to_bfloat16": Operation("f", bfloat16.rounded, 2),
     # These are steps of the lowering, and not ops.
     "to_bfloat16": Operation("f", bfloat16.bits_of, 2),
-    "high_product": Operation("i", _high_product, 8),
+    "high_product": Operation("i", partial(_high_product, 31), 8),
+    "upper_product": Operation("i", partial(_high_product, 32), 6),
     "short_right_shift": Operation("i", operator.rshift),  # By fewer bits than there are.
     "from_half": Operation("i", maths.from_half, 4),
     "to_half": Operation("f", maths.to_half, 4),

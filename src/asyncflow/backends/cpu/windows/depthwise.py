@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
-from asyncflow.backends.cpu.llvm.emit import Module
+from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import ceil_divide, smaller
-from asyncflow.backends.cpu.products.tiles import multiply_add
+from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
 from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, kernel_entry
+from asyncflow.backends.cpu.windows.byte_taps import Band, interleaved_filters, rows_per_lane
 from asyncflow.ir import Array, DType, Op
-from asyncflow.ir.dtypes import INT16, INT32
+from asyncflow.ir.dtypes import INT32
 from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.nodes import Producer, identity
+from asyncflow.loops.rules.quantised import unsigned
 from asyncflow.loops.rules.windows import POOLS
 from asyncflow.loops.terms import Argument, Number, Term
 from asyncflow.loops.views import View, new_view
@@ -25,6 +27,8 @@ from asyncflow.loops.views import View, new_view
 # Neighbouring results that share each load of a filter. With two vectors each, they hide the latency.
 ABREAST = 4
 MAX_UNROLLED_TAPS = 3
+# Neighbouring results then share the interleaving of each column too.
+MAX_UNROLLED_BYTE_TAPS = 5
 # The most results in a strip. Longer rows are cut, so that threads can share them.
 STRIP = 128
 # With fewer, it is better that vectors run along a row of the image.
@@ -62,9 +66,9 @@ class DepthwiseKernel(NamedTuple):
     image: Image
     combine: str
     filters: Argument | None  # `[down, across, channels]`, by which the pixels are multiplied first.
-    zero: (
-        Argument | None
-    )  # The address of an int32 to take from pixels that are bytes, which add up as int32.
+    # For unsigned bytes, which add up as int32: the address of their zero point, and `rows_per_lane`.
+    zero: Argument | None
+    per_lane: int
     strips: Argument
     tasks: Argument
 
@@ -88,7 +92,8 @@ class DepthwiseKernel(NamedTuple):
                 is_inside = left.first.equals(0) & last.stop.equals(image.across.taps)
                 count = (is_inside & (column.value + ABREAST <= end)).choose(ABREAST, 1)
                 for pixels in f.cases(count, (1, ABREAST)):
-                    self._combine(arguments, start, top, left, pixels, results)
+                    combine = self._combine if self.zero is None else self._add_bytes
+                    combine(arguments, start, top, left, pixels, results)
                 with f.loop(0, count) as at:
                     body.row(line * width + column.value + at, products=results + at * image.channels)
                 column.value += count
@@ -103,58 +108,88 @@ class DepthwiseKernel(NamedTuple):
         pixels: int,
         results: Pointer,
     ) -> None:
-        f, (*_, down, across, channels), dtype = arguments.f, self.image, results.dtype
-        zero = None if self.zero is None else arguments[self.zero].pointer(INT32).load()
-        vectors = 2 if pixels > 1 or channels % (4 * f.cpu.vector_bytes // dtype.itemsize) else 4
-        lanes = min(vectors * f.cpu.vector_bytes // dtype.itemsize, 1 << channels.bit_length() - 1)
-
-        def taps_across() -> Iterator[Val]:
-            if pixels > 1 and across.taps <= MAX_UNROLLED_TAPS:
-                yield from map(f.literal, range(across.taps))
-            else:
-                with f.loop(left.first, left.stop) as tap:
-                    yield tap
-
-        with f.loop(0, channels, lanes) as at:
-            # The last vector overlaps the one before.
-            channel = at.at_most(channels - lanes) if channels % lanes else at
+        f, (_, dtype, _, down, across, channels) = arguments.f, self.image
+        for channel, lanes in self._vectors(f, dtype, pixels):
             totals = [
                 f.variable(f.literal(identity(self.combine, dtype), dtype, lanes)) for _ in range(pixels)
             ]
             with f.loop(top.first, top.stop) as row:
                 line = start + ((top.origin + row * down.dilation) * arguments[down.pitch] + channel)
                 line += left.origin * arguments[across.pitch]
-                for tap in taps_across():
+                for tap in self._taps_across(f, left, pixels):
                     weights = None
                     if self.filters is not None:
                         filters = arguments[self.filters].pointer(dtype) + channel
                         weights = (filters + (row * across.taps + tap) * channels).load(lanes)
                     for pixel, total in enumerate(totals):
                         distance = tap * across.dilation + pixel * across.stride
-                        x = (line + distance * arguments[across.pitch]).load(lanes)
-                        if weights is None:
-                            total.value = OPERATIONS[self.combine].emit(total.value, x)
-                        elif zero is None:
-                            total.value = x.times_plus(weights, total.value)
-                        else:
-                            total.value = _plus_small_product(total.value, x.to(INT32) - zero, weights)
+                        x = (line + arguments[across.pitch] * distance).load(lanes)
+                        total.value = (
+                            OPERATIONS[self.combine].emit(total.value, x)
+                            if weights is None
+                            else x.times_plus(weights, total.value)
+                        )
             for pixel, total in enumerate(totals):
                 (results + (channel + pixel * channels)).store(total.value)
 
+    def _add_bytes(
+        self,
+        arguments: Arguments,
+        start: Pointer,
+        top: "_Reach",
+        left: "_Reach",
+        pixels: int,
+        results: Pointer,
+    ) -> None:
+        assert self.filters is not None and self.zero is not None
+        f, (_, dtype, _, down, across, channels), per_lane = arguments.f, self.image, self.per_lane
+        zero, pitch = arguments[self.zero].pointer(dtype).load(), arguments[across.pitch]
 
-def _plus_small_product(total: Val, x: Val, weights: Val) -> Val:
-    """For factors that fit an int16. The weights are as `of_bytes` makes them."""
-    cpu = total.function.cpu
-    lanes = cpu.vector_bytes // INT32.itemsize
-    if not cpu.has("avx2") or total.lanes < lanes:
-        return total + x * weights.to(INT16).to(INT32)
-    if total.lanes == lanes:
-        return multiply_add(x, weights, total)
-    low, high = (
-        _plus_small_product(*(each.shuffle(range(at, at + total.lanes // 2)) for each in (total, x, weights)))
-        for at in (0, total.lanes // 2)
-    )
-    return low.shuffle(range(total.lanes), high)
+        def row_at(tap: Val) -> tuple[Pointer, Val]:
+            nearest = top.origin + tap.at_least(top.first).at_most(top.stop - 1) * down.dilation
+            row = start + (nearest * arguments[down.pitch] + left.origin * pitch)
+            return row, (tap >= top.first) & (tap < top.stop)
+
+        def band_at(number: Val) -> Band:
+            return Band.of(
+                [row_at(number * per_lane + at) for at in range(min(per_lane, down.taps))], per_lane
+            )
+
+        only = band_at(f.literal(0)) if down.taps <= per_lane else None
+        bands = top.first // per_lane, (top.first < top.stop).choose(top.stop.ceil_divide(per_lane), 0)
+        for channel, lanes in self._vectors(f, INT32, pixels):
+            # The zero point's share is the same for all these pixels.
+            excess, *totals = (f.variable(f.literal(0, INT32, lanes)) for _ in range(1 + pixels))
+            with f.loop(*bands) as number:
+                band, columns = only or band_at(number), dict[object, Val]()
+                filters = arguments[self.filters].pointer(INT32) + (number * across.taps * channels + channel)
+                for tap in self._taps_across(f, left, pixels):
+                    weights = (filters + tap * channels).load(lanes) & band.mask
+                    band.add(excess, band.filled(zero), weights)
+                    for pixel, total in enumerate(totals):
+                        distance = tap * across.dilation + pixel * across.stride
+                        if distance not in columns:
+                            columns[distance] = band.pixels(pitch * distance + channel, lanes)
+                        band.add(total, columns[distance], weights)
+            for pixel, total in enumerate(totals):
+                (results + (channel + pixel * channels)).store(total.value - excess.value)
+
+    def _vectors(self, f: Function, dtype: DType, pixels: int) -> Iterator[tuple[Val, int]]:
+        """Yields once, inside a loop over the channels: the first of them, and how many."""
+        channels, most = self.image.channels, f.cpu.vector_bytes // dtype.itemsize
+        vectors = 2 if pixels > 1 or channels % (4 * most) or self.zero is not None else 4
+        lanes = min(vectors * most, 1 << channels.bit_length() - 1)
+        with f.loop(0, channels, lanes) as at:
+            # The last vector overlaps the one before.
+            yield at.at_most(channels - lanes) if channels % lanes else at, lanes
+
+    def _taps_across(self, f: Function, left: "_Reach", pixels: int) -> Iterator[Val | int]:
+        taps = self.image.across.taps
+        if pixels > 1 and taps <= (MAX_UNROLLED_TAPS if self.zero is None else MAX_UNROLLED_BYTE_TAPS):
+            yield from range(taps)
+        else:
+            with f.loop(left.first, left.stop) as tap:
+                yield tap
 
 
 class _Reach(NamedTuple):
@@ -192,12 +227,16 @@ def combined(lowering: Lowering, op: Op, x: View, *filters: View) -> View:
 
 
 def of_bytes(lowering: Lowering, op: Op, x: View, filters: Array, zero: View) -> View:
-    """Convolves each channel of `x - zero` alone. Each weight is paired with a 0, as a lane of `PAIRS`."""
-    pairs, x = constant(filters.astype(INT32) & 0xFFFF), lowering.with_adjacent_columns(x)
-    target = new_view(INT32, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))
-    return lowering.add(
-        Depthwise("depthwise", target, (), (x, pairs, lowering.in_memory(zero)), op.attributes)
+    """Convolves each channel of `x - zero` alone."""
+    planes = filters.reshape(-1, *filters.shape[-3::2])
+    per_lane, x = (
+        rows_per_lane(current_processor(), planes),
+        lowering.with_adjacent_columns(unsigned(lowering, x)),
     )
+    arrays = x, constant(interleaved_filters(planes, per_lane)), lowering.in_memory(unsigned(lowering, zero))
+    attributes = {**op.attributes, "window": filters.shape[:-2], "per_lane": per_lane}
+    target = new_view(INT32, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))
+    return lowering.add(Depthwise("depthwise", target, (), arrays, attributes))
 
 
 def image_of(builder: LaunchBuilder, node: Producer, window: Sequence[Any]) -> Image:
@@ -215,7 +254,7 @@ def image_of(builder: LaunchBuilder, node: Producer, window: Sequence[Any]) -> I
 @launch_of.register
 def _launch(node: Depthwise, builder: LaunchBuilder) -> Launch:
     filters, combine = node.arrays[1:], POOLS[node.attributes.get("reduce", "sum")]
-    image = image_of(builder, node, filters[0].shape[:-2] if filters else node.attributes["window"])
+    image = image_of(builder, node, node.attributes.get("window") or filters[0].shape[:-2])
     *outer, width = map(builder.size, node.shape[:-1])
     lines = math.prod(outer)
     strips = lines * ceil_divide(width, STRIP)
@@ -224,7 +263,9 @@ def _launch(node: Depthwise, builder: LaunchBuilder) -> Launch:
     shares = builder.argument(strips), builder.argument(tasks)
     pixel_work = (builder.element_work + image.down.taps * image.across.taps) * image.channels
     return builder.launching(
-        DepthwiseKernel(builder.terms, image, combine, weights, zero, *shares),
+        DepthwiseKernel(
+            builder.terms, image, combine, weights, zero, node.attributes.get("per_lane", 1), *shares
+        ),
         tasks=tasks,
         work=lines * width * pixel_work,
         scratch_bytes=(ABREAST * image.channels + ROW_SLACK) * node.target.dtype.itemsize,

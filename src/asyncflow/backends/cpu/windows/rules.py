@@ -69,7 +69,7 @@ def _integer_conv(lowering: Lowering, op: Op) -> View:
     (x, filters), groups = windows.image_and_filters(lowering, op), op.attributes["groups"]
     known, zero = quantised.known_weights(op), op.operands[2]
     if known is not None and _keeps_channels_apart(op, x, filters) and zero.ndim == 0:
-        return depthwise.of_bytes(lowering, op, x, known, quantised.widened(lowering, zero, INT32))
+        return depthwise.of_bytes(lowering, op, x, known, lowering.view(zero))
     if known is not None and groups > 1 and known.shape[-2] > 1:
         known, groups = _merged_groups(known, groups, INT32)
     # Only the last group could be filled up to whole lanes.

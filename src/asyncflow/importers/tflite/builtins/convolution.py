@@ -44,10 +44,11 @@ def _layer(
     sums = with_bias(integer_sums(product, x, source, filters, weights), bias)
     # A 16-bit model has 64-bit sums, unless its bias is narrower.
     is_wide = source.dtype.itemsize > 1 and (bias is None or bias.dtype == np.int64)
-    rescale = quantisation.rescale_wide if is_wide else quantisation.rescale
-    return quantisation.saturate(
-        rescale(sums, factors(source, weights, target)), target, node.options.activation
+    factor, activation = factors(source, weights, target), node.options.activation
+    steps = (
+        quantisation.rescale_wide(sums, factor) if is_wide else quantisation.rescale(sums, factor, activation)
     )
+    return quantisation.saturate(steps, target, activation)
 
 
 @builtin("CONV_2D", stored=True)
