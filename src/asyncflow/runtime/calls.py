@@ -31,13 +31,14 @@ async def run(plan: Plan, arguments: Sequence[Any], needs_trio: bool) -> Sequenc
     return await (event_loops.with_trio(collect) if needs_trio else collect())
 
 
-async def run_segment(segment: Segment, arguments: Sequence[Any], share: Share) -> Sequence[Any]:
-    """A function that is one segment needs no scheduling."""
-    if segment.cost.deserves_thread(arguments):
-        return await compute_on_thread(segment, [*arguments], new_timeline(), share)
+async def run_on_thread(segment: Segment, arguments: Sequence[Any], share: Share) -> Sequence[Any]:
+    return await compute_on_thread(segment, [*arguments], new_timeline(), share)
+
+
+async def yield_to_trio() -> None:
+    """Trio expects every await to yield, and to notice cancellation."""
     if event_loops.under_trio():
-        await trio.lowlevel.checkpoint()  # Trio expects every await to yield, and to notice cancellation.
-    return segment.run(arguments, None, new_timeline())
+        await trio.lowlevel.checkpoint()
 
 
 async def _collect(plan: Plan, arguments: Sequence[Any]) -> list[Any]:

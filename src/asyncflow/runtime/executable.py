@@ -97,7 +97,7 @@ class Executable:
             return self._outcome(_calls().run_blocking(self.plan(), arguments), arguments)
         return self._outcome(self._direct.run(arguments, None, new_timeline()), arguments)
 
-    async def acall(self, arguments: Sequence[Any]) -> list[Any]:
+    async def acall(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if not self._prepared:
             self.prepare()
         if self._emits:
@@ -105,12 +105,16 @@ class Executable:
                 return await self._await(arguments)
         return await self._await(arguments)
 
-    async def _await(self, arguments: Sequence[Any]) -> list[Any]:
-        pending, direct = _claim_pending(arguments), self._direct
-        if direct is None or pending or calls_python(self.lowered):
-            results = await _calls().run(self.plan(pending), arguments, self._needs_trio)
+    async def _await(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """A function that is one segment needs no scheduling."""
+        pending, direct, calls = _claim_pending(arguments), self._direct, _calls()
+        if direct is None or pending or (self._native is None and calls_python(self.lowered)):
+            results = await calls.run(self.plan(pending), arguments, self._needs_trio)
+        elif direct.cost.deserves_thread(arguments):
+            results = await calls.run_on_thread(direct, arguments, self.options.share)
         else:
-            results = await _calls().run_segment(direct, arguments, self.options.share)
+            await calls.yield_to_trio()
+            return self._run(arguments) if self._native is None else self.call(arguments)
         return self._outcome(results, arguments)
 
     @asynccontextmanager
