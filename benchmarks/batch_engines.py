@@ -43,8 +43,10 @@ def _batches(source: str, size: int) -> Any:
         return pq.ParquetFile(source).iter_batches(size)
     import pyarrow.csv
 
-    # All at once, on every core. The reader's blocks are small, and in a wide file have few rows.
-    return pyarrow.csv.read_csv(source).combine_chunks().to_batches(size)
+    # All at once, on every core. In a wide file, blocks of the usual size would have few rows.
+    with open(source, "rb") as file:
+        options = pyarrow.csv.ReadOptions(block_size=max(1 << 20, 500 * len(file.readline())))
+    return pyarrow.csv.read_csv(source, options).combine_chunks().to_batches(size)
 
 
 def command(*arguments: str) -> None:

@@ -23,6 +23,9 @@ BATCH_BYTES = 8 << 20
 # Narrow rows stay in the processor's cache in batches of this many, and pass between threads in chunks.
 MAX_BATCH_ROWS = 1 << 12
 MAX_CHUNK_ROWS = 1 << 15
+# Each column of a chunk costs as much as reading a few kilobytes, so a wide table has larger chunks.
+CHUNK_BYTES_PER_COLUMN = 8 << 10
+MAX_CHUNK_BYTES = 32 << 20
 # A kernel's batch is often one request to a service.
 MAX_KERNEL_BATCH_ROWS = 1 << 10
 MAX_BATCHES_IN_FLIGHT = 32
@@ -69,14 +72,22 @@ class Pace:
     step: int
     # Chunks that are scored at once.
     concurrency: int
+    # About how much of a file a chunk takes.
+    chunk_bytes: int
 
     @staticmethod
-    def of(interface: Interface, row_bytes: int, batch_size: int | None, concurrency: int | None) -> Pace:
-        usual = 1 << (max(1, min(MAX_CHUNK_ROWS, BATCH_BYTES // row_bytes)).bit_length() - 1)
+    def of(
+        interface: Interface, row_bytes: int, columns: int, batch_size: int | None, concurrency: int | None
+    ) -> Pace:
+        def rows_in(size: int) -> int:
+            return 1 << (max(1, min(MAX_CHUNK_ROWS, size // row_bytes)).bit_length() - 1)
+
+        usual = rows_in(BATCH_BYTES)
+        chunk_bytes = max(BATCH_BYTES, min(MAX_CHUNK_BYTES, columns * CHUNK_BYTES_PER_COLUMN))
         step = batch_size or 1
         batch_size = batch_size or min(usual, MAX_KERNEL_BATCH_ROWS if interface.kernels else MAX_BATCH_ROWS)
         # The batches of a chunk run one after another, which is no way to wait for a kernel.
-        chunk_size = batch_size * (1 if interface.kernels else max(1, usual // batch_size))
+        chunk_size = batch_size * (1 if interface.kernels else max(1, rows_in(chunk_bytes) // batch_size))
         if concurrency is None and interface.has_effects:
             concurrency = 1
         elif concurrency is None:
@@ -84,7 +95,7 @@ class Pace:
                 MAX_BATCHES_IN_FLIGHT if interface.kernels else min(usable_cores(), MAX_COMPUTING_BATCHES)
             )
             concurrency = max(1, min(useful, MAX_BYTES_IN_FLIGHT // (chunk_size * row_bytes)))
-        return Pace(batch_size, chunk_size, step, concurrency)
+        return Pace(batch_size, chunk_size, step, concurrency, chunk_bytes)
 
     def stops(self, source: Source, start: int, stop: int) -> Iterator[int]:
         """Where a file's chunks end, by what its rows take in the file."""
@@ -93,8 +104,9 @@ class Pace:
             end = min(stop, start - start % self.chunk_size + self.chunk_size)
             before, after = np.interp([start, end], rows, sizes)
             # Twice, since `chunk_size` is for average rows and most chunks should have that many.
-            if after - before > 2 * BATCH_BYTES:
-                end = min(end, self._whole_steps(start, int(np.interp(before + BATCH_BYTES, sizes, rows))))
+            if after - before > 2 * self.chunk_bytes:
+                fitting = int(np.interp(before + self.chunk_bytes, sizes, rows))
+                end = min(end, self._whole_steps(start, fitting))
             yield (start := end)
 
     def cuts(self, costs: Array, is_padded: bool) -> Iterator[slice]:

@@ -100,7 +100,7 @@ class Job:
         lengths = [len(columns) for name, columns in whole.feeds.items() if _varies(ports[name], calling)]
         row_bytes = max(1 + stored, int(growth.bytes_at(max(lengths, default=USUAL_LENGTH))))
         concurrency = 1 if calling.stateful else settings.concurrency
-        pace = Pace.of(supplied, row_bytes, settings.batch_size, concurrency)
+        pace = Pace.of(supplied, row_bytes, len(whole.columns), settings.batch_size, concurrency)
         job = Job(settings, members, kept_types, ports, calling, pace, growth)
         for member in members if settings.fill else ():
             job.feeder(member).check_fills()
