@@ -128,7 +128,6 @@ def test_equal_tensors_are_stored_once_and_load_as_aligned_arrays():
     assert len(opened(file)[0]["tensors"]) == 3
     arrays = held(bytecode.decode(file))
     assert arrays[0] is arrays[1]
-    assert len({id(array.base) for array in arrays}) == 3
     assert all(array.ctypes.data % 64 == 0 for array in arrays)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from asyncflow.errors import FormatError
 from asyncflow.ir import Array
+from asyncflow.ir.dtypes import sealed
 from asyncflow.ir.stored import MAJOR, MINOR, require_readable
 
 # As in PNG, these bytes also show up a transfer that changed line endings or dropped the top bit.
@@ -128,8 +129,7 @@ class TensorData:
             if self._file.readinto(block) != len(block):
                 raise FormatError("it got shorter while it was being read. Try again")
             self._checksum = zlib.crc32(block, self._checksum)
-        data.flags.writeable = memory.flags.writeable = False
-        return data
+        return sealed(data)
 
 
 def _sections(packed: bytes, known: Collection[str]) -> dict[str, bytes]:

@@ -115,15 +115,17 @@ def conformed(data: Any, dtype: DType) -> Array:
     return converted
 
 
-class _Seal:
+class Seal:
+    """The base of every view of some memory, and so it lives just as long as any of them does."""
+
     def __init__(self, array: Array) -> None:
-        self._array = array
+        self.memory = array
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, True)}
 
 
 def sealed(array: Array) -> Array:
     """A contiguous array as a frozen one, with no copy. Whoever has filled it must write to it no more."""
-    return np.asarray(_Seal(array.reshape(-1).view(UINT8))).view(array.dtype).reshape(array.shape)
+    return np.asarray(Seal(array.reshape(-1).view(UINT8))).view(array.dtype).reshape(array.shape)
 
 
 def frozen(array: Array) -> Array:
@@ -131,7 +133,7 @@ def frozen(array: Array) -> Array:
     owner: Any = array
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base
-    immutable = owner is None or isinstance(owner, bytes | _Seal)
+    immutable = owner is None or isinstance(owner, bytes | Seal)
     if immutable and array.flags.c_contiguous and array.flags.aligned:
         return array
     array = np.array(array, order="C")

@@ -5,6 +5,7 @@ two models, and a save or a fingerprint gives what it would have. It takes only 
 read the new form. Lowering then replaces those uses, and decodes a constant that has gained any other.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.heap import trim_heap
 from asyncflow.ir import INT64, Array, Graph, Op, Program, TensorType, Value
-from asyncflow.ir.dtypes import FLOAT32, INT32
+from asyncflow.ir.dtypes import FLOAT32, INT32, Seal, sealed
 from asyncflow.ir.encoded import Encoded, Form
 from asyncflow.ir.graph import once_per_graph
 from asyncflow.ops.arrays.narrow import narrow_cost
@@ -45,7 +46,10 @@ class _Use(NamedTuple):
 
 
 def encode_weights(program: Program, encode: Callable[[Array, bool], Form | None]) -> None:
-    """Changes the program's graphs in place. `encode` gets a matrix, and whether it is a table too."""
+    """Changes the program's graphs in place.
+
+    `encode` gets a matrix, and whether it is a table too. To make a form, it may spoil a writeable one.
+    """
     makers: dict[int, list[Op]] = defaultdict(list)
     uses: dict[int, set[_Use | None]] = defaultdict(set)
     for graph in program.graphs():
@@ -68,15 +72,31 @@ def encode_weights(program: Program, encode: Callable[[Array, bool], Form | None
 
 def _replace(makers: list[Op], use: _Use, encode: Callable[[Array, bool], Form | None]) -> int:
     """Returns the bytes that the program has let go of."""
-    array: Array = makers[0].attributes["value"]
-    matrix = array.T if use.is_transposed else array
+    columns = makers[0].result.shape[not use.is_transposed]
     # Whole numbers may be a quantised model's, which has kernels of its own.
-    if matrix.shape[1] < MIN_COLUMNS or are_whole(matrix) or (form := encode(matrix, use.is_table)) is None:
+    if int(columns) < MIN_COLUMNS or are_whole(makers[0].attributes["value"]):
         return 0
-    attributes = {"value": Encoded(form, use.is_transposed)}
+    array = _taken_from(makers)
+    form = encode(array.T if use.is_transposed else array, use.is_table)
+    kept = None if form else sealed(array) if array.flags.writeable else array
+    attributes = {"value": Encoded(form, use.is_transposed) if form else kept}
     for op in makers:
-        op.attributes, op.result.constant = attributes, None
-    return array.nbytes
+        op.attributes, op.result.constant = attributes, kept
+    return array.nbytes if form else 0
+
+
+def _taken_from(makers: list[Op]) -> Array:
+    """Their array, which is writeable if it turns out that nothing else had it."""
+    seal = array = makers[0].attributes["value"]
+    while isinstance(seal, np.ndarray):
+        seal = seal.base
+    if not isinstance(seal, Seal) or seal.memory.nbytes != array.nbytes:
+        return np.asarray(array)
+    own, watched = seal.memory.view(FLOAT32).reshape(array.shape), weakref.ref(seal)
+    del seal, array
+    for op in makers:
+        op.attributes, op.result.constant = {}, None
+    return own if (seal := watched()) is None else np.asarray(seal).view(FLOAT32).reshape(own.shape)
 
 
 def _constants_and_uses(graph: Graph) -> Iterator[tuple[Op, _Use | None]]:

@@ -27,7 +27,7 @@ def test_the_parts_make_up_the_model(tmp_path):
         assert len(rest) < 1000 and readers.keys() == {0, 2}
         parsed = onnx.ModelProto.FromString(rest)
         for at, read in readers.items():
-            parsed.graph.initializer[at].raw_data = read()
+            parsed.graph.initializer[at].raw_data = read().tobytes()
     assert parsed == model()
 
 

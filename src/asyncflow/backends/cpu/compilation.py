@@ -12,7 +12,7 @@ from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, Site, 
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.llvm.emit import Recipe
 from asyncflow.backends.cpu.machine import interpreter, memory
-from asyncflow.backends.cpu.machine.assembler import Address, Amount, Assembler, aligned, larger
+from asyncflow.backends.cpu.machine.assembler import Address, Amount, Assembler, Register, aligned, larger
 from asyncflow.backends.cpu.machine.pool import MAX_THREADS
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.narrow import ROUNDED_PRODUCTS
@@ -35,7 +35,7 @@ from asyncflow.passes.rewrite.rewriter import rewritten
 
 # More would take longer to compile than anyone would wait. Real models have a few dozen.
 MAX_DISTINCT_KERNELS = 500
-# Before this many bytes are packed, it is worth a few milliseconds to make room for them.
+# With this many bytes of weights, it is worth a few milliseconds to give back LLVM's memory before they run.
 LARGE_WEIGHTS = 4 * 2**20
 
 REWRITES = [*ROUNDED_PRODUCTS, *BYTE_PRODUCTS]
@@ -92,7 +92,8 @@ class _Compilation:
             )
         self.outputs = set(lowering.output_buffers)
         factors = {view.memory for node in self.nodes if isinstance(node, Producer) for view in node.arrays}
-        packer = memory.Packer(sum(own.constant.nbytes for own in factors if own.constant is not None))
+        self.weights_bytes = sum(own.constant.nbytes for own in factors if own.constant is not None)
+        packer = memory.Packer(self.weights_bytes)
         self.site = Site(
             self.assembler, self._address_of, current_processor(), self.threads, packer, self._load
         )
@@ -100,11 +101,14 @@ class _Compilation:
         self.offsets: dict[Buffer, Amount] = {}
         # Objects whose addresses the program holds.
         self.owned: list[object] = []
+        # Each has its address only once all are compiled.
+        self.codes: dict[compiler.Code, Register] = {}
         self.lines: list[str] = []
 
-    def _load(self, recipe: Recipe) -> int:
-        self.owned.append(code := compiler.load(recipe, self.site.cpu))
-        return code.address
+    def _load(self, recipe: Recipe) -> Register:
+        if (code := compiler.load(recipe, self.site.cpu)) not in self.codes:
+            self.codes[code] = self.assembler.register()
+        return self.codes[code]
 
     def _address_of(self, buffer: Buffer) -> Address:
         if buffer.constant is not None:
@@ -122,24 +126,27 @@ class _Compilation:
         for slot in slots_for(groups, self.addresses):
             self.offsets.update(dict.fromkeys(slot.buffers, end))
             end += aligned(reduce(larger, map(self.assembler.size, slot.sizes)))
-        launches = [
-            pipeline_launch(self.site, group) if group.stages else build(LaunchBuilder(self.site, group))
-            for group in groups
-        ]
-        if len({launch.recipe for launch in launches}) > MAX_DISTINCT_KERNELS:
-            raise Declined("too many distinct kernels")
-        for recipe, arguments, tasks, work, scratch_bytes in launches:
-            scratch = (self.arena + end, scratch_bytes) if scratch_bytes != 0 else (0, 0)
-            self.assembler.launch(self._load(recipe), tasks, work, scratch, arguments)
+        with compiler.together():
+            launches = [
+                pipeline_launch(self.site, group) if group.stages else build(LaunchBuilder(self.site, group))
+                for group in groups
+            ]
+            if len({launch.recipe for launch in launches}) > MAX_DISTINCT_KERNELS:
+                raise Declined("too many distinct kernels")
+            for recipe, arguments, tasks, work, scratch_bytes in launches:
+                scratch = (self.arena + end, scratch_bytes) if scratch_bytes != 0 else (0, 0)
+                self.assembler.launch(self._load(recipe), tasks, work, scratch, arguments)
         scratch_bytes = reduce(larger, dict.fromkeys([0, *(launch.scratch_bytes for launch in launches)]))
         self.assembler.arena(self.arena, end + scratch_bytes * self.threads)
         self.lines = list(map(str, groups))
 
     def finish(self) -> NativeCode:
+        for own, register in self.codes.items():
+            self.assembler.preset(register, own.address)
         words = self.assembler.finish(self.threads, max(self.cores, self.threads))
         dtypes, packer = [value.dtype for value in self.lowering.inputs], self.site.packer
-        code = NativeCode(words, dtypes, [*self.owned, *packer.placed], self.lines)
-        if sum(panels.packed.nbytes for panels in packer.placed) >= LARGE_WEIGHTS:
+        code = NativeCode(words, dtypes, [*self.owned, *self.codes, *packer.placed], self.lines)
+        if self.weights_bytes >= LARGE_WEIGHTS:
             compiler.release_memory()
         for panels in packer.placed:
             panels.fill()

@@ -40,7 +40,7 @@ class Site(NamedTuple):
     threads: int
     packer: Packer
     # The address of a recipe's code.
-    load: Callable[[Recipe], int]
+    load: Callable[[Recipe], Amount]
 
 
 class LaunchBuilder(TermBuilder):

@@ -6,10 +6,13 @@ Parsing the whole file would hold each weight three times: as bytes, in the mess
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from asyncflow.importers.common.limits import counted_already
 from asyncflow.ir import Array
+from asyncflow.ir.dtypes import sealed
 
 MIN_BYTES = 2**16
 # The numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
@@ -20,7 +23,7 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 # By an initialiser's place in the graph's list: what reads its raw data.
-Readers = dict[int, Callable[[], bytes]]
+Readers = dict[int, Callable[[], Array]]
 
 
 class Lazy:
@@ -50,6 +53,14 @@ class _Field(NamedTuple):
     end: int
 
 
+def read_bytes(file: Any, start: int, length: int) -> Array:
+    """Into memory that can be freed part by part."""
+    file.seek(start)
+    if file.readinto(data := np.empty(length, np.uint8)) != length:
+        raise ValueError("the file got shorter while it was being read")
+    return sealed(data)
+
+
 def without_large_tensors(file: BinaryIO) -> tuple[bytes, Readers]:
     """The model without their raw data. Raises ValueError if it isn't plain protobuf."""
     readers: Readers = {}
@@ -57,9 +68,7 @@ def without_large_tensors(file: BinaryIO) -> tuple[bytes, Readers]:
 
     def read(start: int, end: int) -> bytes:
         file.seek(start)
-        if len(data := file.read(end - start)) < end - start:
-            raise ValueError("the file got shorter while it was being read")
-        return data
+        return file.read(end - start)
 
     def rewritten(start: int, end: int, number: int, change: Callable[[_Field], bytes]) -> bytes:
         parts = []
@@ -82,7 +91,7 @@ def without_large_tensors(file: BinaryIO) -> tuple[bytes, Readers]:
             [x for x in _fields(file, whole.content, whole.end) if x.number == _RAW_DATA] if is_large else []
         ):
             case [data]:
-                readers[count - 1] = lambda: read(data.content, data.end)
+                readers[count - 1] = lambda: read_bytes(file, data.content, data.end - data.content)
                 return read(whole.content, data.start) + read(data.end, whole.end)
         return read(whole.content, whole.end)
 

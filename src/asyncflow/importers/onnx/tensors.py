@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.importers.common.files import refuse_pointer
 from asyncflow.importers.common.limits import bounded, count_file, spend_bytes, spend_steps
+from asyncflow.importers.onnx.large_tensors import read_bytes
 from asyncflow.ir import BOOL, STRING, Array, DType, SequenceType, Size, Type, tensor
 from asyncflow.ir.dtypes import DTYPES, frozen, is_float
 from asyncflow.ir.stored import string_tensor
@@ -67,7 +68,7 @@ def type_proto(type: Type) -> onnx.TypeProto:
 
 
 def array_of(
-    proto: onnx.TensorProto, model_path: Path | None, read: Callable[[], bytes] | None = None
+    proto: onnx.TensorProto, model_path: Path | None, read: Callable[[], Array] | None = None
 ) -> Array:
     """`model_path` is where external data is looked for. `read` gives raw data that was left in the file."""
     dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
@@ -94,7 +95,7 @@ def _elements(
     dtype: DType,
     shape: tuple[int, ...],
     model_path: Path | None,
-    read: Callable[[], bytes] | None,
+    read: Callable[[], Array] | None,
 ) -> Array:
     if dtype == STRING:
         return string_tensor(list(proto.string_data), shape)
@@ -103,8 +104,8 @@ def _elements(
     if read is not None:
         raw = read()
         if _bits(dtype) >= 8:
-            return frozen(np.frombuffer(raw, dtype).reshape(shape))
-        proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw)
+            return frozen(raw.view(dtype).reshape(shape))
+        proto = onnx.TensorProto(data_type=proto.data_type, dims=shape, raw_data=raw.tobytes())
     if _bits(dtype) < 8:
         # `onnx` may make room for the whole shape before it looks at the data.
         held = 8 * len(proto.raw_data) + 32 * len(proto.int32_data)
@@ -135,7 +136,7 @@ def _bits(dtype: DType) -> int:
     return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
 
 
-def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
+def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
     try:
@@ -151,8 +152,7 @@ def _external_bytes(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
                     f"it takes {length} bytes from offset {offset}, but '{location}' has {available}; "
                     "copy that file again"
                 )
-            stream.seek(offset)
-            return stream.read(length)
+            return read_bytes(stream, offset, length)
     except OSError as error:
         raise FormatError(f"can't read the external data file '{location:.200}': {error.strerror}") from error
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
+from asyncflow.frontend import control
 from asyncflow.frontend.trace.tracer import Tracer, type_of
 from asyncflow.importers.common.folding import stored, untraced
 from asyncflow.importers.common.limits import MAX_ELEMENTS, bounded, spend_steps
@@ -23,6 +24,8 @@ from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops.flow import sequences
 from asyncflow.ops.rules import require
+
+_LARGE_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -95,11 +98,17 @@ def part(x: Any, start: Any, stop: Any, axis: int = -1) -> Any:
     return ops.slice_axis(x, start, stop, axis=axis, step=1)
 
 
+def transposed(x: Any, axes: tuple[int, ...]) -> Any:
+    """A large matrix isn't copied: loading packs it from either order, and it may be a table too."""
+    is_large = isinstance(x, np.ndarray) and x.dtype == np.float32 and x.ndim == 2 and x.nbytes > _LARGE_BYTES
+    return ops.transpose(control.constant(stored(x)) if is_large else x, axes=axes)
+
+
 def moved(x: Any, source: int, destination: int) -> Any:
     """`np.moveaxis`, which adds no op when nothing moves."""
     order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
     order.insert(destination % x.ndim, source % x.ndim)
-    return x if order == sorted(order) else ops.transpose(x, axes=tuple(order))
+    return x if order == sorted(order) else transposed(x, tuple(order))
 
 
 def looked_up(x: Any, keys: Array, values: Array, default: Any) -> Any:

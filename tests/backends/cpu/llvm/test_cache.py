@@ -4,13 +4,15 @@ import ctypes
 import gc
 import os
 import stat
+import threading
 from collections import deque
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
 from asyncflow.backends import code_cache as cache
-from asyncflow.backends.cpu.llvm import compiler
+from asyncflow.backends.cpu.llvm import compiler, generation
 from asyncflow.backends.cpu.llvm.emit import ENTRY
 from asyncflow.backends.cpu.processor import host_processor
 
@@ -93,3 +95,39 @@ def test_unused_code_is_unloaded():
     assert compiler._unused
     kept = compiler.load(Answer(2), host_processor())
     assert kept and not compiler._unused
+
+
+@pytest.mark.parametrize("cores", [1, 4])
+def test_kernels_loaded_together_compile_once_each_whatever_the_cores(monkeypatch, cores):
+    monkeypatch.setattr(generation, "usable_cores", lambda: cores)
+    numbers, before = [100 * cores + at % 12 for at in range(36)], compiler.counts.compiled
+    with compiler.together():
+        codes = [compiler.load(Answer(number), host_processor()) for number in numbers]
+    assert [ctypes.CFUNCTYPE(ctypes.c_int64)(code.address)() for code in codes] == numbers
+    assert compiler.counts.compiled == before + 12
+
+
+def test_code_is_generated_outside_llvmlites_lock():
+    """Otherwise helpers would only take turns. This depends on llvmlite's insides."""
+    compiler.load(Answer(7), host_processor())
+    first, second = (
+        generation.Job(compiler.source_of(Answer(8), host_processor()), host_processor()) for _ in "12"
+    )
+    first.run()
+    with generation.ffi.lib._lock:
+        (helper := threading.Thread(target=second.run)).start()
+        helper.join(30)
+        assert not helper.is_alive()
+    assert first.result() == second.result()
+
+
+def test_compiling_needs_no_thread_and_leaves_nothing_after_a_failure(monkeypatch):
+    monkeypatch.setattr(generation, "usable_cores", lambda: 4)
+    with pytest.raises(KeyboardInterrupt), compiler.together():
+        compiler.load(Answer(9), host_processor())
+        raise KeyboardInterrupt
+    assert not any("compiler" in thread.name for thread in threading.enumerate())
+    monkeypatch.setattr(
+        threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't start new thread"))
+    )
+    assert ctypes.CFUNCTYPE(ctypes.c_int64)(compiler.load(Answer(9), host_processor()).address)() == 9

@@ -83,4 +83,4 @@ def test_every_kind_of_kernel_compiles(name):
     }
     assert {type(recipe).__name__ for recipe in recipes} == kinds
     for recipe in recipes:
-        assert compiler.cached_object_code(compiler.source_of(recipe, target), target)[place] == machine
+        assert compiler.object_code(compiler.source_of(recipe, target), target)[place] == machine

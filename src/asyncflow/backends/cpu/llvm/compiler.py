@@ -9,7 +9,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,12 +21,14 @@ import llvmlite.binding as llvm
 
 from asyncflow.backends import code_cache as disk
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Module, Recipe
+from asyncflow.backends.cpu.llvm.generation import Crew, Job
 from asyncflow.backends.cpu.processor import Processor
 from asyncflow.heap import trim_heap
+from asyncflow.scopes import setting
 
 # Code outlives its last user for this many more loads, since programs often come back.
 KEPT_UNUSED = 1024
-# Part of every cache key. Change it when `object_code` changes.
+# Part of every cache key. Change it when `generation` makes other code.
 _PIPELINE = "1"
 _LIBRARY = "libllvmlite"
 _C_LIBRARY = ctypes.CDLL(None)
@@ -56,14 +59,48 @@ _names = itertools.count()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
+class _Batch:
+    def __init__(self) -> None:
+        self.crew = Crew()
+        # By recipe: its code, its name in the cache, its job and its imports.
+        self.pending: dict[tuple[Any, ...], tuple[Code, str, Job, Mapping[str, int]]] = {}
+
+
+_BATCH: ContextVar[_Batch | None] = ContextVar("batch", default=None)
+
+
+@contextmanager
+def together() -> Iterator[_Batch]:
+    """What is loaded inside this block compiles on all cores, and has its address only afterwards."""
+    if (outer := _BATCH.get()) is not None:
+        yield outer
+        return
+    batch = _Batch()
+    with lock, setting(_BATCH, batch):
+        try:
+            yield batch
+        finally:
+            batch.crew.finish()
+        for key, (code, name, job, imports) in batch.pending.items():
+            disk.write(name, image := job.result())
+            counts.compiled += 1
+            _link(key, code, image, imports)
+
+
 def load(recipe: Recipe, cpu: Processor, imports: Mapping[str, int] | None = None) -> Code:
     """The code for a recipe. Names that `imports` lacks are looked up in the C library."""
     key = (type(recipe), recipe, cpu)
-    with lock:
-        code = _loaded.get(key)
-        if code is None:
-            code = _loaded[key] = _link(cached_object_code(source_of(recipe, cpu), cpu), imports or {})
-            _recent.append(code)
+    with together() as batch:
+        if (code := batch.pending[key][0] if key in batch.pending else _loaded.get(key)) is None:
+            code, source = Code(0), source_of(recipe, cpu)
+            identity = (_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(cpu), source)
+            name = hashlib.sha256(repr(identity).encode()).hexdigest()
+            if (image := disk.read(name)) is not None:
+                _link(key, code, image, imports or {})
+            else:
+                _initialise()
+                batch.crew.add(job := Job(source, cpu))
+                batch.pending[key] = code, name, job, imports or {}
         return code
 
 
@@ -74,26 +111,11 @@ def source_of(recipe: Recipe, cpu: Processor) -> str:
 
 
 def object_code(source: str, cpu: Processor) -> bytes:
-    with lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _target_machine(cpu)
-        module.triple = cpu.triple
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        # The generators vectorise and unroll by themselves, so a few cheap passes are enough.
-        with llvm.create_new_module_pass_manager() as passes:
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_loop_rotate_pass()
-            passes.add_simplify_cfg_pass()
-            with (
-                llvm.create_pipeline_tuning_options() as tuning,
-                llvm.create_pass_builder(machine, tuning) as builder,
-            ):
-                passes.run(module, builder)
-        # The optimiser and the code generator each read tens of megabytes of LLVM, and share little.
-        unmap_clean_pages(_LIBRARY)
-        return bytes(machine.emit_object(module))
+    """For any processor, and with no cache."""
+    with lock:
+        _initialise()
+        (job := Job(source, cpu)).run()
+        return job.result()
 
 
 def release_memory() -> None:
@@ -103,40 +125,18 @@ def release_memory() -> None:
         trim_heap()
 
 
-def cached_object_code(source: str, cpu: Processor) -> bytes:
-    identity = (_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, tuple(cpu), source)
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
-    code = disk.read(key)
-    if code is None:
-        code = object_code(source, cpu)
-        counts.compiled += 1
-        disk.write(key, code)
-    return code
-
-
-def _link(image: bytes, imports: Mapping[str, int]) -> Code:
+def _link(key: tuple[Any, ...], code: Code, image: bytes, imports: Mapping[str, int]) -> None:
     while _unused:
         _unused.pop().close()
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(ENTRY)
     for name, address in imports.items():
         builder.import_symbol(name, address)
     library = builder.link(_linker(), f"asyncflow{next(_names)}")
-    code = Code(library[ENTRY])
+    code.address = library[ENTRY]
     weakref.finalize(code, _unused.append, library).atexit = False
     counts.loaded += 1
-    return code
-
-
-@cache
-def _target_machine(cpu: Processor) -> Any:
-    if cpu.triple == llvm.get_process_triple():
-        _initialise()
-    else:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small"
-    )
+    _loaded[key] = code
+    _recent.append(code)
 
 
 @cache

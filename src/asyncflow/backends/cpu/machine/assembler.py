@@ -36,7 +36,7 @@ class Instruction(enum.IntEnum):
     READ = enum.auto()  # result, address, INDEX, BYTES: an integer from an input
     ARENA = enum.auto()  # address, bytes
     OUTPUT = enum.auto()  # address, INDEX, DTYPE, RANK, *sizes
-    LAUNCH = enum.auto()  # KERNEL, tasks, work, scratch, scratch bytes, COUNT, *(register, ADDEND)
+    LAUNCH = enum.auto()  # kernel, tasks, work, scratch, scratch bytes, COUNT, *(register, ADDEND)
     COPY = enum.auto()  # to, from, bytes
     REPEAT = enum.auto()  # WORDS BACK, address of a flag, address of a count, limit
     STOP = enum.auto()
@@ -131,6 +131,9 @@ class Assembler:
         self._registers.append(initial)
         return Register(self, len(self._registers) - 1, is_late)
 
+    def preset(self, register: Register, initial: int) -> None:
+        self._registers[register.number] = initial
+
     def _number(self, amount: Amount) -> int:
         if isinstance(amount, Register):
             return amount.number
@@ -211,7 +214,7 @@ class Assembler:
 
     def launch(
         self,
-        kernel: int,
+        kernel: Register,
         tasks: Amount,
         work: Amount,
         scratch: tuple[Amount, Amount],
@@ -220,7 +223,7 @@ class Assembler:
         if len(arguments) > MAX_ARGUMENTS:
             raise Declined("a kernel has too many arguments")
         amounts = map(self._number, (tasks, work, *scratch))
-        self._work += [Instruction.LAUNCH, kernel, *amounts, len(arguments)]
+        self._work += [Instruction.LAUNCH, kernel.number, *amounts, len(arguments)]
         for base, offset in arguments:
             self._work += [self._number(0), base + offset] if isinstance(base, int) else [base.number, offset]
 

@@ -173,7 +173,7 @@ class _Interpreter:
 
     def launch(self) -> None:
         f = self.f
-        kernel, tasks, work = self.word(), self.operand(), self.operand()
+        kernel, tasks, work = self.operand(), self.operand(), self.operand()
         scratch, scratch_bytes = self.operand(), self.operand()
         with f.loop(0, self.word()) as index:
             self.arguments[index] = self.operand() + self.word()

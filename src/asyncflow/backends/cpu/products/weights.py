@@ -5,6 +5,7 @@ from asyncflow.backends.cpu.machine import memory
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.tasks import Packed, packed_product
 from asyncflow.backends.cpu.products.tiles import Tiles, panel_width
+from asyncflow.heap import discard
 from asyncflow.ir import Array, Graph, Op, Program
 from asyncflow.ir.dtypes import FLOAT32, frozen, sealed
 from asyncflow.loops.lowering import Lowering, constant
@@ -12,15 +13,29 @@ from asyncflow.loops.rules.products import multiplied
 from asyncflow.loops.views import View
 from asyncflow.passes.encoding import MIN_ELEMENTS, Panels, encode_weights, packed_matmul
 
+# A larger matrix is freed part by part as it is packed. Each row of a part should span some pages.
+_PART_BYTES = 2**24
+_MIN_PART_PANELS = 128
+
 
 def pack_weights(program: Program) -> None:
     """Changes its graphs in place."""
-    pool = memory.Pool(sum(map(_weights_bytes, program.graphs())))
+    pool = memory.Pool(expected_bytes := sum(map(_weights_bytes, program.graphs())))
+    if expected_bytes >= _PART_BYTES:
+        from asyncflow.backends.cpu.llvm.compiler import release_memory  # LLVM is slow to import.
+
+        release_memory()  # Most of what importing it has read is never needed again.
 
     def packed(matrix: Array, is_table: bool) -> Panels:
         (depth, columns), width = matrix.shape, panel_width(current_processor(), FLOAT32)
         panels = pool.zeros((-(-columns // width), depth, width), FLOAT32)
-        memory.fill_panels(panels, matrix)
+        step = width * max(_PART_BYTES // panels[0].nbytes, _MIN_PART_PANELS)
+        for first in range(0, columns, step):
+            part = matrix[:, first : first + step]
+            memory.fill_panels(panels[first // width :][: step // width], part)
+            if matrix.flags.writeable and columns > step:
+                for run in [part] if part.flags.f_contiguous else part:
+                    discard(run.ctypes.data, run.nbytes)
         return Panels(sealed(panels), matrix.shape)
 
     encode_weights(program, packed)

@@ -22,7 +22,7 @@ from asyncflow.importers.common.operands import (
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import integers, is_empty, moved, part, positions
+from asyncflow.importers.onnx.values import integers, is_empty, moved, part, positions, transposed
 from asyncflow.ir import INT64, STRING, Value
 from asyncflow.ir.dtypes import as_array, is_float
 from asyncflow.ops.arrays.indexing import END
@@ -132,7 +132,7 @@ def unsqueeze(x: Any, given: Any = None, *, axes: Any = None) -> Any:
 
 @converts("Transpose")
 def transpose(x: Any, *, perm: tuple[int, ...] | None = None) -> Any:
-    return ops.transpose(x, axes=tuple(range(x.ndim))[::-1] if perm is None else perm)
+    return transposed(x, tuple(range(x.ndim))[::-1] if perm is None else perm)
 
 
 @converts("Expand")
