@@ -54,13 +54,14 @@ bench: .venv/bench.stamp
 # The exporters get an environment of their own: they are large, and need another release of tokenizers.
 PRETRAINED ?= .venv-pretrained
 test-pretrained: $(PRETRAINED)/pretrained.stamp
-	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported tests/importers/test_torch_modules.py
+	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported tests/importers/test_torch_modules.py \
+		tests/examples/test_generate.py
 
 $(PRETRAINED)/pretrained.stamp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(PRETRAINED)
 	$(PRETRAINED)/bin/pip install --quiet "pip>=25.1"
 	grep -v '^tokenizers==' constraints.txt > $(PRETRAINED)/constraints.txt
-	$(PRETRAINED)/bin/pip install --quiet --constraint $(PRETRAINED)/constraints.txt --editable ".[onnx,images,batch]" --group pretrained
+	$(PRETRAINED)/bin/pip install --quiet --constraint $(PRETRAINED)/constraints.txt --editable ".[onnx,images,batch,serve]" --group pretrained
 	touch $@
 
 # TensorFlow pins its own protobuf and ml_dtypes, so it gets an environment of its own.

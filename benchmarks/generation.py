@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
+import asyncflow as af
 from benchmarks.generation_engines import empty_cache
 from benchmarks.harness import ROOT, Job, Timing, compare, duration
 
@@ -69,8 +69,8 @@ def main() -> None:
         options.folder.mkdir(parents=True, exist_ok=True)
         command = [options.exporter, "-m", "benchmarks.generation_export", MODEL, options.folder]
         subprocess.run(command, check=True, cwd=ROOT)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    ids = tokenizer.encode(" ".join((ROOT / "LICENSE").read_text().split())).ids
+    tokenizer = af.Tokenizer(hf_hub_download(MODEL, "tokenizer.json"))
+    ids = tokenizer.encode(" ".join((ROOT / "LICENSE").read_text().split()))["input_ids"][0].tolist()
     for row in options.rows:
         if row == "float32":
             as_one_step(options.folder, ids, options.threads, options.rounds)
