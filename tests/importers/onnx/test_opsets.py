@@ -64,6 +64,8 @@ OLDER = [
     ),
     case("RoiAlign", IMAGE, reals([0, 1, 4, 5], [2, 2, 2.5, 9]), ints(1, 0), opset=10, output_height=2),
     case("RoiAlign", IMAGE, reals([0, 1, 4, 5], [2, 2, 2.5, 9]), ints(1, 0), opset=16, output_height=2),
+    # Regions of no width, of many samples, and outside the image.
+    case("RoiAlign", IMAGE, reals([1, 1, 1, 4], [0, 0, 5, 6], [20, 9, 22, 12]), ints(1, 0, 1), opset=16),
     case("GridSample", IMAGE, floats(2, 3, 3, 2), opset=16, mode="bilinear"),
     case("GridSample", IMAGE, floats(2, 3, 3, 2), opset=16, mode="bicubic", padding_mode="border"),
     case("DFT", floats(2, 6, 4, 1), opset=17),

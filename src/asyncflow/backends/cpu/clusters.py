@@ -15,7 +15,7 @@ from asyncflow.backends.cpu.growth import Growth, can_grow
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.products import narrow, weights  # noqa: F401 (these register their rules)
-from asyncflow.backends.cpu.routines import sequential, trees  # noqa: F401
+from asyncflow.backends.cpu.routines import sequential, suppression, trees  # noqa: F401
 from asyncflow.backends.cpu.windows import rules  # noqa: F401
 from asyncflow.ir import Array, Graph, Op, Value
 from asyncflow.ir.graph import inputs_of
@@ -128,33 +128,53 @@ class GrowingCluster(Cluster):
         return self._growth.graph
 
 
+class SuppressionCluster(Cluster):
+    """One op that picks boxes, whose results' sizes depend on the data."""
+
+    def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
+        (op,), given = self.ops, dict(zip(self.inputs, inputs))
+        operands = [given.get(value, value.constant) for value in op.operands]
+        arguments, program = suppression.suppression_arguments(operands), self._program(_GENERAL)
+        rows = None if arguments is None or isinstance(program, str) else program.run(arguments)
+        return suppression.suppression_results(op, operands, rows[0]) if rows else None
+
+    def _graph(self) -> Graph:
+        return suppression.suppression_graph()
+
+
 class LoopCluster(Cluster):
     """A whole loop. It comes back to Python every few milliseconds, and whenever its stacks are full."""
 
     FIRST_STACK_ROWS = 32
 
-    def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
-        (loop,), given = self.ops, dict(zip(self.inputs, inputs))
-        split = 1 + loop.attributes["carried"]
+    def __init__(self, ops: Sequence[Op], outputs: Sequence[Value], threads: int | None) -> None:
+        super().__init__(ops, outputs, threads)
+        (loop,), split = ops, 1 + ops[0].attributes["carried"]
         changing = arrays(loop.operands[:split])
         captured = [value for value in arrays(loop.operands[split:]) if value.constant is None]
-        go, *state = (np.array(given.get(value, value.constant), order="C") for value in changing)
-        arguments = [*state, *(np.asarray(given[value], order="C") for value in captured)]
-        stacks: list[list[Array]] = [[] for _ in loop.results[split - 1 :]]
+        # Where each comes from: its place among the inputs, or else it is a constant.
+        self._changing = [(x.constant is None and self.inputs.index(x), x.constant) for x in changing]
+        self._captured = [self.inputs.index(value) for value in captured]
+        self._declared, self._stacks = [*changing[1:], *captured], len(loop.results[split - 1 :])
+
+    def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
+        go, *state = [np.array(inputs[at] if own is None else own, order="C") for at, own in self._changing]
         if not go:
             return None
+        progress = np.zeros(2, np.int64)
+        arguments = [*state, *[np.asarray(inputs[at], order="C") for at in self._captured], progress]
+        parts: list[list[Array]] = []
         done = 0
         while go:
             poll()
-            progress = np.array([0, max(done, self.FIRST_STACK_ROWS) if stacks else 2**62], np.int64)
-            results = self.run_arrays([*arguments, progress], [*changing[1:], *captured])
+            progress[0], progress[1] = 0, max(done, self.FIRST_STACK_ROWS) if self._stacks else 2**62
+            results = self.run_arrays(arguments, self._declared)
             if results is None:
                 return None
-            go, count = results[0], int(progress[0])
-            for stack, rows in zip(stacks, results[len(results) - len(stacks) :]):
-                stack.append(rows[:count] if count == len(rows) else rows[:count].copy())
+            go, count, stacks = results[0], progress.item(0), results[len(results) - self._stacks :]
+            parts.append([rows if count == len(rows) else rows[:count].copy() for rows in stacks])
             done += count
-        return [*state, *(np.concatenate(stack) for stack in stacks), *self._chains]
+        return [*state, *(parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts))), *self._chains]
 
     def describe(self) -> list[str]:
         return ["loop", *(f"  {line}" for line in super().describe())]
@@ -206,6 +226,8 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
             grows = any(can_grow(x) for op in run for x in op.operands + op.results)
             kind = GrowingCluster if grows or any(op.name == "append" for op in run) else Cluster
             steps.append(kind(run, [x for op in run for x in op.results if x in wanted], threads))
+        elif suppression.is_suppression(run):
+            steps.append(SuppressionCluster([run], run.results, threads))
         else:
             steps.append(LoopCluster([run], run.results, threads) if _is_native_loop(run) else run)
         wanted.update(steps[-1].inputs)

@@ -109,7 +109,10 @@ def _layer(
         projected = ops.matmul(_reversed(x, lengths) if reverse else x, weight.T) + part(bias, 0, width)
         outputs, state = _steps(partial(cell, shared), projected, state, lengths)
         runs.append([_reversed(outputs, lengths) if reverse else outputs, *state])
-    outputs, *states = (np.stack(column, axis=-3) for column in zip(*runs))
+    outputs, *states = (
+        np.stack(column, axis=-3) if column[1:] else ops.expand_dims(*column, axes=(-3,))
+        for column in zip(*runs)
+    )
     return [moved(outputs, 2, 0), *(moved(state, 1, 0) for state in states)] if layout else [outputs, *states]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, product, scalar
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
-from asyncflow.importers.onnx.values import along, elements, integers, moved, part
+from asyncflow.importers.onnx.values import along, elements, filled, integers, moved, part
 from asyncflow.ir import INT64
+from asyncflow.ops.flow.guards import ensure
 from asyncflow.ops.models import selection
 
 # The whole-numbered coordinates around a point on one axis, each with its weight.
@@ -137,19 +139,6 @@ def deformable_conv(
     return result if bias is None else result + along(bias, 1, x.ndim)
 
 
-def _for_each_region(pool: Callable[..., Any], x: Any, regions: Any, images: Any, size: Sequence[int]) -> Any:
-    """`pool(image, region)` maps channels-last images to `[*size, channels]`."""
-    pixels = moved(x, 1, -1)
-    count = regions.shape[0]
-
-    def step(at: Any) -> tuple[Any, Any, Any]:
-        image = ops.take(pixels, ops.take(astype(images, INT64), at, axis=0), axis=0)
-        return at + 1 < count, (at + 1,), pool(image, elements(ops.take(regions, at, axis=0), "a region"))
-
-    pooled = control.loop(count > 0, step, (0,), 1)[1]
-    return moved(ops.reshape(pooled, count, *size, x.shape[1]), -1, 1)
-
-
 @converts("RoiAlign", widens=True)
 def roi_align(
     node: NodeUse,
@@ -168,32 +157,49 @@ def roi_align(
     shift = chosen(shifts, coordinate_transformation_mode, "coordinate_transformation_mode")
     averages = chosen({"avg": True, "max": False}, mode, "mode")
 
-    def axis_taps(start: Any, end: Any, bins: int, size: Any, axes: tuple[int, int]) -> Taps:
-        start, end = start * spatial_scale - shift, end * spatial_scale - shift
-        width = (end - start if shift else np.maximum(end - start, 1)) / bins
-        samples = sampling_ratio if sampling_ratio > 0 else astype(np.ceil(width), INT64)
-        within = (astype(ops.iota(samples), x.dtype) + 0.5) * width / astype(samples, x.dtype)
-        at = start + along(astype(ops.iota(bins), x.dtype), axes[0], 4) * width + along(within, axes[1], 4)
-        length = astype(size, x.dtype)
-        near = astype((at >= -1) & (at <= length), x.dtype)
-        return [(index, weight * near) for index, weight in _taps(_clamped(at, length), resampling.LINEAR)]
+    pixels, regions = moved(x, 1, -1), ops.ensure_shape(regions, -1, 4)
+    count, bins = regions.shape[0], (output_height, output_width)
+    corners = layers.flipped(ops.reshape(regions, count, 2, 2), 2) * spatial_scale - shift
+    starts, ends = (ops.take(corners, at, axis=1) for at in (0, 1))
+    widths = (ends - starts if shift else np.maximum(ends - starts, 1)) / np.array(bins, x.dtype)
+    grids = (
+        filled(sampling_ratio, x.dtype, [count, 2]) if sampling_ratio > 0 else np.maximum(np.ceil(widths), 0)
+    )
+    samples = ops.reduce_prod(grids, axes=(1,), keepdims=False)
+    samples = astype(
+        ensure(samples, samples <= _FAR, message="a region is not finite, or is far too large"), INT64
+    )
+    grids = np.maximum(grids, 1)
 
-    def pool(image: Any, region: list[Any]) -> Any:
-        left, top, right, bottom = region
-        rows = axis_taps(top, bottom, output_height, image.shape[0], (0, 2))
-        terms = _sampled(
-            image, [], [rows, axis_taps(left, right, output_width, image.shape[1], (1, 3))], _clamped
+    def step(region: Any, sample: Any, pooled: Any) -> tuple[Any, Any, Any]:
+        """One sample in every bin of a region. Each step is the same size, so the whole loop is compiled."""
+        start, width, grid, total, image = (
+            ops.take(each, region, axis=0) for each in (starts, widths, grids, samples, images)
         )
-        count = terms[0].shape[2] * terms[0].shape[3]
-        if averages:
-            total = ops.reduce_sum(_total(terms), axes=(2, 3), keepdims=False)
-            return total / astype(np.maximum(count, 1), x.dtype)
-        # The largest weighted pixel, as the standard's reference has it.
-        best = np.maximum(np.maximum(terms[0], terms[1]), np.maximum(terms[2], terms[3]))
-        best = ops.pad(best, layers.lowest(x.dtype), 0, 0, 0, 0, 0, 1, 0, 1, 0, 0, mode="constant")
-        return np.where(count > 0, ops.reduce_max(best, axes=(2, 3), keepdims=False), 0)
+        taps, across = [], astype(ops.take(grid, 1, axis=0), INT64)
+        for axis, place in enumerate((sample // across, sample % across)):
+            first, size, points = (ops.take(each, axis, axis=0) for each in (start, width, grid))
+            at = (
+                first
+                + astype(ops.iota(bins[axis]), x.dtype) * size
+                + (astype(place, x.dtype) + 0.5) * size / points
+            )
+            at, length = along(at, axis, 2), astype(pixels.shape[1 + axis], x.dtype)
+            near = astype((at >= -1) & (at <= length), x.dtype)
+            taps.append(
+                [(index, weight * near) for index, weight in _taps(_clamped(at, length), resampling.LINEAR)]
+            )
+        terms = _sampled(pixels, [astype(image, INT64)], taps, _clamped)
+        # The maximum is of the weighted pixels, as the standard's reference has it.
+        value = _total(terms) / astype(total, x.dtype) if averages else reduce(np.maximum, terms)
+        value = moved(np.where(total > 0, value, 0), -1, 0)
+        pooled = ops.scatter(pooled, value, region, combine="add" if averages else "maximum")
+        is_last = sample + 1 >= total
+        region = region + astype(is_last, INT64)
+        return region < count, (region, np.where(is_last, 0, sample + 1), pooled), ()
 
-    return _for_each_region(pool, x, ops.ensure_shape(regions, -1, 4), images, (output_height, output_width))
+    blank, zero = filled(0 if averages else -np.inf, x.dtype, [count, x.shape[1], *bins]), np.zeros((), INT64)
+    return control.loop(count > 0, step, (zero, zero, blank), 1)[0][2]
 
 
 @converts("MaxRoiPool", widens=True)
@@ -208,13 +214,17 @@ def max_roi_pool(x: Any, regions: Any, *, pooled_shape: tuple[int, int], spatial
         masked = ops.where(covered, ops.expand_dims(image, axes=(axis,)), layers.lowest(x.dtype))
         return ops.reduce_max(masked, axes=(axis + 1,), keepdims=False)
 
-    def pool(image: Any, region: list[Any]) -> Any:
-        _, left, top, right, bottom = region
-        pooled = maxima(maxima(image, top, bottom, 0), left, right, 1)
-        return np.where(pooled == -np.inf, 0, pooled)
+    def step(at: Any) -> tuple[Any, Any, Any]:
+        image, left, top, right, bottom = elements(ops.take(regions, at, axis=0), "a region")
+        pooled = maxima(
+            maxima(ops.take(pixels, astype(image, INT64), axis=0), top, bottom, 0), left, right, 1
+        )
+        return at + 1 < count, (at + 1,), np.where(pooled == -np.inf, 0, pooled)
 
-    regions = ops.ensure_shape(regions, -1, 5)
-    return _for_each_region(pool, x, regions, ops.take(regions, 0, axis=1), pooled_shape)
+    pixels, regions = moved(x, 1, -1), ops.ensure_shape(regions, -1, 5)
+    count = regions.shape[0]
+    pooled = control.loop(count > 0, step, (0,), 1)[1]
+    return moved(ops.reshape(pooled, count, *pooled_shape, x.shape[1]), -1, 1)
 
 
 @converts("NonMaxSuppression", widens=True)
