@@ -27,6 +27,8 @@ from benchmarks.serving_load import burst
 
 PATH = "/v1/embeddings"
 PEER_STYLES = ("inline", "pooled", "padding")
+# Our servers beside the exact one, with the least cosine that each must have with a peer's answers.
+NARROW = {"bfloat16": 0.999, "int8": 0.99}
 CONNECTIONS, SENTENCES, MAX_LENGTH = 32, 256, 256
 
 
@@ -72,10 +74,10 @@ def serve_peer(port: int, model: str, vocabulary: str, style: str, threads: int)
 
     async def embed_one(text: str) -> tuple[np.ndarray, int]:
         loop = asyncio.get_running_loop()
-        if style != "padding":
-            return (embed([text]) if style == "inline" else await loop.run_in_executor(pool, embed, [text]))[
-                0
-            ]
+        if style == "inline":
+            return embed([text])[0]
+        if style == "pooled":
+            return (await loop.run_in_executor(pool, embed, [text]))[0]
         queued.append((text, result := loop.create_future()))
         async with one_batch:
             if not result.done():
@@ -120,6 +122,14 @@ def _answer(port: int, body: bytes) -> list[float]:
     return [*reply["data"][0]["embedding"], reply["usage"]["total_tokens"]]
 
 
+def _check(answers: dict[str, np.ndarray]) -> None:
+    for style in PEER_STYLES:
+        np.testing.assert_allclose(answers[OURS], answers[style], atol=1e-4)
+    unit = {name: x[:, :-1] / np.linalg.norm(x[:, :-1], axis=1, keepdims=True) for name, x in answers.items()}
+    for name, least in NARROW.items():
+        assert (unit[name] * unit[PEER_STYLES[0]]).sum(axis=1).min() >= least, name
+
+
 def main() -> None:
     from huggingface_hub import hf_hub_download
 
@@ -134,25 +144,26 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         save_function(model := cpu_models.built(cpu_models.minilm, folder), vocabulary, folder / "m.afb")
-        for name in (OURS, *PEER_STYLES):
+        for name in (OURS, *NARROW, *PEER_STYLES):
             port = ports[name] = free_port()
             command = ["benchmarks.serving_text", json.dumps([port, str(model), vocabulary, name, threads])]
-            if name == OURS:
+            if name not in PEER_STYLES:
                 flags = f"--http-port {port} --grpc-port off --threads {threads}"
+                flags += f" --precision {name}" if name in NARROW else ""
                 command = ["asyncflow", "serve", str(folder / "m.afb"), *flags.split()]
             stack.enter_context(running(command, port, threads))
-        ours, *others = (np.array([_answer(port, body) for body in bodies[:8]]) for port in ports.values())
-        for expected in others:
-            np.testing.assert_allclose(ours, expected, atol=1e-4)
+        _check({name: np.array([_answer(port, body) for body in bodies[:8]]) for name, port in ports.items()})
         bursts: dict[str, list[Result]] = {name: [] for name in ports}
         for name in list(ports) * options.rounds:
             time.sleep(REST_SECONDS)
             latencies, elapsed = burst(ports[name], PATH, bodies, CONNECTIONS, options.seconds)
             bursts[name].append(Result(len(latencies) / elapsed, *np.percentile(latencies, [50, 99])))
     results = {name: Result(*map(statistics.median, zip(*each))) for name, each in bursts.items()}
-    print("| Server | Requests/s | p50 | p99 | Our ratio |\n|---|--:|--:|--:|--:|")
+    plain, padding = max(results["inline"].rate, results["pooled"].rate), results["padding"].rate
+    print("| Server | Requests/s | p50 | p99 | Over the faster plain peer | Over padding |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name, result in results.items():
-        print(f"| {name} | {result} | {results[OURS].rate / result.rate:.2f}× |")
+        print(f"| {name} | {result} | {result.rate / plain:.2f}× | {result.rate / padding:.2f}× |")
 
 
 if __name__ == "__main__":
