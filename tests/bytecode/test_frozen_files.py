@@ -1,7 +1,9 @@
 """What version 1 stored must still open, and mean the same."""
 
+import enum
 import re
 
+import numpy as np
 import pytest
 
 import asyncflow as af
@@ -33,3 +35,17 @@ def test_every_op_keeps_its_attributes_and_needs_no_new_one():
     for op, attributes in frozen.items():
         assert attributes.items() <= current[op].items(), op
         assert all(name.startswith("[") for name in current[op].keys() - attributes.keys()), op
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+def test_a_frozen_trace_keeps_to_the_order_and_the_member_that_it_was_made_for():
+    weighted = af.load(HOME / "v1" / "expects.afb")["main"]
+    a, b = np.array([1.0, 2.0]), np.array([3.0, 4.0])
+    assert weighted({"a": a, "b": b}, Level.HIGH).tolist() == [42, 86]
+    for arguments in (({"b": b, "a": a}, Level.HIGH), ({"a": a, "b": b}, Level.LOW)):
+        with pytest.raises(af.SignatureError):
+            weighted(*arguments)
