@@ -18,8 +18,9 @@ MIXING_ROWS = (
     "message_passing",  # Its rows are the nodes of one graph.
     "speech_recogniser",  # Keras clips decibels by the loudest of the whole batch.
     "twin_network",  # Keras exports its random flips, whose seed is a variable.
-    "hamiltonian_flow",
 )
+# Its rows are independent, but its solver steps until all of them are done, which the proof doesn't follow.
+UNPROVED = ("hamiltonian_flow",)
 
 
 @pytest.fixture(scope="module")
@@ -36,4 +37,4 @@ def test_a_model_agrees(name, exported, tmp_path):
     af.save(tmp_path / "model.afb", module)  # Before a call moves a random seed on.
     recorded.replay(module)
     recorded.replay(af.load(tmp_path / "model.afb", jit=False))
-    assert (row_obstacle(module["serving_default"]) is None) == (name not in MIXING_ROWS)
+    assert (row_obstacle(module["serving_default"]) is None) == (name not in MIXING_ROWS + UNPROVED)
