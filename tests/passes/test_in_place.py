@@ -238,6 +238,32 @@ def test_writing_a_row_of_a_variable_costs_that_row(checked):
     assert table.read().sum(0)[:4].tolist() == [0, 256, 512, 0]
 
 
+def test_adding_to_a_row_of_a_variable_in_a_loop_costs_that_row():
+    table = af.Variable(np.zeros((1024, 256), np.float32))
+
+    @af.function
+    def count(indices):
+        for at in indices:
+            rows = table.read()
+            rows[at, 1:] += 1
+            table.assign(rows)
+
+    assert peak_bytes(lambda: count(np.arange(200) % 2)) < 100_000
+    assert table.read()[:3, :2].tolist() == [[0, 200], [0, 200], [0, 0]]
+
+
+def test_a_view_assigned_to_another_place_is_still_written():
+    def f(x, i):
+        x, j = x.copy(), np.array(i)
+        row = x[j]
+        j += 1
+        x[j] = row
+        x[0, 1:] = x[0, :-1]
+        return x
+
+    np.testing.assert_array_equal(af.function(f)(random(4, 3), np.int64(1)), f(random(4, 3), 1))
+
+
 def test_a_value_read_from_a_variable_never_changes():
     table = af.Variable(np.zeros((2, 2), np.float32))
 

@@ -65,7 +65,8 @@ class Growth:
         # Where each size is to be read: the input and the axis, or with None the input's one element.
         self._sources: dict[Dim, tuple[int, int | None]] = {}
         for at, x in enumerate(inputs):
-            sizes = [*enumerate(x.shape), *([(None, x.sizes.item())] if _is_size(x) else [])]
+            sizes: list[tuple[int | None, Any]] = [*enumerate(x.shape)]
+            sizes += [(None, x.sizes.item())] if x.sizes is not None and not x.ndim else []
             self._sources |= {size: (at, axis) for axis, size in sizes if isinstance(size, Dim)}
         self._axes = {at: x.grows or 0 for at, x in enumerate(inputs) if can_grow(x)}
         # What is appended to each of those inputs in all. And each version: of which, and how much longer.
@@ -80,7 +81,7 @@ class Growth:
         lengths.sizes = np.array([inputs[at].shape[axis] for at, axis in self._axes.items()], object)
         parameters, starts = list(inputs), list[Op]()
         for at, axis in self._axes.items():
-            parameters[at] = Value(tensor(with_axis(inputs[at].shape, axis, None), inputs[at].dtype))
+            parameters[at] = Value(tensor(with_axis(inputs[at].shape, axis, dims.symbol()), inputs[at].dtype))
             starts.append(
                 Op(_start.name, (parameters[at], lengths), {"axis": axis, "at": len(starts)}, (inputs[at],))
             )
@@ -141,7 +142,3 @@ class Growth:
         return tuple(
             [next(own) if x is None else tips[x[0]] if x[1] else inputs[x[0]] for x in self._results]
         )
-
-
-def _is_size(value: Value) -> bool:
-    return value.sizes is not None and value.sizes.size == 1 and not value.ndim

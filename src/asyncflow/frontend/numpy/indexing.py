@@ -62,6 +62,12 @@ class Index:
         else:
             self.picks.update(enumerate(nonzero(_fitted_mask(item, x, axis)), position))
 
+    @property
+    def place(self) -> object:
+        """Equal for two indices only if they pick the same elements."""
+        bounds = [(axis, *map(_identity, (item.start, item.stop, item.step))) for axis, item in self.slices]
+        return bounds, self.new_axes, [(axis, _identity(index)) for axis, index in self.picks.items()]
+
     def read(self, x: Any) -> Any:
         for axis, item in self.slices:
             x = _sliced(x, axis, item)
@@ -133,6 +139,12 @@ def _item(item: Any) -> Any:
     if index.dtype.kind not in "biu":
         raise IndexError(f"an index must hold integers or booleans, not {index.dtype}")
     return snapshot(index)
+
+
+def _identity(number: Any) -> Any:
+    if isinstance(number, Tracer):
+        return number.value
+    return number.tolist() if isinstance(number, np.ndarray) else number
 
 
 def _is_array(item: Any) -> bool:
@@ -241,7 +253,15 @@ def updated(x: Any, key: Any, value: Any) -> Any:
 @implements(method="__setitem__", memory="writes")
 def setitem(x: Any, key: Any, value: Any) -> None:
     contents = Tracer(x.tracing, x.value) if isinstance(x, Tracer) else x
-    overwrite(x, updated(contents, key, value))
+    overwrite(x, contents if _is_view_at(value, x, key) else updated(contents, key, value))
+
+
+def _is_view_at(value: Any, x: Any, key: Any) -> bool:
+    """Whether `value` is `x[key]` itself. `x[key] += y` ends by assigning that, which changes nothing."""
+    if not isinstance(value, Tracer) or value.alias is None or value.alias.parent is not x:
+        return False
+    index = getattr(value.alias.read, "__self__", None)
+    return isinstance(index, Index) and index.place == Index(x, key).place
 
 
 @implements(np.copyto, memory="writes")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from asyncflow.backends.cpu.clusters import Cluster
 from asyncflow.errors import Error
 from asyncflow.ir import STRING, Graph, Op, TensorType, Value
+from asyncflow.ir.graph import inputs_of
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, boxed, definition_of
 from asyncflow.passes.in_place import with_state_in_place
@@ -150,12 +151,18 @@ class Loop(Instruction):
 
     def __init__(self, op: Op, body_of: Callable[[Graph], Body], in_place: bool) -> None:
         super().__init__(op)
-        self._body = body_of(with_state_in_place(op) if in_place else op.attributes["body"])
+        body, carried = (
+            with_state_in_place(op) if in_place else op.attributes["body"],
+            op.attributes["carried"],
+        )
+        self._body, used = body_of(body), {*body.results, *inputs_of(body.ops)}
+        self._wanted = [parameter in used for parameter in body.parameters[carried:]]
 
     def run(self, inputs: Any, poll: Poll) -> Sequence[Any]:
         op, iterate = self.ops[0], self._body.run_nested
         split = 1 + op.attributes["carried"]
-        go, state, captured = inputs[0], inputs[1:split], inputs[split:]
+        go, state = inputs[0], inputs[1:split]
+        captured = [x if is_wanted else None for x, is_wanted in zip(inputs[split:], self._wanted)]
         inputs.clear()
         columns: list[list[Any]] = [[] for _ in op.results[split - 1 :]]
         while not isinstance(go, Error) and go:
