@@ -6,12 +6,13 @@ from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.integers import Factors, factors_of
 from asyncflow.backends.cpu.products.tiles import panel_width
-from asyncflow.backends.cpu.windows import depthwise, winograd
+from asyncflow.backends.cpu.windows import depthwise, winograd, winograd_lines
 from asyncflow.ir import BOOL, Array, DType, Op
 from asyncflow.ir.dtypes import INT32
-from asyncflow.loops.lowering import Lowering, constant
+from asyncflow.loops.lowering import Lowering, constant, scalar
 from asyncflow.loops.rules import quantised, windows
 from asyncflow.loops.views import View
+from asyncflow.ops.rules import ints
 
 
 def _merged_groups(filters: Array, groups: int, sums: DType) -> tuple[Array, int]:
@@ -30,10 +31,40 @@ def _keeps_channels_apart(op: Op, x: View, filters: View) -> bool:
     return filters.shape[-2:] == (1, op.attributes["groups"]) and filters.is_whole and depthwise.suits(op, x)
 
 
+def _has_few_outputs(filters: View) -> bool:
+    """Whether a tile would leave most of its lanes empty, while the channels could fill them."""
+    (channels, outputs), lanes = (
+        ints(filters.shape[-2:]),
+        current_processor().vector_bytes // filters.dtype.itemsize,
+    )
+    return (
+        filters.dtype.kind == "f"
+        and outputs * 5 <= lanes <= channels
+        and filters.count >= 4 * lanes * outputs
+    )
+
+
+def _by_dot_products(lowering: Lowering, op: Op, x: View, filters: View) -> View:
+    """Each channel is folded over the window, and then the channels are added up."""
+    margins, rank = [(0, 0), *op.attributes["padding"], (0, 0)], len(filters.shape)
+    image = lowering.with_adjacent_columns(lowering.padded(x, scalar(0, x.dtype), margins))
+    # Both as [batch, *positions, output, channel, *window].
+    left = windows.windows_of(op, image, filters.shape[:-2]).inserted(rank - 1, filters.shape[-1])
+    left = left.axes([*range(rank), 2 * rank - 2, *range(rank, 2 * rank - 2)])
+    turned = filters.axes([rank - 1, *range(rank - 1)])
+    turned = constant(turned.elements()) if turned.is_fixed else lowering.copied(turned)
+    right = lowering.broadcast(turned.axes([0, rank - 1, *range(1, rank - 1)]), left.shape)
+    return lowering.reduce("add", lowering.fold("add", rank + 1, left, right))
+
+
 def _convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
     groups = op.attributes["groups"]
     if winograd.suits(op, filters):
         return winograd.convolved(lowering, op, x, filters)
+    if winograd_lines.suits(op, x, filters):
+        return winograd_lines.convolved(lowering, op, x, filters)
+    if groups == 1 and _has_few_outputs(filters):
+        return _by_dot_products(lowering, op, x, filters)
     # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
     if _keeps_channels_apart(op, x, filters) and filters.is_finite:
         return depthwise.combined(lowering, op, x, filters)

@@ -5,7 +5,7 @@ back. The transforms only add and halve, so the result is as accurate as a direc
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,8 +67,14 @@ def _both_ways(transform: Callable[..., list[Val]], square: Sequence[Val]) -> li
     return [value for row in zip(*columns) for value in transform(*row)]
 
 
-def scratch_elements(patches: int, channels: int) -> int:
-    return POINTS * (patches * (channels + CHUNK) + 2 * SKEW)
+class Method(NamedTuple):
+    """One of Winograd's methods. Each has four results in a patch."""
+
+    task: type["Task"]
+    points: int
+    depth: int  # Of each point's product.
+    # From the filters to `[chunk, point, depth, CHUNK]`.
+    arrange: Callable[[Array], Array]
 
 
 class WinogradKernel(NamedTuple):
@@ -77,6 +83,7 @@ class WinogradKernel(NamedTuple):
     It fails if a result isn't finite, since the transforms can turn an infinity into NaN.
     """
 
+    method: Method
     terms: tuple[Term, ...]
     image: Image
     outputs: int
@@ -88,13 +95,16 @@ class WinogradKernel(NamedTuple):
     groups: Argument
 
     def emit(self, module: Module) -> None:
-        _Task(self, *kernel_entry(module)).emit()
+        self.method.task(self, *kernel_entry(module)).emit()
 
 
-class _Task:
+class Task:
+    """For F(2×2, 3×3). Another method overrides `corner`, `places`, `transform` and `backward`."""
+
     def __init__(self, kernel: WinogradKernel, f: Function, arguments: Arguments) -> None:
         self.kernel, self.arguments, self.f = kernel, arguments, f
         self.dtype, self.channels = kernel.image.dtype, kernel.image.channels
+        self.points, self.depth = kernel.method.points, kernel.method.depth
         self.axes = kernel.image.down, kernel.image.across
         self.lanes = self.f.cpu.vector_bytes // self.dtype.itemsize
         self.body = Body(arguments, kernel.terms, kernel.outputs, cut_every=CHUNK)
@@ -104,13 +114,13 @@ class _Task:
         self.count = patches * (block + 1) // blocks - self.first
 
     def factors(self, point: Val | int, patch: Val | int) -> Pointer:
-        plane = self.count * self.channels + SKEW
-        return self.f.parameters[2].pointer(self.dtype) + plane * point + patch * self.channels
+        plane = self.count * self.depth + SKEW
+        return self.f.parameters[2].pointer(self.dtype) + plane * point + patch * self.depth
 
     def products(self, point: Val | int, patch: Val) -> Pointer:
         """`Tiles` leaves room between rows, which further points fill."""
         abreast, plane = MAX_COLUMNS // CHUNK, self.count * MAX_COLUMNS + SKEW
-        start = self.factors(POINTS, 0) + plane * (point // abreast) + point % abreast * CHUNK
+        start = self.factors(self.points, 0) + plane * (point // abreast) + point % abreast * CHUNK
         return start + patch * MAX_COLUMNS
 
     def corner(self, patch: Val) -> tuple[Val, Val, Val]:
@@ -118,6 +128,10 @@ class _Task:
         high, wide = ((self.arguments[axis.windows] + 1) >> 1 for axis in self.axes)
         number = self.first + patch
         return number // wide // high, number // wide % high * 2, number % wide * 2
+
+    def places(self, place: Val) -> tuple[Val | int, Val]:
+        """How far down and across from the first each result of a patch is."""
+        return place >> 1, place & 1
 
     def emit(self) -> None:
         f, kernel = self.f, self.kernel
@@ -127,37 +141,48 @@ class _Task:
         with f.loop(chunks * self.group // groups, chunks * (self.group + 1) // groups) as chunk:
             first = chunk * CHUNK
             last = (first + CHUNK).at_most(kernel.outputs)
-            with f.loop(0, POINTS) as point:
+            with f.loop(0, self.points) as point:
                 self.multiply(chunk, point, last - first)
             with f.loop(0, self.count) as patch:
                 self.finish(patch, first, last)
 
-    def transform(self, patch: Val) -> None:
-        f, kernel, arguments = self.f, self.kernel, self.arguments
-        image, *corner = self.corner(patch)
+    def pixels(self, image: Val, rows: Sequence[Val], columns: Sequence[Val]) -> list[Pointer]:
+        """Row by row. Those in the padding are zeros."""
+        kernel, arguments = self.kernel, self.arguments
         start = arguments[kernel.image.start].pointer(self.dtype) + image * arguments[kernel.image.pitch]
-        rows, columns = (
-            [
-                ((at >= 0) & (at < arguments[axis.size]), at * arguments[axis.pitch])
-                for at in (position + (tap - axis.before) for tap in range(4))
-            ]
-            for position, axis in zip(corner, self.axes)
+        down, across = (
+            [((at >= 0) & (at < arguments[axis.size]), at * arguments[axis.pitch]) for at in places]
+            for places, axis in zip((rows, columns), self.axes)
         )
-        pixels = [
-            (has_row & has_column).choose((start + row + column).address, arguments[kernel.zeros])
-            for has_row, row in rows
-            for has_column, column in columns
+        return [
+            (has_row & has_column)
+            .choose((start + row + column).address, arguments[kernel.zeros])
+            .pointer(self.dtype)
+            for has_row, row in down
+            for has_column, column in across
         ]
-        with f.loop(0, self.channels, self.lanes) as at:
-            channel = at.at_most(self.channels - self.lanes)  # The last vector overlaps the one before.
-            square = [(pixel.pointer(self.dtype) + channel).load(self.lanes) for pixel in pixels]
+
+    def channel_vectors(self) -> Iterator[Val]:
+        """Yields once, inside a loop. The last vector overlaps the one before."""
+        with self.f.loop(0, self.channels, self.lanes) as at:
+            yield at.at_most(self.channels - self.lanes)
+
+    def transform(self, patch: Val) -> None:
+        image, *corner = self.corner(patch)
+        places = ([at + (tap - axis.before) for tap in range(4)] for at, axis in zip(corner, self.axes))
+        pixels = self.pixels(image, *places)
+        for channel in self.channel_vectors():
+            square = [(pixel + channel).load(self.lanes) for pixel in pixels]
             for point, value in enumerate(_both_ways(_forward, square)):
                 (self.factors(point, patch) + channel).store(value)
 
+    def backward(self, products: Sequence[Val]) -> list[Val]:
+        return _both_ways(_backward, products)
+
     def multiply(self, chunk: Val, point: Val, columns: Val) -> None:
         f, kernel = self.f, self.kernel
-        width, size = panel_width(f.cpu, self.dtype, kernel.outputs), self.channels * CHUNK
-        matrix = self.arguments[kernel.filters].pointer(self.dtype) + (chunk * POINTS + point) * size
+        width, size = panel_width(f.cpu, self.dtype, kernel.outputs), self.depth * CHUNK
+        matrix = self.arguments[kernel.filters].pointer(self.dtype) + (chunk * self.points + point) * size
         panels = columns.ceil_divide(width)
         tiles = self.count.ceil_divide(f.cpu.tile_rows)
         # The next point's filters are fetched meanwhile.
@@ -169,8 +194,8 @@ class _Task:
             height = self.count * (tile + 1) // tiles - top
             with f.loop(0, height) as row:
                 rows[row] = self.factors(point, top + row).address
-            ahead = (matrix + size).address + tile * panels * self.channels * pace
-            left = height, rows.address, offsets.address, 1, self.channels
+            ahead = (matrix + size).address + tile * panels * self.depth * pace
+            left = height, rows.address, offsets.address, 1, self.depth
             right = matrix.address, panels, self.products(point, top).address, ahead, pace
             f.call(self.arguments[kernel.tiles], *left, *right, returns=INT64)
 
@@ -179,8 +204,8 @@ class _Task:
         results = f.array(4 * CHUNK, self.dtype)
         total = f.variable(f.literal(0, self.dtype, self.lanes))
         with f.loop(0, last - first, self.lanes) as at:
-            square = [(self.products(point, patch) + at).load(self.lanes) for point in range(POINTS)]
-            a, b, c, d = _both_ways(_backward, square)
+            square = [(self.products(point, patch) + at).load(self.lanes) for point in range(self.points)]
+            a, b, c, d = self.backward(square)
             total.value += (a + b) + (c + d)
             for pixel, value in enumerate((a, b, c, d)):
                 (results + (at + pixel * CHUNK)).store(value)
@@ -190,7 +215,8 @@ class _Task:
         image, top, left = self.corner(patch)
         height, width = (self.arguments[axis.windows] for axis in self.axes)
         with f.loop(0, 4) as place:
-            row, column = top + (place >> 1), left + (place & 1)
+            down, across = self.places(place)
+            row, column = top + down, left + across
             with f.when((row < height) & (column < width)):
                 number = (image * height + row) * width + column
                 self.body.row(number, first, last, results + (place * CHUNK - first))
@@ -209,10 +235,13 @@ def suits(op: Op, filters: View) -> bool:
     patches = (height + 1) // 2 * ((width + 1) // 2)
     if 1 in (height, width) or (isinstance(patches, int) and patches < MIN_PATCHES):
         return False
-    if min(ints(depths)) < MIN_CHANNELS or CHUNK % panel_width(current_processor(), filters.dtype):
-        return False
+    return min(ints(depths)) >= MIN_CHANNELS and may_transform(filters)
+
+
+def may_transform(filters: View) -> bool:
+    fits = CHUNK % panel_width(current_processor(), filters.dtype) == 0
     # Quantised models rely on sums of whole numbers being exact.
-    return not are_whole(filters.elements()) and filters.is_finite
+    return fits and not are_whole(filters.elements()) and filters.is_finite
 
 
 def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
@@ -225,15 +254,20 @@ def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
 
 @launch_of.register
 def _launch(node: Winograd, builder: LaunchBuilder) -> Launch:
-    site, dtype, filters = builder.site, node.target.dtype, node.attributes["filters"]
-    channels, outputs = filters.shape[2:]
-    shape = -(-outputs // CHUNK), POINTS, channels, CHUNK
-    arrangement = Arrangement(dtype, shape, transformed_filters)
+    filters = node.attributes["filters"]
+    high, wide = (ceil_divide(builder.size(count), 2) for count in node.shape[1:3])
+    method, image = (
+        Method(Task, POINTS, filters.shape[2], transformed_filters),
+        image_of(builder, node, filters.shape[:2]),
+    )
+    return launch(builder, method, image, filters, builder.size(node.shape[0]) * high * wide)
+
+
+def launch(builder: LaunchBuilder, method: Method, image: Image, filters: Array, patches: Amount) -> Launch:
+    site, dtype, outputs, (_, points, depth, arrange) = builder.site, image.dtype, filters.shape[-1], method
+    arrangement = Arrangement(dtype, (-(-outputs // CHUNK), points, depth, CHUNK), arrange)
     width = panel_width(site.cpu, dtype, outputs)
     panels = site.packer.panels(filters, width, arrangement)
-
-    high, wide = (ceil_divide(builder.size(count), 2) for count in node.shape[1:3])
-    patches = builder.size(node.shape[0]) * high * wide
     most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
     blocks = ceil_divide(patches, most)
     groups: Amount = 1
@@ -244,13 +278,13 @@ def _launch(node: Winograd, builder: LaunchBuilder) -> Launch:
         even = ceil_divide(larger(blocks * groups, wanted), site.threads) * site.threads
         blocks = larger(blocks, smaller(ceil_divide(even, groups), patches // (2 * site.cpu.tile_rows)))
 
-    image = image_of(builder, node, filters.shape[:2])
-    tables = builder.start(constant(np.zeros(channels, dtype))), builder.start(constant(panels))
-    tiles = builder.code(Tiles(dtype, width))
+    tables = builder.start(constant(np.zeros(image.channels, dtype))), builder.start(constant(panels))
+    tiles, planes = builder.code(Tiles(dtype, width)), -(-points * CHUNK // MAX_COLUMNS)
     shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
     return builder.launching(
-        WinogradKernel(builder.terms, image, outputs, *tables, tiles, *shares),
+        WinogradKernel(method, builder.terms, image, outputs, *tables, tiles, *shares),
         tasks=blocks * groups,
-        work=patches * outputs * (POINTS * channels // 2 + 4 * builder.element_work),
-        scratch_bytes=scratch_elements(most, channels) * dtype.itemsize,
+        work=patches * outputs * (points * depth // 2 + 4 * builder.element_work),
+        scratch_bytes=(points * (most * depth + SKEW) + planes * (most * MAX_COLUMNS + SKEW))
+        * dtype.itemsize,
     )
