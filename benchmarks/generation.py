@@ -14,13 +14,13 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import asyncflow as af
-from benchmarks.generation_engines import empty_cache
+from benchmarks.generation_engines import empty_cache, feeds
 from benchmarks.harness import ROOT, Job, Timing, compare, duration
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, TOKENS = 512, 64
-# llama.cpp's format, and how far the two engines' logits may differ, relative to the largest.
-NARROW = {"int8": ("Q8_0", 0.1), "int4": ("Q4_0", 0.4)}
+# llama.cpp's format, and how far either engine's logits may be from float32's, relative to the largest.
+NARROW = {"int8": ("Q8_0", 0.1), "int4": ("Q4_0", 0.5)}
 
 
 def in_a_loop(folder: Path, precision: str, ids: list[int], threads: int, rounds: int) -> None:
@@ -28,21 +28,19 @@ def in_a_loop(folder: Path, precision: str, ids: list[int], threads: int, rounds
     jobs = {
         "asyncflow": Job("benchmarks.generation_engines:asyncflow_tokens", [str(folder), precision, *text]),
         f"llama.cpp {kind}": Job("benchmarks.generation_engines:llama_tokens", [str(folder), kind, *text]),
+        "exact": Job("benchmarks.generation_engines:exact_logits", [str(folder), ids[: PROMPT + TOKENS]]),
     }
-    report(f"{precision}, in a loop", compare(jobs, f"llama.cpp {kind}", tolerance, rounds), TOKENS)
+    timings = compare(jobs, "exact", tolerance, rounds)
+    del timings["exact"]
+    report(f"{precision}, in a loop", timings, TOKENS)
 
 
 def as_one_step(folder: Path, ids: list[int], threads: int, rounds: int) -> None:
-    def feeds(start: int, stop: int, cache: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        new = {"input_ids": np.array([ids[start:stop]]), "position_ids": np.arange(start, stop)[None]}
-        past = {f"past_key_values.{name}": array for name, array in cache.items()}
-        return {**new, "attention_mask": np.ones((1, stop), np.int64), **past}
-
     model, inputs, empty = folder / "model.onnx", folder / "step.npz", empty_cache(str(folder))
     if not inputs.exists():
         names = [f"present.{name}" for name in empty]
-        filled = onnxruntime.InferenceSession(model).run(names, feeds(0, PROMPT, empty))
-        np.savez(inputs, **feeds(PROMPT, PROMPT + 1, dict(zip(empty, filled))))
+        filled = onnxruntime.InferenceSession(model).run(names, feeds(ids[:PROMPT], 0, empty))
+        np.savez(inputs, **feeds(ids[: PROMPT + 1], PROMPT, dict(zip(empty, filled))))
     jobs = {
         name: Job(f"benchmarks.cpu_engines:{name}_model", [str(model), str(inputs), threads])
         for name in ("asyncflow", "onnxruntime", "openvino")
@@ -52,9 +50,11 @@ def as_one_step(folder: Path, ids: list[int], threads: int, rounds: int) -> None
 
 def report(title: str, timings: dict[str, Timing], tokens: int) -> None:
     ours, *peers = timings.values()
-    times = ", ".join(f"{name} {duration(each.median / tokens)}" for name, each in timings.items())
+    times = ", ".join(
+        f"{name} {duration(each.median / tokens)} (error {each.error:.2g})" for name, each in timings.items()
+    )
     ratio = ours.median / min(peer.median for peer in peers)
-    print(f"{title}: {times}; ratio {ratio:.2f}; largest difference {ours.error:.2g}", flush=True)
+    print(f"{title}: {times}; ratio {ratio:.2f}", flush=True)
 
 
 def main() -> None:

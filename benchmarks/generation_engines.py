@@ -56,6 +56,21 @@ def empty_cache(folder: str) -> dict[str, np.ndarray]:
     return {name.partition(".")[2]: np.zeros([1, *shape[1:]], np.float32) for name, shape in shapes.items()}
 
 
+def feeds(ids: list[int], seen: int, cache: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    new = {"input_ids": np.array([ids[seen:]]), "position_ids": np.arange(seen, len(ids))[None]}
+    past = {f"past_key_values.{name}": array for name, array in cache.items()}
+    return {**new, "attention_mask": np.ones((1, len(ids)), np.int64), **past}
+
+
+def exact_logits(folder: str, ids: list[int]) -> Call:
+    """What the others are compared with: ONNX Runtime's answer in float32."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
+    logits = _centred(session.run(["logits"], feeds(ids, 0, empty_cache(folder)))[0][0, -1])
+    return lambda: logits
+
+
 def llama_tokens(folder: str, kind: str, prompt: list[int], rest: list[int], threads: int) -> Call:
     """Through the C interface, with its defaults: a float16 cache, and flash attention if it chooses."""
     import llama_cpp as llama

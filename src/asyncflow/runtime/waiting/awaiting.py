@@ -22,18 +22,22 @@ async def compute_on_thread(
 ) -> Sequence[Any]:
     """If cancelled, the segment stops at its next op, and this waits for that. It empties `inputs`."""
 
-    def compute(check_cancelled: Callable[[], None]) -> Sequence[Any]:
+    def compute(check_cancelled: Callable[[], None]) -> list[Any]:
         TURNS.set(turns := Turns(share, place, check_cancelled))
         try:
-            return segment.consume(inputs, turns.poll, timeline)
+            return [*segment.consume(inputs, turns.poll, timeline)]
         finally:
             turns.end()
 
     place = await _take_place(share.threads)
     try:
-        return await on_thread(compute)
+        returned = await on_thread(compute)
     finally:
         share.threads.answered(place)
+    # The thread may keep that list for a moment longer, which would prevent an update in place.
+    results = [*returned]
+    returned.clear()
+    return results
 
 
 async def call_kernel(use: KernelUse, inputs: Sequence[Any]) -> list[Any]:
