@@ -137,10 +137,16 @@ def record_switch(index: Any, tracings: Sequence[Tracing], graphs: Sequence[Grap
     """A switch between the graphs that these traces gave."""
     outer = tracings[0].parent
     assert outer is not None
-    captured = list(dict.fromkeys(value for tracing in tracings for value in tracing.captures))
+    captured = list(dict.fromkeys(x for each in zip(tracings, graphs) for x in used_captures(*each)))
     shared = tuple(_taking(graph, tracing, captured) for graph, tracing in zip(graphs, tracings))
     results: Sequence[Tracer] = ops.switch(index, *(Tracer(outer, x) for x in captured), branches=shared)
     return results
+
+
+def used_captures(tracing: Tracing, graph: Graph) -> dict[Value, Value]:
+    """An operand that isn't used would still be waited for, and kept from being updated in place."""
+    used = {*graph.results, *(value for op in graph.ops for value in op.operands)}
+    return {outer: own for outer, own in tracing.captures.items() if own in used}
 
 
 def _taking(graph: Graph, tracing: Tracing, captured: list[Value]) -> Graph:

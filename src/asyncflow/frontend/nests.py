@@ -98,11 +98,23 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
 def _listed(item: Tree, columns: list[Any]) -> list[Any]:
     if any(isinstance(column, Tracer) for column in columns):
         return METHODS["<rows>"](item, columns)  # type: ignore[no-any-return]
-    columns = [
-        column.tolist() if leaf.weak and hasattr(column, "tolist") else column
-        for leaf, column in zip(leaves_in(item), columns)
-    ]
-    return list(columns[0]) if type(item) is Leaf else [unflatten(item, iter(row)) for row in zip(*columns)]
+    return _items(item, iter(columns), len(columns[0]))
+
+
+def _items(tree: Tree, columns: Iterator[Any], count: int) -> list[Any]:
+    """Column by column, which is far quicker than item by item."""
+    if isinstance(tree, Leaf):
+        column = next(columns)
+        return column.tolist() if tree.weak and hasattr(column, "tolist") else list(column)  # type: ignore[no-any-return]
+    if isinstance(tree, Fixed):
+        return [tree.value] * count
+    if tree.kind not in ("tuple", "list", "dict") or not tree.children:
+        parts = [next(columns) for _ in range(count_leaves(tree))]
+        return [unflatten(tree, (part[at] for part in parts)) for at in range(count)]
+    rows = zip(*(_items(child, columns, count) for child in tree.children))
+    if tree.kind == "dict":
+        return [dict(zip(tree.keys, row)) for row in rows]
+    return list(rows if tree.kind == "tuple" else map(list, rows))
 
 
 def leaves_in(tree: Tree) -> list[Leaf]:

@@ -37,12 +37,15 @@ class _Write(NamedTuple):
         return Op(definition.name, operands, attributes, results, self.update.location, self.update.device)
 
 
-def _as_write(value: Value, makers: Mapping[Value, Op], depth: int = 0) -> _Write | None:
+def as_write(
+    value: Value, makers: Mapping[Value, Op], depth: int = 0, through_rows: bool = False
+) -> _Write | None:
+    """`through_rows` is for code in which `x[i]` is a view too, as in `x[i][j] = v`."""
     op = makers.get(value)
     if op is None or op.name not in ("scatter", "update_slice", "transpose") or not op.result.ranked:
         return None
-    if op.name != "scatter" and depth <= op.result.ndim:
-        inner = _as_write(op.operands[op.name == "update_slice"], makers, depth + 1)
+    if (op.name != "scatter" or through_rows) and depth <= op.result.ndim * (1 + through_rows):
+        inner = as_write(op.operands[op.name != "transpose"], makers, depth + 1, through_rows)
         if inner is not None and (view := makers.get(inner.x)) is not None and _undoes(op, view):
             return _Write(view.operands[0], (view, *inner.views), inner.update)
     return None if op.name == "transpose" else _Write(op.operands[0], (), op)
@@ -51,8 +54,11 @@ def _as_write(value: Value, makers: Mapping[Value, Op], depth: int = 0) -> _Writ
 def _undoes(op: Op, view: Op) -> bool:
     if op.name == view.name == "transpose":
         return all(view.attributes["axes"][axis] == at for at, axis in enumerate(op.attributes["axes"]))
-    same_place = view.operands == (op.operands[0], *op.operands[2:]) and view.attributes == op.attributes
-    return (op.name, view.name) == ("update_slice", "slice") and same_place
+    if view.operands != (op.operands[0], *op.operands[2:]):
+        return False
+    if (op.name, view.name) == ("scatter", "take"):
+        return view.attributes["axis"] == view.operands[1].ndim == 0 and op.attributes["combine"] == "set"
+    return (op.name, view.name) == ("update_slice", "slice") and view.attributes == op.attributes
 
 
 @once_per_graph
@@ -100,7 +106,7 @@ class _Way:
             return [op.operands[1 + each.parameters.index(x)] for each, found in reached for x in found]
         if form is Form.LOOP:
             return op.operands[1 + at : 2 + at] if at < op.attributes["carried"] else []
-        if (found := _as_write(value, makers)) is not None:
+        if (found := as_write(value, makers)) is not None:
             if isinstance(count := dims.product(value.shape), Dim) or count >= self._smallest:
                 self.changes[op] = found.op(write, op.results)
             return [found.x]
@@ -165,7 +171,7 @@ def _assigned_in_place(
     # After a check, the assignment waits for that.
     gate = makers[value] if value in makers and makers[value].name == ops.after.name else None
     value = value if gate is None else gate.operands[0]
-    found = _as_write(value, makers)
+    found = as_write(value, makers)
     read = found and makers.get(found.x)
     if not found or not read or read.name != ops.variable_read.name or place[read] < written:
         return {}

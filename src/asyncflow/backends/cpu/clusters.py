@@ -14,6 +14,7 @@ import numpy as np
 from asyncflow.backends.cpu.growth import Growth, can_grow
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
 from asyncflow.backends.cpu.launches import RULES
+from asyncflow.backends.cpu.nests.rules import are_one_nest, is_nest
 from asyncflow.backends.cpu.products import narrow, weights  # noqa: F401 (these register their rules)
 from asyncflow.backends.cpu.routines import sequential, suppression, trees  # noqa: F401
 from asyncflow.backends.cpu.windows import rules  # noqa: F401
@@ -185,10 +186,26 @@ class LoopCluster(Cluster):
         return compile_loop(self.ops[0], self.threads, ones)
 
 
+class NestCluster(Cluster):
+    """A whole loop with sizes that depend on its data, or with loops and branches inside it."""
+
+    def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
+        program: Any = self._programs.get(_GENERAL) or self._program(_GENERAL)
+        results = None if isinstance(program, str) else program.run(inputs, poll)
+        return None if results is None else [*results, *self._chains]
+
+    def _compile(self, ones: Assumed) -> Any:
+        from asyncflow.backends.cpu.nests.code import NestCode
+
+        return NestCode(Graph("nest", tuple(self._arrays), self.ops, self.outputs))
+
+
 def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | Cluster]:
     """The steps that compute `ops`, in a valid order. `live` are the values that are needed afterwards."""
     if not HOST_IS_SUPPORTED:
         return list(ops)
+    if are_one_nest(ops):
+        return [NestCluster(ops, [x for op in ops for x in op.results if x in live], threads)]
     # Stage n is a cluster, then the other ops that can follow it. Each op goes in the first that it can.
     native: dict[int, list[Op]] = {}
     others: dict[int, list[Op]] = {}
@@ -229,7 +246,8 @@ def fuse(ops: Sequence[Op], live: Set[Value], threads: int | None) -> list[Op | 
         elif suppression.is_suppression(run):
             steps.append(SuppressionCluster([run], run.results, threads))
         else:
-            steps.append(LoopCluster([run], run.results, threads) if _is_native_loop(run) else run)
+            whole = LoopCluster if _is_native_loop(run) else NestCluster if is_nest(run) else None
+            steps.append(run if whole is None else whole([run], run.results, threads))
         wanted.update(steps[-1].inputs)
     return steps[::-1]
 

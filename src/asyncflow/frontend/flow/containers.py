@@ -19,6 +19,7 @@ from asyncflow.frontend.rebinding.dicts import WatchedDict
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer, weakened
 from asyncflow.ir import Leaf
+from asyncflow.ops.strings.text import text_join
 
 _MISSING = object()
 
@@ -115,9 +116,7 @@ class _Text(_Container):
         items = _list(items)
         if not is_traced(items):
             return self._real.join(items)
-        texts = TracedList(items).as_array()
-        pieces = np.where(FUNCTIONS[np.arange](texts.shape[0]) > 0, np.strings.add(self._real, texts), texts)
-        return statements.folded(pieces, "", lambda text, piece: text + piece)
+        return text_join(TracedList(items).as_array(), separator=self._real.encode())
 
 
 def contains(items: Any, x: Any) -> Any:

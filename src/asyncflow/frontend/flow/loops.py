@@ -10,11 +10,13 @@ apart.
 """
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend import control
 from asyncflow.frontend.flow.branches import Block
 from asyncflow.frontend.flow.choices import UNUSED
 from asyncflow.frontend.flow.exits import SURELY, Way
@@ -174,8 +176,11 @@ class Loop:
             graph = body.finish([astype(last.again, bool), last.position + 1, *state])
         first = [slot.value_on(0, outer) for slot in slots]
         window = WINDOW_WITH_EFFECTS if graph_effects(graph).writes else WINDOW
-        captured = [Tracer(outer, value) for value in body.captures]
-        operands = astype(go, bool), np.int64(self.done), *first, *captured
+        captured = control.used_captures(body, graph)
+        graph = replace(
+            graph, parameters=(*graph.parameters[: 1 + len(slots)], *captured.values()), derived={}
+        )
+        operands = astype(go, bool), np.int64(self.done), *first, *(Tracer(outer, x) for x in captured)
         _, *results = ops.loop(*operands, body=graph, carried=1 + len(slots), window=window)
         if not last.jumps:
             results = list(map(self.with_length, results, slots, last.parameters, first))

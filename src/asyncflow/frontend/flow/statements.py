@@ -94,12 +94,3 @@ def exists(items: Any, test: Callable[[Any], Any]) -> Any:
     frame = Frame(lambda: (found, test))
     frame.each(items, search, None, ())
     return found
-
-
-def folded(items: Any, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    def step(item: Any) -> None:
-        nonlocal start
-        start = combine(start, item)
-
-    Frame(lambda: start).each(items, step, None, ())
-    return start
