@@ -11,8 +11,9 @@ from typing import Any
 
 from asyncflow.errors import Error
 from asyncflow.ir import Graph
+from asyncflow.ops.flow.control import CHECKS_FIRST
 from asyncflow.ops.flow.emission import emits
-from asyncflow.ops.registry import CHECKS, Form, definition_of, graph_effects
+from asyncflow.ops.registry import Form, definition_of
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
@@ -134,8 +135,8 @@ class Executable:
     def _outcome(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         error = first_failure(results)
         if error is not None:
-            # A failed check is likely to be why the ops after it failed.
-            checked = first_failure(results[-1:]) if CHECKS in graph_effects(self.lowered).reads else None
+            # Python would have stopped at a `raise`, which is likely to be why the ops after it failed.
+            checked = first_failure(results[-1:]) if self.graph.attributes.get(CHECKS_FIRST) else None
             raise checked or error
         return exported_all(results, self._types, arguments)
 

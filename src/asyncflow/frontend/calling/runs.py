@@ -32,6 +32,8 @@ from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
 from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer, is_weak, rank_of, weakened
 from asyncflow.ir import STRING, Container, Fixed, Graph, Tree, Type
+from asyncflow.ops.flow.control import CHECKS_FIRST
+from asyncflow.ops.registry import CHECKS, graph_effects
 from asyncflow.passes.precision import narrowed
 
 
@@ -102,8 +104,10 @@ class Run:
         used = {*graph.results, *(value for op in graph.ops for value in op.operands)}
         self.inputs = [each for each in session.reads.inputs if each.parameter in used]
         parameters = (*graph.parameters[: len(request.types)], *(each.parameter for each in self.inputs))
+        has_raise = request.converts and CHECKS in graph_effects(graph).reads
+        attributes = {CHECKS_FIRST: True} if has_raise else {}
         self.graph = with_effects_held(
-            Graph(graph.name, parameters, graph.ops, graph.results), request.converts
+            Graph(graph.name, parameters, graph.ops, graph.results, attributes), request.converts
         )
         return self
 

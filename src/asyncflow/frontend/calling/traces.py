@@ -16,7 +16,7 @@ from asyncflow.frontend.calling.runs import Request
 from asyncflow.frontend.outside.checker import checker, values_as_read
 from asyncflow.frontend.outside.reads import Treatment, array_type
 from asyncflow.frontend.trace.outlines import outline_of
-from asyncflow.ir import Container, Fixed, Graph, Trace, Tree
+from asyncflow.ir import Container, Fixed, Trace, Tree
 from asyncflow.passes.precision import narrowed
 from asyncflow.runtime import Options
 
@@ -101,7 +101,7 @@ class Traced(Compiled):
         minded = self._minded | {aspect for aspect in present if self._effect(aspect) is Effect.ANSWER}
         graph, expected = self.trace.graph, looks.stored(facts, minded)
         if expected:
-            graph = Graph(graph.name, graph.parameters, graph.ops, graph.results, {looks.EXPECTS: expected})
+            graph = replace(graph, attributes={**graph.attributes, looks.EXPECTS: expected}, derived={})
         parameters = tuple(
             replace(each, tree=_with_enums_as_text(each.tree)) for each in self.trace.parameters
         )

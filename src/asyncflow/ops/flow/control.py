@@ -119,6 +119,10 @@ def _check(condition: Array, *, message: str) -> None:
 check = define("check", _check_type, _check, effects=lambda *, message: Effects(reads=(CHECKS,)))
 
 
+# The attribute of a trace's function that has a call raise a failed check sooner than a failed result.
+CHECKS_FIRST = "checks_first"
+
+
 def _fail_types(*operands: Value, message: str, results: tuple[Type, ...], op: str) -> list[Type]:
     return [loosened(type) for type in results]
 

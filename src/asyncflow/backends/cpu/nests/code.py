@@ -16,6 +16,7 @@ from asyncflow.backends.cpu.nests.scopes import MAX_BYTES, Nest, Scope
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.ir import Array, Graph, Op, Value
 from asyncflow.ir.graph import tally
+from asyncflow.loops.lowering import arrays
 from asyncflow.ops.registry import definition_of
 
 # It keeps the GIL, which the nest releases itself; and it raises what a callback has.

@@ -224,7 +224,7 @@ class Scope:
         return self.copied(item) if owner in item.owners else item
 
     def take_over(self, item: Item) -> bool:
-        """Whether its memory is the scope's to overwrite or hand on. If so, what borrows from it is copied."""
+        """Whether its memory is the scope's to overwrite or hand on. If so, its borrowers get copies."""
         if not isinstance(item, Stored) or not item.is_contiguous or item.owner not in self.owned:
             return False
         if any(isinstance(x, Stored) and x.owner is item.owner and not x.is_view for x in self.live.values()):
