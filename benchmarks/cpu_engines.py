@@ -15,10 +15,10 @@ def _feeds(path: str) -> dict[str, np.ndarray]:
         return dict(arrays)
 
 
-def asyncflow_model(model: str, inputs: str, threads: int) -> Call:
+def asyncflow_model(model: str, inputs: str, threads: int, precision: str | None = None) -> Call:
     import asyncflow as af
 
-    function, feeds = af.load(model, threads=threads)["main"], _feeds(inputs)
+    function, feeds = af.load(model, threads=threads, precision=precision)["main"], _feeds(inputs)
     return lambda: function(**feeds)
 
 
@@ -31,7 +31,7 @@ def onnxruntime_model(model: str, inputs: str, threads: int) -> Call:
     return lambda: session.run(None, feeds)
 
 
-def openvino_model(model: str, inputs: str, threads: int) -> Call:
+def openvino_model(model: str, inputs: str, threads: int, at_defaults: bool = False) -> Call:
     """With the shapes fixed, which is faster for OpenVINO. The other engines keep them free."""
     sys.modules["openvino_telemetry"] = None  # Otherwise the import may report usage over the network.
     import openvino
@@ -39,11 +39,10 @@ def openvino_model(model: str, inputs: str, threads: int) -> Call:
     core, feeds = openvino.Core(), _feeds(inputs)
     network = core.read_model(model)
     network.reshape({name: list(array.shape) for name, array in feeds.items()})
-    options = {
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    options: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    if not at_defaults:
+        # By default it computes in bfloat16 where it can, and rounds to bytes what narrow weights multiply.
+        options |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     request = core.compile_model(network, "CPU", options).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True).to_tuple()
 

@@ -1,11 +1,14 @@
 """The ONNX models that `benchmarks.cpu` times, and their inputs.
 
-MiniLM is the published model. The others have the published architectures with seeded random weights,
-which take the same time and need no download.
+MiniLM and those in `EXPORTED` are pretrained models. The others have the published architectures with
+seeded random weights, which take the same time and need no download.
 """
 
 import itertools
 import math
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 Feeds = dict[str, np.ndarray]
+EXPORTED = "bert", "vit", "whisper_encoder", "wav2vec2", "smollm2", "smollm2_4bit"
 
 
 class Network:
@@ -193,6 +197,20 @@ def built(model: Callable[[Path], None], folder: Path) -> Path:
     return path
 
 
+def exported(name: str, folder: Path, python: str) -> Path:
+    """By `benchmarks.exports`, in an interpreter that has PyTorch."""
+    path = folder / f"{name}.onnx"
+    if not path.exists():
+        sources = [exported(name.removesuffix("_4bit"), folder, python)] if name.endswith("_4bit") else []
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            command = [python, "-m", "benchmarks.exports", name, Path(draft, path.name), *sources]
+            subprocess.run(command, check=True, cwd=Path(__file__).parent.parent, stdout=sys.stderr)
+            # Weights that are in a file of their own go first.
+            for file in sorted(Path(draft).iterdir(), reverse=True):
+                file.replace(folder / file.name)
+    return path
+
+
 def floats(*shape: int) -> np.ndarray:
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 
@@ -205,3 +223,15 @@ def sentences(batch: int, length: int) -> Feeds:
 def decoding_state(past: int) -> Feeds:
     pasts = {f"{kind}{layer}": floats(1, 12, past, 64) for layer in range(6) for kind in ("key", "value")}
     return {"token": np.array([[42]]), "position": np.array([[past]]), **pasts}
+
+
+def decoder_feeds(ids: np.ndarray, past: int) -> Feeds:
+    """For SmolLM2-135M, with made-up keys and values for the tokens before these."""
+    end, cache = past + ids.shape[1], floats(30, 2, 1, 3, past, 64)
+    pasts = {
+        f"past_key_values.{layer}.{kind}": array
+        for layer, pair in enumerate(cache)
+        for kind, array in zip(("key", "value"), pair)
+    }
+    mask, positions = np.ones((1, end), np.int64), np.arange(past, end)[None]
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **pasts}

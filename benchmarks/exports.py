@@ -5,10 +5,13 @@ It runs in the environment that has PyTorch and Transformers.
 
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+
+from benchmarks.generation_export import write_onnx
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _IDS = torch.ones(1, 8, dtype=torch.int64)
@@ -31,39 +34,11 @@ class HiddenStates(torch.nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.names, inputs))).last_hidden_state
-
-
-class Step(torch.nn.Module):
-    """The logits for some new tokens, given the keys and values of those before them."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]) -> Any:
-        cache = transformers.DynamicCache()
-        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2])):
-            cache.update(keys, values, layer)
-        result = self.model(input_ids, attention_mask, position_ids, past_key_values=cache, use_cache=True)
-        return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+        return self.model(inputs[0], **dict(zip(self.names[1:], inputs[1:]))).last_hidden_state
 
 
 def export_decoder(path: str) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32)
-    names = [
-        f"{layer}.{kind}" for layer in range(model.config.num_hidden_layers) for kind in ("key", "value")
-    ]
-    ids, past = torch.ones(2, 3, dtype=torch.int64), [torch.zeros(2, 3, 5, 64) for _ in names]
-    new = {0: "batch", 1: "sequence"}
-    torch.onnx.export(
-        Step(model).eval(),
-        (ids, torch.ones(2, 8, dtype=torch.int64), torch.arange(5, 8).repeat(2, 1), past),
-        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{x}" for x in names)],
-        output_names=["logits", *(f"present.{name}" for name in names)],
-        dynamic_shapes=(new, {0: "batch", 1: "total"}, new, [{0: "batch", 2: "past"}] * len(names)),
-        verbose=False,
-    ).save(path, external_data=False)
+    write_onnx(transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32), Path(path))
 
 
 def export_in_4_bits(path: str, source: str) -> None:

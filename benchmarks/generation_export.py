@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
 import transformers
 
@@ -44,6 +43,8 @@ def write_onnx(model: Any, path: Path) -> None:
 
 def write_gguf(model: Any, path: Path) -> None:
     """In float32, and without a vocabulary, since the benchmark gives it token ids."""
+    import gguf
+
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)

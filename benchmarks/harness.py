@@ -32,6 +32,8 @@ class Job(NamedTuple):
     function: str
     arguments: Sequence[Any] = ()
     python: str = sys.executable
+    # In place of the comparison's own, for an engine that computes in narrower numbers.
+    tolerance: float | None = None
 
 
 class Timing(NamedTuple):
@@ -40,6 +42,8 @@ class Timing(NamedTuple):
     median: float
     fastest: float
     error: float
+    # The most bytes that its process had in memory, or 0 where the system doesn't say.
+    peak: int = 0
 
 
 def compare(jobs: Mapping[str, Job], reference: str, tolerance: float, rounds: int = 8) -> dict[str, Timing]:
@@ -74,13 +78,23 @@ def compare(jobs: Mapping[str, Job], reference: str, tolerance: float, rounds: i
                 outputs[name] = list(arrays.values())
         errors = {name: _error(own, outputs[reference]) for name, own in outputs.items()}
         for name, error in errors.items():
-            if not error <= tolerance:
+            if not error <= (jobs[name].tolerance or tolerance):
                 raise AssertionError(f"{name} differs from {reference} by {error:.2g}")
         for _ in range(rounds):
             for name, worker in workers.items():
                 time.sleep(REST_SECONDS)
                 samples[name] += _burst(name, worker)
-    return {name: Timing(statistics.median(own), min(own), errors[name]) for name, own in samples.items()}
+        peaks = {name: _peak_bytes(worker.pid) for name, worker in workers.items()}
+    return {
+        name: Timing(statistics.median(own), min(own), errors[name], peaks[name])
+        for name, own in samples.items()
+    }
+
+
+def _peak_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
 
 def duration(seconds: float) -> str:
@@ -118,6 +132,7 @@ def _serve(function: str, arguments: str, saved: str) -> None:
         else [result]
     )
     np.savez(saved, *map(np.asarray, parts))
+    del result, parts
 
     batch = 1
     for _ in sys.stdin:

@@ -95,15 +95,17 @@ def test_other_spellings_of_a_product_are_narrowed(layer):
 
 
 @each_precision
-@pytest.mark.parametrize(("product", "groups"), [(ops.conv, 1), (ops.conv, 2), (ops.conv_transpose, 1)])
+@pytest.mark.parametrize(
+    ("product", "groups"), [(ops.conv, 1), (ops.conv, 2), (ops.conv, 16), (ops.conv_transpose, 1)]
+)
 def test_convolutions(precision, product, groups, tmp_path):
-    filters, image = random(3, 3, 32 // groups, 64), random(2, 6, 5, 32)
+    filters, image = random(3, 3, 64 // groups, 128), random(2, 6, 5, 64)
     geometry = {"strides": (1, 1), "dilations": (1, 1), "groups": groups}
     geometry |= {"padding": ((1, 1), (1, 1))} if product is ops.conv else {}
     function = af.function(lambda x: product(x, filters, **geometry), precision=precision)
-    kept = "int8" if precision == "int4" and (product, groups) != (ops.conv, 1) else precision
+    kept = "int8" if precision == "int4" and (product is not ops.conv or groups == 16) else precision
     assert_narrowed(function(image), product(image, filters, **geometry), kept)
-    assert saved_size(function, tmp_path) < filters.size * BYTES[kept] + 1500
+    assert saved_size(function, tmp_path) < filters.size * BYTES[kept] + 2000
 
 
 @each_precision

@@ -34,6 +34,8 @@ BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
 _FLOATS = FLOAT32, FLOAT64, DTYPES["float16"], BFLOAT16
 # Filters of fewer elements than this take no room worth saving.
 _SMALL_FILTERS = 4096
+# Each group of a convolution becomes a convolution of its own.
+_MAX_GROUPS = 32
 _SAMPLES = 64
 
 _subtract, _multiply, _and, _left_shift, _right_shift = (
@@ -182,10 +184,21 @@ class _Narrowing:
         (x, filters), attributes = op.operands, dict(op.attributes)
         if not _is_real(op) or _is_of_whole_numbers(rewriter, op):
             return None
-        known, is_dense = filters.constant, attributes.pop("groups") == 1 and op.name == "conv"
+        known, groups = filters.constant, attributes.pop("groups")
         # A pixel's channels are padded to whole blocks, which would multiply the work for a few of them.
-        if known is not None and is_dense and known.shape[-2] >= 16 and (weights := self._weights(known)):
-            return self._product(narrow_conv, x, weights, **attributes)
+        if known is not None and op.name == "conv" and groups <= _MAX_GROUPS and known.shape[-2] >= 16:
+            parts = [self._weights(own) for own in (np.split(known, groups, -1) if groups > 1 else [known])]
+            if all(parts):
+                depth, axis = known.shape[-2], x.ndim - 1
+                pieces = (
+                    ops.slice_axis(x, at * depth, (at + 1) * depth, axis=axis, step=1) for at in range(groups)
+                )
+                results = [
+                    self._product(narrow_conv, piece, weights, **attributes)
+                    for piece, weights in zip(pieces if groups > 1 else [x], parts)
+                    if weights
+                ]
+                return ops.concatenate(*results, axis=axis) if groups > 1 else results[0]
         if known is None or known.size < _SMALL_FILTERS or not _fits_float32(known):
             return _in_bfloat16(op) if self.bits == 16 else None
         # These have no narrow kernel. They are narrow in a file, and widened when the function is planned.

@@ -12,13 +12,11 @@ from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, QUADS, each_height, has_vnni, multiply_add
 from asyncflow.backends.cpu.rows.maths import from_half
 from asyncflow.ir import DType
-from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, INT16, INT32
+from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, INT16, INT32, UINT8
 from asyncflow.ops.arrays.narrow import STRIP
 
 # After a record's bytes come two words: their scale, and what takes the weights' zero out of the sums.
 RECORD_EXTRAS = 2
-# One pass of the innermost loop covers this much of the depth.
-UNROLLED_DEPTH = 16
 LINE_BYTES = 64
 # A tile this low waits for memory, and so fetches its own weights, this many bytes before it needs them.
 MAX_STREAMING_HEIGHT = 2
@@ -57,106 +55,120 @@ class _Tile:
         self.is_signed = form.takes_records and form.bits == 8 and not self.has_vnni
 
     def emit(self) -> None:
+        f, count = self.f, self.f.parameters[6]
+        self.upcoming = f.variable(f.parameters[8])
+        # One row of floats needs more sums in flight, to hide their latency.
+        abreast = 2 if self.height == 1 and not self.form.takes_records else 1
+        with f.loop(0, grouped := count - count % abreast, abreast) as strip:
+            self._strips(strip, abreast)
+        if abreast > 1:
+            with f.loop(grouped, count) as strip:
+                self._strips(strip, 1)
+
+    def _strips(self, first: Val, abreast: int) -> None:
         f, form = self.f, self.form
-        _, rows, offsets, segments, depth, strips, count, result, ahead, self.pace, *tables = f.parameters
+        _, rows, offsets, segments, depth, strips, _, result, *_ = f.parameters
         stride = form.block // 4 + RECORD_EXTRAS if form.takes_records else form.block
         lines, blocks = form.block // self.codes_per_word, segments * depth // stride
-        self.upcoming = f.variable(ahead)
-        with f.loop(0, count) as strip, f.loop(0, STRIP, self.lanes * self.vectors) as side:
-            corner = result.pointer(FLOAT32) + (strip * STRIP + side)
+        with f.loop(0, STRIP, self.lanes * self.vectors) as side:
+            # Each vector's strip, and its first column there.
+            vectors = [
+                (first + at, side + n * self.lanes) for at in range(abreast) for n in range(self.vectors)
+            ]
             totals = [
-                [corner + (row * MAX_COLUMNS + at * self.lanes) for at in range(self.vectors)]
+                [
+                    result.pointer(FLOAT32) + (strip * STRIP + column + row * MAX_COLUMNS)
+                    for strip, column in vectors
+                ]
                 for row in range(self.height)
             ]
             for total in (total for own in totals for total in own):
                 total.store(f.literal(0, FLOAT32, self.lanes))
-            block = f.variable(strip * blocks)
+            done = f.variable(0)
             with f.loop(0, segments) as segment:
-                starts = [
-                    rows.pointer()[row].pointer(FLOAT32) + offsets.pointer()[segment]
-                    for row in range(self.height)
-                ]
+                offset = offsets.pointer()[segment]
+                starts = [rows.pointer()[row].pointer(FLOAT32) + offset for row in range(self.height)]
                 with f.loop(0, depth, stride) as at:
-                    words = strips.pointer(QUADS) + (block.value * (lines * STRIP) + side)
-                    place = (block.value if form.per_block else strip) * STRIP + side
-                    self._block([start + at for start in starts], words, tables, place, totals)
-                    block.value += 1
+                    words, places = [], []
+                    for strip, column in vectors:
+                        block = strip * blocks + done.value
+                        words.append(strips.pointer(QUADS) + (block * (lines * STRIP) + column))
+                        places.append((block if form.per_block else strip) * STRIP + column)
+                    self._block([start + at for start in starts], words, places, totals)
+                    done.value += 1
 
     def _block(
-        self, rows: list[Pointer], words: Pointer, tables: list[Val], place: Val, totals: list[list[Pointer]]
+        self, rows: list[Pointer], words: list[Pointer], places: list[Val], totals: list[list[Pointer]]
     ) -> None:
-        f, form, extras = self.f, self.form, self.form.block // 4
-        zeros = None if form.zeros is None else self._table(tables[1], form.zeros, place)
+        """`words` and `places` are where each vector's codes start, and its entries in the tables."""
+        f, form, extras, tables = self.f, self.form, self.form.block // 4, self.f.parameters[10:]
+        zeros = [None if form.zeros is None else self._table(tables[1], form.zeros, at) for at in places]
         if not form.takes_records:
             firsts = [f.literal(0, FLOAT32) for _ in rows]
-        elif zeros is None and not self.is_signed:
+        elif form.zeros is None and not self.is_signed:
             firsts = [row.viewed(INT32)[extras + 1] for row in rows]
         else:
             firsts = [f.literal(0, INT32) for _ in rows]
-        sums = [[f.variable(first.spread(self.lanes)) for _ in range(self.vectors)] for first in firsts]
+        sums = [[f.variable(first.spread(self.lanes)) for _ in words] for first in firsts]
 
-        with f.loop(0, form.block, UNROLLED_DEPTH) as k:
-            for line in range(UNROLLED_DEPTH // self.codes_per_word):
-                own = words + (k * (STRIP // self.codes_per_word) + line * STRIP)
+        # How much of the depth one multiplication covers, and one pass of the loop.
+        per_step, unrolled = (4, 16) if form.takes_records else (1, 8)
+        with f.loop(0, form.block, unrolled) as k:
+            for line in range(unrolled // self.codes_per_word):
+                own = [start + (k * (STRIP // self.codes_per_word) + line * STRIP) for start in words]
                 self._prefetch(own)
-                loaded = [(own + at * self.lanes).load(self.lanes) for at in range(self.vectors)]
-                for part in range(self.codes_per_word // (4 if form.takes_records else 1)):
-                    if form.takes_records:
-                        columns = [self._bytes(each, part) for each in loaded]
-                        at = (k >> 2) + (line * self.codes_per_word // 4 + part)
-                    else:
-                        columns = [self._floats(x, part, zeros and zeros[n]) for n, x in enumerate(loaded)]
-                        at = k + (line * self.codes_per_word + part)
+                loaded = [place.load(self.lanes) for place in own]
+                for part in range(self.codes_per_word // per_step):
+                    columns = [
+                        self._bytes(each, part) if form.takes_records else self._floats(each, part, zero)
+                        for each, zero in zip(loaded, zeros)
+                    ]
                     for row, running in zip(rows, sums):
-                        factor = row[at].spread(self.lanes)
+                        factor = row[k // per_step + (line * self.codes_per_word // per_step + part)]
                         for column, total in zip(columns, running):
-                            total.value = self._multiply_add(column, factor, total.value)
+                            total.value = self._multiply_add(column, factor.spread(self.lanes), total.value)
 
-        scales = None if form.scales is None else self._table(tables[0], form.scales, place)
-        if zeros is not None and self.is_signed:
-            zeros = [zero - 128 for zero in zeros]
-        for row, running, places in zip(rows, sums, totals):
-            for at, (total, kept) in enumerate(zip(running, places)):
-                value, units = total.value.to(FLOAT32), scales[at] if scales else None
+        scales = [None if form.scales is None else self._table(tables[0], form.scales, at) for at in places]
+        for row, running, kept in zip(rows, sums, totals):
+            for total, place, units, zero in zip(running, kept, scales, zeros):
+                value, before = total.value.to(FLOAT32), place.load(self.lanes)
                 if form.takes_records:
-                    value = value if zeros is None else zeros[at].times_plus(row[extras + 1], value)
+                    if zero is not None:
+                        value = (zero - 128 if self.is_signed else zero).times_plus(row[extras + 1], value)
                     units = row[extras] if units is None else units * row[extras]
-                before = kept.load(self.lanes)
-                kept.store(before + value if units is None else value.times_plus(units, before))
+                place.store(before + value if units is None else value.times_plus(units, before))
 
-    def _prefetch(self, line: Pointer) -> None:
+    def _prefetch(self, lines: list[Pointer]) -> None:
         if self.height <= MAX_STREAMING_HEIGHT:
-            for at in range(0, self.lanes * self.vectors * 4, LINE_BYTES):
-                (line + (STREAMING_DISTANCE + at) // 4).prefetch(level=1)
+            for line in lines[:: max(LINE_BYTES // (4 * self.lanes), 1)]:
+                (line + STREAMING_DISTANCE // 4).prefetch(level=1)
         elif self.lanes * self.vectors == STRIP:
             self.upcoming.value.pointer().prefetch(level=2)
-            self.upcoming.value += self.pace
+            self.upcoming.value += self.f.parameters[9]
 
-    def _table(self, address: Val, dtype: DType, place: Val) -> list[Val]:
-        """One line of scales or zeros, as floats."""
+    def _table(self, address: Val, dtype: DType, place: Val) -> Val:
+        """A vector of scales or zeros, as floats."""
         start = address.pointer(INT16 if dtype.itemsize == 2 else dtype) + place
         if self.height <= MAX_STREAMING_HEIGHT and self.form.per_block:
-            for at in range(0, self.lanes * self.vectors * dtype.itemsize, LINE_BYTES):
-                (start + (STREAMING_DISTANCE // 4 + at) // dtype.itemsize).prefetch(level=1)
-        lines = [(start + at * self.lanes).load(self.lanes) for at in range(self.vectors)]
+            (start + STREAMING_DISTANCE // 4 // dtype.itemsize).prefetch(level=1)
+        line = start.load(self.lanes)
         if dtype == BFLOAT16:
-            return [(line.to(INT32) << 16).viewed(FLOAT32) for line in lines]
-        return [from_half(line) if dtype.itemsize == 2 else line.to(FLOAT32) for line in lines]
+            return (line.to(INT32) << 16).viewed(FLOAT32)
+        return from_half(line) if dtype.itemsize == 2 else line.to(FLOAT32)
 
     def _floats(self, words: Val, part: int, zero: Val | None) -> Val:
         """One code of each word, less its zero."""
         bits = self.form.bits
         if bits == 16:
             return (words & 0xFFFF0000 if part else words << 16).viewed(FLOAT32)
-        middle, shifted = 2 ** (bits - 1), words >> part * bits
-        if bits == 4 and self.lanes == 16 and self.f.cpu.has("avx512f"):
-            # This looks at the low four bits of each lane.
-            levels = self.f.lane_numbers(16, INT32).to(FLOAT32) - (middle if zero is None else 0)
-            codes = self.f.call("llvm.x86.avx512.permvar.sf.512", levels, shifted, returns=FLOAT32, lanes=16)
-            return codes if zero is None else codes - zero
-        # With these high bits, a code is the float that is 2²³ more.
-        codes = (shifted & (2**bits - 1) | 0x4B000000).viewed(FLOAT32)
-        return codes - (2**23 + middle) if zero is None else codes - 2**23 - zero
+        # Under the right exponent, a code's bits are a float that is a power of two more than the code. With
+        # registers to spare for two such exponents, every other code needs no shift.
+        low = part % 2 * bits if self.lanes == 16 else 0
+        exponent, more = (127 + 23 - low) << 23, 2 ** (23 - low)
+        codes = (words >> part * bits - low & (2**bits - 1) << low | exponent).viewed(FLOAT32)
+        if zero is None:
+            return codes - (more + 2 ** (bits - 1))
+        return codes - (zero + more) if self.form.zeros == UINT8 else codes - more - zero
 
     def _bytes(self, words: Val, part: int) -> Val:
         """Four codes of each word, a byte each. Nibbles come as the even ones, then the odd ones."""
