@@ -32,13 +32,14 @@ from asyncflow.loops.views import Buffer, View
 from asyncflow.passes.in_place import with_state_in_place
 from asyncflow.passes.rewrite.quantisation import BYTE_PRODUCTS
 from asyncflow.passes.rewrite.rewriter import rewritten
+from asyncflow.passes.rewrite.softmax import SOFTMAX
 
 # More would take longer to compile than anyone would wait. Real models have a few dozen.
 MAX_DISTINCT_KERNELS = 500
 # With this many bytes of weights, it is worth a few milliseconds to give back LLVM's memory before they run.
 LARGE_WEIGHTS = 4 * 2**20
 
-REWRITES = [*ROUNDED_PRODUCTS, *BYTE_PRODUCTS]
+REWRITES = [*ROUNDED_PRODUCTS, *BYTE_PRODUCTS, *SOFTMAX]
 NO_ARENA = np.empty(0, np.uint8)
 
 

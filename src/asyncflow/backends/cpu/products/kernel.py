@@ -40,6 +40,8 @@ class ProductKernel(NamedTuple):
     rounds: bool = False
     # The address of the code for `FewRows`, if there may be so few.
     few_rows: Argument | None = None
+    # In a pipeline: where in scratch space all the matrix's panels are kept, or 0; and whether they are yet.
+    kept: tuple[Argument, Argument] | None = None
 
     def emit(self, module: Module) -> None:
         task = _Task(self, *kernel_entry(module))
@@ -115,12 +117,13 @@ class _Task:
     def multiply_while_packing(self) -> None:
         f, kernel = self.f, self.kernel
         in_parts = packs_in_parts(kernel.right, kernel.segments, kernel.depth)
-        panels, run = f.parameters[2].pointer(self.dtype), self.arguments[kernel.depth]
+        scratch, run = f.parameters[2].pointer(self.dtype), self.arguments[kernel.depth]
         streams = f.literal(False, BOOL) if kernel.few_rows is None else self.height <= FEW_ROWS
         with f.loop(0, run, DEPTH_BLOCK if in_parts else run) as start:
             length = (run - start).at_most(DEPTH_BLOCK) if in_parts else run
             source = self.right + start * self.arguments[kernel.right.window[0]]
-            with f.when(~streams):
+            panels, packs = self._place_of_panels(start, length * self.segments)
+            with f.when(~streams & packs):
                 self._pack(source, panels, length * self.segments)
             with f.loop(self.first_tile, self.last_tile) as tile:
                 with f.when(~streams):
@@ -130,9 +133,20 @@ class _Task:
                         self._few_rows(tile, source, start, length, kernel.few_rows)
                 if in_parts:
                     with f.when(run > DEPTH_BLOCK):
-                        self._add_up(tile, panels + self.count * (self.width * DEPTH_BLOCK), start > 0)
+                        self._add_up(tile, scratch + self.count * (self.width * DEPTH_BLOCK), start > 0)
                 with f.when((start + length).equals(run)):
                     self._finish(tile)
+
+    def _place_of_panels(self, start: Val, length: Val) -> tuple[Pointer, Val]:
+        """For that part of the depth; and whether they are still to be packed."""
+        scratch = self.f.parameters[2]
+        if self.kernel.kept is None:
+            return scratch.pointer(self.dtype), self.f.literal(True, BOOL)
+        offset, is_filled = (self.arguments[each] for each in self.kernel.kept)
+        columns = self.arguments[self.kernel.columns].ceil_divide(self.width) * self.width
+        elements = self._lines(start) * columns + self._lines(length) * self.first
+        place = scratch + (offset > 0).choose(offset + elements * self.dtype.itemsize, 0)
+        return place.pointer(self.dtype), is_filled.equals(0)
 
     def _extent(self, tile: Val) -> tuple[Val, Val]:
         """A tile's first row and its height."""

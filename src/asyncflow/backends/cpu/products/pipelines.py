@@ -4,11 +4,12 @@ from functools import reduce
 from typing import NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
-from asyncflow.backends.cpu.llvm.emit import Module
-from asyncflow.backends.cpu.machine.assembler import Address, Amount, aligned, larger
+from asyncflow.backends.cpu.llvm.emit import Function, Module
+from asyncflow.backends.cpu.llvm.values import Val
+from asyncflow.backends.cpu.machine.assembler import Address, Amount, aligned, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.products.kernel import ProductKernel, rows_of_block
-from asyncflow.backends.cpu.products.tasks import most_block_rows, pipeline_blocks, product_launch
-from asyncflow.backends.cpu.rows.body import kernel_entry
+from asyncflow.backends.cpu.products.tasks import most_block_rows, pipeline_division, product_launch
+from asyncflow.backends.cpu.rows.body import Arguments, kernel_entry
 from asyncflow.backends.cpu.rows.kernels import RowKernel, row_launch
 from asyncflow.ir import INT64
 from asyncflow.loops.fusion import Group
@@ -33,28 +34,43 @@ class Stage(NamedTuple):
     # rows per task.
     division: tuple[int, ...]
     is_product: bool
+    # For a product: its two slots for `ProductKernel.kept`, and the offset to give it.
+    kept: tuple[int, int, Argument] | None = None
 
 
 class PipelineKernel(NamedTuple):
-    """A task is a block of rows of one matrix, as in the products that are its first and last stages."""
+    """A task is some blocks of rows of one matrix, as in the products that are its first and last stages.
+
+    Those pack their right-hand matrices for its first block, and keep the panels for the others.
+    """
 
     stages: tuple[Stage, ...]
     height: Argument
     blocks: Argument
+    blocks_per_task: Argument
 
     def emit(self, module: Module) -> None:
         f, arguments = kernel_entry(module)
-        given, task, scratch = f.parameters
+        first = f.parameters[1] * arguments[self.blocks_per_task]
+        with f.loop(first, first + arguments[self.blocks_per_task]) as block:
+            self._block(f, arguments, block, block > first)
+
+    def _block(self, f: Function, arguments: Arguments, block: Val, is_packed: Val) -> None:
+        given, _, scratch = f.parameters
         height, blocks = arguments[self.height], arguments[self.blocks]
-        top, bottom = (task // blocks * height + row for row in rows_of_block(height, task % blocks, blocks))
+        top, bottom = (
+            block // blocks * height + row for row in rows_of_block(height, block % blocks, blocks)
+        )
         for stage in self.stages:
             own = f.array(len(stage.arguments))
             with f.loop(0, len(stage.arguments)) as slot:
                 own[slot] = given.pointer()[slot + stage.arguments.start]
             for slot_passed, offset, row_bytes in stage.passed:
                 own[slot_passed] = scratch + arguments[offset] - top * arguments[row_bytes]
+            if stage.kept is not None:
+                own[stage.kept[0]], own[stage.kept[1]] = arguments[stage.kept[2]], is_packed.to(INT64)
             if stage.is_product:
-                first, last = task * own[stage.division[0]], (task + 1) * own[stage.division[0]]
+                first, last = block * own[stage.division[0]], (block + 1) * own[stage.division[0]]
             else:
                 first, last = f.literal(0), f.literal(1)
                 for place, value in zip(stage.division, (top, bottom, height)):
@@ -71,7 +87,9 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
     matrices, height = map(size, shape)
     passed = {buffer: stage.columns for stage in group.stages[:-1] for buffer in stage.stored}
     row_bytes = {buffer: size(columns * buffer.dtype.itemsize) for buffer, columns in passed.items()}
-    blocks = pipeline_blocks(site, matrices, height, size(group.columns))
+    tasks, blocks = pipeline_division(site, matrices, height, size(group.columns))
+    blocks_per_task = blocks // larger(tasks, 1)
+    keeps_panels = smaller(blocks_per_task // 2, 1)
 
     inner = site._replace(
         threads=1, address_of=lambda buffer: Address(0) if buffer in passed else site.address_of(buffer)
@@ -103,8 +121,14 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
             else [recipe.first_row, recipe.rows, recipe.rows_per_task]
         )
         division = tuple(share.slot for share in shares)
-        stages.append(Stage(whole.code(recipe), slots, places, division, builder.group.has_product))
-    counts = whole.argument(height), whole.argument(blocks)
+        kept = None
+        if isinstance(recipe, ProductKernel) and recipe.kept and (product := builder.group.leader):
+            kept = recipe.kept[0].slot, recipe.kept[1].slot, whole.argument(scratch_bytes * keeps_panels)
+            depth, columns = map(size, product.arrays[1].shape[-2:])
+            panels = ceil_divide(depth, 1 + recipe.rounds) * ceil_divide(columns, recipe.width) * recipe.width
+            scratch_bytes += aligned(panels * product.target.dtype.itemsize) * keeps_panels
+        stages.append(Stage(whole.code(recipe), slots, places, division, builder.group.has_product, kept))
+    counts = map(whole.argument, (height, blocks, blocks_per_task))
     work: Amount = sum(launch.work for launch in launches)
     recipe = PipelineKernel(tuple(stages), *counts)
-    return whole.launching(recipe, matrices * blocks, work, scratch_bytes)
+    return whole.launching(recipe, matrices * tasks, work, scratch_bytes)

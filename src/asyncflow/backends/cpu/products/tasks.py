@@ -23,9 +23,10 @@ BLOCK_ROWS = 192
 # A task that must pack its panels first prefetches none, and needs more rows to repay the packing.
 GROUP_BYTES_WHEN_PACKING = 256 * 1024
 BLOCK_ROWS_WHEN_PACKING = 512
-# A pipeline's block should fit that cache too, but each block packs its products' panels anew.
+# A pipeline's block should fit that cache too, beside the panels that all the blocks of its task share.
 PIPELINE_ELEMENTS = 32 * 1024
-MIN_PIPELINE_ROWS = 128
+MIN_PIPELINE_ROWS = 32
+PIPELINE_TASK_ROWS = 768
 # Enough tasks for threads to end at about the same time.
 TASKS_PER_THREAD = 4
 
@@ -78,6 +79,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     per_group, own_blocks, groups = _division(
         site, (matrices, height, columns), width, panel_bytes, packs=panels is None
     )
+    kept = None if blocks is None else (builder.argument(0), builder.argument(0))
     blocks = own_blocks if blocks is None else blocks
     scratch_bytes = panel_bytes * per_group if panels is None else 0
     if in_parts:
@@ -97,6 +99,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
         groups=builder.argument(groups),
         width=width,
         rounds=rounds,
+        kept=kept,
     )
     if packed:
         tables = tuple((builder.start(constant(own)), own[0].nbytes // width) for own in packed.tables)
@@ -141,12 +144,14 @@ def _division(
     return per_group, blocks, groups
 
 
-def pipeline_blocks(site: Site, matrices: Amount, height: Amount, columns: Amount) -> Amount:
-    """The blocks of rows in each matrix of a pipeline, whose stages pass on rows of that many columns."""
-    fitting = larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS)
-    fewest = ceil_divide(height, smaller(fitting, BLOCK_ROWS_WHEN_PACKING))
+def pipeline_division(site: Site, matrices: Amount, height: Amount, columns: Amount) -> tuple[Amount, Amount]:
+    """The tasks and the blocks of rows in each matrix of a pipeline, whose stages pass on rows that long."""
     wanted = ceil_divide(site.threads * TASKS_PER_THREAD if site.threads > 1 else 1, larger(matrices, 1))
-    return larger(fewest, smaller(wanted, height // (4 * site.cpu.tile_rows)))
+    tasks = larger(
+        ceil_divide(height, PIPELINE_TASK_ROWS), smaller(wanted, height // (4 * site.cpu.tile_rows))
+    )
+    fitting = larger(PIPELINE_ELEMENTS // larger(columns, 1), MIN_PIPELINE_ROWS)
+    return tasks, ceil_divide(height, fitting * larger(tasks, 1)) * tasks
 
 
 def most_block_rows(cpu: Processor, height: Amount, blocks: Amount) -> Amount:
