@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,23 @@ for format in ("JPEG", "PNG"):
     PIL.Image.new("RGB", (3, 2), "white").save(file := io.BytesIO(), format)
     assert af.load("decoder.aft")["main"](file.getvalue()).tolist() == [[[[255] * 3] * 3] * 2]
 """
+TOKENIZE = """
+import sys, asyncflow as af
+assert af.load(sys.argv[1])["main"](["Tea cups"])["text"] == b"tea cups"
+"""
+STABLEHLO = """
+import asyncflow as af
+open("negate.mlir", "w").write('''
+func.func @main(%x: tensor<1xf32>) -> tensor<1xf32> {
+  %y = stablehlo.negate %x : tensor<1xf32>
+  return %y : tensor<1xf32>
+}''')
+assert af.load("negate.mlir")["main"]([2.0])["output_0"] == -2
+"""
+FROM_TORCH = """
+import asyncflow as af, torch
+assert af.from_torch(torch.nn.ReLU(), af.Spec(["n"], "float32"))([-1.0, 2.0]).tolist() == [0, 2]
+"""
 ON_A_GPU = ["-m", "asyncflow", "run", "double.afb", "x=[21]", "--device", "cuda"]
 # What each extra allows, as Python's arguments.
 JOBS = {
@@ -64,6 +82,8 @@ JOBS = {
     ],
     "serve": ["-c", SERVE_ONE_REQUEST],
     "batch": ["-m", "asyncflow", "batch", "double.afb", "rows.csv", "-o", "out.parquet", "--overwrite"],
+    "text": ["-c", TOKENIZE, ROOT / "bytecode" / "v1" / "tokenizer.afb"],
+    "stablehlo": ["-c", STABLEHLO],
 }
 
 
@@ -110,6 +130,23 @@ def test_the_images_extra_works_alone(wheel, tmp_path):
     python = installed(tmp_path, sys.executable, f"{wheel}[images]")
     (tmp_path / "decoder.aft").write_text(DECODER)
     run(tmp_path, python, "-c", DECODE_PICTURES)
+
+
+@pytest.mark.installation
+def test_the_torch_extra_works_alone(wheel, tmp_path):
+    run(tmp_path, installed(tmp_path, sys.executable, f"{wheel}[torch]", "torch==2.13.0"), "-c", FROM_TORCH)
+
+
+@pytest.mark.installation
+def test_the_lowest_versions_that_are_declared_do_every_job(wheel, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *(each for name in (*JOBS, "images") for each in extras[name])]
+    lowest = [each.replace(">=", "==") for each in declared if not each.startswith("asyncflow")]
+    python = installed(tmp_path, sys.executable, wheel, *lowest)
+    (tmp_path / "decoder.aft").write_text(DECODER)
+    for job in (["-c", MAKE_MODEL], ["-c", DECODE_PICTURES], *JOBS.values()):
+        run(tmp_path, python, *job)
 
 
 @pytest.mark.installation

@@ -175,3 +175,9 @@ def test_a_frozen_file_gives_the_same_answers():
         results["vector"], [VECTORS[row].sum(0) for row in ([1, 4, 6, 7, 2], [1, *[5] * 9, 2])]
     )
     assert results["text"].tolist() == [b"tea cups", b" ".join([b"milk"] * 9)]
+
+
+def test_an_id_that_would_exhaust_memory_is_refused(make):
+    model = definition()["model"]
+    with pytest.raises(af.FormatError, match="id must be under"):
+        make(model=model | {"vocab": model["vocab"] | {"rare": 2**31 - 1}})

@@ -96,7 +96,7 @@ def fuzz(name, seconds, folder):
     import atheris
 
     # The readers guide the search. Tracing the JIT too would make each input several times slower.
-    untraced = [f"asyncflow.{package}" for package in ("backends", "frontend", "jit", "passes", "runtime")]
+    untraced = [f"asyncflow.{package}" for package in ("backends", "frontend", "loops", "passes", "runtime")]
     hook = atheris.instrument_imports(include=["asyncflow"], exclude=untraced)
     hook.__enter__()  # For good, since importers are loaded on first use.
     run, _ = target(name, folder)

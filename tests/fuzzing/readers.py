@@ -26,7 +26,7 @@ from asyncflow.frontend.interface import Interface
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.ir import Program
 from asyncflow.ir.graph import reachable
-from tests.fuzzing import inflation
+from tests.fuzzing import inflation, inputs
 
 ROOT = Path(__file__).parents[2]
 IMPORTERS = ROOT / "tests" / "importers"
@@ -159,4 +159,9 @@ READERS = {
     ),
     "saved-model": in_saved_model("saved_model.pb", inflation.in_message(messages.SavedModel, start=1)),
     "checkpoint": in_saved_model("variables/variables.index"),
+    "csv": Reader(inputs.table("csv"), lambda: inputs.TABLES["csv"], inflation.in_text),
+    "jsonl": Reader(inputs.table("jsonl"), lambda: inputs.TABLES["jsonl"], inflation.in_text),
+    "picture": Reader(inputs.picture, lambda: list(inputs.pictures())),
+    "tokenizer": Reader(inputs.tokenizer, inputs.tokenizers, inflation.in_text),
+    "triton-config": Reader(inputs.triton_config, inputs.triton_configs, inflation.in_text),
 }

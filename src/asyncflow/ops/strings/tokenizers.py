@@ -4,6 +4,7 @@ A row of tokens is a string: for each token, its id and its type as little-endia
 length are an ordinary vector until something pads them.
 """
 
+import json
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from asyncflow.ops.strings.text import array_like, items_of, require_strings
 # combination of the parts that are cut from a pair.
 MAX_TEXT_BYTES = 2**20
 MAX_PAIR_PRODUCT = 2**32
+MAX_TOKENS = 2**22
 _WORD = np.dtype("<u4")
 _TOKEN_BYTES = 2 * _WORD.itemsize
 
@@ -37,12 +39,22 @@ def library() -> Any:
 def loaded(definition: Array) -> Any:
     """The package's tokenizer for the bytes of a `tokenizer.json`, kept for as long as they are."""
     if id(definition) not in _LOADED:
+        _require_bounded(json.loads(text := definition.tobytes().decode()))
         with _without_panics():
-            tokenizer = library().Tokenizer.from_str(definition.tobytes().decode())
+            tokenizer = library().Tokenizer.from_str(text)
             # Since its release 1, a tokenizer is compiled before use.
             _LOADED[id(definition)] = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         weakref.finalize(definition, _LOADED.pop, id(definition), None)
     return _LOADED[id(definition)]
+
+
+def _require_bounded(settings: dict[str, Any]) -> None:
+    """The package allocates by these numbers, and ends the process if it can't."""
+    vocabulary = settings["model"].get("vocab")
+    ids = [token["id"] for token in settings.get("added_tokens") or ()]
+    ids += vocabulary.values() if isinstance(vocabulary, dict) else ()
+    require(max(ids, default=0) < MAX_TOKENS, f"a token's id must be under {MAX_TOKENS:,}")
+    require(not settings.get("padding"), "a stored tokenizer may not pad")
 
 
 @contextmanager
