@@ -255,6 +255,7 @@ def test_adding_to_a_row_of_a_variable_in_a_loop_costs_that_row():
 def test_a_view_assigned_to_another_place_is_still_written():
     def f(x, i):
         x, j = x.copy(), np.array(i)
+        x[3] = 0
         row = x[j]
         j += 1
         x[j] = row

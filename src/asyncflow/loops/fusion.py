@@ -54,7 +54,7 @@ class Group:
 def grouped(
     nodes: Sequence[Node], outputs: Set[Buffer], overwritten: Set[Buffer] = frozenset()
 ) -> list[Group]:
-    """A write to one of the `overwritten` buffers follows every earlier use of it."""
+    """A write to a full buffer follows every earlier use of it. The `overwritten` are full from the start."""
     order: list[Group] = []
     owner: dict[Node, Group] = {}
     writers: dict[Buffer | None, list[Node]] = {}
@@ -65,8 +65,10 @@ def grouped(
         for earlier in map(owner.__getitem__, users.get(node.written, ())):
             order += [earlier] * earlier.is_open
             earlier.is_open = False
-        for buffer in users.keys() & {node.written, *(view.buffer for view in node.views)}:
-            users[buffer].append(node)
+        if node.target.is_whole:
+            users.setdefault(node.written, [])
+        for buffer in (node.written, *(view.buffer for view in node.views)):
+            users.get(buffer, []).append(node)
         producers = dict.fromkeys(
             owner[writer] for view in node.views for writer in writers.get(view.buffer, ())
         )

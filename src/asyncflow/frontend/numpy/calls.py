@@ -243,7 +243,7 @@ def _explained(error: Exception) -> str:
 def _unshared(x: Any, layout: Layout) -> Any:
     if not isinstance(x, Tracer):
         return x
-    result = Tracer(x.tracing, x.value, x.weak)
+    result = aliasing.copy_of(x, x.weak)
     if (rank_of(x) or 0) > 1:
         result.layout = layout
     return result

@@ -24,7 +24,14 @@ from asyncflow.frontend.numpy.dispatch import (
     sample,
 )
 from asyncflow.frontend.numpy.shapes import broadcast_to, expand_dims, flat, moveaxis, on_axis, with_rank
-from asyncflow.frontend.trace.aliasing import is_contiguous, is_scalar, layout_of, view_of, view_or_copy
+from asyncflow.frontend.trace.aliasing import (
+    copy_of,
+    is_contiguous,
+    is_scalar,
+    layout_of,
+    view_of,
+    view_or_copy,
+)
 from asyncflow.frontend.trace.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
@@ -46,7 +53,7 @@ def _new(x: Any, layout: Layout = Layout.CONTIGUOUS) -> Any:
     """An array that can be written to, even if it has no axes."""
     if not isinstance(x, Tracer):
         return np.array(x)
-    result = Tracer(x.tracing, x.value)
+    result = copy_of(x)
     result.is_array, result.layout = True, layout
     return result
 

@@ -90,6 +90,14 @@ def view_of(
     return view
 
 
+def copy_of(x: Tracer, weak: bool = False) -> Tracer:
+    """A root with the same contents. It takes no op, but is the trace in progress's own to write."""
+    tracing = current_tracing()
+    if tracing is None or tracing is x.tracing or is_scalar(x):
+        return Tracer(x.tracing, x.value, weak)
+    return Tracer(tracing, tracing.value_of(x), weak)
+
+
 def view_or_copy(parent: Any, result: Any) -> Any:
     """`result`, where strides that the graph doesn't have decide whether NumPy shares the parent's memory.
 

@@ -143,8 +143,6 @@ class Tracer:
     labels: Any = None
     # Of an outside array that each call passes in: gives its contents as a constant instead.
     fold: Callable[[], Any] | None = None
-    # Of a view that indexing gave: the array and the key.
-    taken_as: tuple[Tracer, Any] | None = None
     # Of a loop's index, whose small steps can't overflow.
     is_index = False
     # Names the last write to a root. A view has the one after which it last read its parent.
@@ -355,19 +353,7 @@ class Tracer:
     item, tolist = _method("<item>"), _method("<tolist>")
     __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
     __complex__ = _conversion(complex, "complex")
-
-    def __getitem__(self, key: Any) -> Any:
-        item = METHODS["__getitem__"](self, key)
-        if type(item) is Tracer and item.alias is not None:
-            item.taken_as = self, key
-        return item
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        # `x[key] += y` has updated the view already, and then assigns it to its own place.
-        place = value.taken_as if type(value) is Tracer and value.root.version else None
-        if place is None or place[0] is not self or place[1] is not key:
-            METHODS["__setitem__"](self, key, value)
-
+    __getitem__, __setitem__ = _method("__getitem__"), _method("__setitem__")
     __neg__, __pos__ = _operator("neg"), _operator("pos")
     __abs__, __invert__ = _operator("abs"), _operator("invert")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
