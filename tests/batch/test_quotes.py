@@ -136,3 +136,9 @@ def test_thousands_of_columns_are_gathered_and_a_bad_cell_is_named(score):
     options = {"columns": {"x": "f*"}, "rejects": "rejects.csv"}
     assert score(total, "in.csv", fill={"f*": 2.5}, **options) == {"output": [1000, 1002, 1000]}
     assert "column 'f1234' has 'n/a'" in Path("rejects.csv").read_text()
+
+
+def test_stray_quotes_that_join_two_cells_of_a_row_are_named():
+    Path("in.csv").write_text('user,a,b\n0,"x,5"\n')
+    with pytest.raises(batch.JobError, match=r"line 2: it has 2 fields.*--quote none"):
+        read_back()

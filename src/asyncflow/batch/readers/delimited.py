@@ -226,6 +226,8 @@ class DelimitedSource(TextSource):
 
     def _miscounted(self, text: str, count: int) -> str:
         reason = f"it has {count} field{'s' * (count != 1)}, but the header has {self._width}"
+        if text.count(self._dialect.delimiter) + 1 == self._width:
+            return f"{reason} (if quotes are text, give --quote none)"
         if self._width == 1:
             return f"{reason} (if {self._dialect.delimiter!r} is part of the value, give another --delimiter)"
         return f"{reason} (a quoted value runs over several lines)" if "\n" in text.rstrip() else reason
