@@ -11,7 +11,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import asyncflow as af
 from benchmarks import cpu_models as models
@@ -31,10 +30,9 @@ def prose() -> list[str]:
     ]
 
 
-def tokenizer_of(model: str) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
-    tokenizer.no_padding()
-    return tokenizer
+def token_ids(model: str, texts: list[str]) -> list[np.ndarray]:
+    tokenizer = af.Tokenizer(hf_hub_download(model, "tokenizer.json"), max_length=2**16)
+    return [tokenizer.encode([text])["input_ids"] for text in texts]
 
 
 def embeddings(path: Path, precision: str | None, rows: list[np.ndarray]) -> np.ndarray:
@@ -47,8 +45,7 @@ def embeddings(path: Path, precision: str | None, rows: list[np.ndarray]) -> np.
 
 def report_cosines(title: str, path: Path, least: dict[str, float]) -> bool:
     sentences = [each for paragraph in prose() for each in re.split(r"(?<=\.) (?=[A-Z])", paragraph)]
-    encoded = tokenizer_of("Xenova/all-MiniLM-L6-v2").encode_batch(sentences[:: len(sentences) // SENTENCES])
-    rows = [np.array([each.ids]) for each in encoded[:SENTENCES]]
+    rows = token_ids("Xenova/all-MiniLM-L6-v2", sentences[:: len(sentences) // SENTENCES][:SENTENCES])
     exact = embeddings(path, None, rows)
     cosines = {name: (embeddings(path, name, rows) * exact).sum(1) for name in PRECISIONS}
     cells = (f"{each.mean():.5f}, {each.min():.5f}" for each in cosines.values())
@@ -66,7 +63,7 @@ def perplexity(path: Path, precision: str | None, windows: list[np.ndarray]) -> 
 
 
 def report_perplexities(options: argparse.Namespace) -> bool:
-    ids = np.array(tokenizer_of("HuggingFaceTB/SmolLM2-135M-Instruct").encode("\n\n".join(prose())).ids)
+    ((ids,),) = token_ids("HuggingFaceTB/SmolLM2-135M-Instruct", ["\n\n".join(prose())])
     windows = [part[: WINDOW_TOKENS + 1] for part in np.array_split(ids, WINDOWS)]
     found = {name: perplexity(model_file("smollm2", options), name, windows) for name in (None, *PRECISIONS)}
     plain = perplexity(model_file("smollm2_4bit", options), None, windows)

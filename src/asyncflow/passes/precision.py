@@ -156,7 +156,7 @@ class _Narrowing:
         return self._rounded[key]
 
     def _product(self, product: ops.OpDef, x: Value, weights: Weights, **attributes: Any) -> Any:
-        attributes.update(shape=weights.shape, bits=weights.bits, block=weights.block, rounds=self.bits < 16)
+        attributes.update(weights.attributes, rounds=self.bits < 16)
         return _as(x.dtype, product(_as(FLOAT32, x), weights.words, *weights.tables, **attributes))
 
     def _matmul(self, rewriter: Rewriter, op: Op) -> Any:
@@ -218,7 +218,12 @@ class _Narrowing:
 
     def _rounding_rows(self, rewriter: Rewriter, op: Op) -> Any:
         """For weights that were narrow already."""
-        if self.bits == 16 or op.attributes["bits"] == 16 or op.attributes.get("rounds"):
+        if (
+            self.bits == 16
+            or op.attributes["bits"] == 16
+            or op.attributes.get("rounds")
+            or op.attributes.get("levels")
+        ):
             return None
         return ops.definition_of(op)(*op.operands, **{**op.attributes, "rounds": True})
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from asyncflow.ops import Trait, definition_of, has_trait
-from asyncflow.ops.arrays.narrow import Weights
+from asyncflow.ops.arrays.narrow import Weights, geometry_of
 from asyncflow.runtime.reference import Evaluator
 
 # Steps that add up many terms, and so are off by a share of those and not of their total.
@@ -20,11 +20,10 @@ CHOICES = {"maximum", "minimum", "fmax", "fmin", "where"}
 MAX_TRIALS = 12
 
 
-def _widened(op, x, words, *tables):
-    attributes = {name: value for name, value in op.attributes.items() if name != "rounds"}
-    weights = Weights(words, tables, *map(attributes.pop, ("shape", "bits", "block"))).widened()
-    attributes |= {"groups": 1} if attributes else {}
-    return replace(op, name=op.name.removeprefix("narrow_"), attributes=attributes), [x, weights]
+def _widened(op, x, *weights):
+    attributes = geometry_of(op.attributes) if op.name == "narrow_conv" else {}
+    plain = replace(op, name=op.name.removeprefix("narrow_"), attributes=attributes)
+    return plain, [x, Weights.of(weights, op.attributes).widened()]
 
 
 class _Noisy(Evaluator):

@@ -5,8 +5,6 @@ import pytest
 
 import asyncflow as af
 from asyncflow import onnx_backend
-from asyncflow.importers import onnx as importer
-from asyncflow.ops import definition_of
 from tests.importers.onnx.peer import assert_agrees, case, floats, ints, one_node, reals, session_of, whole
 
 TOKENS, IMAGE, VECTOR = floats(2, 3, 16), floats(2, 4, 5, 6), floats(16)
@@ -207,13 +205,6 @@ def test_is_within_a_step_of_onnx_runtime(op, inputs, settings):
     )
     assert got.dtype == want.dtype
     np.testing.assert_allclose(got.astype(int), want.astype(int), 0, 1, strict=True)
-
-
-def test_packed_weights_stay_packed():
-    inputs = floats(1, 512), whole(np.uint8, 256, 16, 16), floats(256, 16)
-    model, _ = one_node("com.microsoft.MatMulNBits", *inputs, K=512, N=256, block_size=32)
-    (trace,) = importer.convert(model).signatures["main"].traces
-    assert {definition_of(op).name for op in trace.graph.ops} == {"constant", "narrow_matmul"}
 
 
 def test_an_option_that_is_missing_is_refused():

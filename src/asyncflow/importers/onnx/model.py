@@ -16,6 +16,7 @@ from asyncflow.frontend.trace.tracer import type_of
 from asyncflow.importers.common.files import read_file
 from asyncflow.importers.common.folding import importing
 from asyncflow.importers.common.limits import count_file
+from asyncflow.importers.common.narrow_weights import WEIGHT_ONLY
 from asyncflow.importers.common.operands import is_unranked
 from asyncflow.importers.common.signatures import imported_program
 from asyncflow.importers.onnx import converters, tensors  # noqa: F401 (it registers them)
@@ -221,7 +222,9 @@ def _graph(
                 raise UnsupportedError(f"the output '{output}' is a map, which only an input can be")
         traced = tracing.finish([runnable(result) for result in results.values()])
     # Lowering would see to the layout, but a saved file then has it done already.
-    return rewritten(rewritten(traced, NORMALISATION + LAYOUT * has_windows(traced)), IN_INTEGERS)
+    return rewritten(
+        rewritten(traced, NORMALISATION + LAYOUT * has_windows(traced)), IN_INTEGERS + WEIGHT_ONLY
+    )
 
 
 def _argument(first: Any, values: Any = None) -> Any:

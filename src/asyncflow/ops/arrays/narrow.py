@@ -9,14 +9,17 @@ A code of 16 bits is a bfloat16, and `x` is rounded to bfloat16 too. A shorter o
 scale`. `scales`, and `zeros` if there are any, are `[strip, block, 32]`, or `[strip, 1, 32]` for whole
 columns. Without `zeros`, the zero is `2 ** (bits - 1)`. With `rounds`, each block of `x` is rounded to a
 whole number of steps, of which its largest magnitude is 127. No row of `x` affects another's result.
+
+A product's nibbles may instead stand for `levels[code] * scale`. It then has no zeros, and doesn't round.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from asyncflow.ir import Array, Op, Size, TensorType, Value, dims
+from asyncflow.ir import Array, Attributes, Op, Size, TensorType, Value, dims
 from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, UINT8, UINT32
 from asyncflow.ops.arrays.elementwise import define_elementwise
 from asyncflow.ops.arrays.products import MULTIPLY_ADDS_PER_STEP, matmul
@@ -41,6 +44,17 @@ class Weights(NamedTuple):
     shape: tuple[int, ...]
     bits: int
     block: int
+    levels: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, operands: Sequence[Array], attributes: Attributes) -> "Weights":
+        form = {name: attributes[name] for name in cls._fields if name in attributes}
+        return cls(operands[0], tuple(operands[1:]), **form)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        form = {"shape": self.shape, "bits": self.bits, "block": self.block}
+        return {**form, "levels": self.levels} if self.levels else form
 
     def widened(self) -> Array:
         """The float32 array that they stand for."""
@@ -48,10 +62,11 @@ class Weights(NamedTuple):
         codes = np.ascontiguousarray(self.words.swapaxes(1, 2)).view(BFLOAT16 if self.bits == 16 else UINT8)
         if self.bits == 4:
             codes = np.stack([codes & 15, codes >> 4], -1)
-        values = codes.astype(FLOAT32).reshape(len(codes), STRIP, -1, self.block)
+        values = np.array(self.levels, FLOAT32)[codes] if self.levels else codes.astype(FLOAT32)
+        values = values.reshape(len(codes), STRIP, -1, self.block)
         if self.tables:
             scales, *zeros = (table.swapaxes(1, 2)[..., None].astype(FLOAT32) for table in self.tables)
-            values -= zeros[0] if zeros else 2 ** (self.bits - 1)
+            values -= zeros[0] if zeros else 0 if self.levels else 2 ** (self.bits - 1)
             values *= scales
         return np.moveaxis(values.reshape(len(codes) * STRIP, *window, -1)[:columns, ..., :depth], 0, -1)
 
@@ -108,10 +123,8 @@ def _stand_in(
     return Value(TensorType(shape, FLOAT32))
 
 
-def _factors(
-    x: Array, words: Array, *tables: Array, rounds: bool = False, **form: Any
-) -> tuple[Array, Array]:
-    weights = Weights(words, tables, **form)
+def _factors(x: Array, *operands: Array, rounds: bool = False, **form: Any) -> tuple[Array, Array]:
+    weights = Weights.of(operands, form)
     if weights.bits == 16:
         x = round_to_bfloat16.kernel(x)
     elif rounds and x.ndim:
@@ -127,7 +140,10 @@ def _matmul_type(
     bits: Bits,
     block: int,
     rounds: bool = False,
+    levels: tuple[float, ...] = (),
 ) -> Any:
+    fits = (len(levels), bits, len(tables), bool(rounds)) == (16, 4, 1, False)
+    require(not levels or fits, "levels are 16 numbers, for nibbles with no zeros and no rounding")
     return matmul.infer(x, _stand_in(x, words, tables, shape, bits, block))
 
 
@@ -136,14 +152,15 @@ def narrow_cost(op: Op) -> Size:
     return dims.product(op.result.tensor.shape or (dims.symbol(),)) * (depth // MULTIPLY_ADDS_PER_STEP + 1)
 
 
-def _widened(words: Any, tables: tuple[Any, ...], form: dict[str, Any]) -> Array:
-    arrays = [each if isinstance(each, np.ndarray) else each.value.constant for each in (words, *tables)]
+def _widened(operands: Sequence[Any], form: Attributes) -> Array:
+    arrays = [each if isinstance(each, np.ndarray) else each.value.constant for each in operands]
     require(all(each is not None for each in arrays), "only constant narrow weights have a gradient")
-    return Weights(arrays[0], tuple(arrays[1:]), *map(form.pop, ("shape", "bits", "block"))).widened()
+    return Weights.of(arrays, form).widened()
 
 
-def _matmul_gradient(g: Any, result: Any, x: Any, words: Any, *tables: Any, **form: Any) -> Any:
-    return matmul(g, _widened(words, tables, form).T)
+def geometry_of(attributes: Attributes) -> dict[str, Any]:
+    """The attributes of the plain convolution that a narrow one stands for."""
+    return {"groups": 1, **{name: attributes[name] for name in ("strides", "dilations", "padding")}}
 
 
 narrow_matmul = define(
@@ -152,7 +169,7 @@ narrow_matmul = define(
     lambda *operands, **form: matmul.kernel(*_factors(*operands, **form)),
     cost=narrow_cost,
     rows=lambda op, index, axis: axis if index == 0 and axis < op.result.ndim - 1 else None,
-    gradient=_matmul_gradient,
+    gradient=lambda g, result, x, *operands, **form: matmul(g, _widened(operands, form).T),
     traits=Trait.SIMPLE,
 )
 
@@ -173,22 +190,15 @@ def _conv_type(
     return conv.infer(x, filters, strides=strides, dilations=dilations, padding=padding, groups=1)
 
 
-def _conv(*operands: Array, strides: Steps, dilations: Steps, padding: Padding, **form: Any) -> Any:
-    x, filters = _factors(*operands, **form)
-    return conv.kernel(x, filters, strides=strides, dilations=dilations, padding=padding, groups=1)
-
-
-def _conv_gradient(g: Any, result: Any, x: Any, words: Any, *tables: Any, **form: Any) -> Any:
+def _conv_gradient(g: Any, result: Any, x: Any, *operands: Any, **form: Any) -> Any:
     assert conv.gradient is not None
-    filters = _widened(words, tables, form)
-    form.pop("rounds", None)
-    return conv.gradient(g, result, x, filters, groups=1, **form)[0]
+    return conv.gradient(g, result, x, _widened(operands, form), **geometry_of(form))[0]
 
 
 narrow_conv = define(
     "narrow_conv",
     _conv_type,
-    _conv,
+    lambda *operands, **form: conv.kernel(*_factors(*operands, **form), **geometry_of(form)),
     cost=narrow_cost,
     rows=leading_rows,
     gradient=_conv_gradient,

@@ -6,7 +6,14 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import Graph, Op, Value
-from asyncflow.ops.arrays.narrow import LEAST_PEAK, Weights, narrow_conv, narrow_matmul, round_to_bfloat16
+from asyncflow.ops.arrays.narrow import (
+    LEAST_PEAK,
+    Weights,
+    geometry_of,
+    narrow_conv,
+    narrow_matmul,
+    round_to_bfloat16,
+)
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 
 _absolute, _maximum, _divide, _multiply, _rint = (
@@ -31,17 +38,21 @@ def _rounded_in_blocks(x: Value, depth: int, block: int) -> Any:
 
 
 def _widen(rewriter: Rewriter, op: Op) -> Any:
-    x, attributes = op.operands[0], dict(op.attributes)
-    known = [operand.constant for operand in op.operands[1:] if operand.constant is not None]
-    shape, bits, block = map(attributes.pop, ("shape", "bits", "block"))
-    if len(known) < len(op.operands) - 1 or not x.ranked or x.shape[-1] != shape[-2]:
+    x, known = op.operands[0], [each.constant for each in op.operands[1:] if each.constant is not None]
+    if len(known) < len(op.operands) - 1 or not x.ranked or x.shape[-1] != op.attributes["shape"][-2]:
         return None
-    if attributes.pop("rounds", False) and bits < 16:
-        x = _rounded_in_blocks(x, shape[-2], block)
-    x = round_to_bfloat16(x) if bits == 16 else x
+    weights = Weights.of(known, op.attributes)
+    if weights.bits == 16:
+        x = round_to_bfloat16(x)
+    elif op.attributes.get("rounds"):
+        x = _rounded_in_blocks(x, weights.shape[-2], weights.block)
     with np.errstate(all="ignore"):
-        weights = Weights(known[0], tuple(known[1:]), shape, bits, block).widened()
-    return ops.conv(x, weights, groups=1, **attributes) if attributes else ops.matmul(x, weights)
+        wide = weights.widened()
+    return (
+        ops.matmul(x, wide)
+        if op.name == narrow_matmul.name
+        else ops.conv(x, wide, **geometry_of(op.attributes))
+    )
 
 
 WIDENING = [Rewrite((product.name,), _widen) for product in (narrow_matmul, narrow_conv)]

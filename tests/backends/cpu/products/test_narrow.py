@@ -36,7 +36,7 @@ def coded(shape, bits, block, scales="float32", zeros=None, per_block=True, code
 
 
 def layer(weights, rounds, product=narrow_matmul, **geometry):
-    form = {"shape": weights.shape, "bits": weights.bits, "block": weights.block, "rounds": rounds}
+    form = {**weights.attributes, "rounds": rounds}
     return lambda x: product(x, weights.words, *weights.tables, **form, **geometry)
 
 
@@ -47,6 +47,7 @@ FORMS = {
     "bfloat16": (lambda: rounded_weights(random(45, 47), 16), False),
 }
 RARER_FORMS = {
+    "levels by floats": (lambda: coded((80, 70), 4, 16)._replace(levels=tuple(random(16).tolist())), False),
     "nibbles about 8 by bytes": (lambda: coded((16, 290), 4, 16, "float16"), True),
     "bytes with zeros by bytes": (lambda: coded((300, 31), 8, 256, zeros="uint8"), True),
     "nibbles with zeros by floats": (lambda: coded((33, 1), 4, 16, "float16", "uint8"), False),

@@ -43,7 +43,7 @@ def _narrow_product(lowering: Lowering, op: Op) -> View:
     scales, zeros = [*(table.dtype for table in tables), None, None][:2]
     per_block = bool(tables) and tables[0].shape[1] > 1
     how = Packed(
-        NarrowTiles(bits, block, takes_records, scales, zeros, per_block),
+        NarrowTiles(bits, block, takes_records, scales, zeros, per_block, op.attributes.get("levels", ())),
         STRIP,
         words.shape[1],
         tuple(tables),

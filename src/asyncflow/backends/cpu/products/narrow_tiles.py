@@ -11,7 +11,7 @@ from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, QUADS, each_height, has_vnni, multiply_add
 from asyncflow.backends.cpu.rows.maths import from_half
-from asyncflow.ir import DType
+from asyncflow.ir import BOOL, DType
 from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, INT16, INT32, UINT8
 from asyncflow.ops.arrays.narrow import STRIP
 
@@ -35,6 +35,7 @@ class NarrowTiles(NamedTuple):
     zeros: DType | None
     # Whether the tables have a line for each block, and not one for the whole strip.
     per_block: bool
+    levels: tuple[float, ...]
 
     def emit(self, module: Module) -> None:
         tables = sum(table is not None for table in (self.scales, self.zeros))
@@ -57,6 +58,9 @@ class _Tile:
     def emit(self) -> None:
         f, count = self.f, self.f.parameters[6]
         self.upcoming = f.variable(f.parameters[8])
+        self.levels = f.array(16, FLOAT32)
+        for code, level in enumerate(self.form.levels):
+            self.levels[code] = level
         # One row of floats needs more sums in flight, to hide their latency.
         abreast = 2 if self.height == 1 and not self.form.takes_records else 1
         with f.loop(0, grouped := count - count % abreast, abreast) as strip:
@@ -161,6 +165,8 @@ class _Tile:
         bits = self.form.bits
         if bits == 16:
             return (words & 0xFFFF0000 if part else words << 16).viewed(FLOAT32)
+        if self.form.levels:
+            return self._level(words >> part * bits)
         # Under the right exponent, a code's bits are a float that is a power of two more than the code. With
         # registers to spare for two such exponents, every other code needs no shift.
         low = part % 2 * bits if self.lanes == 16 else 0
@@ -169,6 +175,19 @@ class _Tile:
         if zero is None:
             return codes - (more + 2 ** (bits - 1))
         return codes - (zero + more) if self.form.zeros == UINT8 else codes - more - zero
+
+    def _level(self, codes: Val) -> Val:
+        """What the low four bits of each lane stand for."""
+        f, lanes = self.f, self.lanes
+        if lanes == 16 and f.cpu.has("avx512f"):
+            return f.call(
+                "llvm.x86.avx512.permvar.sf.512", self.levels.load(16), codes, returns=FLOAT32, lanes=16
+            )
+        if lanes == 8 and f.cpu.has("avx2"):
+            halves = ((self.levels + at).load(8) for at in (8, 0))
+            high, low = (f.call("llvm.x86.avx2.permps", x, codes, returns=FLOAT32, lanes=8) for x in halves)
+            return (codes & 8).differs(0).choose(high, low)
+        return self.levels.gather((codes & 15).viewed(INT32), f.literal(True, BOOL, lanes))
 
     def _bytes(self, words: Val, part: int) -> Val:
         """Four codes of each word, a byte each. Nibbles come as the even ones, then the odd ones."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers, quantisation
+from asyncflow.importers.common.narrow_weights import in_bytes
 from asyncflow.importers.common.operands import astype, same, scalar
 from asyncflow.importers.onnx.converters.casting import converted
 from asyncflow.importers.onnx.converters.products import matmul, with_vectors
@@ -58,6 +59,7 @@ def dequantise(
     x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    x, zero = in_bytes(x), in_bytes(zero)
     scale, zero = (spread(parameter, x, axis, block_size) for parameter in (layers.widened(scale), zero))
     return astype(quantisation.dequantise(x, scale, zero), dtype)
 

@@ -16,7 +16,7 @@ from asyncflow.importers.onnx.converters.microsoft.fused import embed_layer_norm
 from asyncflow.importers.onnx.converters.quantised import integer_matmul, spread
 from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import moved, part
-from asyncflow.ir.dtypes import FLOAT32, is_float
+from asyncflow.ir.dtypes import FLOAT32, dtype_name, is_float
 
 # What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and the normal quantiles of NF4.
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -224,6 +224,12 @@ def levelled_matmul(
     """Blocks run on from one row of the weights to the next, and a byte's high bits come first."""
     levels = np.array(chosen(_BNB4_LEVELS, quant_type, "quant_type"), a.dtype)
 
+    is_known = not any(isinstance(each, Tracer) for each in (packed, scales)) and packed.dtype == np.uint8
+    if is_known and transB and a.dtype == FLOAT32 and min(K, N, block_size) > 0 and K % block_size == 0:
+        swapped = np.asarray(packed) << 4 | np.asarray(packed) >> 4
+        if narrow := narrow_weights.in_blocks(swapped, scales, None, (K, N), 4, block_size):
+            return narrow_weights.multiplied(a, narrow._replace(levels=tuple(levels.tolist())))
+
     def expanded(packed: Any, scales: Any) -> Any:
         codes = ops.reshape(layers.flipped(_unpacked(ops.reshape(packed, -1, 1), 4), 1), -1)
         values = ops.take(levels, part(codes, 0, N * K), axis=0)
@@ -253,8 +259,16 @@ def packed_gather(
     )
     inside = (indices >= -size) & (indices < size)
     rows = np.where(inside, indices % size, 0)
-    picked = ops.take(data, rows, axis=gather_axis)
-    picked = _unpacked(picked, bits) if is_packed else picked
+    is_nibbles = isinstance(data, np.ndarray) and dtype_name(data.dtype) in ("int4", "uint4")
+    if is_nibbles and gather_axis < data.ndim - 1 and data.shape[-1] % 2 == 0:
+        # An array of these takes a byte for each.
+        shift = np.uint8(8 * (dtype_name(data.dtype) == "int4"))
+        pairs = narrow_weights.two_to_a_byte(np.asarray(data).astype(np.int8).view(np.uint8) + shift)
+        picked = astype(_unpacked(ops.take(pairs, rows, axis=gather_axis), 4), np.int8) - np.int8(shift)
+        zeros = None if zeros is None else astype(zeros, np.int8)
+    else:
+        picked = ops.take(data, rows, axis=gather_axis)
+        picked = _unpacked(picked, bits) if is_packed else picked
 
     def per_element(values: Any) -> Any:
         # An axis of size 1 serves every row.
