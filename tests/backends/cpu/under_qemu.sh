@@ -14,7 +14,8 @@ if [ ! -e "$root/stamp" ]; then
     "${PYTHON:-python3}" -m pip install --quiet --constraint constraints.txt --target "$root/packages" \
         --python-version 3.11 --only-binary :all: --platform manylinux_2_28_aarch64 \
         --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
-        cityhash click google-re2 llvmlite ml_dtypes mmh3 msgpack numpy onnx outcome pytest pytest-trio trio
+        cityhash click google-re2 hypothesis llvmlite ml_dtypes mmh3 msgpack numpy onnx outcome psutil \
+        pytest pytest-trio trio
     touch "$root/stamp"
 fi
 export QEMU_CPU="${QEMU_CPU:-neoverse-n1}" PYTHONPATH="$PWD/src:$PWD:$root/packages" PYTHONHOME="$root/usr"

@@ -11,16 +11,21 @@ from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.machine.interpreter import Machine
 from asyncflow.backends.cpu.processor import compiling_for, processor_for
 from asyncflow.ops.arrays.searching import top_indices
+from asyncflow.passes.rounding import rounded_weights
 from tests.backends.cpu.native import Native, random, spec
+from tests.backends.cpu.products.test_narrow import layer, rounded_product
 from tests.backends.cpu.routines.test_trees import ensemble, forest
 from tests.backends.cpu.rows.test_elementwise import applicable
 from tests.backends.cpu.windows.test_convolution import convolve
 
-X86, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
+X86, AVX512 = (
+    "x86_64-unknown-linux-gnu",
+    "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni,+avx512bf16",
+)
 # With the ELF or Mach-O number of each one's machine, and where that lies in an object file.
 PROCESSORS = {
     "avx512": (processor_for(X86, "znver4", AVX512), 18, 62),
-    "aarch64 linux": (processor_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 18, 183),
+    "aarch64 linux": (processor_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"), 18, 183),
     "aarch64 macos": (processor_for("arm64-apple-darwin", "apple-m1", ""), 4, 12),
 }
 UFUNCS = list(applicable("float32"))
@@ -37,6 +42,7 @@ def everything(x, image, indices, small):
         small.astype(np.int32) @ random(24, 9, dtype="int32"),
         np.tanh(x).T,
         np.tanh(x[1:] @ x.T) @ x,
+        layer(rounded_weights(random(24, 40), 8), rounds=True)(rounded_product(x[2:] @ x.T, x)),
         predict(x),
         np.cumsum(x, 0),
         ops.scatter(x, x[0], indices, combine="add"),
@@ -68,6 +74,9 @@ def test_every_kind_of_kernel_compiles(name):
     kinds = {
         "Machine",
         "Tiles",
+        "FewRows",
+        "NarrowTiles",
+        "RecordKernel",
         "RowKernel",
         "TransposeKernel",
         "PipelineKernel",
