@@ -49,6 +49,9 @@ fuzz: .venv/test.stamp
 
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.cpu --chart docs/performance.svg
+	$(MAKE) .venv-tensorflow/stamp
+	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.startup
 
 # The exporters get an environment of their own: they are large, and need another release of tokenizers.

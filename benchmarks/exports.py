@@ -23,6 +23,7 @@ EXPORTS: dict[str, tuple[str, dict[str, torch.Tensor], list[str]]] = {
         ["batch", "length"],
     ),
     "vit": ("google/vit-base-patch16-224", {"pixel_values": torch.zeros(1, 3, 224, 224)}, ["batch"]),
+    "resnet": ("microsoft/resnet-50", {"pixel_values": torch.zeros(1, 3, 224, 224)}, ["batch"]),
     "whisper_encoder": ("openai/whisper-base", {"input_features": torch.zeros(1, 80, 3000)}, ["batch"]),
     "wav2vec2": ("facebook/wav2vec2-base-960h", {"input_values": torch.zeros(1, 16000)}, ["batch", "length"]),
 }

@@ -142,6 +142,9 @@ class Task:
             first = chunk * CHUNK
             last = (first + CHUNK).at_most(kernel.outputs)
             with f.loop(0, self.points) as point:
+                with f.loop(point, self.count, self.points) as patch:
+                    for _, row in self.rows(patch):
+                        self.body.prefetch(row, first, last)
                 self.multiply(chunk, point, last - first)
             with f.loop(0, self.count) as patch:
                 self.finish(patch, first, last)
@@ -212,14 +215,18 @@ class Task:
         with f.when((~(total.value.intrinsic("fabs") < math.inf)).any()):
             f.give(1)
 
+        for place, row in self.rows(patch):
+            self.body.row(row, first, last, results + (place * CHUNK - first))
+
+    def rows(self, patch: Val) -> Iterator[tuple[Val, Val]]:
+        """Yields once, inside a loop over a patch's results: its place there, and its row among all."""
         image, top, left = self.corner(patch)
         height, width = (self.arguments[axis.windows] for axis in self.axes)
-        with f.loop(0, 4) as place:
+        with self.f.loop(0, 4) as place:
             down, across = self.places(place)
             row, column = top + down, left + across
-            with f.when((row < height) & (column < width)):
-                number = (image * height + row) * width + column
-                self.body.row(number, first, last, results + (place * CHUNK - first))
+            with self.f.when((row < height) & (column < width)):
+                yield place, (image * height + row) * width + column
 
 
 class Winograd(Producer):
