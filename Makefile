@@ -1,11 +1,13 @@
 # Each target sets up what it needs in .venv. Only Python 3.11+ and make are required.
 PYTHON ?= python3
 BIN := .venv/bin
+# The exporters get an environment of their own: they are large, and need another release of tokenizers.
+PRETRAINED ?= .venv-pretrained
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Tests start many processes, and each would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: test-aarch64 pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -34,6 +36,9 @@ test-browser: .venv/test.stamp
 test-installation: .venv/test.stamp
 	$(BIN)/pytest --quiet -m installation tests/test_installation.py
 
+test-aarch64: | .venv/pip.stamp
+	PYTHON=$(BIN)/python tests/backends/cpu/under_qemu.sh --quiet tests/backends/cpu/products tests/backends/cpu/windows
+
 # These two need an NVIDIA GPU, with a driver for CUDA 13.
 test-gpu: .venv/test.stamp
 	$(INSTALL) --editable ".[cuda]"
@@ -47,15 +52,14 @@ fuzz: .venv/test.stamp
 	$(INSTALL) --group fuzz
 	$(BIN)/python -m tests.fuzzing 600
 
-bench: .venv/bench.stamp
-	$(BIN)/python -m benchmarks.cpu --chart docs/performance.svg
+bench: .venv/bench.stamp $(PRETRAINED)/pretrained.stamp
+	$(BIN)/python -m benchmarks.cpu --exporter $(PRETRAINED)/bin/python --chart docs/performance.svg
+	$(BIN)/python -m benchmarks.accuracy --exporter $(PRETRAINED)/bin/python
 	$(MAKE) .venv-tensorflow/stamp
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.startup
 
-# The exporters get an environment of their own: they are large, and need another release of tokenizers.
-PRETRAINED ?= .venv-pretrained
 test-pretrained: $(PRETRAINED)/pretrained.stamp
 	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported tests/importers/test_torch_modules.py \
 		tests/examples/test_generate.py

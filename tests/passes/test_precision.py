@@ -50,7 +50,7 @@ def rounded(x):
 def test_a_product_is_near_and_its_file_is_narrow(precision, jit, tmp_path):
     function = af.function(lambda x: x @ WEIGHTS, precision=precision, jit=jit)
     assert_narrowed(result := function(X), X @ WEIGHTS, precision)
-    assert saved_size(function, tmp_path) < WEIGHTS.size * BYTES[precision] + 1024
+    assert saved_size(function, tmp_path) < WEIGHTS.size * BYTES[precision] + 4 * len(WEIGHTS) + 1024
     for again in (af.load(tmp_path / "saved.afb", jit=jit)["main"], pickle.loads(pickle.dumps(function))):
         np.testing.assert_array_equal(again(X), result)
 
@@ -213,9 +213,16 @@ def test_whole_numbers_and_outer_products_stay_exact(precision):
 def test_columns_of_zeros_of_one_number_and_of_tiny_numbers(bits):
     weights = random(64, 32)
     weights[:, 0], weights[:, 1], weights[:, 2] = 0, -5, weights[:, 2] * 1e-30
-    weights[:, 3], weights[:, 4] = weights[:, 3] * 1e37, 1e-45
+    weights[:, 3], weights[:, 4] = weights[:, 3] * 1e34, 1e-45
     near = rounded_weights(weights, bits).widened()
     assert (np.abs(near - weights) <= np.abs(weights).max(0) / 2 ** (bits - 2) + 1e-44).all()
+
+
+def test_small_weights_for_large_inputs_keep_their_digits_in_int4():
+    sizes = np.where(np.arange(128) % 19 == 0, 50, 1).astype(np.float32)
+    weights, x = WEIGHTS / sizes[:, None], X * sizes
+    weights[5], weights[:, 7] = 0, 0
+    assert_narrowed(af.function(lambda x: x @ weights, precision="int4")(x), x @ weights, "int4")
 
 
 def test_nibbles_are_nearer_than_plain_rounding():

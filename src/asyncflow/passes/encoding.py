@@ -72,9 +72,9 @@ def encode_weights(program: Program, encode: Callable[[Array, bool], Form | None
 
 def _replace(makers: list[Op], use: _Use, encode: Callable[[Array, bool], Form | None]) -> int:
     """Returns the bytes that the program has let go of."""
-    columns = makers[0].result.shape[not use.is_transposed]
+    columns = makers[0].attributes["value"].shape[not use.is_transposed]
     # Whole numbers may be a quantised model's, which has kernels of its own.
-    if int(columns) < MIN_COLUMNS or are_whole(makers[0].attributes["value"]):
+    if columns < MIN_COLUMNS or are_whole(makers[0].attributes["value"]):
         return 0
     array = _taken_from(makers)
     form = encode(array.T if use.is_transposed else array, use.is_table)

@@ -14,7 +14,7 @@ from asyncflow import ops
 from asyncflow.errors import Error
 from asyncflow.ir import Array, Graph, Op, Program, Signature, Value
 from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, FLOAT64, UINT32
-from asyncflow.ops.arrays.narrow import STRIP, Weights, narrow_conv, narrow_matmul, round_to_bfloat16
+from asyncflow.ops.arrays.narrow import STRIP, narrow_conv, narrow_matmul, round_to_bfloat16
 from asyncflow.ops.arrays.products import is_movable_scale
 from asyncflow.passes.encoding import (
     Panels,
@@ -27,7 +27,14 @@ from asyncflow.passes.encoding import (
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.quantisation import are_whole
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter, rewritten
-from asyncflow.passes.rounding import is_worth_narrowing, rounded_weights, to_bytes
+from asyncflow.passes.rounding import (
+    Rounded,
+    evened_out,
+    fits_integers,
+    is_worth_narrowing,
+    rounded_weights,
+    to_bytes,
+)
 from asyncflow.passes.simplify import without_dead_code
 
 BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
@@ -73,11 +80,13 @@ def round_in_place(program: Program, precision: str) -> None:
     encode_weights(program, lambda matrix, is_table: _rounded(matrix, BITS[precision], is_table))
 
 
-def _rounded(array: Array, bits: int, is_table: bool) -> Weights | None:
+def _rounded(array: Array, bits: int, is_table: bool) -> Rounded | None:
     # Every token's own vector comes from a tied table, which nibbles would blur too much.
     bits = max(bits, 8) if is_table else bits
-    suits = is_worth_narrowing(array.shape, bits) and (bits == 16 or _fits_float32(array))
-    return rounded_weights(array, bits) if suits else None
+    suits = is_worth_narrowing(array.shape, bits) and (bits == 16 or fits_integers(array))
+    if not suits:
+        return None
+    return Rounded(rounded_weights(array, bits), None) if bits == 16 or is_table else evened_out(array, bits)
 
 
 class _Contents:
@@ -125,7 +134,7 @@ def _swapped(x: Value) -> Any:
 class _Narrowing:
     def __init__(self, bits: int) -> None:
         self.bits = bits
-        self._rounded: dict[Hashable, Weights | None] = {}
+        self._rounded: dict[Hashable, Rounded | None] = {}
         # The matrices that are also tables, as an embedding is when it is the output layer too.
         self._tied: set[Hashable] = set()
 
@@ -150,21 +159,24 @@ class _Narrowing:
         shapes = (weights.shape for weights in self._rounded.values() if weights is not None)
         return array.dtype in _FLOATS and sorted(array.shape) in map(sorted, shapes)
 
-    def _weights(self, array: Array) -> Weights | None:
-        if (key := _Contents(array)) not in self._rounded:
-            self._rounded[key] = _rounded(array, self.bits, key in self._tied)
+    def _weights(self, array: Array) -> Rounded | None:
+        key = (contents := _Contents(array)), (is_table := contents in self._tied)
+        if key not in self._rounded:
+            self._rounded[key] = _rounded(array, self.bits, is_table)
         return self._rounded[key]
 
-    def _product(self, product: ops.OpDef, x: Value, weights: Weights, **attributes: Any) -> Any:
+    def _product(self, product: ops.OpDef, x: Value, rounded: Rounded, **attributes: Any) -> Any:
+        weights, gains = rounded
+        rows = _as(FLOAT32, x) if gains is None else _multiply(_as(FLOAT32, x), gains)
         attributes.update(weights.attributes, rounds=self.bits < 16)
-        return _as(x.dtype, product(_as(FLOAT32, x), weights.words, *weights.tables, **attributes))
+        return _as(x.dtype, product(rows, weights.words, *weights.tables, **attributes))
 
     def _matmul(self, rewriter: Rewriter, op: Op) -> Any:
         a, b = op.operands
         # With a depth of 1 nothing is added up. Rotary embeddings multiply their positions so.
         if not _is_real(op) or a.shape[-1] == 1 or _is_of_whole_numbers(rewriter, op):
             return None
-        if isinstance(form := encoded_form(rewriter, b), Weights):
+        if isinstance(form := encoded_form(rewriter, b), Rounded):
             return self._product(narrow_matmul, a, form)
         if (matrix := _lone_matrix(b, a)) is not None and (weights := self._weights(matrix)):
             return self._product(narrow_matmul, a, weights)
@@ -199,7 +211,7 @@ class _Narrowing:
                     if weights
                 ]
                 return ops.concatenate(*results, axis=axis) if groups > 1 else results[0]
-        if known is None or known.size < _SMALL_FILTERS or not _fits_float32(known):
+        if known is None or known.size < _SMALL_FILTERS or not fits_integers(known):
             return _in_bfloat16(op) if self.bits == 16 else None
         # These have no narrow kernel. They are narrow in a file, and widened when the function is planned.
         if self.bits == 16:
@@ -229,11 +241,12 @@ class _Narrowing:
 
     def _take(self, rewriter: Rewriter, op: Op) -> Any:
         """Reads a tied table's rows from the columns of the product's weights."""
-        weights = encoded_form(rewriter, table := op.operands[0], is_transposed=True)
+        form = encoded_form(rewriter, table := op.operands[0], is_transposed=True)
         if (known := _table_of(op)) is not None and _Contents(known.T) in self._tied:
-            weights = self._weights(known.T)
-        if not isinstance(weights, Weights) or not takes_rows(op):
+            form = self._weights(known.T)
+        if not isinstance(form, Rounded) or not takes_rows(op):
             return None
+        weights = form.weights
         strip, column = places_in_panels(op.operands[1], weights.shape[1], STRIP)
         line, field = np.divmod(np.arange(weights.shape[0]), 32 // weights.bits)
         words = ops.gather(weights.words, strip, line, column)
@@ -242,13 +255,6 @@ class _Narrowing:
             return _as(table.dtype, ops.bitcast(_left_shift(codes, np.uint32(16)), dtype=FLOAT32))
         steps = _subtract(_as(FLOAT32, _and(codes, np.uint32(255))), np.float32(128))
         return _as(table.dtype, _multiply(steps, ops.gather(weights.tables[0], strip, 0, column)))
-
-
-def _fits_float32(array: Array) -> bool:
-    """Integers can't stand for an infinity or a NaN."""
-    return all(
-        abs(float(extreme)) <= float(np.finfo(FLOAT32).max) / 2 for extreme in (array.min(), array.max())
-    )
 
 
 def _lone_matrix(x: Value, other: Value) -> Array | None:

@@ -1,6 +1,7 @@
 """Rounds constant weights to 16, 8 or 4 bits each, in the form that `ops.arrays.narrow` describes."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ _BLOCKS = (128, 96, 64, 48, 32, 16)
 # Columns are rounded this many elements at a time, which stay in the cache.
 _CHUNK = 2**16
 _REFITS = 2
+_LEAST_GAIN = 2.0**-8
 
 
 def block_for(depth: int, bits: int) -> int:
@@ -23,6 +25,11 @@ def block_for(depth: int, bits: int) -> int:
     return next((block for block in _BLOCKS if -depth % block <= depth // 32), _BLOCKS[-1])
 
 
+def fits_integers(array: Array) -> bool:
+    """Integers can't stand for an infinity or a NaN, and a scale must leave room for a gain."""
+    return all(abs(float(extreme)) <= 2.0**126 * _LEAST_GAIN for extreme in (array.min(), array.max()))
+
+
 def is_worth_narrowing(shape: tuple[int, ...], bits: int) -> bool:
     """Whether the weights would take less room than in float32, once they are padded."""
     depth, columns = shape[-2:]
@@ -30,8 +37,36 @@ def is_worth_narrowing(shape: tuple[int, ...], bits: int) -> bool:
     return 0 not in shape and padded * max(bits, 8) < depth * columns * 32
 
 
-def rounded_weights(array: Array, bits: int) -> Weights:
-    """`array` is `[*window, depth, columns]`, and finite unless `bits` is 16."""
+class Rounded(NamedTuple):
+    """Weights; and perhaps a gain for each place in their depth, by which their input is multiplied first."""
+
+    weights: Weights
+    gains: Array | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weights.shape
+
+    def widened(self) -> Array:
+        return self.weights.widened() if self.gains is None else self.weights.widened() * self.gains[:, None]
+
+
+def evened_out(array: Array, bits: int) -> Rounded:
+    """Rounds weights once every input's have been brought to the same size.
+
+    Trained models give their largest inputs their smallest weights, which plain rounding would blur the most.
+    """
+    squares, step = np.zeros(array.shape[-2]), max(_CHUNK * array.shape[-1] // array.size, STRIP)
+    for first in range(0, array.shape[-1], step):
+        own = np.square(array[..., first : first + step], dtype=np.float64)
+        own = own.reshape(-1, *own.shape[-2:]).sum(0)
+        squares += own @ (1 / np.maximum(own.mean(0), np.finfo(np.float64).tiny))
+    gains = np.sqrt(squares / (squares.max() or 1)).clip(_LEAST_GAIN).astype(FLOAT32)
+    return Rounded(rounded_weights(array, bits, gains), gains)
+
+
+def rounded_weights(array: Array, bits: int, gains: Array | None = None) -> Weights:
+    """`array` is `[*window, depth, columns]`. Unless `bits` is 16, it must suit `fits_integers`."""
     depth, columns = array.shape[-2:]
     block, taps = block_for(depth, bits), math.prod(array.shape[:-2])
     padded, wholes = depth + -depth % block, list[Array]()
@@ -39,7 +74,7 @@ def rounded_weights(array: Array, bits: int) -> Weights:
     for first in range(0, columns, step):
         own = array[..., first : first + step].reshape(taps, depth, -1)
         chunk = np.zeros((taps, padded, own.shape[-1]), FLOAT32)
-        chunk[:, :depth] = own
+        chunk[:, :depth] = own if gains is None else own / gains[:, None]
         with np.errstate(all="ignore"):
             codes, *tables = _ROUNDERS[bits](chunk.reshape(taps * padded, -1))
         parts = [in_strips(part.T) for part in (_words(codes, bits), *tables)]
@@ -71,7 +106,7 @@ def to_bytes(matrix: Array) -> list[Array]:
 
 def _to_nibbles(matrix: Array) -> list[Array]:
     """Each block's levels start evenly spread over its range. Then they are fitted to it by least squares,
-    and the codes chosen again. Neither step can raise the error above that of plain rounding.
+    and the codes chosen again.
     """
     blocks = matrix.reshape(-1, NIBBLE_BLOCK, matrix.shape[-1])
     low, high = blocks.min(1, keepdims=True), blocks.max(1, keepdims=True)

@@ -26,7 +26,7 @@ from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 
 def fields(packed: Array, bits: int) -> Array:
     """Those of the bytes in each row, low bits first."""
-    parts = packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & np.uint8(2**bits - 1)
+    parts: Array = packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & np.uint8(2**bits - 1)
     return parts.reshape(len(packed), -1)
 
 
@@ -143,9 +143,9 @@ def _keep_narrow(rewriter: Rewriter, op: Op) -> Any:
     span = span if span < depth else depth + -depth % BLOCKS.step
     codes = np.zeros((columns, scales.shape[1] * span), UINT8)
     codes[:, :depth] = stored.T.view(UINT8) - np.uint8(lowest % 256)
-    zeros = None if is_centred else zeros.view(UINT8) - np.uint8(lowest % 256)
+    own_zeros = None if is_centred else zeros.view(UINT8) - np.uint8(lowest % 256)
     weights = from_codes(
-        two_to_a_byte(codes) if bits == 4 else codes, scales, zeros, stored.shape, bits, span
+        two_to_a_byte(codes) if bits == 4 else codes, scales, own_zeros, stored.shape, bits, span
     )
     return multiplied(x, weights)
 

@@ -112,6 +112,14 @@ def test_rows_may_be_strided_views():
     native.check_between_guards(random(99, 99), least_scale=1)
 
 
+def test_gains_are_applied_as_the_rows_are_rounded(target):
+    function, gains, x = layer(FORMS["bytes by bytes"][0](), True), random(96), random(5, 96)
+    native = Native(lambda x: function(x * gains), spec("m", 96))
+    native.check_between_guards(x, least_scale=1)
+    assert len(native.kernels) == 2
+    Native(lambda x: (function(x * gains[:5, None]), function(x * x[0])), spec(5, 96)).check(x, least_scale=1)
+
+
 def test_rounding_to_bfloat16_is_that_of_ml_dtypes(target):
     ties = (np.arange(0, 2**16, 37, dtype=np.uint32) << 16)[:, None] + np.uint32([0x7FFF, 0x8000, 0x8001])
     x = np.append(ties.view(np.float32), np.float32([np.inf, -np.inf, np.nan, 3.4e38, -0.0]))

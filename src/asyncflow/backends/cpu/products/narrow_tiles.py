@@ -100,6 +100,11 @@ class _Tile:
                         places.append((block if form.per_block else strip) * STRIP + column)
                     self._block([start + at for start in starts], words, places, totals)
                     done.value += 1
+            if form.scales is not None and not form.per_block:
+                for vector, (strip, column) in enumerate(vectors):
+                    scale = self._table(f.parameters[10], form.scales, strip * STRIP + column)
+                    for own in totals:
+                        own[vector].store(own[vector].load(self.lanes) * scale)
 
     def _block(
         self, rows: list[Pointer], words: list[Pointer], places: list[Val], totals: list[list[Pointer]]
@@ -132,7 +137,10 @@ class _Tile:
                         for column, total in zip(columns, running):
                             total.value = self._multiply_add(column, factor.spread(self.lanes), total.value)
 
-        scales = [None if form.scales is None else self._table(tables[0], form.scales, at) for at in places]
+        scales = [
+            self._table(tables[0], form.scales, at) if form.scales is not None and form.per_block else None
+            for at in places
+        ]
         for row, running, kept in zip(rows, sums, totals):
             for total, place, units, zero in zip(running, kept, scales, zeros):
                 value, before = total.value.to(FLOAT32), place.load(self.lanes)
@@ -170,10 +178,10 @@ class _Tile:
         # Under the right exponent, a code's bits are a float that is a power of two more than the code. With
         # registers to spare for two such exponents, every other code needs no shift.
         low = part % 2 * bits if self.lanes == 16 else 0
-        exponent, more = (127 + 23 - low) << 23, 2 ** (23 - low)
-        codes = (words >> part * bits - low & (2**bits - 1) << low | exponent).viewed(FLOAT32)
+        exponent, more = (127 + 23 - low) << 23, 1 << 23 - low
+        codes = (words >> part * bits - low & ((1 << bits) - 1) << low | exponent).viewed(FLOAT32)
         if zero is None:
-            return codes - (more + 2 ** (bits - 1))
+            return codes - (more + (1 << bits - 1))
         return codes - (zero + more) if self.form.zeros == UINT8 else codes - more - zero
 
     def _level(self, codes: Val) -> Val:

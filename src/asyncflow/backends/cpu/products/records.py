@@ -17,7 +17,7 @@ from asyncflow.backends.cpu.rows.arithmetic import across_lanes
 from asyncflow.backends.cpu.rows.body import kernel_entry
 from asyncflow.ir.dtypes import FLOAT32, INT32, UINT8
 from asyncflow.loops.lowering import Lowering
-from asyncflow.loops.nodes import Routine
+from asyncflow.loops.nodes import Map, Routine
 from asyncflow.loops.terms import Access, Argument
 from asyncflow.loops.views import View, count_of, new_view
 from asyncflow.ops.arrays.narrow import LEAST_PEAK
@@ -54,8 +54,19 @@ def as_records(lowering: Lowering, x: View, form: RecordForm) -> View:
     if made := made_lately(lowering, "round_to_bytes", x, form=form):
         return made
     words = x.shape[-1] // form.block * (form.block // 4 + RECORD_EXTRAS)
-    target, rows = new_view(FLOAT32, (*x.shape[:-1], words)), lowering.with_adjacent_columns(x)
-    return lowering.add(Records("round_to_bytes", target, (), (rows,), {"form": form}))
+    target, arrays = new_view(FLOAT32, (*x.shape[:-1], words)), _factors(lowering, x)
+    return lowering.add(Records("round_to_bytes", target, (), arrays, {"form": form}))
+
+
+def _factors(lowering: Lowering, x: View) -> tuple[View, ...]:
+    """`x`; or if it was just made by multiplying rows by constant gains, those two, for the kernel."""
+    node = lowering.nodes[-1] if lowering.nodes else None
+    if isinstance(node, Map) and node.op == "multiply" and node.target == x and len(node.views) == 2:
+        rows, gains = node.views
+        is_one_row = not any(stride != 0 for size, stride in zip(x.shape, gains.strides[:-1]) if size != 1)
+        if gains.is_fixed and is_one_row and rows.buffer and rows.strides[-1] == gains.strides[-1] == 1:
+            return rows, gains
+    return (lowering.with_adjacent_columns(x),)
 
 
 class RecordKernel(NamedTuple):
@@ -65,6 +76,7 @@ class RecordKernel(NamedTuple):
     rows: Argument
     blocks: Argument  # In a row.
     rows_per_task: Argument
+    gains: Argument | None
 
     def emit(self, module: Module) -> None:
         f, arguments = kernel_entry(module)
@@ -74,11 +86,15 @@ class RecordKernel(NamedTuple):
         with f.loop(first, last) as row:
             source = arguments.pointer(self.source, row)
             with f.loop(0, blocks) as block:
-                self._record(source + block * self.form.block, records + (row * blocks + block) * words)
+                starts = [block * self.form.block + at for at in range(0, self.form.block, LANES)]
+                parts = [(source + at).load(LANES) for at in starts]
+                if self.gains is not None:
+                    gains = arguments[self.gains].pointer(FLOAT32)
+                    parts = [part * (gains + at).load(LANES) for part, at in zip(parts, starts)]
+                self._record(parts, records + (row * blocks + block) * words)
 
-    def _record(self, source: Pointer, record: Pointer) -> None:
+    def _record(self, parts: list[Val], record: Pointer) -> None:
         block, bits, has_zeros = self.form
-        parts = [(source + at).load(LANES) for at in range(0, block, LANES)]
         # As integers, magnitudes keep their order, and NaN is above them all.
         magnitudes = reduce(Val.at_least, (part.viewed(INT32) & 0x7FFFFFFF for part in parts))
         peak = across_lanes("maximum", magnitudes).viewed(FLOAT32)
@@ -94,10 +110,10 @@ class RecordKernel(NamedTuple):
 
 @launch_of.register
 def _launch(node: Records, builder: LaunchBuilder) -> Launch:
-    (x,), form = node.arrays, node.attributes["form"]
+    (x, *gains), form = node.arrays, node.attributes["form"]
     rows, depth = builder.size(count_of(x.shape[:-1])), builder.size(x.shape[-1])
     rows_per_task = ceil_divide(TASK_ELEMENTS, depth)
     source, target = builder.access(x, len(x.shape) - 1, 1), builder.start(node.target)
-    counts = map(builder.argument, (rows, depth // form.block, rows_per_task))
-    recipe = RecordKernel(form, source, target, *counts)
+    counts = builder.argument(rows), builder.argument(depth // form.block), builder.argument(rows_per_task)
+    recipe = RecordKernel(form, source, target, *counts, builder.start(gains[0]) if gains else None)
     return builder.launching(recipe, ceil_divide(rows, rows_per_task), work=rows * depth * 4)
