@@ -20,6 +20,7 @@ from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.flatbuffer import Damage
 from asyncflow.importers.tflite.flex import flex_builtin
+from asyncflow.importers.tflite.joined_state import with_joined_state
 from asyncflow.importers.tflite.model import Entry, Model, Subgraph
 from asyncflow.importers.tflite.registry import BUILTINS, Builtin, Invocation, integer_form_of
 from asyncflow.importers.tflite.tensors import Tensor
@@ -93,7 +94,7 @@ class Conversion:
                 raise self._unsupported(f"a resource among the outputs of signature '{name}'")
             graph = tracing.finish(results)
         outputs = Container("dict", (Leaf(),) * len(results), tuple(entry.outputs))
-        return Trace(graph, parameters, outputs)
+        return Trace(with_joined_state(graph) if len(self.model.entries) == 1 else graph, parameters, outputs)
 
     def _variable(self, state: Tensor) -> Resource:
         """What carries a recurrent op's state from call to call."""

@@ -11,7 +11,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers.common import layers
-from asyncflow.importers.common.operands import astype
+from asyncflow.importers.common.operands import astype, is_constant
 from asyncflow.importers.onnx.converters import activations as functions
 from asyncflow.importers.onnx.converters.indexing import reverse_sequence
 from asyncflow.importers.onnx.converters.withdrawn import affine, scaled_tanh
@@ -35,6 +35,8 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "softsign": functions.softsign,
     "softplus": layers.softplus,
 }
+# So few steps are written out, and compiled with the ops around them. Starting a loop costs about one step.
+MAX_UNROLLED_STEPS = 8
 # Whether each direction runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
@@ -134,7 +136,14 @@ def _steps(
             new = [np.where(at < ends, after, before) for after, before in zip(new, old)]
         return at + 1 < count, (at + 1, *new), output
 
-    (_, *last), outputs = control.loop(count > 0, step, (0, *state), 1, trips=count)
+    if is_constant(count) and 0 < count <= MAX_UNROLLED_STEPS:
+        last, rows = list(state), []
+        for at in range(count):
+            _, (_, *last), row = step(at, *last)
+            rows.append(row)
+        outputs = np.stack(rows)
+    else:
+        (_, *last), outputs = control.loop(count > 0, step, (0, *state), 1, trips=count)
     last = [ops.ensure_shape(value, *state[0].shape) for value in last]
     # An empty sequence leaves zeros, not the initial state, as in ONNX Runtime.
     return outputs, tuple(last if ends is None else (np.where(ends > 0, value, 0) for value in last))
