@@ -66,9 +66,9 @@ def _joined(graph: Graph, variables: list[Resource]) -> Graph:
         current[variable] = add(ops.reshape, part, *shape)
     replaced: dict[Value, Value] = {}
     for op in graph.ops:
-        operands, variable = tuple(replaced.get(x, x) for x in op.operands), op.attributes.get("resource")
-        if variable in current:
-            replaced[op.result] = current[variable] = operands[0] if operands else current[variable]
+        operands, own = tuple(replaced.get(x, x) for x in op.operands), op.attributes.get("resource")
+        if own in current:
+            replaced[op.result] = current[own] = operands[0] if operands else current[own]
         else:
             builder.ops.append(replace(op, operands=operands))
     after = builder.add(

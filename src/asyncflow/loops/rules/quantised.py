@@ -118,7 +118,7 @@ def known_weights(op: Op) -> Array | None:
         return None
     if weights.dtype == np.int8 and not zero.any():
         return weights
-    steps = weights.astype(INT16) - zero
+    steps: Array = weights.astype(INT16) - zero
     return steps.astype(np.int8) if steps.min() >= -128 and steps.max() < 128 else steps
 
 

@@ -11,7 +11,7 @@ from asyncflow.ir import Array, DType, Op, Shape, TensorType, Value
 from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT32, dtype_name
 from asyncflow.ops.arrays.products import matmul
 from asyncflow.ops.arrays.windows import Padding, Steps, conv
-from asyncflow.ops.registry import Trait, define
+from asyncflow.ops.registry import OpDef, Trait, define
 from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require, same_dtype
 
 # float32 holds every integer up to this, so sums that stay below it are exact in any order.
@@ -71,7 +71,7 @@ _EACH = Trait.ELEMENTWISE | Trait.SIMPLE
 # `x / scale`, rounded half to even, plus `zero`, within the range of its dtype. NaN gives the lowest.
 quantise = define("quantise", _quantise_type, _quantise, rows=broadcast_rows, traits=_EACH)
 # `(x - zero) * scale`, in the scale's dtype.
-dequantise = define(
+dequantise: OpDef = define(
     "dequantise",
     _dequantise_type,
     _dequantise,

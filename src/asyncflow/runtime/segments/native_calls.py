@@ -70,7 +70,7 @@ def native_call(
             return None
         for variable, place in targets:
             array = results[place]
-            array.setflags(False)
+            array.setflags(write=False)
             with variable.lock:
                 variable.state = (array,)
         return arrange(results)

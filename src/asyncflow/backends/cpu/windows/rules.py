@@ -1,5 +1,7 @@
 """Chooses the kernel for a convolution or a pool."""
 
+import math
+
 import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES
@@ -33,15 +35,8 @@ def _keeps_channels_apart(op: Op, x: View, filters: View) -> bool:
 
 def _has_few_outputs(filters: View) -> bool:
     """Whether a tile would leave most of its lanes empty, while the channels could fill them."""
-    (channels, outputs), lanes = (
-        ints(filters.shape[-2:]),
-        current_processor().vector_bytes // filters.dtype.itemsize,
-    )
-    return (
-        filters.dtype.kind == "f"
-        and outputs * 5 <= lanes <= channels
-        and filters.count >= 4 * lanes * outputs
-    )
+    (*depth, outputs), lanes = ints(filters.shape), current_processor().vector_bytes // filters.dtype.itemsize
+    return filters.dtype.kind == "f" and outputs * 5 <= lanes <= depth[-1] and math.prod(depth) >= 4 * lanes
 
 
 def _by_dot_products(lowering: Lowering, op: Op, x: View, filters: View) -> View:
