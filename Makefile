@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Tests start many processes, and each would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-aarch64 pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: bench-generation test-aarch64 pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -63,6 +63,11 @@ bench: .venv/bench.stamp $(PRETRAINED)/pretrained.stamp
 test-pretrained: $(PRETRAINED)/pretrained.stamp
 	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported tests/importers/test_torch_modules.py \
 		tests/examples/test_generate.py
+
+# llama.cpp is built here, for this processor, which takes some minutes.
+bench-generation: .venv/bench.stamp $(PRETRAINED)/pretrained.stamp
+	$(INSTALL) --no-binary llama-cpp-python --group llama
+	$(BIN)/python -m benchmarks.generation --exporter $(PRETRAINED)/bin/python
 
 $(PRETRAINED)/pretrained.stamp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(PRETRAINED)
