@@ -105,6 +105,7 @@ JSON_BODIES = {
         "rank_fields": ["text"],
         "return_documents": True,
     },
+    "/v2/models/pick/generate": {"id": "a", "a": [1, 2, 3], "parameters": {"ids": 2, "timeout": 10**8}},
 }
 
 

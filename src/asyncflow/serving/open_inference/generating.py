@@ -38,7 +38,8 @@ def _read(contract: Contract, body: bytes) -> inferring.Asked:
     ports = contract.ports(inferring.parameter(fields, "signature_name", str)).inputs
     inputs = [(name, _tensor(fields.pop(name), port)) for name, port in ports.items() if name in fields]
     id = (inferring.parameter(fields, "id", str) or "").encode(errors="replace").decode()
-    return inferring.asked(contract, inputs, [], fields, id, is_always_raw=False)
+    parameters = {name: fields.get(name) for name in ("signature_name", "timeout")}
+    return inferring.asked(contract, inputs, [], parameters, id, is_always_raw=False)
 
 
 def _tensor(value: Any, port: Port) -> Array:
