@@ -141,7 +141,10 @@ def test_the_torch_extra_works_alone(wheel, tmp_path):
 def test_the_lowest_versions_that_are_declared_do_every_job(wheel, tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *(each for name in (*JOBS, "images") for each in extras[name])]
+    declared = [
+        *project["dependencies"],
+        *(each for name in (*JOBS, "images", "tracing") for each in extras[name]),
+    ]
     lowest = [each.replace(">=", "==") for each in declared if not each.startswith("asyncflow")]
     python = installed(tmp_path, sys.executable, wheel, *lowest)
     (tmp_path / "decoder.aft").write_text(DECODER)
