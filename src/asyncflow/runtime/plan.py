@@ -14,6 +14,7 @@ from asyncflow.runtime.failures import display_name
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.recoveries import Recoveries
 from asyncflow.runtime.segments.instructions import indented
+from asyncflow.runtime.segments.kinship import kin_of
 from asyncflow.runtime.segments.partition import partition
 from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.waiting.kernels import KernelUse
@@ -62,9 +63,12 @@ class ResultStep(Step):
 
 
 class Plan:
-    def __init__(self, graph: Graph, pending: Set[int], separate_results: bool, options: Options) -> None:
+    def __init__(
+        self, graph: Graph, pending: Set[int], separate_results: bool, options: Options, carried: int = 0
+    ) -> None:
+        """`carried` is for a loop's body."""
         self.share = options.share
-        parts = partition(graph, pending, separate_results)
+        parts = partition(graph, pending, separate_results, kin_of(graph, carried))
         part_of = {
             value: at
             for at, part in enumerate(parts)
@@ -127,6 +131,7 @@ def _step(part: Op | list[Op], inputs: Sequence[Value], shared: Set[Value], opti
     form = definition_of(part).form
     if form is Form.PYTHON:
         return KernelStep(inputs, part.results, part)
+    carried = part.attributes.get("carried", 0)
     graphs = [with_state_in_place(part)] if form is Form.LOOP and not options.placed else part.graphs
-    bodies = [Plan(body, set(range(len(body.parameters))), True, options) for body in graphs]
+    bodies = [Plan(body, set(range(len(body.parameters))), True, options, carried) for body in graphs]
     return ControlStep(inputs, part.results, part, form, bodies)

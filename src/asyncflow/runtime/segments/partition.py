@@ -4,7 +4,7 @@ Two synchronous ops share a segment when they wait for the same things and the s
 them. Along every edge the first set can only grow and the second only shrink, so segments form no cycle.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 
 from asyncflow.ir import Graph, Op, Value
 from asyncflow.ir.graph import once_per_graph
@@ -21,13 +21,18 @@ _NOTHING: Marks = frozenset()
 _ONLY_ARITHMETIC = (NO_EFFECTS, ((), (EMITTED,)), ((CHECKS,), (EMITTED,)))
 
 
-def partition(graph: Graph, pending: Set[int], separate_results: bool) -> list[Op | list[Op]]:
+def partition(
+    graph: Graph, pending: Set[int], separate_results: bool, kin: Mapping[Value, int] = {}
+) -> list[Op | list[Op]]:
     """The ops that are scheduled alone, and the segments.
 
     `pending` are the parameters that may arrive late. With `separate_results`, no result waits for another.
+    Parameters or results that have the same `kin` count as one.
     """
     ops = [op for op in graph.ops if not is_constant(op)]
-    sources: dict[Value, Marks] = {graph.parameters[at]: frozenset([graph.parameters[at]]) for at in pending}
+    sources: dict[Value, Marks] = {
+        x: frozenset([kin.get(x, x)]) for x in map(graph.parameters.__getitem__, pending)
+    }
     upstream: dict[Op, Marks] = {}
     for op in ops:
         marks = _union(op, (sources.get(value, _NOTHING) for value in op.inputs))
@@ -35,7 +40,7 @@ def partition(graph: Graph, pending: Set[int], separate_results: bool) -> list[O
             upstream[op] = marks
         sources.update(dict.fromkeys(op.results, marks if op in upstream else frozenset([op])))
 
-    sinks: dict[Value, Marks] = {value: frozenset([separate_results and value]) for value in graph.results}
+    sinks: dict[Value, Marks] = {x: frozenset([separate_results and kin.get(x, x)]) for x in graph.results}
     keys: dict[Op, object] = {}
     for op in reversed(ops):
         marks = _union(op, (sinks.get(value, _NOTHING) for value in op.results))
