@@ -4,7 +4,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site
-from asyncflow.backends.cpu.llvm.emit import Function, Module
+from asyncflow.backends.cpu.llvm.emit import Function, Module, Recipe
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.machine.assembler import Address, Amount, aligned, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.products.kernel import ProductKernel, rows_of_block
@@ -14,7 +14,7 @@ from asyncflow.backends.cpu.rows.kernels import RowKernel, row_launch
 from asyncflow.ir import INT64
 from asyncflow.loops.fusion import Group
 from asyncflow.loops.pipelines import stack_of
-from asyncflow.loops.terms import Argument
+from asyncflow.loops.terms import Argument, schedule
 from asyncflow.loops.views import Buffer
 
 
@@ -81,6 +81,14 @@ class PipelineKernel(NamedTuple):
                     f.give(1)
 
 
+def _works_in_place(recipe: Recipe, source: Buffer, target: Buffer) -> bool:
+    """Whether a stage stores each element last of all, and so may overwrite the one that it read."""
+    if not isinstance(recipe, RowKernel) or source.dtype != target.dtype:
+        return False
+    sweeps = schedule(recipe.terms).sweep
+    return recipe.terms[-1].op == "store" and sweeps[-1] == max(sweeps)
+
+
 def pipeline_launch(site: Site, group: Group) -> Launch:
     size, shape = site.assembler.size, stack_of(group.stages[0])
     assert shape is not None
@@ -101,9 +109,12 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
     ]
     scratch_bytes = reduce(larger, (launch.scratch_bytes for launch in launches))
     offsets: dict[Buffer, Amount] = {}
-    for buffer, own_bytes in row_bytes.items():
-        offsets[buffer] = scratch_bytes
-        scratch_bytes += aligned(own_bytes * most_block_rows(site.cpu, height, blocks))
+    for at, (buffer, own_bytes) in enumerate(row_bytes.items()):
+        if at and _works_in_place(launches[at].recipe, earlier := list(row_bytes)[at - 1], buffer):
+            offsets[buffer] = offsets[earlier]
+        else:
+            offsets[buffer] = scratch_bytes
+            scratch_bytes += aligned(own_bytes * most_block_rows(site.cpu, height, blocks))
 
     whole, stages = LaunchBuilder(site, Group([], 0, 0)), []
     for builder, (recipe, arguments, *_) in zip(builders, launches):
