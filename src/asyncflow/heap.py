@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 _C_LIBRARY: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+# Trimming is worth its time once this much has been freed.
+TRIM_BYTES = 2**23
 
 
 def trim_heap() -> None:

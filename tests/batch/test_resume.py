@@ -297,5 +297,6 @@ def test_an_unchanged_file_resumes_though_a_release_imports_it_otherwise(command
     _onnx_with_external_weights(step=3)
     assert "the model has changed" in command(*arguments, exits=2).stderr
     _onnx_with_external_weights(step=2)
+    assert "the model has changed" in command(*arguments, "--precision", "int8", exits=2).stderr
     assert batch.run("model.onnx", ["in.csv", "bad.csv"], "out.csv", rejects="rejects.csv").resumed == 1
     assert Path("out.csv").read_text() == "found\n2\n"

@@ -13,6 +13,7 @@ import pytest
 import asyncflow as af
 from asyncflow import bytecode
 from asyncflow.backends.cpu.processor import compiling_for
+from asyncflow.backends.cpu.products import weights
 from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ir.encoded import Encoded
 from asyncflow.passes.rows import prove_rows
@@ -25,9 +26,9 @@ def language_model(ids):
     return np.tanh(TABLE[ids] @ HIDDEN) @ TABLE.T
 
 
-def onnx_model(body, **weights):
+def onnx_model(body, **arrays):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> main {body}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items())
     return model
 
 
@@ -128,9 +129,9 @@ def test_rounding_at_load_is_rounding_afterwards(path, precision):
 @pytest.mark.parametrize("name", ["model.onnx", "model.afb"])
 def test_peak_memory_is_the_weights_and_150_mib(tmp_path, name):
     layers = "".join(f" x{at + 1} = Gemm<transB = 1>(x{at}, w{at})" for at in range(100))
-    weights = {f"w{at}": random(1024, 1024, seed=at) / 32 for at in range(100)}
+    arrays = {f"w{at}": random(1024, 1024, seed=at) / 32 for at in range(100)}
     onnx.save(
-        onnx_model(f"(float[n, 1024] x0) => (float[n, 1024] x100) {{{layers}}}", **weights),
+        onnx_model(f"(float[n, 1024] x0) => (float[n, 1024] x100) {{{layers}}}", **arrays),
         tmp_path / "model.onnx",
     )
     af.save(tmp_path / "model.afb", af.load(tmp_path / "model.onnx", jit=False))
@@ -139,3 +140,24 @@ def test_peak_memory_is_the_weights_and_150_mib(tmp_path, name):
         "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", script, tmp_path / name])) < (400 + 150) * 1024
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_matrix_is_freed_as_it_is_packed_only_if_nothing_else_has_it(
+    tmp_path, monkeypatch, is_shared, is_transposed
+):
+    matrix, x = random(9000, 40) if is_transposed else random(40, 9000), random(3, 40)
+    body = f"(float[n, 40] x) => (float[n, 9000] y) {{ y = Gemm<transB = {int(is_transposed)}>(x, w) }}"
+    onnx.save(onnx_model(body, w=matrix), tmp_path / "model.onnx")
+    monkeypatch.setattr("asyncflow.importers.onnx.values._LARGE_BYTES", 0)
+    af.save(tmp_path / "model.afb", af.load(tmp_path / "model.onnx", jit=False))
+    program, freed, discard = bytecode.read(tmp_path / "model.afb"), [], weights.discard
+    held = [op.result.constant[1:] for op in program.graphs()[0].ops if is_shared and op.name == "constant"]
+    monkeypatch.setattr(bytecode, "read", lambda path: program)
+    monkeypatch.setattr(weights, "_PART_BYTES", 1)
+    monkeypatch.setattr(weights, "discard", lambda *span: freed.append(span) or discard(*span))
+    loaded = af.load(tmp_path / "model.afb")["main"]
+    assert encoded_shapes(loaded) == [matrix.shape] and bool(freed) != is_shared
+    np.testing.assert_allclose(loaded(x)["y"], x @ (matrix.T if is_transposed else matrix), atol=1e-4)
+    assert all(np.array_equal(part, matrix[1:]) for part in held)

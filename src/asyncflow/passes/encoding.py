@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.heap import trim_heap
+from asyncflow.heap import TRIM_BYTES, trim_heap
 from asyncflow.ir import INT64, Array, Graph, Op, Program, TensorType, Value
 from asyncflow.ir.dtypes import FLOAT32, INT32, Seal, sealed
 from asyncflow.ir.encoded import Encoded, Form
@@ -26,7 +26,6 @@ from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter, rewritten
 # A second copy of a smaller matrix costs little, and a narrower one has other kernels.
 MIN_ELEMENTS = 2**15
 MIN_COLUMNS = 64
-_TRIM_BYTES = 2**23
 
 
 class Panels(NamedTuple):
@@ -65,7 +64,7 @@ def encode_weights(program: Program, encode: Callable[[Array, bool], Form | None
         is_transposed, is_table = _Use(False, True) in uses[key], _Use(True, True) in uses[key]
         if uses[key] - {_Use(True, is_transposed)} == {_Use(False, is_transposed)}:
             freed += _replace(own, _Use(is_table, is_transposed), encode)
-        if freed >= _TRIM_BYTES:
+        if freed >= TRIM_BYTES:
             trim_heap()
             freed = 0
 

@@ -1,8 +1,12 @@
 """Large initialisers are read from the file one by one."""
 
+import io
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
 
 import asyncflow as af
 from asyncflow.importers.onnx.large_tensors import without_large_tensors
@@ -49,3 +53,20 @@ def test_damage_is_reported(tmp_path):
         (tmp_path / "model.onnx").write_bytes(content)
         with pytest.raises(af.FormatError, match=reason):
             af.load(tmp_path / "model.onnx")
+
+
+def test_a_damaged_file_is_never_read_otherwise_than_by_protobuf():
+    whole, chance = model().SerializeToString(), np.random.default_rng(0)
+    places = [whole.index(array.tobytes()) + at for array in (A, B) for at in range(-24, 0)]
+    compared = 0
+    for place in [*places, *range(16), *range(-16, 0)] * 3:
+        damaged = bytearray(whole)
+        damaged[place] = chance.integers(256)
+        with suppress(ValueError, DecodeError):
+            rest, readers = without_large_tensors(io.BytesIO(damaged))
+            parsed = onnx.ModelProto.FromString(rest)
+            for at, read in readers.items():
+                parsed.graph.initializer[at].raw_data = read().tobytes()
+            compared += 1
+            assert parsed == onnx.ModelProto.FromString(bytes(damaged))
+    assert compared > 20

@@ -1,16 +1,19 @@
-"""Packs a loaded program's float32 matrices into panels, which take the originals' place."""
+"""Lays out a loaded program's weights for the kernels. What it makes takes the originals' place."""
+
+from collections import defaultdict
 
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.machine import memory
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.tasks import Packed, packed_product
 from asyncflow.backends.cpu.products.tiles import Tiles, panel_width
-from asyncflow.heap import discard
+from asyncflow.heap import TRIM_BYTES, discard, trim_heap
 from asyncflow.ir import Array, Graph, Op, Program
 from asyncflow.ir.dtypes import FLOAT32, frozen, sealed
 from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.rules.products import multiplied
 from asyncflow.loops.views import View
+from asyncflow.ops.arrays.narrow import narrow_conv, narrow_matmul
 from asyncflow.passes.encoding import MIN_ELEMENTS, Panels, encode_weights, packed_matmul
 
 # A larger matrix is freed part by part as it is packed. Each row of a part should span some pages.
@@ -39,6 +42,29 @@ def pack_weights(program: Program) -> None:
         return Panels(sealed(panels), matrix.shape)
 
     encode_weights(program, packed)
+    _gather_narrow_weights(program, pool)
+
+
+def _gather_narrow_weights(program: Program, pool: memory.Pool) -> None:
+    """Moves them into huge pages, in the order of their use. A product of one row gains about a tenth."""
+    makers: dict[int, list[Op]] = defaultdict(list)
+    wanted: dict[int, None] = {}
+    for op in (op for graph in program.graphs() for op in graph.ops):
+        if op.name == "constant":
+            makers[id(op.result.constant)].append(op)
+        elif op.name in (narrow_matmul.name, narrow_conv.name):
+            wanted.update(dict.fromkeys(id(x.constant) for x in op.operands[1:] if x.constant is not None))
+    freed = 0
+    for own in (makers[key] for key in wanted if key in makers):
+        array = own[0].attributes["value"]
+        moved = pool.zeros(array.shape, array.dtype)
+        moved[...] = array
+        attributes = {"value": sealed(moved)}
+        for op in own:
+            op.attributes, op.result.constant = attributes, attributes["value"]
+        if (freed := freed + array.nbytes) >= TRIM_BYTES:
+            trim_heap()
+            freed = 0
 
 
 def _weights_bytes(graph: Graph) -> int:
