@@ -14,6 +14,8 @@ _WRONG_LOOP = re.compile("no (running|current) event loop|unrecognized yield mes
 _BYTES_FOR_TEXT = re.compile(
     r"(TypeError|AttributeError): .*([Bb]ytes\b.*\b(str|string)\b|\b(str|string)\b.*[Bb]ytes\b|KernelBytes)"
 )
+# A check that stands for a `raise`, or for one of Python's own errors.
+_NAMES_ITS_ERROR = re.compile(r"\w*(Error|Exception): ")
 
 
 def display_name(op: Op) -> str:
@@ -23,6 +25,8 @@ def display_name(op: Op) -> str:
 
 def op_failure(op: Op, cause: BaseException) -> OpError:
     reason = f"{type(cause).__name__}: {cause}" if str(cause) else type(cause).__name__
+    if op.name in ("check", "check_reporting") and _NAMES_ITS_ERROR.match(str(cause)):
+        reason = str(cause)
     if isinstance(cause, RuntimeError | TypeError) and _WRONG_LOOP.search(str(cause)):
         reason += '. A kernel that uses asyncio must be declared with @af.op(loop="asyncio")'
     if "kernel" in op.attributes and _BYTES_FOR_TEXT.search(reason) and REMEDY not in reason:

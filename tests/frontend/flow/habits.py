@@ -461,6 +461,18 @@ def walrus(x, k):
 
 
 @habit
+def matching_values(x, k):
+    match k:
+        case 0 | 3:
+            return -1.0
+        case 1 if x[0] > 0:
+            x = x * 2
+        case _:
+            x = x + (k in np.arange(2))
+    return x[0] if isinstance(k, int) else 0.0
+
+
+@habit
 def with_and_try(x, k):
     with np.errstate(all="ignore"), contextlib.nullcontext():
         for i in range(k):

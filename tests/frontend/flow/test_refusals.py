@@ -143,6 +143,22 @@ def writes_to_the_array_that_was_chosen(x):
     return first + 1  # refused: which way a branch
 
 
+def writes_to_what_it_has_returned(x):  # refused: may or may not share
+    y = x.copy()
+    try:
+        if x[0] < 0:
+            return y
+        y = y * 2
+    finally:
+        y[0] = 5
+    return x
+
+
+def asks_for_a_class(x):
+    y = 1 if x[0] > 0 else 2.0
+    return isinstance(y + 1, int)  # refused: class may depend
+
+
 def branches_on_a_whole_array(x):
     if x > 0:  # refused: one value
         return x
@@ -151,7 +167,7 @@ def branches_on_a_whole_array(x):
 
 def refused_line(function):
     with open(__file__) as file:
-        lines = list(enumerate(file, 1))[function.__code__.co_firstlineno :]
+        lines = list(enumerate(file, 1))[function.__code__.co_firstlineno - 1 :]
     return next((number, found[1]) for number, text in lines if (found := re.search("# refused: (.*)", text)))
 
 

@@ -178,8 +178,9 @@ def _called(
                 if len(set(arrays)) < len(arrays) and not request.trusts_looks:
                     raise NeedsLooks
             try:
-                tree, written = writes.finish(tree, leaves)
-                graph = tracing.finish(leaves)
+                with located(request.definition):
+                    tree, written = writes.finish(tree, leaves)
+                    graph = tracing.finish(leaves)
             except TypeError as error:
                 wanted = "arrays and numbers, in tuples, lists and dicts"
                 raise trace_error(f"'{request.name}' must return {wanted}: {error}") from None

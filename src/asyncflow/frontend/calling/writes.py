@@ -57,7 +57,7 @@ class WriteWatch:
                     continue
                 contents = self._contents(value, leaves)
             elif type(value) is Tracer and value.spoiled:
-                raise NeedsLooks(f"the caller must get what was written to '{path}', but {value.spoiled}")
+                raise trace_error(f"the caller needs '{path}', but {value.spoiled}", NeedsLooks)
             elif type(value) is Tracer and value.version:
                 value.home.asked.update([AXISLESS] * (rank_of(value) == 0))
                 contents = nests.flatten(value, leaves)

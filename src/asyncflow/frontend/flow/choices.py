@@ -83,7 +83,10 @@ class Choice(_Unusable):
             return self
         for at in sorted(dropped):
             why = f"the loop at {self.location} never ran, so " * (at in self.unlikely)
-            ops.check(self.index != at, message=f"{why}{self.name} is {describe(self.options[at])} here")
+            error = "UnboundLocalError" if self.options[at] is UNBOUND else "TypeError"
+            ops.check(
+                self.index != at, message=f"{error}: {why}{self.name} is {describe(self.options[at])} here"
+            )
         if len(kept) == 1:
             return self.options[kept[0]]
         index = weakened(
@@ -121,6 +124,8 @@ def _is_empty(x: Any) -> bool:
 def describe(x: Any) -> str:
     if type(x) is TracedList or nests.has_rows(x):
         return "a list"
+    if callable(x) and hasattr(x, "__name__"):
+        return str(x.__name__)
     return str(type_of(x)) if isinstance(x, Tracer) else nests.describe(x)
 
 

@@ -22,7 +22,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from asyncflow.frontend.flow import sources
+from asyncflow.frontend.flow import rewrites, sources
 from asyncflow.frontend.flow.exits import Way
 from asyncflow.frontend.flow.expression_conversion import FLOW, Expressions, call, load, parameters, placed
 from asyncflow.frontend.flow.liveness import (
@@ -54,7 +54,7 @@ def _converted(code: CodeType, file: str) -> CodeType:
     if isinstance(node, ast.Lambda):
         node = placed(_function("", node.args, [placed(ast.Return(node.body), node.body)]), node)
     node.name, node.decorator_list = _CONVERTED, []
-    _Function(node, set(code.co_freevars))
+    _Function(rewrites.Matches().visit(node), set(code.co_freevars))
     outer: Any = _function("outer", parameters(*code.co_freevars), [node])
     # Its class decides how private names are spelt.
     *scopes, _ = code.co_qualname.split(".")
@@ -88,20 +88,6 @@ def _keeps_its_statements(nodes: Sequence[ast.AST]) -> bool:
     )
 
 
-class _Walruses(ast.NodeTransformer):
-    """Makes `:=` assign to its variable's cell, so that it can move into a lambda."""
-
-    def __init__(self, own: Sequence[ast.NamedExpr]) -> None:
-        self.own = own
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
-        self.generic_visit(node)
-        if node not in self.own:
-            return node
-        cell = placed(ast.Lambda(parameters(), placed(load(node.target.id), node)), node)
-        return call(FLOW, "assigned", node, cell, node.value)
-
-
 class _Function:
     """Converts a function in place."""
 
@@ -132,7 +118,7 @@ class _Function:
         walruses = [
             each for each in nodes if isinstance(each, ast.NamedExpr) and each.target.id in own | shared
         ]
-        _Walruses(walruses).generic_visit(node)
+        rewrites.Walruses(walruses).generic_visit(node)
         # An annotation makes a name local, even if only nested functions assign it.
         start += [
             ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1) for name in sorted(own)

@@ -56,10 +56,10 @@ def consumed_generator(node: ast.AST) -> ast.GeneratorExp | None:
 
 
 def names_captured(statements: Sequence[ast.stmt]) -> set[str]:
-    """Those that a nested function or a generator may use at any time."""
+    """Those that a nested function or a generator may use at any time, or a `finally` after a `return`."""
     nodes = [node for statement in statements for node in own_nodes(statement)]
     consumed = set(map(consumed_generator, nodes))
-    found: set[str] = set()
+    found = set(names_read(*(each for node in nodes for each in getattr(node, "finalbody", ()))))
     for node in nodes:
         if isinstance(node, (*_SCOPES, ast.GeneratorExp)) and node not in consumed:
             shared = {

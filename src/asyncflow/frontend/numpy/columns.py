@@ -85,6 +85,8 @@ def common_dtype(kinds: Iterable[tuple[DType, bool]]) -> DType:
     strong = [dtype for dtype, weak in kinds if not weak]
     if len(strong) > 1 or (len(kinds) > 1 and STRING in strong):
         raise Mismatch(" and ".join(dict.fromkeys(dtype_name(dtype) for dtype, _ in kinds)))
+    if len(kinds) > 1 and (tracing := current_tracing()) is not None:
+        tracing.mixed.update(type(dtype.type(0).item()) if weak else dtype.type for dtype, weak in kinds)
     return np.result_type(*strong, *(dtype.type(0).item() for dtype, weak in kinds if weak))
 
 

@@ -121,7 +121,7 @@ def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: An
     if ufunc is np.power and (isinstance(a, Tracer) or a == 0) and (isinstance(b, Tracer) or b < 0):
         check((a != 0) | ~np.less(b, 0), "zero is raised to a negative power")
     if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
-        check(b != 0, "division of a Python number by zero")
+        check(b != 0, "ZeroDivisionError: division of a Python number by zero")
     elif result.dtype == INT64 and ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
         is_step = any(type(x) is int and abs(x) < _SMALL_STEP for x in (a, b))
         counts = not is_users or any(map(_is_counter, (a, b)))

@@ -16,9 +16,9 @@ from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
-from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals
+from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals, unknown_class
 from asyncflow.frontend.trace.aliasing import is_scalar
-from asyncflow.frontend.trace.tracer import Tracer, is_weak, python_class, weakened
+from asyncflow.frontend.trace.tracer import Tracer, is_weak, possible_classes, python_class, weakened
 
 
 def _classes(classes: Any) -> Any:
@@ -30,7 +30,12 @@ def _classes(classes: Any) -> Any:
 def _isinstance(x: Any, classes: Any, /) -> bool:
     if type(x) is Unknown:
         return bool(x)
-    if isinstance(x, Tracer | TracedRange | TracedList):
+    if isinstance(x, Tracer):
+        answer, *others = {issubclass(kind, _classes(classes)) for kind in possible_classes(x)}
+        if others:
+            raise unknown_class()
+        return answer
+    if isinstance(x, TracedRange | TracedList):
         return issubclass(class_of(x), _classes(classes))
     return isinstance(original(x), _classes(classes))
 

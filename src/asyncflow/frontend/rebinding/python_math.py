@@ -51,7 +51,7 @@ def stand_in(native: Callable[..., Any]) -> Callable[..., Any]:
         result = FUNCTIONS[native](*numbers, **kwargs)
         if result.dtype.kind == "f" and not rank:
             sound = np.isfinite(result) | ~np.isfinite(sum(numbers))
-            check(sound, f"math.{native.__name__} is undefined or overflows here")
+            check(sound, f"ValueError: math.{native.__name__} is undefined or overflows here")
         return weakened(result)
 
     return function

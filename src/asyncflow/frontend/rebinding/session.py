@@ -19,7 +19,7 @@ from asyncflow.frontend.outside.watch import Watch
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.recording import Tracing
-from asyncflow.frontend.trace.tracer import Tracer, python_class
+from asyncflow.frontend.trace.tracer import Tracer, possible_classes
 from asyncflow.ir import Value
 from asyncflow.scopes import setting
 
@@ -160,11 +160,20 @@ def originals(x: Any, handed: list[Any] | None = None) -> Any:
 def class_of(x: Any) -> type:
     """The class that a value would have if the function weren't being traced."""
     if isinstance(x, Tracer):
-        return python_class(x)
+        kind, *others = possible_classes(x)
+        if others:
+            raise unknown_class()
+        return kind
     if type(x) is TracedList:
         return list
-    kind: type = range if type(x) is TracedRange else original(type(original(x)))
-    return kind
+    return range if type(x) is TracedRange else original(type(original(x)))  # type: ignore[no-any-return]
+
+
+def unknown_class() -> Exception:
+    return trace_error(
+        "this number's class may depend on which way a traced branch or loop went. Give each variable one "
+        "class on every path, as in `total = 0.0`"
+    )
 
 
 def unbound(x: Any) -> Any:

@@ -81,6 +81,8 @@ class Tracing:
         # arguments beyond their types, by the aspects of `calling/looks.py`.
         self.text_classes: set[type] = set()
         self.asked: set[str] = set() if parent is None else parent.asked
+        # The classes of the numbers that converted control flow has given a common dtype.
+        self.mixed: set[type] = set() if parent is None else parent.mixed
         # The messages of the user's own checks.
         self.messages: set[str] = set() if parent is None else parent.messages
 

@@ -50,6 +50,7 @@ class Home(Protocol):
     finished: bool
     depth: int
     asked: set[str]
+    mixed: set[type]
 
     def active(self) -> AbstractContextManager[Home]: ...
     def value_of(self, operand: Any) -> Value: ...
@@ -316,6 +317,9 @@ class Tracer:
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
+
     def __hash__(self) -> int:
         raise trace_error(
             f"{self!r} can't be a key of a dict or in a set. Use af.Table. {_STATIC}", Unhashable
@@ -325,7 +329,7 @@ class Tracer:
         answer: bool | None = METHODS["<decide>"](self) if self.known is None else bool(self.known)
         if answer is None:
             raise trace_error(
-                f"{self!r} {_NO_VALUE}, so it can't be tested here, as by sorted, `match` or a generator. "
+                f"{self!r} {_NO_VALUE}, so it can't be tested here, as in a generator. "
                 f"Use `if`, np.where, np.sort or af.cond. {_UNCONVERTED}. {_STATIC}",
                 NeedsConversion,
             )
@@ -349,7 +353,6 @@ class Tracer:
         "If this is a method of an enum, make it a plain function",
         TraceError,
     )
-    __contains__ = _needs_value(np.ndarray.__contains__, "so `in` can't search it. Use np.isin")
     item, tolist = _method("<item>"), _method("<tolist>")
     __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
     __complex__ = _conversion(complex, "complex")
@@ -382,6 +385,14 @@ def python_class(x: Tracer) -> type:
     if x.labels is None and x.dtype.hasobject:
         return x.tracing.text_class(x.stands_for)
     return x.stands_for or (type(x.dtype.type(0).item()) if x.weak else x.dtype.type)
+
+
+def possible_classes(x: Tracer) -> set[type]:
+    """Once control flow has made one scalar of numbers of several classes, a later scalar may be any."""
+    own = python_class(x)
+    if own is np.ndarray or x.labels is not None or x.dtype.hasobject or not x.home.mixed:
+        return {own}
+    return {own} if x.home.depth == 0 and x.held in x.home.builder.parameters else {own, *x.home.mixed}
 
 
 def is_weak(x: Any) -> bool:
