@@ -1,6 +1,7 @@
 import pytest
 
 from asyncflow.passes import chains
+from tests.runtime import random_python
 from tests.runtime.random_programs import check_programs
 
 
@@ -18,3 +19,16 @@ def test_the_check_notices_effects_out_of_order(monkeypatch):
     )
     with pytest.raises((AssertionError, ExceptionGroup)):
         check_programs(range(200), jit=False)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "jit"),
+    [
+        (range(11, 20), False),
+        (range(32, 40), True),
+        pytest.param(range(100, 400), False, marks=pytest.mark.slow),
+        pytest.param(range(400, 700), True, marks=pytest.mark.slow),
+    ],
+)
+def test_random_python_agrees_with_itself(seeds, jit):
+    assert random_python.check_programs(seeds, jit)["agreed"] > len(seeds) / 2

@@ -10,6 +10,7 @@ import trio
 import asyncflow as af
 from asyncflow import batch
 from asyncflow.frontend.interface import Interface
+from tests.bytecode.programs import HOME
 
 SHARED = np.zeros(3)
 
@@ -46,6 +47,37 @@ def test_arrays_and_items_are_written_as_python_would(stored, tmp_path):
     velocity = own[1]["velocity"]
     assert compiled(*own) == step(*plain)
     assert repr(own) == repr(plain) and own[1]["velocity"] is velocity and own[1]["last"] is own[0]
+
+
+def first_above(x, limit):
+    for value in x:
+        if value > limit:
+            return value
+
+
+def test_the_frozen_file_writes_to_its_arguments_and_returns_lists_and_choices():
+    module, own, plain = af.load(HOME / "v1" / "writes.afb", jit=False), arguments(), arguments()
+    assert module["step"](*own) == step(*plain) and repr(own) == repr(plain)
+    assert [module["first_above"](np.arange(4.0), limit) for limit in (1.5, 9.0)] == [2, None]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ('fixed("x"), fixed(false), _', 'fixed("x"), _'),
+        ('argument(fixed("x"))', "argument(fixed(0))"),
+        ("rows(_)", "rows(rows(_))"),
+        ("scalar(_)", "text(_)"),
+        ("scalar(_)", "choice(_, fixed(1))"),
+        ("-> writes(_", "-> writes(scalar(_)"),
+    ],
+)
+def test_a_file_whose_writes_are_malformed_is_refused(right, wrong, tmp_path):
+    af.save(path := tmp_path / "f.aft", af.load(HOME / "v1" / "writes.afb")["step"])
+    assert right in path.read_text()
+    path.write_text(path.read_text().replace(right, wrong))
+    with pytest.raises(af.FormatError):
+        af.load(path)
 
 
 def test_a_loaded_function_writes_to_the_arrays_of_a_traced_caller(tmp_path):

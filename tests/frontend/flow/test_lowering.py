@@ -124,6 +124,21 @@ def test_a_server_sees_a_list_as_columns_and_refuses_results_of_no_fixed_form():
         Interface(af.function(lambda x: x if x.sum() > 0 else None).trace(spec))
 
 
+def test_a_raise_on_any_bad_element_leaves_the_rows_independent():
+    def f(x):
+        if not np.isfinite(x).all():
+            raise ValueError("not finite")
+        if (x < 0).any():
+            raise ValueError("negative")
+        assert np.all(x < 100)
+        return np.sqrt(x)
+
+    interface = Interface(af.function(f, jit=False).trace(af.Spec(["n", 2], "float64")))
+    assert interface.why_not_per_row is None
+    with pytest.raises(af.OpError, match="ValueError: negative"):
+        interface.call({"x": np.array([[1.0, 4.0], [9.0, -1.0]])})
+
+
 async def test_a_started_call_gives_a_list_as_one_result():
     compiled = af.function(lambda x: ([v for v in x if v > 0], x.sum()), jit=False)
     async with compiled.start(np.array([1.0, -1.0, 3.0])) as call:

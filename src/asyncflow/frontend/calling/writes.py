@@ -42,8 +42,8 @@ class WriteWatch:
         self._paths = {
             id(value): path
             for path, value in self.nodes.items()
-            if isinstance(value, list | dict)
-            or (isinstance(value, Tracer) and python_class(value) is np.ndarray)
+            # A number that a later call may leave to its default is better computed.
+            if "[" in path or type(value) is not Tracer or python_class(value) is np.ndarray
         }
 
     def finish(self, results: Tree, leaves: list[Any]) -> tuple[Tree, list[str]]:

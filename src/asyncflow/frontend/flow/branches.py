@@ -10,6 +10,7 @@ from asyncflow.frontend import control
 from asyncflow.frontend.flow.merging import Merge
 from asyncflow.frontend.flow.regions import Region, Side
 from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.frontend.trace.hooks import hooked, unhooked
 from asyncflow.frontend.trace.locations import located
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer
@@ -27,6 +28,17 @@ def branch(
     is_likely: bool = False,
 ) -> Any:
     """The value of the block that runs. `dead` and `unused` give the ids of cells that needn't be merged."""
+    return unhooked(_branch, condition, yes, no, dead, unused, is_likely)
+
+
+def _branch(
+    condition: Tracer,
+    yes: Block,
+    no: Block,
+    dead: frozenset[int],
+    unused: Callable[[Side], set[int]],
+    is_likely: bool,
+) -> Any:
     region = Region(yes, no, dead=dead)
     sides = []
     for block, other in ((yes, no), (no, yes)):
@@ -35,7 +47,7 @@ def branch(
             # A call that gets past this has taken the other side.
             _fail_if(condition if len(sides) == 1 else np.logical_not(condition), sides[-1], region.outer)
             sides[0].tracing.finished = True
-            return other()
+            return hooked(other)
     merge = Merge(region, sides, list(map(unused, sides)), sides[1] if is_likely else None)
     graphs = []
     for at, side in enumerate(sides):
@@ -46,12 +58,22 @@ def branch(
     return region.value.cell_contents
 
 
+def _everywhere_false(condition: Any, tracing: Tracing) -> Any:
+    """`if not ok.all()` and `if bad.any()` become a check of each row, which lets a server batch calls."""
+    value = tracing.value_of(condition)
+    op = next((op for op in tracing.builder.ops[-8:] if value in op.results), None)
+    if op is None or op.name not in ("logical_not", "reduce_any") or op.operands[0].dtype != bool:
+        return np.logical_not(condition)
+    operand = Tracer(tracing, op.operands[0])
+    return operand if op.name == "logical_not" else np.logical_not(operand)
+
+
 def _fail_if(condition: Any, side: Side, outer: Tracing) -> None:
     assert side.failure is not None
     (location, message), graph = side.failure, side.tracing.finish([])
     with located(location):
         if message is not None and sum(effects_of(op) != NO_EFFECTS for op in graph.ops) == 1:
-            ops.check(np.logical_not(condition), message=message)
+            ops.check(_everywhere_false(condition, outer), message=message)
         else:
             other = Tracing(side.tracing.builder.name, outer)
             control.record_switch(

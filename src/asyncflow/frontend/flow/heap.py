@@ -100,7 +100,7 @@ class Heap:
         """The holder that a stand-in's changes go to."""
         if type(x) is TracedList:
             return x.items
-        if isinstance(x, Tracer) or type(x) in _ATOMS:
+        if type(x) is CellType or isinstance(x, Tracer) or type(x) in _ATOMS:
             return x
         if type(x) in (list, set, deque):
             return self.session.stand_ins.get(id(x), (x, x))[1]
@@ -117,6 +117,8 @@ class Heap:
         )
 
     def _parts(self, x: Any) -> list[Any]:
+        if type(x) is CellType:
+            return self.before.setdefault(id(x), items_of(x))
         if isinstance(x, Tracer) or type(x) is WatchedDict:
             return []
         if type(x) is Choice:
@@ -133,7 +135,7 @@ class Heap:
         if (state := _hidden_state(real := original(x))) is not None:
             self._watched.append((real, state))
             return [each for each in gc.get_referents(x) if isinstance(each, (Iterator, *CONTAINERS, tuple))]
-        if type(x) is CellType or isinstance(x, CONTAINERS) or self.is_own_object(x):
+        if isinstance(x, CONTAINERS) or self.is_own_object(x):
             self.before[id(x)] = items_of(x)
             if id(x) in self.session.made:
                 # Reading a list through a stand-in may copy it, and the changes would go to that copy.

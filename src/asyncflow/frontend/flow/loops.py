@@ -27,6 +27,7 @@ from asyncflow.frontend.flow.regions import Converter, Region, Side, current_con
 from asyncflow.frontend.flow.slots import Held, Slot
 from asyncflow.frontend.numpy.dispatch import astype, larger
 from asyncflow.frontend.trace import size_guards
+from asyncflow.frontend.trace.hooks import hooked, unhooked
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
@@ -103,7 +104,7 @@ class Loop:
         if converter is None:  # The function has outlived its trace.
             self.is_over = not go
         elif isinstance(go, Tracer) or (go and self.needs_loop()):
-            self.is_over = self._rolled(go)
+            self.is_over = unhooked(self._rolled, go)
         else:
             self.is_over = not go or (self.is_long() and self._rolled_for_length(converter))
         if not self.is_over:
@@ -121,7 +122,7 @@ class Loop:
         if converter.unrolled is None or site in converter.unrolled:
             return False
         try:
-            is_rolled = self._rolled(True)
+            is_rolled = unhooked(self._rolled, True)
         except Exception:
             if not converter.blamed:
                 converter.rolled.append(site)
@@ -160,8 +161,8 @@ class Loop:
                 side.tracing.finished = True
         self.is_peeled = True
         if go is not True:
-            decided = size_guards.decide(go)
-            self.frame.branch(go if decided is None else decided, self._peel, None, self.live, is_likely=True)
+            runs = go if (decided := size_guards.decide(go)) is None else decided
+            hooked(lambda: self.frame.branch(runs, self._peel, None, self.live, is_likely=True))
         return go is not True
 
     def _peel(self) -> None:

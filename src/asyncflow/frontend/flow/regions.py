@@ -23,6 +23,7 @@ from asyncflow.frontend.numpy.columns import FROZEN, Frozen
 from asyncflow.frontend.rebinding import SESSION
 from asyncflow.frontend.trace import handlers, texts
 from asyncflow.frontend.trace.aliasing import RootState
+from asyncflow.frontend.trace.hooks import hooked
 from asyncflow.frontend.trace.locations import REBOUND, located, trace_error
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
 from asyncflow.ops.flow.guards import check_reporting
@@ -127,7 +128,7 @@ class Region:
         try:
             with side.tracing.active():
                 try:
-                    self.value.cell_contents = function()
+                    self.value.cell_contents = hooked(function)
                 except Error:
                     raise
                 except Exception as error:

@@ -19,3 +19,15 @@ def unhooked(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)
     finally:
         sys.setprofile(hook)
+
+
+def hooked(function: Callable[[], T]) -> T:
+    """For the user's code, when it is called from `unhooked` code."""
+    hook = HOOK.get()
+    if hook is None or sys.getprofile() is not None:
+        return function()
+    sys.setprofile(hook)
+    try:
+        return function()
+    finally:
+        sys.setprofile(None)
