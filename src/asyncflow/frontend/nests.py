@@ -105,7 +105,7 @@ def _items(tree: Tree, columns: Iterator[Any], count: int) -> list[Any]:
     """Column by column, which is far quicker than item by item."""
     if isinstance(tree, Leaf):
         column = next(columns)
-        return column.tolist() if tree.weak and hasattr(column, "tolist") else list(column)  # type: ignore[no-any-return]
+        return column.tolist() if tree.weak and hasattr(column, "tolist") else list(column)
     if isinstance(tree, Fixed):
         return [tree.value] * count
     if tree.kind not in ("tuple", "list", "dict") or not tree.children:

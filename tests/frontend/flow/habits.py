@@ -212,6 +212,33 @@ def a_helper_appends_to_a_list_with_two_names(x, k):
 
 
 @habit
+def sets(x, k):
+    seen, pairs, repeats = set(), {(0, 1)}, 0
+    for value in x[k:]:
+        if int(value) in seen or (k, int(value)) in pairs:
+            repeats += 1
+        seen.add(int(value))
+        pairs.add((k, int(value) + 1))
+    seen.discard(k)
+    return repeats, len(seen), len(pairs), bool(seen)
+
+
+@habit
+def runs_of_equal_items(x, k):
+    kept = x[x > k] if (x > k).any() else [0]
+    return [(sign, len(list(run))) for sign, run in itertools.groupby(x[k:] > 0)], float(np.mean(kept))
+
+
+@habit
+def text_that_grows(x, k):
+    text = ""
+    for value in x[k:]:
+        if value > 0:
+            text += "abc"[int(value) % 3]
+    return text
+
+
+@habit
 def parts_of_different_lengths(x, k):
     parts = [x]
     for i in range(k):

@@ -1,5 +1,8 @@
 """Converted control flow is the ordinary branch and loop ops, with all that those can do."""
 
+import logging
+import warnings
+
 import numpy as np
 import pytest
 import trio
@@ -39,6 +42,22 @@ def test_a_long_loop_is_one_op_with_slices_that_depend_on_its_index():
     compiled = af.function(solve, jit=False)
     assert_as_python(compiled, solve, np.tril(np.ones((200, 200))) + np.eye(200), np.arange(200.0))
     assert op_names(compiled).count("loop") == 1 and len(op_names(compiled)) < 50
+
+
+@pytest.mark.parametrize("form", [list, np.stack])
+def test_a_loop_over_a_models_layers_stays_unrolled(form):
+    layers = form([np.eye(128) * 0.5] * 20)
+
+    def forward(x):
+        for at in range(20):
+            for _ in range(14):
+                x = np.tanh(x) + 1
+            x = x @ layers[at]
+        return x
+
+    compiled = af.function(forward, jit=False)
+    assert_as_python(compiled, forward, np.ones((2, 128)))
+    assert op_names(compiled).count("matmul") == 20 and "loop" not in op_names(compiled)
 
 
 def test_a_list_that_gains_an_item_in_each_iteration_has_a_known_length():
@@ -122,6 +141,28 @@ def test_a_server_sees_a_list_as_columns_and_refuses_results_of_no_fixed_form():
     assert {name: array.tolist() for name, array in outputs.items()} == {"at": [0, 2], "v": [1, 3]}
     with pytest.raises(af.SignatureError, match="no fixed outputs"):
         Interface(af.function(lambda x: x if x.sum() > 0 else None).trace(spec))
+
+
+def test_a_branch_that_is_only_traced_prints_and_warns_of_nothing(capsys, caplog):
+    def f(x):
+        if x > 0:
+            print("positive", x)
+            logging.warning(f"positive: {x}")
+            logging.getLogger("f").warning("positive: %s", x)
+            warnings.warn("positive", stacklevel=1)
+        return x
+
+    assert af.function(f, jit=False)(-1.0) == -1
+    assert (capsys.readouterr().out, caplog.text) == ("", "")
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_round_gives_pythons_digits(jit):
+    def cents(amounts):
+        return [round(amount, 2) for amount in amounts.tolist()]
+
+    amounts = np.concatenate([np.arange(-2000, 2000) / 1000, [2.675, 1e15 + 0.125, 1e300, np.inf, 0.125]])
+    assert af.function(cents, jit=jit)(amounts) == cents(amounts)
 
 
 def test_a_raise_on_any_bad_element_leaves_the_rows_independent():

@@ -30,11 +30,11 @@ def a_key_on_one_path(x):
     return found
 
 
-def a_set_grows(x):
+def goes_through_a_set(x):
     seen = set()
-    if x[0] > 0:  # refused: different members
+    if x[0] > 0:
         seen.add(1)
-    return len(seen)
+    return list(seen)  # refused: only add, discard
 
 
 def a_tuple_grows(x):

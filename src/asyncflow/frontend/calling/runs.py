@@ -104,10 +104,12 @@ class Run:
         used = {*graph.results, *(value for op in graph.ops for value in op.operands)}
         self.inputs = [each for each in session.reads.inputs if each.parameter in used]
         parameters = (*graph.parameters[: len(request.types)], *(each.parameter for each in self.inputs))
-        has_raise = request.converts and CHECKS in graph_effects(graph).reads
+        has_raise = (
+            self.converter is not None and self.converter.is_used and CHECKS in graph_effects(graph).reads
+        )
         attributes = {CHECKS_FIRST: True} if has_raise else {}
         self.graph = with_effects_held(
-            Graph(graph.name, parameters, graph.ops, graph.results, attributes), request.converts
+            Graph(graph.name, parameters, graph.ops, graph.results, attributes), has_raise
         )
         return self
 

@@ -14,6 +14,7 @@ from asyncflow.frontend import control, nests
 from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.dispatch import astype, hook
 from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
+from asyncflow.frontend.numpy.sets import TracedSet, has_traced_members
 from asyncflow.frontend.trace.aliasing import make_rivals, sharing
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, type_of, weakened
@@ -28,7 +29,8 @@ class _Marker:
 
 
 # What an empty cell holds; and a value that nothing will read on this side.
-UNBOUND, UNUSED = _Marker("unassigned"), _Marker("unused")
+UNBOUND: Any = _Marker("unassigned")
+UNUSED: Any = _Marker("unused")
 ONE_FORM = (
     "Give it one form and dtype on every path; or if that value is an argument that is an option, name it in "
     "@af.function(static=...)"
@@ -99,12 +101,13 @@ class Choice(_Unusable):
         return one._as_array() if type(one) is Choice else one
 
     def _as_array(self) -> Any:
-        """Arrays may differ in rank; and an empty one takes on the dtype of the others."""
+        """Arrays may differ in rank; and an empty one, or a list of numbers, takes on the others' dtype."""
         full = [x for x in self.options if not _is_empty(x)]
-        if not full or not all(map(columns.is_data, full)):
+        kinds = [x for option in full for x in (option if _are_numbers(option) else [option])]
+        if all(type(x) is list for x in full) or not all(map(columns.is_data, kinds)):
             raise self.refusal()
         try:
-            dtype = columns.common_dtype((columns.item_dtype(x), is_weak(x)) for x in full)
+            dtype = columns.common_dtype((columns.item_dtype(x), is_weak(x)) for x in kinds)
         except columns.Mismatch:
             raise self.refusal() from None
         like = (0, *(size if type(size) is int else 0 for size in getattr(full[0], "shape", ())[1:]))
@@ -115,6 +118,10 @@ class Choice(_Unusable):
         result = control.switch(self.index, sides)
         make_rivals(result, (root for x in full if isinstance(x, Tracer) for root in sharing(x)))
         return result
+
+
+def _are_numbers(x: Any) -> bool:
+    return type(x) is list and all(type(item) in (int, float) for item in x)
 
 
 def _is_empty(x: Any) -> bool:
@@ -138,7 +145,7 @@ def held(x: Any) -> Any:
         raise x.refusal()
     if kind is nests.Rows:
         raise _escaped_rows()
-    return x.items if kind is TracedList else x
+    return x.items if kind in (TracedList, TracedSet) else x
 
 
 def _escaped_rows() -> TraceError:
@@ -152,4 +159,4 @@ def read(x: Any) -> Any:
     if type(x) in (Choice, Conflict, nests.Rows):
         x = held(x)
         x = x.resolved() if type(x) is Choice else x
-    return as_traced_list(x) if type(x) is list else x
+    return as_traced_list(x) if type(x) is list else TracedSet(x) if has_traced_members(x) else x

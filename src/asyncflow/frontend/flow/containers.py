@@ -10,14 +10,17 @@ from asyncflow.frontend import nests
 from asyncflow.frontend.flow import statements
 from asyncflow.frontend.flow.branches import branch
 from asyncflow.frontend.flow.choices import Choice, held
+from asyncflow.frontend.flow.loops import is_weight
+from asyncflow.frontend.flow.regions import current_converter
 from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.calls import TracedRange
 from asyncflow.frontend.numpy.dispatch import check
 from asyncflow.frontend.numpy.lists import TracedList, one_form, spliced
+from asyncflow.frontend.numpy.sets import TracedSet
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.rebinding.dicts import WatchedDict
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer, weakened
+from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer, type_of, weakened
 from asyncflow.ir import Leaf
 from asyncflow.ops.strings.text import text_join
 
@@ -38,7 +41,22 @@ def container(x: Any) -> Any:
     kind = type(x)
     if kind in (list, tuple, TracedList):
         return _Sequence(x)
+    if kind is set:
+        return _Set(x)
     return _Mapping(x) if kind in (dict, WatchedDict) else _Text(x) if kind is str else x
+
+
+def _refuse_to_stack_weights(items: Any) -> None:
+    """A loop over a model's layers is better unrolled, and is, once this has failed."""
+    converter = current_converter()
+    if converter is not None and converter.rolling and type(items) is not TracedList:
+        arrays = (
+            x
+            for x in nests.split([x for x in items if type(x) is not nests.Rows][:1])[0]
+            if columns.is_data(x)
+        )
+        if any(is_weight(type_of(x)) for x in arrays):
+            raise trace_error("this would copy every array of the list into one")
 
 
 class _Container:
@@ -60,6 +78,7 @@ class _Sequence(_Container):
         real = self._real
         if not is_traced(arguments):
             return real
+        _refuse_to_stack_weights(real)
         return TracedList(list(real) if type(real) is tuple else real)
 
     def __getitem__(self, key: Any) -> Any:
@@ -68,10 +87,13 @@ class _Sequence(_Container):
         return self._for(key)[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        (self._real if type(self._real) is tuple else self._for(key))[key] = value
+        self._to_change(key)[key] = value
 
     def __delitem__(self, key: Any) -> None:
-        del (self._real if type(self._real) is tuple else self._for(key))[key]
+        del self._to_change(key)[key]
+
+    def _to_change(self, key: Any) -> Any:
+        return self._real if type(self._real) is tuple else self._for(key)
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._real, name)
@@ -100,12 +122,21 @@ class _Mapping(_Container):
         keys, values = list(self._real), list(self._real.values())
         if key.ndim or not keys or not all(map(columns.is_data, keys)):
             return self._real[key]
+        _refuse_to_stack_weights(values)
         matches = TracedList(keys).matches(key)
         found = weakened(matches.any())
         if default is _MISSING:
             check(found, "KeyError: the dict has no such key")
             return TracedList(values)[matches.argmax()]
         return branch(found, lambda: TracedList(values)[matches.argmax()], lambda: held(default))
+
+
+class _Set(_Container):
+    def add(self, item: Any) -> None:
+        (TracedSet(self._real) if is_traced(item) else self._real).add(item)
+
+    def discard(self, item: Any) -> None:
+        (TracedSet(self._real) if is_traced(item) else self._real).discard(item)
 
 
 class _Text(_Container):
@@ -125,6 +156,8 @@ def contains(items: Any, x: Any) -> Any:
     if type(items) is TracedRange or (type(items) is range and is_traced(x)):
         bounds = items.bounds if type(items) is TracedRange else (items.start, items.stop, items.step)
         return weakened(np.any(FUNCTIONS[np.arange](*bounds) == x))
+    if type(items) is TracedSet:
+        return items.has(x)
     if type(items) is TracedList:
         return weakened(items.matches(x).any())
     if isinstance(items, list | tuple | set | frozenset | dict) and is_traced((x, tuple(items))):
@@ -135,6 +168,8 @@ def contains(items: Any, x: Any) -> Any:
 
 
 def _among(items: list[Any], x: Any) -> Any:
+    if type(x) is tuple and items and all(type(each) is tuple and len(each) == len(x) for each in items):
+        return weakened(TracedList(items).matches(x).any())
     if not all(columns.is_data(each) and not np.ndim(each) for each in (x, *items)):
         return x in items
     if items and not is_traced(items):

@@ -10,7 +10,7 @@ FLOW = "__asyncflow__"
 _ITEM = "__asyncflow_item__"
 
 _BUILTINS = {"bool", "list", "max", "min", "sorted"}
-_METHODS = {"count", "extend", "get", "index", "insert", "join", "pop", "remove", "sort"}
+_METHODS = {"add", "count", "discard", "extend", "get", "index", "insert", "join", "pop", "remove", "sort"}
 _SEARCHES = (ast.Eq, ast.NotEq, ast.Is, ast.IsNot, ast.In, ast.NotIn)
 # These mean something else inside a lambda.
 _BOUND_TO_SCOPE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
@@ -81,7 +81,7 @@ class Expressions(ast.NodeTransformer):
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name | ast.Attribute):
             return self.visit(node)  # type: ignore[no-any-return]
         name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
-        if name not in ("enumerate", "zip", "reversed", "ndindex", "product") and (
+        if name not in ("enumerate", "zip", "reversed", "ndindex", "product", "groupby") and (
             name != "count" or len(node.args) > 2
         ):
             return self.visit(node)  # type: ignore[no-any-return]
@@ -146,7 +146,7 @@ class Expressions(ast.NodeTransformer):
         return self._read(call(FLOW, "conditional", node, self.test(node.test), *sides))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        names = ast.Constant(tuple(type(operator).__name__ for operator in node.ops))
+        names = ast.Constant(" ".join(type(operator).__name__ for operator in node.ops))
         if (len(node.ops) == 1 and not isinstance(node.ops[0], _SEARCHES)) or _contains(
             _BOUND_TO_SCOPE, *node.comparators[1:]
         ):

@@ -79,11 +79,13 @@ def searched(function: Any, found: Any) -> Any:
     return found if original(function) is any else negation(found)
 
 
-def compare(names: tuple[str, ...], left: Any, right: Any, *others: Block) -> Any:
-    answer = _COMPARISONS[names[0]](left, right)
+def compare(names: str, left: Any, right: Any, *others: Block) -> Any:
+    """`names` are those of the operators, with spaces between."""
+    name, _, rest = names.partition(" ")
+    answer = _COMPARISONS[name](left, right)
     if not others:
         return answer
-    return and_(answer, lambda: compare(names[1:], right, others[0](), *others[1:]))
+    return and_(answer, lambda: compare(rest, right, others[0](), *others[1:]))
 
 
 def _of_options(test: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -144,7 +146,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def formatted(text: str, values: Any) -> str:
+def formatted(text: str, values: Any) -> Any:
     """`text % values`, in which `%d` of a traced value gives its description, as `%s` does."""
     given = list(values) if type(values) is tuple else [values]
     if "%(" in text or "*" in text or not any(isinstance(x, Tracer) and x.known is None for x in given):

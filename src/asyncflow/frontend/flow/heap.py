@@ -22,6 +22,7 @@ import numpy as np
 from asyncflow.frontend.flow.choices import UNBOUND, Choice
 from asyncflow.frontend.numpy.columns import contents_of
 from asyncflow.frontend.numpy.lists import TracedList
+from asyncflow.frontend.numpy.sets import TracedSet
 from asyncflow.frontend.outside.states import is_stateless
 from asyncflow.frontend.rebinding import Session, original, rebound
 from asyncflow.frontend.rebinding.containers import refilled
@@ -37,7 +38,7 @@ Changes = dict[int, list[Any]]
 
 
 @lru_cache(maxsize=256)
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Any, /) -> list[str]:
     members = (pair for base in kind.__mro__ for pair in vars(base).items())
     return [name for name, x in members if type(x) is MemberDescriptorType and not name.startswith("__")]
 
@@ -49,9 +50,9 @@ def items_of(holder: Any) -> list[Any]:
             return [holder.cell_contents]
         except ValueError:
             return [UNBOUND]
-    if isinstance(holder, CONTAINERS):
+    if isinstance(holder, (*CONTAINERS, tuple)):
         return contents_of(holder)
-    slots = {name: getattr(holder, name) for name in _slots(type(holder)) if hasattr(holder, name)}
+    slots = {name: getattr(holder, name) for name in _slots(holder.__class__) if hasattr(holder, name)}
     return contents_of(getattr(holder, "__dict__", {}) | slots)
 
 
@@ -98,7 +99,7 @@ class Heap:
 
     def unwrapped(self, x: Any) -> Any:
         """The holder that a stand-in's changes go to."""
-        if type(x) is TracedList:
+        if type(x) in (TracedList, TracedSet):
             return x.items
         if type(x) is CellType or isinstance(x, Tracer) or type(x) in _ATOMS:
             return x
@@ -106,12 +107,16 @@ class Heap:
             return self.session.stand_ins.get(id(x), (x, x))[1]
         return real if id(real := original(x)) in self.session.made else x
 
+    def has_parts(self, x: Any) -> bool:
+        """Whether it can be merged part by part."""
+        return isinstance(x, (*CONTAINERS, tuple)) or self.is_own_object(x)
+
     def is_own_object(self, x: Any) -> bool:
         """Whether it is an object with attributes, which the function made."""
         if id(x) in self.session.made:
             return not isinstance(x, (*CONTAINERS, tuple, np.ndarray, Iterator)) and not is_stateless(x)
         is_outside = id(x) in self.session.stand_ins or id(x) in self.session.originals
-        has_attributes = type(x).__dictoffset__ or _slots(type(x))
+        has_attributes = type(x).__dictoffset__ or _slots(x.__class__)
         return bool(has_attributes) and not (
             is_outside or is_stateless(x) or isinstance(x, (*CONTAINERS, tuple, *_CALLABLES, Iterator))
         )
@@ -131,7 +136,7 @@ class Heap:
             is_ours = x.__module__.startswith(__name__.rpartition(".")[0]) if x.__module__ else False
             return [items_of(cell)[0] for cell in x.__closure__ or ()] if is_ours else []
         if isinstance(x, _CALLABLES):
-            return gc.get_referents(x) if type(x) is partial else [x.__self__, getattr(x, "__func__", None)]
+            return gc.get_referents(x)
         if (state := _hidden_state(real := original(x))) is not None:
             self._watched.append((real, state))
             return [each for each in gc.get_referents(x) if isinstance(each, (Iterator, *CONTAINERS, tuple))]

@@ -17,7 +17,7 @@ from asyncflow.frontend.numpy.columns import is_data
 from asyncflow.frontend.numpy.dispatch import as_number, check, larger, smaller
 from asyncflow.frontend.numpy.lists import TracedList
 from asyncflow.frontend.rebinding import original
-from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.trace.tracer import Tracer, rank_of
 
 # More steps than any loop will take.
 ENDLESS = 2**62
@@ -54,7 +54,7 @@ def indexed(x: Any) -> Indexed | None:
         return Indexed(lambda: count, x.__getitem__)
     if type(x) in (list, tuple, TracedList):
         items = x.items if type(x) is TracedList else x
-        is_uniform = has_rows(items) or all(map(is_data, items))
+        is_uniform = has_rows(items) or all(is_data(item) and not rank_of(item) for item in items)
         return Indexed(partial(_length, items), partial(_item, items), is_uniform, is_fixed=type(x) is tuple)
     return None
 
@@ -149,12 +149,22 @@ def _count(start: Any = 0, step: Any = 1) -> Any:
     return _steps(start, step, ENDLESS) if are_whole else itertools.count(start, step)
 
 
+def _groupby(iterable: Any, key: Any = None) -> Any:
+    x = iterable.as_array() if type(iterable) is TracedList else iterable
+    if key is not None or not isinstance(x, Tracer) or x.known is not None or x.ndim != 1:
+        return itertools.groupby(iterable, key)
+    starts = np.flatnonzero(np.concatenate([np.ones_like(x[:1], bool), x[1:] != x[:-1]]))
+    ends, count = np.append(starts[1:], x.shape[0]), starts.shape[0]
+    return Indexed(lambda: count, lambda at: (iterable[starts[at]], iterable[starts[at] : ends[at]]))
+
+
 _FORMS: dict[int, Callable[..., Any]] = {
     id(enumerate): _enumerate,
     id(zip): _zip,
     id(reversed): _reversed,
     id(itertools.product): _product,
     id(itertools.count): _count,
+    id(itertools.groupby): _groupby,
     id(np.ndindex): _ndindex,
 }
 

@@ -9,6 +9,7 @@ If the first iteration changes the form of the state, as from None or 0 to an ar
 apart.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -25,13 +26,13 @@ from asyncflow.frontend.flow.iterables import Indexed
 from asyncflow.frontend.flow.merging import Merge
 from asyncflow.frontend.flow.regions import Converter, Region, Side, current_converter
 from asyncflow.frontend.flow.slots import Held, Slot
-from asyncflow.frontend.numpy.dispatch import astype, larger
+from asyncflow.frontend.numpy.dispatch import astype, larger, sizes_of
 from asyncflow.frontend.trace import size_guards
 from asyncflow.frontend.trace.hooks import hooked, unhooked
 from asyncflow.frontend.trace.locations import current_location, trace_error
-from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.recording import Tracing, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
-from asyncflow.ir import TensorType
+from asyncflow.ir import TensorType, Type
 from asyncflow.ops.registry import graph_effects
 
 # A loop with real bounds is rolled if it has more iterations than this, or would unroll to more ops.
@@ -42,9 +43,16 @@ MAX_NESTED_TRIPS = 4
 MAX_SKIPPABLE_TRIPS = 1000
 MAX_PASSES = 12
 # Iterations in flight. Effects are in order, so running far ahead of them would only hold memory.
-WINDOW, WINDOW_WITH_EFFECTS = 64, 10
+WINDOW, MAX_WINDOW, WINDOW_WITH_EFFECTS = 64, 1024, 10
+# A loop of up to so many iterations, each with a matrix this large of its own, is taken for a model's layers.
+MAX_LAYERS, MIN_WEIGHT = 128, 2**14
 
 _END = object()
+
+
+def is_weight(type: Type) -> bool:
+    shape = type.shape or () if isinstance(type, TensorType) else ()
+    return math.prod(size for size in shape if isinstance(size, int)) >= MIN_WEIGHT
 
 
 class Loop:
@@ -121,6 +129,7 @@ class Loop:
         site = current_location()
         if converter.unrolled is None or site in converter.unrolled:
             return False
+        converter.rolling += 1
         try:
             is_rolled = unhooked(self._rolled, True)
         except Exception:
@@ -128,6 +137,8 @@ class Loop:
                 converter.rolled.append(site)
                 converter.blamed = True
             raise
+        finally:
+            converter.rolling -= 1
         converter.rolled += [site] * is_rolled
         return is_rolled
 
@@ -141,6 +152,8 @@ class Loop:
                 sides.append(region.run("loop", trial.run))
                 is_last = sides[-1].failure is not None or trial.again is False
                 if merge is None and go is True and not self.pays(trial.again, region.converter.ops - before):
+                    return False
+                if merge is not None and go is True and self.is_over_layers(sides[-1].tracing):
                     return False
                 if is_last:
                     break
@@ -176,7 +189,7 @@ class Loop:
             state = [slot.value_on(-1, outer) for slot in slots]
             graph = body.finish([astype(last.again, bool), last.position + 1, *state])
         first = [slot.value_on(0, outer) for slot in slots]
-        window = WINDOW_WITH_EFFECTS if graph_effects(graph).writes else WINDOW
+        window = WINDOW_WITH_EFFECTS if graph_effects(graph).writes else self.window()
         captured = control.used_captures(body, graph)
         graph = replace(
             graph, parameters=(*graph.parameters[: 1 + len(slots)], *captured.values()), derived={}
@@ -191,6 +204,13 @@ class Loop:
 
     def is_endless(self) -> bool:
         return False
+
+    def is_over_layers(self, body: Tracing) -> bool:
+        """Whether each iteration picks its own weights, which only an unrolled loop can pack ahead of time."""
+        return False
+
+    def window(self) -> int:
+        return WINDOW
 
     def with_length(self, result: Any, slot: Slot, parameter: Tracer, first: Any) -> Any:
         return result
@@ -261,7 +281,7 @@ class Counted(Loop):
     ) -> None:
         super().__init__(frame, live)
         self.items, self.body = items, body
-        self.first_count = items.count()
+        self.first_count, self.has_layers = items.count(), False
 
     def test(self, position: Any) -> Any:
         return position < self.items.count()
@@ -275,22 +295,31 @@ class Counted(Loop):
 
     def is_long(self) -> bool:
         left = self.items.count() - self.done
-        if not self.items.is_uniform or left < 3:
+        if not self.items.is_uniform or self.has_layers or left < 3:
             return False
         return left * self.ops > MAX_UNROLLED_OPS or (
             left > MAX_UNROLLED_TRIPS and (self.ops > 0 or not self.done)
         )
+
+    def is_over_layers(self, body: Tracing) -> bool:
+        if type(self.first_count) is int and self.first_count <= MAX_LAYERS:
+            picked = {op.result for op in body.builder.ops if op.name == "take" and is_weight(op.result.type)}
+            picked |= {
+                op.result for op in body.builder.ops if op.name == "transpose" and op.operands[0] in picked
+            }
+            self.has_layers = any(op.name == "matmul" and op.operands[1] in picked for op in body.builder.ops)
+        return self.has_layers
+
+    def window(self) -> int:
+        """Unrolled, all its lookups would have overlapped."""
+        return min(max(self.first_count, WINDOW), MAX_WINDOW) if type(self.first_count) is int else WINDOW
 
     def with_length(self, result: Any, slot: Slot, parameter: Tracer, first: Any) -> Any:
         """An array that gains as many rows in each iteration has a length that follows from the count."""
         end = slot.sides[-1]
         if slot.is_sequence or not slot.shape or slot.shape[0] is not None or type(end) is not Held:
             return result
-        growth = (
-            end.contents.type.shape[0] - parameter.value.shape[0]
-            if isinstance(end.contents, Tracer)
-            else None
-        )
+        growth = isinstance(end.contents, Tracer) and sizes_of(end.contents)[0] - sizes_of(parameter)[0]
         if type(growth) is not int or growth < 0 or not self.items.is_fixed:
             return result
         trips = self.first_count - self.done

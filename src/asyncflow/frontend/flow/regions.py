@@ -49,6 +49,8 @@ class Converter:
         self.frozen: list[Frozen] = []
         self.shown: list[tuple[Any, str]] = []
         self.ops = 0
+        # Whether it has made a region at all; and how many loops with real bounds it is rolling now.
+        self.is_used, self.rolling = False, 0
 
     def count_op(self, location: Location | None) -> None:
         self.ops += 1
@@ -102,7 +104,7 @@ class Region:
             raise trace_error(
                 f"traced branches and loops nest over {MAX_DEPTH} deep here. Write recursion as a loop"
             )
-        self.converter, self.outer = converter, outer
+        self.converter, self.outer, converter.is_used = converter, outer, True
         converter.frames = [each for each in converter.frames if each() is not None]
         frames = [frame for each in converter.frames if (frame := each()) is not None]
         # Its variables' names, by the ids of their cells.
@@ -124,7 +126,7 @@ class Region:
         side = Side(Tracing(f"{self.outer.builder.name}_{name}"[-80:], self.outer))
         journal: dict[int, RootState] = {}
         side.tracing.journal, frozen = journal, self.converter.frozen
-        earlier = len(frozen)
+        earlier, side.tracing.is_conditional = len(frozen), True
         try:
             with side.tracing.active():
                 try:

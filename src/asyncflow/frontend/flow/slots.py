@@ -47,7 +47,7 @@ class Held:
         item: Any = type.item if isinstance(type, SequenceType) else type
         if not isinstance(item, TensorType):
             raise columns.Mismatch(f"a {type}")
-        shape = item.shape and tuple(_outside(size, side, outer) for size in item.shape)
+        shape = None if item.shape is None else tuple(_outside(size, side, outer) for size in item.shape)
         held = cls(contents, item.dtype, shape, is_weak(x), item is not type)
         if isinstance(x, Tracer) and (held.is_sequence or not is_scalar(x)):
             held.is_array, held.refusal, held.roots = True, x.root.refusal, sharing(x)

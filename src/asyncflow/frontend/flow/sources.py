@@ -68,22 +68,20 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 def _candidates(tree: ast.AST, code: CodeType) -> Iterator[Definition]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            first = min(each.lineno for each in (node, *node.decorator_list))
-            if (node.name, first) == (code.co_name, code.co_firstlineno):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
                 yield node
-        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
-            "<lambda>",
-            node.lineno,
+        elif (
+            isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno and _lies_in(code, node.body)
         ):
-            # A line may have several.
-            start, end = (
-                (node.body.lineno, node.body.col_offset),
-                (node.body.end_lineno, node.body.end_col_offset),
-            )
-            spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if d]
-            if spans and all(start <= first and last <= end for first, last in spans):  # type: ignore[operator]
-                yield node
+            yield node
+
+
+def _lies_in(code: CodeType, body: Any) -> bool:
+    """Tells the lambdas of one line apart."""
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans = [((first, left), (last, right)) for first, last, left, right in code.co_positions() if right]
+    return code.co_name == "<lambda>" and bool(spans) and all(start <= a and b <= end for a, b in spans)
 
 
 def _is_compiled_differently(twin: CodeType, code: CodeType, node: Definition) -> bool:

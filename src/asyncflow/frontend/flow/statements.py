@@ -16,7 +16,7 @@ from asyncflow.frontend.flow.iterables import indexed
 from asyncflow.frontend.flow.loops import Counted, Iterated, While
 from asyncflow.frontend.nests import has_rows
 from asyncflow.frontend.numpy import indexing
-from asyncflow.frontend.numpy.lists import TracedList
+from asyncflow.frontend.numpy.sets import has_traced_members
 from asyncflow.frontend.trace import size_guards
 from asyncflow.frontend.trace.locations import REBOUND
 from asyncflow.frontend.trace.tracer import Tracer, weakened
@@ -53,8 +53,8 @@ def truth(x: Any) -> Any:
     x = held(x)
     if type(x) is Choice:
         return for_each_option(x, truth)
-    if has_rows(x):
-        x = TracedList(x).length > 0
+    if has_rows(x) or has_traced_members(x):
+        x = read(x).length > 0
     if not isinstance(x, Tracer) or x.known is not None or x.labels is not None:
         return bool(x)
     flag = weakened(control.as_scalar(indexing.truth(x), bool))

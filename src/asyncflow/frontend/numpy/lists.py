@@ -19,6 +19,7 @@ from asyncflow.frontend.trace.tracer import (
     MissingAttribute,
     NeedsConversion,
     Tracer,
+    as_operand,
     is_weak,
     rank_of,
     snapshot,
@@ -133,7 +134,7 @@ class TracedList:
         array = self.as_array()
         if isinstance(item, Tracer) and item.ndim:
             raise trace_error("a list can't be searched for an array")
-        return (array == item).all(axis=tuple(range(1, array.ndim)))
+        return (array == as_operand(item)).all(axis=tuple(range(1, array.ndim)))
 
     def count(self, item: Any) -> Any:
         return weakened(self.matches(item).sum())

@@ -37,6 +37,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 _KEEP_BOOLEANS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, *COMPARISONS)
 # No loop runs long enough to count past 64 bits in steps this small.
 _SMALL_STEP = 2**20
+# The powers of ten that a float holds exactly.
+_EXACT_POWERS = range(23)
 _OVERFLOW = "a Python integer overflows 64 bits; use floats"
 
 
@@ -137,8 +139,25 @@ def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: An
 
 @hook("round")
 def python_round(x: Tracer, digits: int | None) -> Any:
-    if not is_scalar(x) or (x.weak and digits is not None):
+    is_float = x.weak and x.dtype.kind == "f" and digits is not None
+    if not is_scalar(x) or (x.weak and digits is not None and operator.index(digits) not in _EXACT_POWERS):
         raise trace_error("Python's round can't be traced here; use np.round")
     if digits is None:
         return as_python_int(x if x.dtype.kind in "biu" else np.rint(x), "round()")
-    return np.round(x, digits)
+    if is_float:
+        return weakened(_round_as_python(astype(x, np.float64), 10.0**digits))
+    return weakened(astype(x, INT64)) if x.weak else np.round(x, digits)
+
+
+def _round_as_python(x: Any, scale: float) -> Any:
+    """Python rounds the exact product, so a tie that only the multiplication made is broken by its error."""
+
+    def halves(a: Any) -> tuple[Any, Any]:
+        spread = a * (2.0**27 + 1)
+        high = spread - (spread - a)
+        return high, a - high
+
+    scaled, (a, b), (c, d) = x * scale, halves(x), halves(scale)
+    error, whole = ((a * c - scaled) + a * d + b * c) + b * d, np.rint(scaled)
+    whole = np.where((abs(scaled - whole) == 0.5) & (error != 0), scaled + np.sign(error) / 2, whole)
+    return np.where(abs(scaled) < 2.0**53, np.copysign(whole / scale, x), x)

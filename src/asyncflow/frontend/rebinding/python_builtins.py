@@ -13,6 +13,7 @@ from asyncflow import ops
 from asyncflow.frontend.numpy.calls import TracedRange, call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
 from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
+from asyncflow.frontend.numpy.sets import TracedSet, has_traced_members
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
@@ -35,7 +36,7 @@ def _isinstance(x: Any, classes: Any, /) -> bool:
         if others:
             raise unknown_class()
         return answer
-    if isinstance(x, TracedRange | TracedList):
+    if isinstance(x, TracedRange | TracedList | TracedSet):
         return issubclass(class_of(x), _classes(classes))
     return isinstance(original(x), _classes(classes))
 
@@ -84,7 +85,7 @@ def _len(x: Any, /) -> Any:
         return x
     if isinstance(x, Tracer):
         return x.shape[0] if x.ndim else len(x)
-    if type(x := as_traced_list(x)) is TracedList:
+    if type(x := TracedSet(x) if has_traced_members(x) else as_traced_list(x)) in (TracedList, TracedSet):
         return x.length
     # Python's own would insist on an int.
     return x.__len__() if issubclass(type(x), proxies.Proxy) and hasattr(x, "__len__") else len(x)

@@ -13,6 +13,7 @@ import numpy as np
 
 from asyncflow.frontend.numpy.calls import TracedRange
 from asyncflow.frontend.numpy.lists import TracedList
+from asyncflow.frontend.numpy.sets import TracedSet
 from asyncflow.frontend.outside.reads import Path, Reads, Treatment
 from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.outside.watch import Watch
@@ -164,9 +165,9 @@ def class_of(x: Any) -> type:
         if others:
             raise unknown_class()
         return kind
-    if type(x) is TracedList:
-        return list
-    return range if type(x) is TracedRange else original(type(original(x)))  # type: ignore[no-any-return]
+    if type(x) in (TracedList, TracedSet):
+        return type(x.items)
+    return range if type(x) is TracedRange else original(type(original(x)))
 
 
 def unknown_class() -> Exception:

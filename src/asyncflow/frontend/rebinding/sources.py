@@ -20,6 +20,7 @@ from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import SESSION, Session, originals
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.hooks import unhooked
+from asyncflow.frontend.trace.recording import current_tracing
 
 _NOW = ("now", "today", "utcnow")
 # Given this many arguments, these convert a time and don't read one.
@@ -63,7 +64,19 @@ def stand_in(x: Any, is_users: bool, session: Session) -> Any:
         return lambda name=None: rules.rebound(x(name))
     if module == "logging" and name in _LOGS and session.is_rehearsal:
         return getattr(_SILENT, name)
+    if module == "logging" and name in _LOGS and session.converter is not None:
+        return functools.partial(_log, x, name)
     return None
+
+
+def _is_silent() -> bool:
+    """In a rehearsal; and in a traced branch, which the call may not take."""
+    session, tracing = SESSION.get(), current_tracing()
+    return session is not None and (session.is_rehearsal or (tracing is not None and tracing.is_conditional))
+
+
+def _log(real: Callable[..., None], name: str, /, *args: Any, stacklevel: int = 1, **options: Any) -> None:
+    (getattr(_SILENT, name) if _is_silent() else real)(*args, stacklevel=stacklevel + 1, **options)
 
 
 def _drawn(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -125,8 +138,8 @@ class _Log:
         self._real = real
 
     def __getattr__(self, name: str) -> Any:
-        session, found = SESSION.get(), getattr(self._real, name)
-        if name in _LOGS and session is not None and session.is_rehearsal:
+        found = getattr(self._real, name)
+        if name in _LOGS and _is_silent():
             return getattr(_SILENT, name)
         if name not in ("isEnabledFor", "getEffectiveLevel"):
             return rules.seen(reads.attribute, self._real, name, found) if name == "level" else found
@@ -146,13 +159,13 @@ def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
 
 def _print(*values: Any, **options: Any) -> None:
     texts.logged(values)
-    if (session := SESSION.get()) is None or not session.is_rehearsal:
+    if not _is_silent():
         print(*values, **options)
 
 
 def _warn(message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
     texts.logged([str(message)])
-    if (session := SESSION.get()) is None or not session.is_rehearsal:
+    if not _is_silent():
         warnings.warn(message, category, stacklevel + 1, **options)
 
 

@@ -61,6 +61,8 @@ class Tracing:
         self.finished = self.is_loop_body = False
         # Of a converted branch or loop body: by id, the state of each root from outside that it has written.
         self.journal: dict[int, Any] | None = None
+        # Whether it is inside a converted branch or loop, where Python runs what a call may not.
+        self.is_conditional: bool = parent is not None and parent.is_conditional
         # These are told the line of each op.
         self.on_op: list[Callable[[Location | None], None]] = [] if parent is None else parent.on_op
         # The parent's values, and the parameters that stand for them here.

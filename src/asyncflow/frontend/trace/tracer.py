@@ -217,7 +217,7 @@ class Tracer:
     @property
     def dtype(self) -> DType:
         if self.array is not None:
-            return self.array.dtype
+            return np.dtype(self.array.dtype)
         dtype: DType = self.value.dtype
         # Code that sorts dtypes into kinds must find strings among the strings.
         if dtype is STRING and _asks_for_kinds(sys._getframe(1)):

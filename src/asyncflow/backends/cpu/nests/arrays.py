@@ -18,7 +18,7 @@ Place: TypeAlias = Sequence[Amount]
 
 
 def held_as(value: Value) -> DType:
-    """A string is the address of an object that an input keeps alive. It is only ever moved about."""
+    """A string is the address of an object that Python keeps alive. The nest only moves it about."""
     return INT64 if value.dtype == STRING else value.dtype
 
 

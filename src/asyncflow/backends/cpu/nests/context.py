@@ -39,13 +39,13 @@ def array_parts(array: Val, rank: int) -> tuple[Val, Val, list[Val]]:
 
 
 def emit_routines(module: Module) -> None:
-    """All but `nest(context)`, which returns 1 if it gives up. The entry takes the context's NumPy array."""
+    """All but `nest(context)`, which returns 1 if it gives up. The entry also takes RUN or FREE."""
     _emit_allocate(module.function("allocate", 2))
     _emit_release(module.function("release", 1))
     _emit_python(module.function("python", 2))
     _emit_poll(module.function("poll_python", 1))
     f = module.function(ENTRY, 2)
-    address = array_parts(f.parameters[0], 1)[1]
+    address = f.parameters[0]
     context = address.pointer()
     with f.when(f.parameters[1].equals(FREE)):
         with f.repeat() as leave_if:

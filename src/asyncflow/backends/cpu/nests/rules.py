@@ -139,12 +139,7 @@ def _can_compile(op: Op) -> bool:
         return True
     definition = definition_of(op)
     is_numpys = definition.form is Form.KERNEL and definition.is_pure and definition.in_place is None
-    return (
-        is_numpys
-        and all(map(is_plain, op.results))
-        and arrays(op.operands) == list(op.operands)
-        and not _is_models(op)
-    )
+    return is_numpys and len(values) == len(op.operands + op.results) and not _is_models(op)
 
 
 def _is_models(op: Op) -> bool:
