@@ -67,7 +67,7 @@ def emit(value: Any) -> Any:
     if current_tracing() is None:
         return None
     leaves, tree = nests.split(value)
-    return emission.emit(*leaves, form=emission.form_of(tree))
+    return emission.emit(*leaves, form=emission.form_of(nests.as_columns(tree)))
 
 
 def recover(value: Any, default: Any) -> Any:

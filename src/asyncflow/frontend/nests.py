@@ -3,7 +3,7 @@
 import enum
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
@@ -115,6 +115,14 @@ def _items(tree: Tree, columns: Iterator[Any], count: int) -> list[Any]:
     if tree.kind == "dict":
         return [dict(zip(tree.keys, row)) for row in rows]
     return list(rows if tree.kind == "tuple" else map(list, rows))
+
+
+def as_columns(tree: Tree) -> Tree:
+    """With each list whose length is traced as one item, of whole columns."""
+    if not isinstance(tree, Container):
+        return tree
+    children = tuple(map(as_columns, tree.children))
+    return children[0] if tree.kind == "rows" else replace(tree, children=children)
 
 
 def leaves_in(tree: Tree) -> list[Leaf]:

@@ -19,7 +19,12 @@ def with_flat_results(signature: Signature) -> Signature:
 
 
 def _flat(trace: Trace) -> Trace:
-    graph, results = trace.graph, _as_columns(own_results(trace.results), trace.graph.name)
+    graph, results = trace.graph, nests.as_columns(own_results(trace.results))
+    if _has_choice(results):
+        raise SignatureError(
+            f"the form or dtype of what '{graph.name}' returns depends on its inputs' values, so it has no "
+            "fixed outputs. Return the same arrays, in the same dtypes, on every path, and never None instead"
+        )
     if results == trace.results:
         return trace
     own = Graph(
@@ -28,16 +33,8 @@ def _flat(trace: Trace) -> Trace:
     return Trace(without_dead_code(own), trace.parameters, results)
 
 
-def _as_columns(tree: Tree, name: str) -> Tree:
-    if not isinstance(tree, Container):
-        return tree
-    if tree.kind == "choice":
-        raise SignatureError(
-            f"the form or dtype of what '{name}' returns depends on its inputs' values, so it has no fixed "
-            "outputs. Return the same arrays, in the same dtypes, on every path, and never None instead"
-        )
-    children = tuple(_as_columns(child, name) for child in tree.children)
-    return children[0] if tree.kind == "rows" else replace(tree, children=children)
+def _has_choice(tree: Tree) -> bool:
+    return isinstance(tree, Container) and (tree.kind == "choice" or any(map(_has_choice, tree.children)))
 
 
 class _Gathered:

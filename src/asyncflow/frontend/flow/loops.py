@@ -206,7 +206,7 @@ class Loop:
         return False
 
     def is_over_layers(self, body: Tracing) -> bool:
-        """Whether each iteration picks its own weights, which only an unrolled loop can pack ahead of time."""
+        """Whether each iteration picks its own weights, which are packed only if it is unrolled."""
         return False
 
     def window(self) -> int:
