@@ -188,6 +188,7 @@ STATIC_CASES = {
     "irfft": (lambda x: [np.fft.irfft(x[0] + 1j * x[1]), np.fft.irfft(x[0] + 1j * x[1], n=5)], SIGNAL),
     "convolve": (lambda a, b: [np.convolve(a, b), np.correlate(a, b, "same")], floats(5), floats(3)),
     "ufunc_accumulate": (lambda x: np.maximum.accumulate(x, axis=1), SIGNAL),
+    "dequantise": (lambda scale: ops.dequantise(np.int8([[-128], [5]]), scale, np.int8(3)), floats(3)),
     "cholesky_or_nan": (lambda x: linalg.cholesky_or_nan(positive_definite(x)), SQUARE),
 }
 COLLECTIVE_CASES = {

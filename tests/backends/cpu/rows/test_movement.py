@@ -152,3 +152,11 @@ def test_planes_are_woven_into_pixels_and_back(target, monkeypatch, channels, dt
         native.check_between_guards(planes, pixels, tolerance=0)
     recipes = [call.args[0] for call in spy.call_args_list]
     assert {recipe.to_pixels for recipe in recipes if isinstance(recipe, WeaveKernel)} == {False, True}
+
+
+def test_picking_no_elements_stays_native():
+    def fill(x, rows, columns):
+        return np.exp(x[rows, columns]), np.take(x, rows, 0).sum(0), np.take_along_axis(x, columns[None], 1)
+
+    native, none = Native(fill, spec("m", "n"), *[spec("k", dtype="int64")] * 2), np.zeros(0, np.int64)
+    native.check_between_guards(random(3, 5), none, none)
