@@ -167,7 +167,9 @@ def test_a_missing_extra_gives_the_command_that_adds_it(wheel, tmp_path):
     run(tmp_path, python, "-c", MAKE_MODEL)
     (tmp_path / "decoder.aft").write_text(DECODER)
     decode = ["-m", "asyncflow", "run", "decoder.aft", "file=picture"]
-    for extra, job in (JOBS | {"cuda": ON_A_GPU, "images": decode}).items():
+    jobs = {name: JOBS[name] for name in ("onnx", "tensorflow", "serve", "batch")}
+    jobs |= {"cuda": ON_A_GPU, "images": decode, "text": ["-m", "asyncflow", "inspect", JOBS["text"][-1]]}
+    for extra, job in jobs.items():
         # Bytecode needs its codecs only once it runs.
         message = run(tmp_path, python, *job, exits=1 if extra == "images" else 2).stderr
         assert f'pip install ".[{extra}]"' in message
