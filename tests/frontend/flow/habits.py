@@ -561,6 +561,18 @@ def long_loop_that_python_must_run(x, k):
 
 
 @habit
+def a_table_in_lists(x, k):
+    table = [[0] * 10 for _ in range(7)]
+    for i in range(1, k + 3):
+        for j in range(1, 7 + k):
+            if x[i - 1] > x[j % 6]:
+                table[i][j] = table[i - 1][j - 1] + 1
+            else:
+                table[i][j] += max(table[i - 1][j], table[i][j - 1])
+    return table, table[k][-1], table[-2]
+
+
+@habit
 def a_table_in_a_list(x, k):
     ways = [1] + [0] * 9
     for coin in range(1, k + 2):

@@ -165,6 +165,16 @@ def test_round_gives_pythons_digits(jit):
     assert af.function(cents, jit=jit)(amounts) == cents(amounts)
 
 
+def test_a_series_keeps_its_meaning_through_a_branch():
+    def f(series):
+        if series.max() > 2:
+            series = series / series.max()
+        return series.sum()
+
+    pandas, compiled = pytest.importorskip("pandas"), af.function(f, jit=False)
+    assert [compiled(pandas.Series([1.0, np.nan, top])) for top in (4.0, 2.0)] == [1.25, 3]
+
+
 def test_a_raise_on_any_bad_element_leaves_the_rows_independent():
     def f(x):
         if not np.isfinite(x).all():

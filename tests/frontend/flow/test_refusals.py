@@ -137,6 +137,19 @@ def changes_an_item_of_a_traced_list(x):
     return table
 
 
+def assigns_to_a_table_whose_rows_are_one_list(x):
+    table = [[0] * 9] * 3
+    table[x.argmin()][0] = 1  # refused: another name may hold
+    return table
+
+
+def assigns_to_a_table_after_taking_a_row(x):
+    table = [[0] * 9 for _ in range(3)]
+    row = table[x.argmax()]
+    table[x.argmax()][0] = 1  # refused: another name may hold
+    return row
+
+
 def writes_to_the_array_that_was_chosen(x):
     first, second = np.zeros(2), np.ones(2)
     (first if x[0] > 0 else second)[0] = 9
@@ -181,6 +194,18 @@ def test_the_error_has_the_line_and_the_cause(function):
         af.function(function, jit=False)(X.copy())
     assert f"test_refusals.py:{line}" in str(raised.value)
     assert (LOG, COUNT) == ([], 0)
+
+
+def test_a_list_from_outside_keeps_its_items_when_a_traced_index_is_refused():
+    counts = [0, 0, 0]
+
+    def f(x):
+        counts[x.argmax()] = 1
+        return x
+
+    with pytest.raises(af.TraceError, match="list from outside"):
+        af.function(f)(X)
+    assert counts == [0, 0, 0]
 
 
 def test_a_source_file_that_has_changed_is_not_trusted(tmp_path, monkeypatch):

@@ -101,8 +101,17 @@ class Expressions(ast.NodeTransformer):
         return self._read(self.generic_visit(node))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        self.generic_visit(node)
-        node.value = call(FLOW, "container", node, node.value)
+        inner = node.value
+        if (
+            isinstance(inner, ast.Subscript)
+            and not isinstance(node.ctx, ast.Del)
+            and _are_plain(inner.slice, node.slice)
+        ):
+            keys = ast.Tuple([self.visit(inner.slice), self.visit(node.slice)], ast.Load())
+            node.value, node.slice = call(FLOW, "Table", node, self.visit(inner.value)), placed(keys, node)
+        else:
+            self.generic_visit(node)
+            node.value = call(FLOW, "container", node, node.value)
         return self._read(node)
 
     def visit_Call(self, node: ast.Call) -> Any:
@@ -193,6 +202,13 @@ class Expressions(ast.NodeTransformer):
                 body = call(FLOW, "both", node, self.test(_joined(ast.And(), clause.ifs)), _later(body))
             body = call(FLOW, "exists", node, self.iterable(clause.iter), _for_item(clause, body))
         return call(FLOW, "searched", node, function, body)
+
+
+def _are_plain(row: ast.expr, column: ast.expr) -> bool:
+    """Whether both keys can be computed before anything is indexed."""
+    return not (
+        _contains((ast.Slice, ast.Starred, *_BOUND_TO_SCOPE), row, column) or _contains((ast.Call,), column)
+    )
 
 
 def _joined(operator: ast.boolop, values: list[ast.expr]) -> ast.expr:

@@ -13,6 +13,7 @@ from asyncflow.frontend.flow.choices import Choice, held, read
 from asyncflow.frontend.flow.containers import builtin, container, contains, is_traced
 from asyncflow.frontend.flow.iterables import iterating
 from asyncflow.frontend.flow.statements import Frame, collected, exists, for_each_option, returned, truth
+from asyncflow.frontend.flow.tables import Table
 from asyncflow.frontend.nests import has_rows
 from asyncflow.frontend.numpy.lists import TracedList
 from asyncflow.frontend.rebinding import original
@@ -22,9 +23,9 @@ from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, weakened
 
 __all__ = [
-    "Frame", "and_", "assigned", "both", "builtin", "collected", "compare", "conditional", "container",
-    "either", "exists", "formatted", "held", "iterating", "negation", "only", "only_if", "or_", "read",
-    "returned", "searched", "truth",
+    "Frame", "Table", "and_", "assigned", "both", "builtin", "collected", "compare", "conditional",
+    "container", "either", "exists", "formatted", "held", "iterating", "negation", "only", "only_if", "or_",
+    "read", "returned", "searched", "truth",
 ]  # fmt: skip
 
 _SPECIFIER = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)([a-zA-Z%])")

@@ -21,6 +21,7 @@ from asyncflow.frontend.flow.heap import items_of, refill
 from asyncflow.frontend.flow.merged_arrays import Explained, Maker, MergedArrays, Path
 from asyncflow.frontend.flow.regions import Region, Side
 from asyncflow.frontend.flow.slots import NO_ROWS, Held, can_share_slot
+from asyncflow.frontend.labelled import Labelled
 from asyncflow.frontend.nests import Rows, has_rows, leaves_in
 from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.columns import Mismatch
@@ -102,6 +103,11 @@ class Merge:
                 raise Explained(x.why)
         if len(path) > MAX_NESTING:
             raise Mismatch("contents that nest too deep")
+        if all(type(x) is Labelled and x.by_name is None and x.labels == present[0].labels for x in present):
+            for x in present:
+                x.note_columns_seen()
+            plain = self._merged((*path, "values"), [x if x is UNUSED else x.plain for x in values])
+            return lambda: _labelled(plain(), present[0].labels)
         key = tuple(map(id, values))
         if key not in self._makers or not any(
             isinstance(x, Tracer) or self.heap.has_parts(x) for x in present
@@ -272,6 +278,10 @@ def _options(x: Any) -> Sequence[Any]:
 
 def _are_equal(a: Any, b: Any) -> bool:
     return a is b or (not isinstance(a, Tracer | tuple) and not isinstance(b, Tracer) and same(a, b))
+
+
+def _labelled(plain: Any, labels: Any) -> Any:
+    return Conflict(str(plain.refusal())) if type(plain) is Choice else Labelled(plain, labels)
 
 
 def _index(side: Side, value: Any, places: list[int]) -> Any:

@@ -19,7 +19,7 @@ from asyncflow.errors import Error, Location, TraceError
 from asyncflow.frontend.flow import conversion
 from asyncflow.frontend.flow.choices import UNUSED
 from asyncflow.frontend.flow.heap import Changes, Heap, are_same, items_of
-from asyncflow.frontend.numpy.columns import FROZEN, Frozen
+from asyncflow.frontend.numpy.columns import FROZEN, SHARED, Frozen
 from asyncflow.frontend.rebinding import SESSION
 from asyncflow.frontend.trace import handlers, texts
 from asyncflow.frontend.trace.aliasing import RootState
@@ -149,7 +149,11 @@ class Region:
                 state.restore()
         # What it made itself lives on only as copies.
         side.copied = [each.container for each in frozen[earlier:]]
-        frozen[earlier:] = [each for each in frozen[earlier:] if id(each.container) in self.heap.met]
+        frozen[earlier:] = [
+            each
+            for each in frozen[earlier:]
+            if id(each.container) in self.heap.met or each.container is SHARED
+        ]
         for each in frozen[earlier:]:
             if id(each.container) in side.changes:
                 raise _changed_copy(each)

@@ -34,6 +34,10 @@ class Frozen(NamedTuple):
     location: Location | None
 
 
+# A longer list of numbers among the items is one column with two axes, not a column for each number.
+MAX_SEPARATE_NUMBERS = 8
+# Is frozen in place of the lists that two lists have in common, once those are only rows of columns.
+SHARED: list[Any] = []
 # Set while converted code runs.
 FROZEN: ContextVar[list[Frozen] | None] = ContextVar("frozen", default=None)
 
@@ -125,6 +129,8 @@ def rows_of(items: Sequence[Any]) -> Rows:
     """Of a list that isn't empty. Raises Mismatch."""
     if len(items) == 1 and type(items[0]) is Rows:
         return items[0]
+    if len(kinds := set(map(type, items))) == 1 and kinds <= {bool, int, float} and all(map(is_data, items)):
+        return Rows(Leaf(weak=True), (_like(np.array(items), []),))
     parts = [item if type(item) is Rows else _one_row(item) for item in items]
     tree = common_tree([part.tree for part in parts])
     weak = zip(*([leaf.weak for leaf in nests.leaves_in(part.tree)] for part in parts))
@@ -133,7 +139,7 @@ def rows_of(items: Sequence[Any]) -> Rows:
 
 def _one_row(item: Any) -> Rows:
     leaves: list[Any] = []
-    tree = nests.flatten(freeze(item), leaves)
+    tree = nests.flatten(_with_long_list_as_rows(freeze(item)), leaves)
     for leaf in leaves or [item]:
         if not is_data(leaf) or rank_of(leaf) is None:
             raise Mismatch(f"an item that is {nests.describe(leaf)}")
@@ -141,6 +147,11 @@ def _one_row(item: Any) -> Rows:
     return Rows(
         tree, tuple(_like(x, [leaf]) if isinstance(leaf, Tracer) else x for x, leaf in zip(rows, leaves))
     )
+
+
+def _with_long_list_as_rows(item: Any) -> Any:
+    is_long = type(item) is list and len(item) > MAX_SEPARATE_NUMBERS
+    return [rows_of(item)] if is_long and all(is_data(x) and rank_of(x) == 0 for x in item) else item
 
 
 def _joined(parts: Sequence[Any], weak: Sequence[bool]) -> Tracer:
@@ -176,6 +187,8 @@ def picked(rows: Rows, key: Any) -> Rows:
     """The items that a slice, or an array of positions, picks."""
     if any(map(is_sequence, rows.columns)):
         raise trace_error("a list whose length is traced can do this only if its items have one shape")
+    if isinstance(rows.tree, Container) and rows.tree.kind == "rows":
+        freeze(SHARED)
     return Rows(rows.tree, tuple(_like(_traced(column)[key], [column]) for column in rows.columns))
 
 

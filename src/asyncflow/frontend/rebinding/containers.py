@@ -5,6 +5,7 @@ from collections import deque
 from types import FunctionType
 from typing import Any
 
+from asyncflow.frontend.nests import Rows
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.rebinding import rules
@@ -40,6 +41,9 @@ def container(real: Any, session: Session) -> Any:
         if id(real) not in session.made:
             session.touched.add(id(real))
             session.changed("a " + type(real).__name__, lambda: refilled(real, items))
+            if Rows in map(type, now):
+                refilled(real, items)
+                raise carried_state(f"a {type(real).__name__} from outside")
         if isinstance(real, dict):
             for key, value in zip(changed[::2], changed[1::2]):
                 if replaces_number(seen.get(key), value) and id(real) not in session.made:
