@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import asyncflow as af
+from asyncflow import bytecode
 from tests.bytecode.programs import HOME
 from tests.importers.onnx.test_recorded import assert_replays
 from tests.importers.tensorflow.recorded import IMPORTERS, Recorded
@@ -49,3 +50,9 @@ def test_a_frozen_trace_keeps_to_the_order_and_the_member_that_it_was_made_for()
     for arguments in (({"b": b, "a": a}, Level.HIGH), ({"a": a, "b": b}, Level.LOW)):
         with pytest.raises(af.SignatureError):
             weighted(*arguments)
+
+
+def test_every_op_that_is_newer_than_the_first_table_is_in_a_frozen_file():
+    newer = attributes_by_op(HOME / "ops.md").keys() - attributes_by_op(HOME / "v1" / "ops.md").keys()
+    graphs = [graph for file in (HOME / "v1").rglob("*.afb") for graph in bytecode.read(file).graphs()]
+    assert newer - {op.name for graph in graphs for op in graph.ops} == set()
