@@ -295,10 +295,13 @@ class Counted(Loop):
 
     def is_long(self) -> bool:
         left = self.items.count() - self.done
-        if not self.items.is_uniform or self.has_layers or left < 3:
+        if not self.items.is_uniform or self.has_layers:
             return False
-        return left * self.ops > MAX_UNROLLED_OPS or (
-            left > MAX_UNROLLED_TRIPS and (self.ops > 0 or not self.done)
+        if isinstance(left, Tracer):  # Only a lower bound says that there is another iteration.
+            return self.done >= MAX_UNROLLED_TRIPS
+        return left >= 3 and (
+            left * self.ops > MAX_UNROLLED_OPS
+            or (left > MAX_UNROLLED_TRIPS and (self.ops > 0 or not self.done))
         )
 
     def is_over_layers(self, body: Tracing) -> bool:
