@@ -173,6 +173,15 @@ def test_rescaling_rounds_twice_and_never_overflows(target, shifts, halves_up):
     np.testing.assert_array_equal(result, signs * ((2 * signs * high + 2**counts) >> counts + 1))
 
 
+@pytest.mark.parametrize("shift", [2, 23, 24, 31])
+def test_a_zero_point_after_rescaling_never_overflows(shift):
+    def layer(x):
+        return ops.rescale(x, np.int32(2**31 - 1), np.int32(shift), halves_up=True) + np.int32(-127)
+
+    x = np.int32([-(2**31), 2**31 - 1, *(np.arange(-9, 9, dtype=np.int32) << shift - 1)])
+    Native(layer, spec_of(x)).check(x, tolerance=0)
+
+
 def test_a_residual_block_is_exact_and_fused(target):
     weights, bias = any_bytes(12, 12, dtype="int8") // 2, random(12, dtype="int32")
 

@@ -110,6 +110,13 @@ def _plus_constant(lowering: Lowering, x: View, addend: Array) -> View:
     return total
 
 
+def _shifted(lowering: Lowering, upper: View, count: Array, zero: int = 0) -> View:
+    """Divides by `2**count` with halves rounded up, and adds the zero point."""
+    nudge = np.asarray((2 * zero + 1) << count - 1, INT32)
+    nudged = lowering.apply("add", INT32, upper, constant(nudge))
+    return lowering.apply("short_right_shift", INT32, nudged, constant(count))
+
+
 _ADD = RULES["add"]
 
 
@@ -118,6 +125,11 @@ def _add(lowering: Lowering, op: Op) -> View | Sequence[View]:
     x, known = lowering.view(op.operands[0]), op.operands[1].constant
     if known is not None and known.ndim <= 1 and ("addend", x) in lowering.forms:
         return _plus_constant(lowering, x, known)
+    if known is not None and known.ndim == 0 and ("upper", x) in lowering.forms:
+        # A zero point joins the rounding, unless that could overflow.
+        count = lowering.forms["count", x].elements()
+        if abs(int(known)) + 1 << int(count.max()) < 2**30:
+            return _shifted(lowering, lowering.forms["upper", x], count, int(known))
     return _ADD.lower(lowering, op)
 
 
@@ -171,8 +183,9 @@ def _rescale(lowering: Lowering, op: Op) -> View:
     if op.attributes.get("halves_up") and count.min() > 1:
         # Both roundings are then sums, and the low half of the product is needed for the first alone.
         upper = lowering.apply("upper_product", INT32, lowering.view(x), lowering.view(multiplier))
-        nudged = lowering.apply("add", INT32, upper, constant(np.asarray(1 << count - 2)))
-        return lowering.apply("short_right_shift", INT32, nudged, constant(np.asarray(count - 1)))
+        result = _shifted(lowering, upper, count := np.asarray(count - 1))
+        lowering.forms.update({("upper", result): upper, ("count", result): constant(count)})
+        return result
     high = lowering.apply("high_product", INT32, lowering.view(x), lowering.view(multiplier))
     if not count.any():
         return high

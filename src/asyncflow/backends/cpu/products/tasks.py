@@ -12,7 +12,7 @@ from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.products.few_rows import FEW_ROWS, FewRows
 from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, IN_LANES, MAX_COLUMNS, Tiles, panel_width
-from asyncflow.ir import Array, Dim, DType
+from asyncflow.ir import Array, Dim, DType, Size
 from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.nodes import Node, Product
 from asyncflow.loops.views import Buffer, View, count_of, new_view, runs_of, strides_of
@@ -27,6 +27,8 @@ BLOCK_ROWS_WHEN_PACKING = 512
 PIPELINE_ELEMENTS = 32 * 1024
 MIN_PIPELINE_ROWS = 32
 PIPELINE_TASK_ROWS = 768
+# Up to these, a row's elements are listed one by one.
+SHORT_RUN, SHORT_DEPTH = 8, 64
 # Enough tasks for threads to end at about the same time.
 TASKS_PER_THREAD = 4
 
@@ -62,6 +64,10 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     width = packed.width if packed else panel_width(site.cpu, left.dtype, builder.number(node.shape[-1]))
     segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
     run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
+    # Runs of bytes are four times shorter. Floats would gain too little to repay compiling more code.
+    is_listed = not packed and left.dtype.kind != "f" and _is_short(run, count_of(left.shape[rank:]))
+    if is_listed:
+        segments, run = [*segments, (run, 1)], 1
     sizes = tuple(size for size, _ in segments if isinstance(size, int))
     assert len(sizes) == len(segments)
     left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
@@ -89,7 +95,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     recipe = ProductKernel(
         terms=builder.terms,
         columns=builder.number(node.shape[-1]),
-        tiles=builder.code(packed.tiles if packed else Tiles(left.dtype, width, rounds)),
+        tiles=builder.code(packed.tiles if packed else Tiles(left.dtype, width, rounds, is_listed)),
         left=builder.access(left, rank, 1),
         segments=sizes,
         depth=builder.number(run),
@@ -110,6 +116,10 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     # With few rows, the time goes into reading the weights.
     work = matrices * (height + 3) * columns * (depth // 2 + builder.element_work)
     return builder.launching(recipe, matrices * blocks * groups, work, scratch_bytes)
+
+
+def _is_short(run: Size, depth: Size) -> bool:
+    return isinstance(run, int) and isinstance(depth, int) and run <= SHORT_RUN and depth <= SHORT_DEPTH
 
 
 def _panels(site: Site, right: View, width: int, lane: DType) -> View | None:

@@ -48,10 +48,12 @@ class Tiles(NamedTuple):
     width: int
     # Whether each float32 of the factors is really two bfloat16.
     in_bfloat16: bool = False
+    # Whether `depth` is 1, so that `offsets` has every element of a row. It then prefetches nothing.
+    is_listed: bool = False
 
     def emit(self, module: Module) -> None:
         for f, height in each_height(module, 10):
-            _tiles(f, self, height)
+            (_listed_tiles if self.is_listed else _tiles)(f, self, height)
 
 
 def each_height(module: Module, parameters: int) -> Iterator[tuple[Function, int]]:
@@ -77,7 +79,7 @@ def _tiles(f: Function, tiles: Tiles, height: int) -> None:
 
 def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> None:
     _, rows, offsets, segments, depth, panels, _, result, ahead, pace = f.parameters
-    dtype, width, in_bfloat16 = tiles
+    dtype, width, in_bfloat16, _ = tiles
     add = bfloat16.multiply_add if in_bfloat16 else multiply_add
     lanes = f.cpu.vector_bytes // dtype.itemsize
     steps = segments * depth
@@ -126,6 +128,26 @@ def _tile(f: Function, tiles: Tiles, height: int, panel: Val, abreast: int) -> N
                 total.value += place.load(lanes)
         for place, total in places:
             place.store(total.value)
+
+
+def _listed_tiles(f: Function, tiles: Tiles, height: int) -> None:
+    """For short runs, where setting up the loops over blocks and segments would take as long as the sums."""
+    _, rows, offsets, steps, _, panels, count, result, _, _ = f.parameters
+    dtype, width, lanes = tiles.dtype, tiles.width, f.cpu.vector_bytes // tiles.dtype.itemsize
+    left, sides = [rows.pointer()[row].pointer(dtype) for row in range(height)], range(0, width, lanes)
+    with f.loop(0, count) as panel:
+        sums = [[f.variable(f.literal(0, dtype, lanes)) for _ in sides] for _ in left]
+        with f.loop(0, steps) as step:
+            right, offset = panels.pointer(dtype) + (panel * steps + step) * width, offsets.pointer()[step]
+            columns = [(right + at).load(lanes) for at in sides]
+            for row, own in zip(left, sums):
+                factor = row[offset].spread(lanes)
+                for column, total in zip(columns, own):
+                    total.value = multiply_add(factor, column, total.value)
+        corner = result.pointer(dtype) + panel * width
+        for number, own in enumerate(sums):
+            for at, total in zip(sides, own):
+                (corner + (number * MAX_COLUMNS + at)).store(total.value)
 
 
 def has_vnni(cpu: Processor) -> bool:
