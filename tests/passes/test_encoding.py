@@ -99,6 +99,16 @@ def test_another_function_may_call_it(path, options):
     assert 1e-2 < error < 0.3 if "precision" in options else error < 1e-4
 
 
+def test_models_that_differ_only_in_their_weights_are_told_apart(tmp_path):
+    for name, layer in {"a.afb": lambda x: x @ HIDDEN, "b.afb": lambda x: x @ HIDDEN.T}.items():
+        af.save(tmp_path / name, af.function(layer).trace(spec("n", 200)))
+    layers = [af.load(tmp_path / name)["main"] for name in ("a.afb", "b.afb")]
+    function = af.function(lambda rows: sum(layer(x) for layer, x in zip(layers, rows.values())))
+    x, y = random(2, 3, 200)
+    np.testing.assert_allclose(function({"x": x, "y": y}), x @ HIDDEN + y @ HIDDEN.T, atol=1e-4)
+    np.testing.assert_allclose(function({"y": y, "x": x}), y @ HIDDEN + x @ HIDDEN.T, atol=1e-4)
+
+
 def test_it_runs_on_a_processor_with_other_panels(path):
     function = af.load(path)["main"]
     with compiling_for(runnable_processors()["sse2" if "sse2" in runnable_processors() else "avx512-tiles"]):

@@ -189,6 +189,25 @@ def test_gradients_go_through_convolutions_and_roundings():
     assert_narrowed(slope(af.function(model, precision="bfloat16")), slope(model), "bfloat16")
 
 
+def test_a_stopped_gradient_stays_stopped():
+    def model(x):
+        return af.stop_gradient(3 * x) @ WEIGHTS + x @ af.stop_gradient(WEIGHTS)
+
+    layer, outer = af.function(model, precision="int8"), random(9, 256)
+    assert_narrowed(af.function(af.grad(lambda x: (layer(x) * outer).sum()))(X), outer @ WEIGHTS.T, "int8")
+
+
+@each_precision
+def test_a_device_gives_the_hosts_answers(precision):
+    def model(x):
+        return x[:, :100] @ WEIGHTS[:100]
+
+    on_host, on_device = (
+        af.function(model, precision=precision, device=name)(X) for name in ("cpu", "stream:0")
+    )
+    assert error(on_device, on_host) < 1e-6
+
+
 @pytest.mark.parametrize("odd_one", [np.inf, np.nan, 1e300])
 def test_weights_that_integers_cannot_stand_for_stay_floats(odd_one):
     weights = WEIGHTS.astype(float)

@@ -19,6 +19,7 @@ from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.frontend.interface import input_names, leaf_names
 from asyncflow.frontend.module import program_of
 from asyncflow.ir import Fixed, Program, Resource, Trace
+from asyncflow.ir.encoded import Encoded
 from asyncflow.ir.graph import flat_attributes
 from asyncflow.ir.stored import TensorPool, functions_of, tensor_bytes
 from asyncflow.passes.rows import optimistic_form, prove_rows
@@ -130,8 +131,8 @@ def _contents(program: Program) -> Iterator[tuple[str, str]]:
     resources = dict.fromkeys(item for item in attributes if isinstance(item, Resource))
     tensors = TensorPool()
     for item in (*attributes, *(array for resource in resources for array in resource.state)):
-        if isinstance(item, np.ndarray):
-            tensors.index(item)
+        if isinstance(item, np.ndarray | Encoded):
+            tensors.index(np.asarray(item))
     total = sum(len(tensor_bytes(array)) for array in tensors.arrays)
     yield "weights", f"{size(total)} in {counted(len(tensors.arrays), 'tensor')}"
     if resources:

@@ -27,12 +27,20 @@ MAX_INLINED_OPS = 5_000_000
 MAX_COMPARED_BYTES = 1024
 
 
-def inlined(graph: Graph, parameter_types: Sequence[Type] | None = None, optimise: bool = True) -> Graph:
-    """`graph` without calls, for arguments of these types. Branches and loop bodies get their own copies."""
+def inlined(
+    graph: Graph,
+    parameter_types: Sequence[Type] | None = None,
+    optimise: bool = True,
+    keeps_marks: bool = False,
+) -> Graph:
+    """`graph` without calls, for arguments of these types. Branches and loop bodies get their own copies.
+
+    A mark is a call that only hands values on, with attributes that say how to differentiate them.
+    """
     if _inlined_length(graph) > MAX_INLINED_OPS:
         raise UnsupportedError(f"'{graph.name}' has over {MAX_INLINED_OPS} ops once its calls are inlined")
     types = [value.type for value in graph.parameters] if parameter_types is None else parameter_types
-    return _specialised(graph, [Value(type) for type in types], optimise, device=None)
+    return _specialised(graph, [Value(type) for type in types], optimise, None, keeps_marks)
 
 
 @once_per_graph
@@ -41,8 +49,10 @@ def _inlined_length(graph: Graph) -> int:
     return len(graph.ops) + sum(_inlined_length(callee) for each in callees for callee in each)
 
 
-def _specialised(graph: Graph, arguments: Sequence[Value], optimise: bool, device: str | None) -> Graph:
-    inliner = _Inliner(graph.name, optimise)
+def _specialised(
+    graph: Graph, arguments: Sequence[Value], optimise: bool, device: str | None, keeps_marks: bool
+) -> Graph:
+    inliner = _Inliner(graph.name, optimise, keeps_marks)
     parameters = [inliner.builder.parameter(argument.type) for argument in arguments]
     known = [
         parameter if argument.constant is None else inliner.constant(argument.constant)
@@ -52,9 +62,9 @@ def _specialised(graph: Graph, arguments: Sequence[Value], optimise: bool, devic
 
 
 class _Inliner:
-    def __init__(self, name: str, optimise: bool) -> None:
+    def __init__(self, name: str, optimise: bool, keeps_marks: bool) -> None:
         self.builder = Builder(name)
-        self.optimise = optimise
+        self.optimise, self.keeps_marks = optimise, keeps_marks
         self.seen: dict[Hashable, Sequence[Value]] = {}
 
     def splice(self, graph: Graph, arguments: Sequence[Value], device: str | None) -> list[Value]:
@@ -79,7 +89,11 @@ class _Inliner:
         if definition is ops.constant and not isinstance(op.attributes["value"], Encoded):
             return [self.constant(op.attributes["value"])]
         if definition.form is Form.CALL:
-            return self.splice(implementation(op.attributes["function"], operands, device), operands, device)
+            function = op.attributes["function"]
+            is_mark = function.attributes and not function.ops and any(x.constant is None for x in operands)
+            if is_mark and self.keeps_marks:
+                return self._add(op, operands, op.attributes, device)
+            return self.splice(implementation(function, operands, device), operands, device)
         if definition.form is Form.SWITCH:
             return self._switch(op, operands, device)
         if definition.form is Form.LOOP:
@@ -97,7 +111,9 @@ class _Inliner:
         (index, *arguments), branches = operands, op.attributes["branches"]
         if self.optimise and index.constant is not None and effects_of(op) == NO_EFFECTS:
             return self.splice(chosen_branch(branches, index.constant), arguments, device)
-        branches = tuple(_specialised(branch, arguments, self.optimise, device) for branch in branches)
+        branches = tuple(
+            _specialised(branch, arguments, self.optimise, device, self.keeps_marks) for branch in branches
+        )
         return self._add(op, operands, {"branches": branches}, device)
 
     def _loop(self, op: Op, operands: list[Value], device: str | None) -> Sequence[Value]:
@@ -106,7 +122,7 @@ class _Inliner:
             Value(steady_part(first.type, parameter.type, result.type))
             for first, parameter, result in zip(operands[1 : 1 + carried], body.parameters, body.results[1:])
         ]
-        body = _specialised(body, state + operands[1 + carried :], self.optimise, device)
+        body = _specialised(body, state + operands[1 + carried :], self.optimise, device, self.keeps_marks)
         return self._add(op, operands, {**op.attributes, "body": body}, device)
 
     def _add(

@@ -35,7 +35,7 @@ from asyncflow.passes.rounding import (
     rounded_weights,
     to_bytes,
 )
-from asyncflow.passes.simplify import without_dead_code
+from asyncflow.passes.simplify import without_unused_captures
 
 BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
 _FLOATS = FLOAT32, FLOAT64, DTYPES["float16"], BFLOAT16
@@ -139,7 +139,7 @@ class _Narrowing:
         self._tied: set[Hashable] = set()
 
     def graph(self, graph: Graph) -> Graph:
-        flat = decoded(inlined(graph), Panels)
+        flat = decoded(inlined(graph, keeps_marks=True), Panels)
         every = list(_all_ops(flat))
         tables = {_Contents(table.T) for op in every if (table := _table_of(op)) is not None}
         factors = (op.operands[1].constant for op in every if op.name == "matmul" and _is_real(op))
@@ -151,7 +151,7 @@ class _Narrowing:
             Rewrite(("take",), self._take),
             *(Rewrite((each.name,), self._rounding_rows) for each in (narrow_matmul, narrow_conv)),
         ]
-        flat = _without_unused_captures(rewritten(flat, rewrites))
+        flat = without_unused_captures(rewritten(flat, rewrites))
         return Graph(graph.name, flat.parameters, flat.ops, flat.results, graph.attributes)
 
     def has_rounded(self, array: Array) -> bool:
@@ -197,20 +197,9 @@ class _Narrowing:
         if not _is_real(op) or _is_of_whole_numbers(rewriter, op):
             return None
         known, groups = filters.constant, attributes.pop("groups")
-        # A pixel's channels are padded to whole blocks, which would multiply the work for a few of them.
-        if known is not None and op.name == "conv" and groups <= _MAX_GROUPS and known.shape[-2] >= 16:
-            parts = [self._weights(own) for own in (np.split(known, groups, -1) if groups > 1 else [known])]
-            if all(parts):
-                depth, axis = known.shape[-2], x.ndim - 1
-                pieces = (
-                    ops.slice_axis(x, at * depth, (at + 1) * depth, axis=axis, step=1) for at in range(groups)
-                )
-                results = [
-                    self._product(narrow_conv, piece, weights, **attributes)
-                    for piece, weights in zip(pieces if groups > 1 else [x], parts)
-                    if weights
-                ]
-                return ops.concatenate(*results, axis=axis) if groups > 1 else results[0]
+        is_dense = known is not None and op.name == "conv"
+        if is_dense and (result := self._narrow_conv(x, known, groups, attributes)) is not None:
+            return result
         if known is None or known.size < _SMALL_FILTERS or not fits_integers(known):
             return _in_bfloat16(op) if self.bits == 16 else None
         # These have no narrow kernel. They are narrow in a file, and widened when the function is planned.
@@ -227,6 +216,21 @@ class _Narrowing:
         else:
             return None
         return _as(op.result.dtype, ops.definition_of(op)(x, wide, **op.attributes))
+
+    def _narrow_conv(self, x: Value, filters: Any, groups: int, geometry: dict[str, Any]) -> Any:
+        depth, axis = filters.shape[-2], x.ndim - 1
+        # A pixel's channels are padded to whole blocks, which would multiply the work for a few of them.
+        if depth < 16 or groups > _MAX_GROUPS or (groups > 1 and x.shape[-1] != groups * depth):
+            return None
+        parts = [rounded for own in np.split(filters, groups, -1) if (rounded := self._weights(own))]
+        if len(parts) < groups:
+            return None
+        if groups == 1:
+            return self._product(narrow_conv, x, parts[0], **geometry)
+        pieces = (ops.slice_axis(x, at * depth, (at + 1) * depth, axis=axis, step=1) for at in range(groups))
+        return ops.concatenate(
+            *(self._product(narrow_conv, *pair, **geometry) for pair in zip(pieces, parts)), axis=axis
+        )
 
     def _rounding_rows(self, rewriter: Rewriter, op: Op) -> Any:
         """For weights that were narrow already."""
@@ -274,36 +278,3 @@ def _is_of_whole_numbers(rewriter: Rewriter, op: Op) -> bool:
 def _in_bfloat16(op: Op) -> Any:
     factors = (round_to_bfloat16(_as(FLOAT32, x)) for x in op.operands)
     return _as(op.result.dtype, ops.definition_of(op)(*factors, **op.attributes))
-
-
-def _without_unused_captures(graph: Graph) -> Graph:
-    """A loop or a switch would otherwise keep the wide weights that it no longer reads."""
-    kept = []
-    for op in graph.ops:
-        form = ops.definition_of(op).form
-        if form in (ops.Form.LOOP, ops.Form.SWITCH):
-            bodies = [_without_unused_captures(body) for body in op.graphs]
-            used = {
-                x for body in bodies for x in (*body.results, *(x for own in body.ops for x in own.operands))
-            }
-            wanted = [
-                at < op.attributes.get("carried", 0)
-                or operand.constant is None
-                or any(body.parameters[at] in used for body in bodies)
-                for at, operand in enumerate(op.operands[1:])
-            ]
-            bodies = [
-                replace(body, parameters=_those(body.parameters, wanted), derived={}) for body in bodies
-            ]
-            changed = {"body": bodies[0]} if form is ops.Form.LOOP else {"branches": tuple(bodies)}
-            op = replace(
-                op, operands=_those(op.operands, [True, *wanted]), attributes={**op.attributes, **changed}
-            )
-        kept.append(op)
-    return without_dead_code(
-        Graph(graph.name, graph.parameters, tuple(kept), graph.results, graph.attributes)
-    )
-
-
-def _those(values: tuple[Value, ...], wanted: list[bool]) -> tuple[Value, ...]:
-    return tuple(value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from asyncflow.ir import Array, Graph, Op, TensorType, Value
-from asyncflow.ops.registry import NO_EFFECTS, definition_of, effects_of
+from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
 
 # A fold may grow its operands to this many elements. Beyond it, a broadcast is cheaper left as an op.
 MAX_FOLDED_ELEMENTS = 1 << 16
@@ -41,3 +42,36 @@ def without_dead_code(graph: Graph, keep_effects: bool = True) -> Graph:
             needed.update(op.inputs)
             kept.append(op)
     return Graph(graph.name, graph.parameters, tuple(reversed(kept)), graph.results, graph.attributes)
+
+
+def without_unused_captures(graph: Graph) -> Graph:
+    """Also drops the constants that a loop or a switch is given, and no longer reads."""
+    kept = []
+    for op in graph.ops:
+        form = definition_of(op).form
+        if form in (Form.LOOP, Form.SWITCH):
+            bodies = [without_unused_captures(body) for body in op.graphs]
+            used = {
+                x for body in bodies for x in (*body.results, *(x for own in body.ops for x in own.operands))
+            }
+            wanted = [
+                at < op.attributes.get("carried", 0)
+                or operand.constant is None
+                or any(body.parameters[at] in used for body in bodies)
+                for at, operand in enumerate(op.operands[1:])
+            ]
+            bodies = [
+                replace(body, parameters=_those(body.parameters, wanted), derived={}) for body in bodies
+            ]
+            changed = {"body": bodies[0]} if form is Form.LOOP else {"branches": tuple(bodies)}
+            op = replace(
+                op, operands=_those(op.operands, [True, *wanted]), attributes={**op.attributes, **changed}
+            )
+        kept.append(op)
+    return without_dead_code(
+        Graph(graph.name, graph.parameters, tuple(kept), graph.results, graph.attributes)
+    )
+
+
+def _those(values: tuple[Value, ...], wanted: list[bool]) -> tuple[Value, ...]:
+    return tuple(value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted)

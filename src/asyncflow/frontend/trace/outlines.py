@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow.ir import Container, Fixed, Graph, Resource, Tree, Value
 from asyncflow.ir.dtypes import contents_key
+from asyncflow.ir.encoded import Encoded
 from asyncflow.ops.registry import NO_EFFECTS, effects_of
 
 
@@ -52,6 +53,8 @@ def _attribute(value: Any, known: dict[Graph, Any]) -> Hashable:
         return tuple(_attribute(item, known) for item in value)
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, hash(contents_key(value))
+    if isinstance(value, Encoded):
+        return id(value)
     if isinstance(value, Graph):
         if value not in known:
             known[value] = hash(_hashes(value, range(len(value.parameters)), known))
