@@ -40,7 +40,9 @@ def partition(
             upstream[op] = marks
         sources.update(dict.fromkeys(op.results, marks if op in upstream else frozenset([op])))
 
-    sinks: dict[Value, Marks] = {x: frozenset([separate_results and kin.get(x, x)]) for x in graph.results}
+    sinks: dict[Value, Marks] = {
+        x: frozenset([kin.get(x, x) if separate_results else None]) for x in graph.results
+    }
     keys: dict[Op, object] = {}
     for op in reversed(ops):
         marks = _union(op, (sinks.get(value, _NOTHING) for value in op.results))
