@@ -1,5 +1,6 @@
-"""Single ops, against ONNX Runtime: `python -m benchmarks.ops`."""
+"""Single ops against ONNX Runtime: `python -m benchmarks.ops [WORD ...]` picks rows by title."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ class Case(NamedTuple):
     constants: tuple[Any, ...] = ()
     attributes: tuple[tuple[str, Any], ...] = ()
     outputs: int = 1
+    # Whether the first size of each input is left free.
+    is_free: bool = False
 
 
 def cases() -> dict[str, Case]:
@@ -52,13 +55,14 @@ def cases() -> dict[str, Case]:
             attributes=(("output_height", 7), ("output_width", 7)),
         ),
         **{
-            f"LSTM 128→256, {steps} steps of {batch}": Case(
+            f"LSTM 128→256, {steps} steps of {batch}{', length left free' * is_free}": Case(
                 "LSTM",
                 [floats(steps, batch, 128)],
                 (floats(1, 1024, 128) / 16, floats(1, 1024, 256) / 16),
                 (("hidden_size", 256),),
+                is_free=is_free,
             )
-            for steps, batch in [(5, 1), (100, 4), (100, 32)]
+            for steps, batch, is_free in [(5, 1, False), (5, 1, True), (100, 4, False), (100, 32, False)]
         },
         "`arctan` of 512×512": Case("Atan", [floats(512, 512)]),
     }
@@ -76,7 +80,11 @@ def save(case: Case, model: Path, inputs: Path) -> None:
         case.op, [*feeds, *(each.name for each in constants)], outputs, **dict(case.attributes)
     )
     declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        helper.make_tensor_value_info(
+            name,
+            helper.np_dtype_to_tensor_dtype(array.dtype),
+            ["n", *array.shape[1:]] if case.is_free else array.shape,
+        )
         for name, array in feeds.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in outputs]
@@ -90,6 +98,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, inputs = Path(folder, "op.onnx"), Path(folder, "inputs.npz")
         for title, case in cases().items():
+            if not all(word in title for word in sys.argv[1:]):
+                continue
             save(case, model, inputs)
             jobs = {
                 engine: Job(f"benchmarks.cpu_engines:{engine}_model", [str(model), str(inputs), THREADS])
