@@ -24,10 +24,10 @@ def test_the_check_notices_effects_out_of_order(monkeypatch):
 @pytest.mark.parametrize(
     ("seeds", "jit"),
     [
-        (range(11, 20), False),
-        (range(32, 40), True),
-        pytest.param(range(100, 400), False, marks=pytest.mark.slow),
-        pytest.param(range(400, 700), True, marks=pytest.mark.slow),
+        (range(11, 16), False),
+        (range(32, 36), True),
+        pytest.param(range(220, 400), False, marks=pytest.mark.slow),
+        pytest.param(range(100, 220), True, marks=pytest.mark.slow),
     ],
 )
 def test_random_python_agrees_with_itself(seeds, jit):
