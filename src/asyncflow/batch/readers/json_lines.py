@@ -66,7 +66,7 @@ class JsonLinesSource(TextSource):
     def choose(self, needs: Needs) -> Mapping[str, Any]:
         for name in needs.kept:
             if printable(name) != name:
-                raise Error(f"the key {name!r:.60} is not valid Unicode. Name the other columns with --keep")
+                raise Error(f"the key {name!r:.60} is not text. Give --encoding, or --keep only the others")
         kinds: dict[str, set[tuple[int, str]]] = {name: set() for name in needs.columns}
         with self._opened() as text:
             for at, block in enumerate(self._blocks if needs.kept else self._blocks[:1]):
@@ -116,7 +116,7 @@ class _Keys:
     def add(self, records: Records) -> None:
         if self._schema is not None and _read(records, self._schema, unexpected="error") is not None:
             return
-        objects = _objects(records, (), dict.fromkeys(records.not_text(), ""))
+        objects = _objects(records, (), {})
         self.outermost |= dict.fromkeys(key for each in objects for key in each)
         self.paths |= dict.fromkeys(path for each in objects for path in _paths(each))
         if len(self.paths) <= MAX_TYPED_PATHS:
