@@ -140,7 +140,7 @@ def test_a_huge_sparse_onnx_tensor_is_refused(load):
 
 def test_onnx_tensors_that_all_name_the_same_external_bytes_are_refused(load, tmp_path):
     (tmp_path / "weights").write_bytes(bytes(2**16))
-    model = onnx_model("y = Identity(w0)")
+    model = onnx_model(f"y = Max({', '.join(f'w{at}' for at in range(1000))})")
     for at in range(1000):
         weights = model.graph.initializer.add(name=f"w{at}", data_type=2, dims=[2**16], data_location=1)
         weights.external_data.add(key="location", value="weights")
