@@ -10,10 +10,13 @@ T = TypeVar("T")
 
 
 class Alarms(Generic[T]):
-    """Calls `ring` with each item when its time comes, by `time.monotonic`, unless it is cancelled first."""
+    """Calls `ring` with each item when its time comes, by `time.monotonic`, unless it is cancelled first.
 
-    def __init__(self, ring: Callable[[T], None]) -> None:
-        self._ring = ring
+    If that returns a time, the item is set again for it.
+    """
+
+    def __init__(self, ring: Callable[[T], float | None]) -> None:
+        self._on_time = ring
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
         # In order of time. An item that would break the order gets a timer of its own.
@@ -36,6 +39,12 @@ class Alarms(Generic[T]):
         """Every item needs this in the end, whether it has rung or not."""
         if self._queue.pop(item, None) is None and item in self._apart:
             self._apart.pop(item).cancel()
+
+    def _ring(self, item: T) -> None:
+        if (when := self._on_time(item)) is not None:
+            self._apart[item] = asyncio.get_running_loop().call_later(
+                when - time.monotonic(), self._ring, item
+            )
 
     def _ring_due(self) -> None:
         self._timer = None

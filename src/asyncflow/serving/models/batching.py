@@ -85,7 +85,7 @@ class Batcher:
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
         self._queued_rows = self._reported_rows = 0
         self._running: dict[asyncio.Task[None], list[_Ticket]] = {}
-        self._deadlines = Alarms(self._expire)
+        self._deadlines = Alarms(_expire)
         self._dispatch_due = False
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -179,15 +179,6 @@ class Batcher:
         finally:
             self._deadlines.cancel(ticket)
             _note_stage(ticket, "wait" if ticket.batch is None else "batch", time.monotonic())
-
-    def _expire(self, ticket: _Ticket) -> None:
-        if ticket.result.done():
-            return
-        if ticket.timing.deadline == ticket.deadline:
-            return ticket.result.set_exception(late())
-        ticket.deadline = ticket.timing.deadline
-        self._deadlines.cancel(ticket)
-        self._deadlines.set(ticket, ticket.deadline)
 
     def _withdraw(self, ticket: _Ticket) -> None:
         if ticket.batch is not None:
@@ -316,6 +307,16 @@ class Batcher:
             _note_stage(ticket, "batch", time.monotonic())
             self._queued_rows += ticket.rows
         self._waiting = {ticket.key: {ticket: None} for ticket in tickets} | self._waiting
+
+
+def _expire(ticket: _Ticket) -> float | None:
+    """Not a method, as the alarms' timer would keep an unloaded version alive until it rang."""
+    if ticket.timing.deadline != ticket.deadline:
+        ticket.deadline = ticket.timing.deadline
+        return ticket.deadline
+    if not ticket.result.done():
+        ticket.result.set_exception(late())
+    return None
 
 
 def _caller(interface: Interface, shared: Facilities) -> Callable[[Tensors], Awaitable[Tensors]]:
