@@ -85,7 +85,7 @@ test-tensorflow: .venv-tensorflow/stamp
 .venv-tensorflow/stamp: pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/pip install --quiet "pip>=25.1"
-	.venv-tensorflow/bin/pip install --quiet --editable ".[tensorflow,images,serve]" --group tensorflow
+	.venv-tensorflow/bin/pip install --quiet --editable ".[tensorflow,images,serve,batch]" --group tensorflow
 	.venv-tensorflow/bin/pip install --quiet --no-deps tensorflow-serving-api==2.21.0 tf-keras==2.22.0
 	touch $@
 
