@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from functools import reduce
 
 import numpy as np
 import trio
@@ -116,9 +117,7 @@ async def sync_op(ours: bool, jit: bool = True, count: int = 2000) -> float:
     one = np.ones_like(X)
 
     def chain(x, step):
-        for _ in range(count):
-            x = x + step
-        return x
+        return reduce(lambda y, _: y + step, range(count), x)  # A `for` would become one loop op.
 
     if ours:
         f = af.function(chain, jit=jit)
@@ -159,9 +158,7 @@ async def compile_time(longer: bool) -> float:
     length = 100_000 if longer else 10_000
 
     def chain(x):
-        for _ in range(length // 2):
-            x = (x + 1) ^ 2
-        return x
+        return reduce(lambda y, _: (y + 1) ^ 2, range(length // 2), x)
 
     af.function(lambda x: x + 1)(X)  # Loads LLVM, which would flatter the ratio.
     start = time.perf_counter()

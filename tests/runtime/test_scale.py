@@ -1,6 +1,7 @@
 """Long programs and long loops, in flat stack and memory."""
 
 import tracemalloc
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -51,9 +52,7 @@ def test_a_million_iterations_that_each_await():
 def test_a_long_chain_holds_only_a_few_arrays(length, jit, tmp_path):
     @af.function
     def chain(x):
-        for _ in range(length // 2):
-            x = (x + 1) ^ 2
-        return x
+        return reduce(lambda y, _: (y + 1) ^ 2, range(length // 2), x)  # A `for` would become one loop op.
 
     x = np.zeros(1000, np.int64)
     af.save(tmp_path / "chain.afb", chain.trace(x))
@@ -65,9 +64,7 @@ def test_a_long_chain_holds_only_a_few_arrays(length, jit, tmp_path):
 def test_a_long_chain_of_async_ops_needs_no_stack():
     @af.function(jit=False)
     def chain(x):
-        for _ in range(3000):
-            x = echo(x) + 1
-        return x
+        return reduce(lambda y, _: echo(y) + 1, range(3000), x)
 
     assert chain(0) == 3000
 

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import asyncflow as af
+from asyncflow.frontend.calling.compiled_function import signature_of
 
 SCALAR = af.Spec([], "int64")
 
@@ -153,3 +154,9 @@ async def test_sizes_that_the_cost_estimate_cannot_reconcile_leave_the_call_to_d
     assert (await f.acall([1, -1, 2], [3, 4])).tolist() == [3, 8]
     with pytest.raises(af.OpError, match="multiply failed"):
         await f.acall([1, 1, 2], [3, 4])
+
+
+def test_a_known_number_of_lookups_is_not_scheduled_as_a_loop():
+    lookups = af.function(lambda x: [sleep(x + at, 0) for at in range(300)]).trace(af.Spec([], "int64"))
+    names = [op.name for op in signature_of(lookups).traces[0].graph.ops]
+    assert (names.count("python"), names.count("loop")) == (300, 0)

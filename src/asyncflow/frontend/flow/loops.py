@@ -38,6 +38,8 @@ from asyncflow.ops.registry import graph_effects
 # A loop with real bounds is rolled if it has more iterations than this, or would unroll to more ops.
 MAX_UNROLLED_TRIPS = 16
 MAX_UNROLLED_OPS = 500
+# A loop with a Python kernel can't be native, and scheduling its iterations doubles what each kernel costs.
+MAX_OPS_WITH_KERNELS = 10_000
 # Iterations that a traced `break` may skip: how many lie inside one another, and how many there may be.
 MAX_NESTED_TRIPS = 4
 MAX_SKIPPABLE_TRIPS = 1000
@@ -153,7 +155,7 @@ class Loop:
                 is_last = sides[-1].failure is not None or trial.again is False
                 if merge is None and go is True and not self.pays(trial.again, region.converter.ops - before):
                     return False
-                if merge is not None and go is True and self.is_over_layers(sides[-1].tracing):
+                if merge is not None and go is True and self.is_better_unrolled(sides[-1].tracing):
                     return False
                 if is_last:
                     break
@@ -205,8 +207,7 @@ class Loop:
     def is_endless(self) -> bool:
         return False
 
-    def is_over_layers(self, body: Tracing) -> bool:
-        """Whether each iteration picks its own weights, which are packed only if it is unrolled."""
+    def is_better_unrolled(self, body: Tracing) -> bool:
         return False
 
     def window(self) -> int:
@@ -281,7 +282,7 @@ class Counted(Loop):
     ) -> None:
         super().__init__(frame, live)
         self.items, self.body = items, body
-        self.first_count, self.has_layers = items.count(), False
+        self.first_count, self.stays_unrolled = items.count(), False
 
     def test(self, position: Any) -> Any:
         return position < self.items.count()
@@ -295,7 +296,7 @@ class Counted(Loop):
 
     def is_long(self) -> bool:
         left = self.items.count() - self.done
-        if not self.items.is_uniform or self.has_layers:
+        if not self.items.is_uniform or self.stays_unrolled:
             return False
         if isinstance(left, Tracer):  # Only a lower bound says that there is another iteration.
             return self.done >= MAX_UNROLLED_TRIPS
@@ -304,14 +305,21 @@ class Counted(Loop):
             or (left > MAX_UNROLLED_TRIPS and (self.ops > 0 or not self.done))
         )
 
-    def is_over_layers(self, body: Tracing) -> bool:
-        if type(self.first_count) is int and self.first_count <= MAX_LAYERS:
+    def is_better_unrolled(self, body: Tracing) -> bool:
+        """Whether each iteration calls a Python kernel, or picks weights that could then be packed."""
+        if type(self.first_count) is not int:
+            return False
+        if any(op.name == ops.python.name for op in body.builder.ops):
+            self.stays_unrolled = self.first_count * len(body.builder.ops) <= MAX_OPS_WITH_KERNELS
+        if self.first_count <= MAX_LAYERS and not self.stays_unrolled:
             picked = {op.result for op in body.builder.ops if op.name == "take" and is_weight(op.result.type)}
             picked |= {
                 op.result for op in body.builder.ops if op.name == "transpose" and op.operands[0] in picked
             }
-            self.has_layers = any(op.name == "matmul" and op.operands[1] in picked for op in body.builder.ops)
-        return self.has_layers
+            self.stays_unrolled = any(
+                op.name == "matmul" and op.operands[1] in picked for op in body.builder.ops
+            )
+        return self.stays_unrolled
 
     def window(self) -> int:
         """Unrolled, all its lookups would have overlapped."""
