@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -70,7 +72,8 @@ def test_a_branch_that_cannot_work_fails_only_if_taken():
         return af.cond(first, lambda: x.sum(), lambda: x.reshape(5, -1).sum())
 
     inner = af.function(f).trace(af.Spec([None, 4], "float32"), af.Spec([], "bool"))
-    outer = af.function(lambda x, first: af.Function._call_traced(inner, (x, first), {}))
+    loaded = pickle.loads(pickle.dumps(inner))
+    outer = af.function(lambda x, first: loaded(x, first))
     assert outer(X, np.array(True)) == X.sum()
     with pytest.raises(af.OpError, match="reshape"):
         outer(X, np.array(False))

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -209,3 +210,29 @@ def test_an_object_too_vast_to_check_is_refused_only_if_it_reaches_a_result():
     assert_same(af.function(logged)(X), X * 2)
     with pytest.raises(af.TraceError, match="too many to check"):
         af.function(lambda x: x * len(cloudpickle.dumps(vast)))(X)
+
+
+@pytest.mark.parametrize(
+    "empty", [lambda: np.empty(64), lambda: np.empty_like(X, shape=64), lambda: np.ndarray(64)]
+)
+def test_what_the_heap_held_is_not_kept_in_a_trace(empty):
+    def start_of(x):
+        LOG.debug("at %s", time.time())  # So that it is rehearsed.
+        np.full(64, 7.0)
+        out = empty()
+        out[:3] = x
+        return out
+
+    assert_same(af.function(start_of)(X), np.pad(X, (0, 61)))
+
+
+def test_a_monitor_that_times_the_collector_is_no_clock_of_the_functions():
+    def collects(x):
+        gc.collect(0)
+        return x * 2
+
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        assert_same(af.function(collects)(X), X * 2)
+    finally:
+        gc.callbacks.pop()

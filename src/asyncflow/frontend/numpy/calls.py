@@ -122,6 +122,18 @@ def call(
     return unhooked(_call, name, native, traced, memory, args, kwargs)
 
 
+def _cleared(empty: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever the heap held would be saved as a constant, and would differ from one run to the next."""
+
+    def cleared(*args: Any, **kwargs: Any) -> Any:
+        array = empty(*args, **kwargs)
+        if isinstance(array, np.ndarray) and not array.dtype.hasobject:
+            array[...] = np.zeros((), array.dtype)
+        return array
+
+    return cleared
+
+
 def _call(
     name: str,
     native: Callable[..., Any],
@@ -146,7 +158,7 @@ def _call(
         for target in (*targets, *args[: memory == "writes"]):
             if isinstance(target, Tracer):
                 aliasing.begin_write(target)
-        return arguments.pass_to(native)
+        return arguments.pass_to(_cleared(native) if name in ("np.empty", "np.empty_like") else native)
     if traced is None:
         raise trace_error(f"{name} can't be traced. Use other NumPy functions, or call it in an @af.op")
     for at, argument in enumerate(args if memory == "views" else args[: memory in ("view", "writes")]):

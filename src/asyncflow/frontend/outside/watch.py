@@ -4,6 +4,7 @@ The hook belongs to this thread and lasts for the run, so nothing is patched and
 """
 
 import functools
+import gc
 import io
 import os
 import stat
@@ -105,7 +106,9 @@ class Watch:
     def _action_for(self, frame: FrameType) -> Callable[[FrameType], None] | None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        if code is _NPZ or package in _MUTED:
+        # A monitor may time the collector, which runs at any moment.
+        is_collectors = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+        if code is _NPZ or package in _MUTED or is_collectors:
             return self._mute
         # The methods that `namedtuple` and `dataclass` generate have no file, and read nothing of the user's.
         is_generated = module.startswith("namedtuple_") or code.co_qualname.startswith("__create_fn__")
@@ -119,7 +122,7 @@ class Watch:
 
     def _mute(self, frame: FrameType) -> None:
         self._muted_by = frame
-        if frame.f_globals["__name__"].partition(".")[0] in _LOGS:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _LOGS:
             texts.logged(frame.f_locals.values())
 
     def _on_environment(self, frame: FrameType) -> None:
