@@ -1,7 +1,6 @@
 """Updates of a loop's state and of variables: NumPy's answers, with no copy of the whole array."""
 
 import threading
-import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -11,6 +10,7 @@ import trio
 import asyncflow as af
 from asyncflow.backends.cpu.clusters import Cluster
 from asyncflow.ops.flow import ownership
+from tests.allocations import peak_bytes
 from tests.backends.cpu.native import Native, guarded, random, spec, spec_of
 
 WRITES = [
@@ -53,16 +53,6 @@ def writer(statement, index=native):
     return lambda x, n: af.while_loop(
         lambda i, x: i < n, lambda i, x: (i + 1, update(index(i), x)), (np.int64(0), x)
     )[1]
-
-
-def peak_bytes(call):
-    call()
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("statement", WRITES)

@@ -1,6 +1,5 @@
 """Long programs and long loops, in flat stack and memory."""
 
-import tracemalloc
 from functools import reduce
 
 import numpy as np
@@ -8,16 +7,7 @@ import pytest
 import trio
 
 import asyncflow as af
-
-
-def peak_bytes(call):
-    call()
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+from tests.allocations import peak_bytes
 
 
 def counting(step, jit):
