@@ -1,4 +1,4 @@
-"""The error bounds that docs/performance.md states for the vector maths functions."""
+"""The error bounds that docs/cpu.md states for the vector maths functions."""
 
 import math
 
