@@ -1,13 +1,12 @@
 """Image files as people see them: upright, in RGB, and resized as Pillow does it."""
 
-import io
 from typing import Any
 
 import numpy as np
 
 from asyncflow.errors import needs_extra
 from asyncflow.ir import Array, TensorType, Value, tensor
-from asyncflow.ops.models.pictures import MAX_PIXELS
+from asyncflow.ops.models.pictures import MAX_PIXELS, eight_bits_deep, opened
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import require
 from asyncflow.ops.strings.text import items_of, require_strings
@@ -34,18 +33,9 @@ def _photos_type(data: Value, *, size: tuple[int, ...]) -> TensorType:
 
 def _photo(content: bytes, size: tuple[int, ...]) -> Array:
     images, operations = _pillow()
-    try:
-        image = images.open(io.BytesIO(content), formats=_FORMATS)
-    except images.UnidentifiedImageError:
-        raise ValueError(f"{content[:16]!r}… is not an image in {', '.join(_FORMATS)}") from None
-    except images.DecompressionBombError:
-        raise ValueError(f"the image has too many pixels: the limit is {MAX_PIXELS:,}") from None
-    with image:
-        pixels = image.width * image.height
-        require(pixels <= MAX_PIXELS, f"the image has {pixels:,} pixels, and the limit is {MAX_PIXELS:,}")
+    with opened(images, content, _FORMATS) as image:
         operations.exif_transpose(image, in_place=True)
-        # Pillow would clip 16 bits to 8, and so make nearly every pixel white.
-        shallow = images.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if "16" in image.mode else image
+        shallow = eight_bits_deep(images, image)
         rgb = shallow if shallow.mode == "RGB" else shallow.convert("RGBA").convert("RGB")
         return np.asarray(rgb.resize(size[::-1], images.Resampling.BILINEAR) if size else rgb)
 

@@ -7,15 +7,16 @@ import numpy as np
 
 from asyncflow.errors import needs_extra
 from asyncflow.ir import Array, TensorType, Value, tensor
+from asyncflow.ir.dtypes import UINT8
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import require
-from asyncflow.ops.strings.encodings import UINT8
 from asyncflow.ops.strings.text import items_of, require_strings
 
 # Over all frames. A file of a few kilobytes may claim billions.
 MAX_PIXELS = 2**26
-_FORMATS = ("PNG", "GIF", "BMP", "WEBP")
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")
 _RARER_FORMATS = ("TIFF", "JPEG2000", "PPM")
+_BITS_PER_SAMPLE = 258  # TIFF's tag.
 # libpng's weights of red, green and blue in grey, out of 2**15.
 _GREY = np.array([9797, 19234, 3737])
 
@@ -44,7 +45,29 @@ def _decode_type(
 
 
 def _require_modest(pixels: int) -> None:
-    require(pixels <= MAX_PIXELS, f"the image has {pixels} pixels, and the limit is {MAX_PIXELS}")
+    require(pixels <= MAX_PIXELS, f"the image has {pixels:,} pixels, and the limit is {MAX_PIXELS:,}")
+
+
+def opened(library: Any, content: bytes, formats: tuple[str, ...]) -> Any:
+    """Pillow's image, of which only the header has been read."""
+    try:
+        image = library.open(io.BytesIO(content), formats=formats)
+    except library.UnidentifiedImageError:
+        raise ValueError(f"{content[:16]!r}… is not an image in {', '.join(formats)}") from None
+    except library.DecompressionBombError:
+        raise ValueError(f"the image has too many pixels: the limit is {MAX_PIXELS:,}") from None
+    _require_modest(image.width * image.height)
+    return image
+
+
+def eight_bits_deep(library: Any, image: Any) -> Any:
+    """Pillow would clip deeper greys to 8 bits, and so make nearly every pixel white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    is_unsigned = "16" in image.mode or (image.mode == "I" and image.format != "TIFF")
+    require(is_unsigned, "its pixels are floats, signed or 32 bits deep; save it with 8 or 16 unsigned bits")
+    bits = image.tag_v2[_BITS_PER_SAMPLE][0] if image.format == "TIFF" else 16
+    return library.fromarray((np.asarray(image) >> bits - 8).astype(UINT8))
 
 
 def _jpeg(data: bytes, channels: int, fast_transform: bool, fast_upsampling: bool) -> Array:
@@ -59,14 +82,12 @@ def _jpeg(data: bytes, channels: int, fast_transform: bool, fast_upsampling: boo
 def _own_channels(image: Any) -> int:
     if image.format == "GIF":
         return 3
-    is_grey = image.mode in ("1", "L", "LA", "I;16")
+    is_grey = image.mode in ("1", "L", "LA") or image.mode.startswith("I")
     return (1 if is_grey else 3) + bool(image.has_transparency_data)
 
 
 def _frame(image: Any, channels: int) -> Array:
-    if image.mode == "I;16":
-        image = codecs()[1].fromarray((np.asarray(image) >> 8).astype(UINT8))
-    pixels = np.asarray(image.convert("RGBA"))
+    pixels = np.asarray(eight_bits_deep(codecs()[1], image).convert("RGBA"))
     if channels > 2:
         return pixels[..., :channels]
     grey = (pixels[..., :3] @ _GREY >> 15).astype(UINT8)
@@ -85,12 +106,7 @@ def _decode(
     (content,) = items_of(data)
     if content.startswith(b"\xff\xd8\xff"):
         return _jpeg(content, channels, fast_transform, fast_upsampling)[None]
-    library, formats = codecs()[1], _FORMATS + _RARER_FORMATS * rarer_formats
-    try:
-        image = library.open(io.BytesIO(content), formats=formats)
-    except library.UnidentifiedImageError:
-        raise ValueError(f"{content[:16]!r}… is not an image in JPEG, {', '.join(formats)}") from None
-    with image:
+    with opened(codecs()[1], content, _FORMATS + _RARER_FORMATS * rarer_formats) as image:
         count, frames = getattr(image, "n_frames", 1) if every_frame and image.format != "PNG" else 1, []
         for at in range(count):
             image.seek(at)
