@@ -98,3 +98,12 @@ def test_a_file_cut_short_is_refused():
         if SCALED[:length].strip() != "asyncflow 1.0":  # That much is the empty program.
             with pytest.raises(af.FormatError):
                 bytecode.from_text(SCALED[:length])
+
+
+def test_other_spaces_may_part_tokens_but_never_change_a_string():
+    assert bytecode.to_text(bytecode.from_text(SCALED.replace(" ", "\xa0"))) == SCALED
+    text = 'func @main() {\n%s = constant() {value = string[]("New York")}\nreturn %s }'
+    with pytest.raises(af.FormatError, match=r"line 2, column 35: the file is spaced with U\+00A0"):
+        bytecode.from_text(text.replace(" ", "\xa0"))
+    meant = bytecode.from_text(text.replace("New York", "New\xa0York"))
+    assert r'"New\xa0York"' in bytecode.to_text(meant)

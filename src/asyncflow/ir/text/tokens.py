@@ -85,6 +85,20 @@ class Tokens:
         self.all: list[str] = [*_TOKEN.findall(self.text), ""]
         self.at = 0
         self.depth = 0
+        if not self.text.isascii():
+            self._require_plain_spaces()
+
+    def _require_plain_spaces(self) -> None:
+        """Web pages and editors swap spaces for others. Between tokens that is harmless, in a string not."""
+        gaps = (self.text[match.start() : match.start(1)] for match in _TOKEN.finditer(self.text))
+        swapped = {space for gap in gaps for space in gap.partition("//")[0] if not space.isascii()}
+        for at, token in enumerate(self.all if swapped else ()):
+            if found := swapped.intersection(token):
+                raise self.error(
+                    f"the file is spaced with U+{ord(min(found)):04X}, so in this string that may stand for "
+                    "a plain space. Replace it with one throughout the file",
+                    at,
+                )
 
     def peek(self, ahead: int = 0) -> str:
         return self.all[self.at + ahead]
