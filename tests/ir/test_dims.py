@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncflow.ir import dims
+from asyncflow.ir import INT64, dims, tensor
 
 A, B, C = SYMBOLS = [dims.symbol(name) for name in "abc"]
 
@@ -76,3 +76,8 @@ def test_padding_up_to_a_multiple_and_cropping_it_again_gives_the_size_back():
         assert dims.is_nonnegative(spare) and dims.is_nonnegative(block - 1 - spare)
         assert not dims.is_nonnegative(spare - 1) and not dims.is_nonnegative(block - 2 - spare)
         assert dims.relu(dims.relu((size + spare) // block) * block - spare) == size
+
+
+def test_a_type_shows_a_formula_only_if_a_reader_can_follow_it():
+    one, other = dims.symbol(), dims.symbol()
+    assert str(tensor([A + B, one + 1, one + other + 1], INT64)) == "int64[a+b, ?+1, ?]"

@@ -23,7 +23,7 @@ class TensorType:
     dtype: DType
 
     def __str__(self) -> str:
-        sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        sizes = "..." if self.shape is None else ", ".join(map(_shown, self.shape))
         return f"{dtype_name(self.dtype)}[{sizes}]"
 
 
@@ -126,3 +126,8 @@ def bind_sizes(parameters: Iterable[Type], arguments: Iterable[Type]) -> dict[Di
 
 def _unranked(type: Type) -> Type:
     return TensorType(None, type.dtype) if isinstance(type, TensorType) else type
+
+
+def _shown(size: Size) -> str:
+    """A formula of several unnamed sizes, such as `?+?+1`, tells a reader nothing."""
+    return "?" if sum(symbol.name is None for symbol in dims.symbols_of(size)) > 1 else str(size)
