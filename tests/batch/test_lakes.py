@@ -92,6 +92,21 @@ def test_a_data_file_is_never_left_out(score, inputs):
         score(double, inputs, format="parquet")
 
 
+@pytest.mark.parametrize("name", ["_late.parquet", "_2026/a.parquet", "a/_b/c/d.parquet", "_00001"])
+def test_a_name_that_starts_with_an_underscore_loses_no_rows(score, name):
+    stored(f"t/{name}", user=[1])
+    stored("t/z.parquet", user=[2])
+    for marker in ("_metadata", "_common_metadata", "_started_7", "_temporary/0/a.parquet", "_tmp.-ext-1/a"):
+        stored(f"t/{marker}", user=[3])
+    Path("t/_notes").mkdir()
+    Path("t/_notes/README.md").write_text("Not rows")
+    Path("t/_DONE").touch()
+    with pytest.raises(af.Error, match=f"t/{name} may hold rows.*glob"):
+        score(double, "t", format="parquet")
+    glob = "t/**/*.parquet" if "." in name else "t/*"
+    assert score(double, glob, format="parquet") == {"output": [2, 4]}
+
+
 @pytest.mark.parametrize("inputs", ["lake", "lake/t", "lake/t/data", "lake/t/data/*.parquet"])
 @pytest.mark.parametrize(
     ("record", "kind"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")]
@@ -130,7 +145,7 @@ def test_each_file_may_be_a_row(score):
     for name, data in {
         "cat/_DSC1.JPG": b"\xff\0",
         "cat/b": b"",
-        "dog/c.csv": b"abc",
+        "dog/_old/c.csv": b"abc",
         ".DS_Store": b"x",
     }.items():
         path = Path("pets", f"kind={name}" if "/" in name else name)
@@ -150,7 +165,7 @@ def test_each_file_may_be_a_row(score):
         keep="path,kind",
         rejects="bad.jsonl",
     )
-    paths = ["pets/kind=cat/_DSC1.JPG", "pets/kind=dog/c.csv"]
+    paths = ["pets/kind=cat/_DSC1.JPG", "pets/kind=dog/_old/c.csv"]
     assert found == {"path": paths, "kind": ["cat", "dog"], "output": [3, 2]}
     assert json.loads(Path("bad.jsonl").read_text())["file"] == "pets/kind=cat/b"
 

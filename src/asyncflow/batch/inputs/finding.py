@@ -1,7 +1,6 @@
 """Which files the inputs name. A file that may hold data is never left out in silence."""
 
 import itertools
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,14 +15,17 @@ from asyncflow.batch.readers.source import DataFile
 from asyncflow.batch.storage import KNOWN_SUFFIXES, LocalPlace, Place, Status
 from asyncflow.errors import Error
 
-log = logging.getLogger("asyncflow.batch")
-
 # How Hive and Spark name the folder of a partition whose value is null.
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = re.compile(r"[^=]+=.*", re.DOTALL)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog)(\.(txt|rst))?|.*\.(md|crc|md5|sha256|metadata)|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
+)
+# What Spark, Hive, Impala, Delta Lake and Hadoop's committers keep beside the data, and macOS in an archive.
+_MARKERS = re.compile(
+    r"_(SUCCESS|(common_|spark_)?metadata|(committed|started)_\w+|temporary|logs|(task_)?tmp\.[-0-9].*"
+    r"|impala_insert_staging|delta_log|change_data|symlink_format_manifest|_magic(_job-.*)?|_MACOSX)"
 )
 _ICEBERG_METADATA = re.compile(r".*\.metadata\.json(\.gz)?")
 
@@ -119,25 +121,26 @@ class _Finder:
             child = folder / name
             if not self._takes(child, status):
                 continue
-            if status.kind == "folder":
-                yield from self._inside(child, {**partition, **_partition_of([name])})
-            elif status.kind == "file":
-                yield DataFile(child, status, partition)
-            else:
+            if status.kind == "other":
                 raise Error(f"{child} is a broken link, or not a regular file. Mend it, or remove it")
+            files: Iterable[DataFile] = [DataFile(child, status, partition)]
+            if status.kind == "folder":
+                files = self._inside(child, {**partition, **_partition_of([name])})
+            for file in files:
+                # Nothing tells whether such a name sets rows aside. A camera's _DSC0001.JPG doesn't.
+                if name.startswith("_") and "=" not in name and self._format != "files":
+                    raise Error(
+                        f"{file.place} may hold rows, though Spark leaves out a name such as {name}. To "
+                        "score it, name the files with a glob, such as 'FOLDER/**/*.csv'. If not, move it"
+                    )
+                yield file
 
     def _takes(self, place: Place, status: Status) -> bool:
         """Whether something that a folder or a glob holds is part of the data."""
         name = place.base
-        if status.kind == "folder":
-            return not _is_hidden(name)
-        if self._format == "files":  # Cameras write names such as _DSC0001.JPG.
-            return not name.startswith(".") and name != "_SUCCESS"
-        if name.startswith((".", "_")):
-            if name.startswith("_") and place.format is not None:
-                log.warning("Leaving out %s, as Spark does: its name starts with _", place)
+        if _is_hidden(name):
             return False
-        if place.format is not None:
+        if status.kind == "folder" or self._format == "files" or place.format is not None:
             return True
         if (status.kind == "file" and not status.size) or _NOT_DATA.fullmatch(name):
             return False
@@ -149,9 +152,8 @@ class _Finder:
         return True
 
 
-def _is_hidden(folder: str) -> bool:
-    """Spark, Hive and this runner keep their own records under such names."""
-    return folder.startswith(".") or (folder.startswith("_") and "=" not in folder)
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or _MARKERS.fullmatch(name) is not None
 
 
 def _partition_of(folders: Iterable[str]) -> dict[str, pa.Scalar]:
