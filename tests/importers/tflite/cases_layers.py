@@ -52,6 +52,15 @@ def dense(n):
     yield one("RFFT2D", n.normal(2, 3, 6), [4, 4], out="complex64")
 
 
+def ties(n):
+    """Rows of a quantised table, whose zero points and steps often fall halfway."""
+    rows = n.integers(-127, 128, 64, 16).astype(np.float32)
+    rows[::2, :2] = -127, 127
+    rows *= np.abs(n.normal(64, 1))
+    for asymmetric in (False, True):
+        yield one("FULLY_CONNECTED", rows, n.weights(4, 16), None, asymmetric=asymmetric)
+
+
 def convolutions(n):
     for geometry in [*GEOMETRIES, DILATED]:
         for x, weights, bias, out in _precisions(n, (2, 5, 6, 3), (4, 3, 2, 3), 0):

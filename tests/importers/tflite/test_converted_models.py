@@ -1,5 +1,6 @@
 """Models from TensorFlow's own converter agree with LiteRT's reference kernels."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -70,6 +71,61 @@ def shuffled(arguments, count):
         yield {key: random.permutation(x.ravel()).reshape(x.shape) for key, x in given.items()}
 
 
+def cut_at_products(content):
+    """Two copies of a dynamically quantised model, which also give each product's input as an output.
+
+    In the second, the product takes that value from an input of the same name instead.
+    """
+    from ai_edge_litert import schema_py_generated as schema
+    from tensorflow.lite.tools.flatbuffer_utils import convert_object_to_bytearray
+
+    for is_fed in (False, True):
+        model = schema.ModelT.InitFromPackedBuf(content, 0)
+        (graph,), (signature,) = model.subgraphs, model.signatureDefs
+        products = [
+            op
+            for op in graph.operators
+            if model.operatorCodes[op.opcodeIndex].builtinCode == schema.BuiltinOperator.FULLY_CONNECTED
+            and graph.tensors[op.inputs[1]].type == schema.TensorType.INT8
+        ]
+        for at, op in enumerate(products):
+            name, source = f"product_{at}", op.inputs[0]
+            graph.outputs = [*graph.outputs, source]
+            signature.outputs.append(schema.TensorMapT(name, source))
+            if is_fed:
+                op.inputs, graph.inputs = (
+                    [len(graph.tensors), *op.inputs[1:]],
+                    [*graph.inputs, len(graph.tensors)],
+                )
+                signature.inputs.append(schema.TensorMapT(name, len(graph.tensors)))
+                graph.tensors.append(copy.copy(graph.tensors[source]))
+        yield bytes(convert_object_to_bytearray(model))
+
+
+def loaded(content, folder):
+    (folder / "model.tflite").write_bytes(content)
+    return af.load(folder / "model.tflite")
+
+
+def assert_close(results, wanted):
+    assert results.keys() == wanted.keys()
+    for key, want in wanted.items():
+        np.testing.assert_allclose(results[key], np.asarray(want), rtol=1e-3, atol=1e-4, strict=True)
+
+
+def check_between_products(content, calls, folder):
+    """A last bit can move an activation by a whole step, so LiteRT's products are given our inputs."""
+    showing, fed = cut_at_products(content)
+    whole, ours = (loaded(each, folder)["serving_default"] for each in (content, showing))
+    interpreter = reference_interpreter(fed)
+    theirs = interpreter.get_signature_runner()
+    for arguments in calls:
+        results = ours(**arguments) | whole(**arguments)
+        inputs = {name: value for name, value in results.items() if name.startswith("product_")}
+        assert_close(results, theirs(**arguments, **inputs))
+        interpreter.reset_all_variables()
+
+
 @pytest.mark.parametrize(("name", "form"), [(name, form) for name in MODELS for form in MODELS[name]])
 def test_a_converted_model_agrees_with_litert(name, form, tmp_path):
     from tests.importers.tflite import models
@@ -77,22 +133,10 @@ def test_a_converted_model_agrees_with_litert(name, form, tmp_path):
     models.keras.utils.set_random_seed(0)
     module, calls = getattr(models, name)()
     content = converted(tmp_path / "source", module, calls, form)
-    (tmp_path / "model.tflite").write_bytes(content)
-    loaded = af.load(tmp_path / "model.tflite")
     if form in ("dynamic", "int8", "int16"):
         calls = {signature: list(shuffled(arguments, 200)) for signature, arguments in calls.items()}
-    differences = []
+    if form == "dynamic":
+        return check_between_products(content, calls["serving_default"], tmp_path)
+    ours = loaded(content, tmp_path)
     for signature, arguments, wanted in answers(content, module, calls, form):
-        results = loaded[signature](**arguments)
-        assert results.keys() == wanted.keys()
-        for key, want in wanted.items():
-            want = np.asarray(want)
-            assert (results[key].dtype, results[key].shape) == (want.dtype, want.shape)
-            slack = 0
-            if form == "dynamic":
-                # A last bit can move an activation by a whole step. In a few rows, that is allowed to
-                # matter as much as quantising does.
-                slack = np.abs(want - getattr(module, signature)(**arguments)[key]).max()
-                differences += np.abs(results[key] - want).ravel().tolist()
-            np.testing.assert_allclose(results[key], want, rtol=1e-3, atol=1e-4 + slack)
-    assert form != "dynamic" or np.median(differences) < 1e-4
+        assert_close(ours[signature](**arguments), wanted)

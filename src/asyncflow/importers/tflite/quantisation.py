@@ -160,8 +160,11 @@ def quantise_samples(x: Any, axes: tuple[int, ...], asymmetric: bool) -> tuple[A
         reach = np.max(np.absolute(x), axes, keepdims=True)
         reach = np.where(reach == 0, 127, reach)
         return stored(x * (127 / reach), -127), np.zeros((), np.int8), reach / 127
-    low = np.minimum(np.min(x, axes, keepdims=True), 0).astype(np.float64)
-    high = np.maximum(np.max(x, axes, keepdims=True), 0).astype(np.float64)
-    exact = np.where(low == high, 1, (high - low) / 255)
-    zero_point, scale = stored(-128 - low / exact, -128), exact.astype(np.float32)
-    return stored(zero_point.astype(np.float32) + x * (1 / scale), -128), zero_point, scale
+    # A row of a quantised table is full of ties, which this order of rounding decides as LiteRT's does.
+    low = np.minimum(np.min(x, axes, keepdims=True), 0)
+    high = np.maximum(np.max(x, axes, keepdims=True), 0)
+    exact = np.where(low == high, 1, (high - low).astype(np.float64) / 255)
+    below, above, scale = -low / exact, high / exact, exact.astype(np.float32)
+    zero_point = stored(np.where(128 + below < 127 + above, below - 128, 127 - above), -128)
+    steps = round_away(x * (1 / scale)) + zero_point
+    return np.clip(steps, -128, 127).astype(np.int8), zero_point, scale
