@@ -223,3 +223,19 @@ def test_urls_are_read_and_written(folder, format):
     assert READ[format](memory.open(f"{root}/out.{format}")) == expected(100)
     assert memory.find(root) == [f"/{folder.name}/in/0.{format}", f"/{folder.name}/out.{format}"]
     memory.rm(root, recursive=True)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_a_record_array_keeps_names_beyond_latin_1(score):
+    np.save("rows.npy", np.array([(1, 2)], [("user", "int64"), ("město", "int64")]))
+    assert score(double, "rows.npy", keep="*")["město"] == [2]
+
+
+@pytest.mark.parametrize("damage", [b"(", b"'''", b"\n x\n"])
+def test_an_array_with_a_damaged_header_is_refused(score, damage):
+    np.save("rows.npy", np.arange(3))
+    Path("rows.npy").write_bytes(
+        Path("rows.npy").read_bytes().replace(b"}" + b" " * len(damage), b"}" + damage)
+    )
+    with pytest.raises(af.Error, match=r"rows\.npy"):
+        score(double, "rows.npy")

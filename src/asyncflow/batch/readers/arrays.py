@@ -2,11 +2,13 @@
 
 import math
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -22,9 +24,14 @@ class _Stored:
     """One array in an open file."""
 
     def __init__(self, stream: IO[bytes], stack: ExitStack) -> None:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        self.shape, self._by_column, self.dtype = header(stream)
+        version, _ = np.lib.format.read_magic(stream)
+        header = np.lib.format.read_array_header_1_0 if version == 1 else np.lib.format.read_array_header_2_0
+        try:
+            self.shape, self._by_column, self.dtype = header(stream)
+        except (SyntaxError, TokenError, TypeError) as error:
+            raise Error("its header is damaged") from error
+        if version == 3 and self.dtype.names:  # Its header is in UTF-8, and is otherwise as in version 2.
+            self.dtype.names = tuple(name.encode("latin-1").decode() for name in self.dtype.names)
         self._stream, self._offset, self._stack = stream, stream.tell(), stack
         self._mapped: Array | None = None
 
@@ -51,6 +58,11 @@ class _Stored:
             copy.flush()
             self._mapped = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
         return self._mapped
+
+
+def _holds_characters(text: Array) -> bool:
+    codes = np.frombuffer(text.tobytes(), np.dtype(np.uint32).newbyteorder(text.dtype.byteorder))
+    return bool(codes.max(initial=0) <= sys.maxunicode)
 
 
 class ArraySource(Source):
@@ -93,7 +105,10 @@ class ArraySource(Source):
             stored, field = arrays[name]
             if stored not in loaded:
                 loaded[stored] = stored.rows(start, count)
-            columns[name] = column_of(loaded[stored] if field is None else loaded[stored][field])
+            array = loaded[stored] if field is None else loaded[stored][field]
+            if array.dtype.kind == "U" and not _holds_characters(array):
+                raise ValueError(f"the text of '{name}' is damaged")
+            columns[name] = column_of(array)
         return batch_of(columns, count)
 
     def _arrays(self, stack: ExitStack) -> dict[str, tuple[_Stored, str | None]]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from asyncflow.ir import STRING, Container, Fixed, Leaf, TensorType, Trace, Tree
 from asyncflow.ir.dtypes import as_array, is_float, portable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.text import decode_text
+
+# NumPy reads a header as Python, so a damaged one can raise the last two.
+_UNREADABLE = ValueError, TypeError, EOFError, RecursionError, af.FormatError, SyntaxError, TokenError
 
 
 def pairs(items: Iterable[str], form: str) -> dict[str, str]:
@@ -55,7 +59,7 @@ def read_arguments(function: af.Function, items: Iterable[str]) -> dict[str, Any
             arguments[name] = _as_tuples(value, tree) if traces else _as_arrays(value)
         except OSError as error:
             raise af.Error(f"argument {name!r}: can't read {text}: {error.strerror or error}") from None
-        except (ValueError, TypeError, EOFError, RecursionError, af.FormatError) as error:
+        except _UNREADABLE as error:
             raise af.Error(f"argument {name!r}: can't read {text:.80}: {error}") from None
     for name, tree in parameters.items():
         paths = leaf_names(tree, name)
