@@ -60,6 +60,12 @@ def single_op_models(suffix):
 def more_seeds(name, folder):
     if name in ("onnx", "tflite", "graph-def"):
         yield from single_op_models(".pb" if name == "graph-def" else f".{name}")
+    elif name == "stablehlo":
+        from tests.importers.stablehlo.cases import CASES
+        from tests.importers.stablehlo.comparing import sources_of
+        from tests.importers.stablehlo.test_ops import SAMPLE
+
+        yield from (next(sources_of(CASES[case])) for case in SAMPLE)
     elif name in ("bytecode", "text"):
         import asyncflow as af
 

@@ -5,6 +5,8 @@ import json
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import asyncflow as af
 from asyncflow import batch
@@ -26,20 +28,75 @@ TABLES = {
         b'{"x": NaN, "day": 3, "name": "\\u00e9", "b": {"a": [null]}}\n\n{"x": 2.5, "day": 4, "name": ""}\n',
     ],
 }
+_ROWS = pa.table({"x": [1.5, None], "day": pa.array([3, 4], pa.timestamp("s")), "name": ["a", "é"]})
+_BINARY_SUFFIXES = ["parquet", "arrow", "arrows", "npz", "npy"]
+
+
+def _score(source, rejecting):
+    options = {"keep": "*", "time_unit": "s", "overwrite": True, "progress": False}
+    rejects = source.with_name("rejects.csv") if rejecting else None
+    summary = batch.run(_SCORE, source, source.with_name("out.parquet"), rejects=rejects, **options)
+    assert summary.read == summary.written + summary.rejected
+    return {}
 
 
 def table(suffix):
     def score(data, folder):
         (folder / f"in.{suffix}").write_bytes(data)
-        options = {"keep": "*", "time_unit": "s", "overwrite": True, "progress": False}
-        rejects = folder / "rejects.csv" if len(data) % 2 else None
-        summary = batch.run(
-            _SCORE, folder / f"in.{suffix}", folder / "out.parquet", rejects=rejects, **options
-        )
-        assert summary.read == summary.written + summary.rejected
-        return {}
+        return _score(folder / f"in.{suffix}", len(data) % 2)
 
     return score
+
+
+def binary_table(data, folder):
+    """The first byte chooses the format."""
+    return table(_BINARY_SUFFIXES[sum(data[:1]) % len(_BINARY_SUFFIXES)])(data[1:], folder)
+
+
+def binary_tables():
+    full = _ROWS.slice(0, 1)
+    nested = _ROWS.append_column("tags", [[[{"k": 1}], None]]).append_column(
+        "kind", pa.array(["a", "a"]).dictionary_encode()
+    )
+    arrays = {"x": np.float32([1, 2]), "day": np.array([3, 4]), "name": np.array(["a", "é"])}
+    files = []
+    for rows in (full, nested):
+        files.append((0, io.BytesIO()))
+        pq.write_table(rows, files[-1][1], row_group_size=1, compression="none")
+        for at, new in ((1, pa.ipc.new_file), (2, pa.ipc.new_stream)):
+            files.append((at, io.BytesIO()))
+            with new(files[-1][1], rows.schema) as writer:
+                writer.write(rows)
+    for at, save in (
+        (3, lambda file: np.savez(file, **arrays)),
+        (3, lambda file: np.savez_compressed(file, **arrays)),
+        (4, lambda file: np.save(file, np.rec.fromarrays(arrays.values(), names=list(arrays)))),
+    ):
+        files.append((at, io.BytesIO()))
+        save(files[-1][1])
+    return [bytes([at]) + file.getvalue() for at, file in files]
+
+
+def delta_log(data, folder):
+    (folder / "table" / "_delta_log").mkdir(parents=True, exist_ok=True)
+    pq.write_table(_ROWS.slice(0, 1).select(["x", "day"]), folder / "table" / "part.parquet")
+    (folder / "table" / "_delta_log" / f"{0:020}.json").write_bytes(data)
+    return _score(folder / "table", len(data) % 2)
+
+
+def delta_logs():
+    types = {"x": "double", "day": "timestamp_ntz", "name": "string"}
+    fields = [{"name": name, "type": type, "nullable": True, "metadata": {}} for name, type in types.items()]
+    features = {"readerFeatures": ["timestampNtz"], "writerFeatures": ["timestampNtz"]}
+    table = {"id": "1", "format": {"provider": "parquet", "options": {}}, "configuration": {}}
+    table |= {"schemaString": json.dumps({"type": "struct", "fields": fields}), "partitionColumns": ["name"]}
+    file = {"path": "part.parquet", "size": 1, "modificationTime": 1, "dataChange": True}
+    actions = [
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+        {"metaData": table},
+        {"add": file | {"partitionValues": {"name": "a"}}},
+    ]
+    return ["\n".join(map(json.dumps, actions)).encode()]
 
 
 def picture(data, folder):

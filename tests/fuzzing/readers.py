@@ -148,10 +148,25 @@ def text_programs():
     ]
 
 
+def stablehlo(data, folder):
+    """jaxlib reads it in this process, as a child for each input would take most of the time."""
+    from asyncflow.importers.stablehlo.generic_form import generic_form
+
+    with mock.patch("asyncflow.importers.stablehlo.opening._printed", generic_form):
+        return as_file("model.mlir")(data, folder)
+
+
+def stablehlo_texts():
+    from tests.importers.stablehlo.written import TEXTS
+
+    return [text.encode() for text, _ in TEXTS.values()]
+
+
 READERS = {
     "bytecode": Reader(as_file("model.afb", with_right_checksums), files(ROOT / "bytecode" / "v1", "*.afb")),
     "text": Reader(as_file("model.aft"), text_programs, inflation.in_text),
     "mlir": Reader(as_file("model.mlir"), files(IMPORTERS, "*.mlir"), inflation.in_text),
+    "stablehlo": Reader(stablehlo, stablehlo_texts, inflation.in_text),
     "onnx": Reader(as_file("model.onnx"), files(IMPORTERS, "*.onnx"), inflation.in_message(onnx.ModelProto)),
     "tflite": Reader(as_file("model.tflite"), files(IMPORTERS, "*.tflite")),
     "graph-def": Reader(
@@ -161,6 +176,8 @@ READERS = {
     "checkpoint": in_saved_model("variables/variables.index"),
     "csv": Reader(inputs.table("csv"), lambda: inputs.TABLES["csv"], inflation.in_text),
     "jsonl": Reader(inputs.table("jsonl"), lambda: inputs.TABLES["jsonl"], inflation.in_text),
+    "binary-table": Reader(inputs.binary_table, inputs.binary_tables),
+    "delta-log": Reader(inputs.delta_log, inputs.delta_logs, inflation.in_text),
     "picture": Reader(inputs.picture, lambda: list(inputs.pictures())),
     "tokenizer": Reader(inputs.tokenizer, inputs.tokenizers, inflation.in_text),
     "triton-config": Reader(inputs.triton_config, inputs.triton_configs, inflation.in_text),
