@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Tests start many processes, and each would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench-generation test-aarch64 pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
+.PHONY: bench-accuracy bench-pipelines bench-generation test-aarch64 pytest test-gpu bench-gpu test-tensorflow test-pretrained bench fuzz test-installation demo test lint test-slow test-browser
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/search.py
@@ -52,13 +52,22 @@ fuzz: .venv/test.stamp
 	$(INSTALL) --group fuzz
 	$(BIN)/python -m tests.fuzzing 600
 
-bench: .venv/bench.stamp $(PRETRAINED)/pretrained.stamp
+bench: .venv/bench.stamp $(PRETRAINED)/pretrained.stamp .venv-tensorflow/stamp
 	$(BIN)/python -m benchmarks.cpu --exporter $(PRETRAINED)/bin/python --chart docs/performance.svg
-	$(BIN)/python -m benchmarks.accuracy --exporter $(PRETRAINED)/bin/python
-	$(MAKE) .venv-tensorflow/stamp
-	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.layers --exporter $(PRETRAINED)/bin/python
 	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.trees
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.tensorflow_import
+	$(BIN)/python -m benchmarks.jax_import
+
+bench-accuracy: .venv/bench.stamp $(PRETRAINED)/pretrained.stamp
+	$(BIN)/python -m benchmarks.accuracy --exporter $(PRETRAINED)/bin/python
+
+bench-pipelines: .venv/test.stamp .venv/bench.stamp
+	for name in control_flow in_place guards scheduling serving serving_text batch; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
 
 test-pretrained: $(PRETRAINED)/pretrained.stamp
 	$(PRETRAINED)/bin/pytest --quiet -m pretrained tests/importers/onnx/exported tests/importers/test_torch_modules.py \

@@ -5,7 +5,6 @@ Times are of whole processes, the fastest of a few turns each. It needs Linux, a
 
 import argparse
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ import pyarrow.parquet as pq
 from onnx import helper, numpy_helper
 
 from benchmarks.batch_engines import LOOKUP_SECONDS
-from benchmarks.harness import ROOT, duration
+from benchmarks.harness import ROOT, duration, environment
 
 HIDDEN_LAYERS = (64, 64, 1)
 GROUP_ROWS = 1_000_000
@@ -120,9 +119,8 @@ def best_runs(
     programs: Mapping[str, Sequence[object]], folder: Path, turns: int, pandas: bool
 ) -> dict[str, Run]:
     """Each program writes the file named after it. Raises unless they all agree."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     # An installed package has its .pyc files, and a clone may have none.
-    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
+    variables = environment(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(folder / "pyc"))
     runs: dict[str, list[Run]] = {name: [] for name in programs}
     for _ in range(turns):
         for name, arguments in programs.items():
@@ -130,7 +128,7 @@ def best_runs(
             line = [sys.executable, "-m", "benchmarks.batch_engines", "pandas" if pandas else "no pandas"]
             line += map(str, arguments)
             start = time.perf_counter()
-            done = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
+            done = subprocess.run(line, cwd=ROOT, env=variables, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"{name} failed: {done.stderr}")
             cpu_seconds, peak_bytes = done.stdout.split()[-2:]

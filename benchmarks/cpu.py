@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import cpu_models as models
-from benchmarks.harness import ROOT, Job, Timing, compare, duration
+from benchmarks.harness import ROOT, Job, Timing, compare, cost
 
 OURS, DEFAULTS = "asyncflow", "openvino at its defaults"
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "jax": "JAX"}
@@ -59,7 +59,7 @@ ROWS = {
     "minilm-1x16": Row("MiniLM 1×16", 0.9, models.minilm, partial(models.sentences, 1, 16)),
     "minilm-1x128": _narrowed("MiniLM 1×128", models.minilm, partial(models.sentences, 1, 128)),
     "minilm-16x128": Row("MiniLM 16×128", 0.9, models.minilm, partial(models.sentences, 16, 128)),
-    "resnet50": _narrowed("ResNet-50, one image", models.resnet50, _image),
+    "resnet50": _narrowed("ResNet-50, one image", "resnet", _samples("pixel_values", 1, 3, 224, 224)),
     "mlp": Row("MLP 32-64-64-8, one row", 0.8, models.mlp, lambda: {"x": models.floats(1, 32)}),
     "activations": Row("Normalise, GELU, softmax 4096×500", 0.7, "activations"),
     "loop": Row("Scalar loop, 100,000 steps", 1.0, "loop"),
@@ -121,10 +121,6 @@ def ratio(timings: dict[str, Timing]) -> float:
     return timings[OURS].median / timings[fastest_peer(timings)].median
 
 
-def _cost(timing: Timing | None) -> str:
-    return "" if timing is None else f"{duration(timing.median)}, {timing.peak / 2**20:,.0f} MiB"
-
-
 def _print_line(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -143,8 +139,8 @@ def _print_narrowed(results: dict[str, dict[str, Timing]]) -> None:
         _print_header("OpenVINO, defaults", *columns)
     for name in names:
         peer, ours = results[name][DEFAULTS], [results[name][precision] for precision in NARROW_TARGETS]
-        cells = (cell for own in ours for cell in (_cost(own), f"{own.median / peer.median:.2f}"))
-        _print_line(ROWS[name].title, _cost(peer), *cells)
+        cells = (cell for own in ours for cell in (cost(own), f"{own.median / peer.median:.2f}"))
+        _print_line(ROWS[name].title, cost(peer), *cells)
 
 
 def draw(results: dict[str, dict[str, Timing]], path: Path, threads: int) -> None:
@@ -214,9 +210,9 @@ def main() -> None:
             print(f"Left out {name}: no peer for it is installed.", file=sys.stderr)
             continue
         results[name] = timings
-        costs = (_cost(timings.get(engine)) for engine in (OURS, *PEERS))
+        costs = (cost(timings.get(engine)) for engine in (OURS, *PEERS))
         figures = f"{ratio(timings):.2f}", str(ROWS[name].target), f"{timings[OURS].error:.0e}"
-        _print_line(ROWS[name].title, *costs, *figures, _cost(timings.get(DEFAULTS)))
+        _print_line(ROWS[name].title, *costs, *figures, cost(timings.get(DEFAULTS)))
     _print_narrowed(results)
     if options.chart and results:
         draw(results, options.chart, options.threads)

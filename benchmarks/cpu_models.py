@@ -18,7 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 Feeds = dict[str, np.ndarray]
-EXPORTED = "bert", "vit", "whisper_encoder", "wav2vec2", "smollm2", "smollm2_4bit"
+EXPORTED = "bert", "vit", "resnet", "whisper_encoder", "wav2vec2", "smollm2", "smollm2_4bit"
 
 
 class Network:
@@ -69,20 +69,6 @@ class Network:
 
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 IMAGES: dict[str, tuple[int, list[int | str]]] = {"x": (FLOAT, ["batch", 3, 224, 224])}
-
-
-def resnet50(path: Path) -> None:
-    net = Network()
-    x = net.MaxPool(net.Relu(net.conv("x", 3, 64, 7, 2)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    channels = 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
-        for block in range(blocks):
-            stride = 2 if block == 0 and width > 64 else 1
-            y = net.Relu(net.conv(x, channels, width, 1))
-            y = net.conv(net.Relu(net.conv(y, width, width, 3, stride)), width, 4 * width, 1)
-            x = net.Relu(net.Add(y, x if block else net.conv(x, channels, 4 * width, 1, stride)))
-            channels = 4 * width
-    net.save(path, IMAGES, [net.classify(x, channels)])
 
 
 def mobilenet_v2(path: Path) -> None:

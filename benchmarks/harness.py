@@ -46,9 +46,13 @@ class Timing(NamedTuple):
     peak: int = 0
 
 
+def environment(**more: str) -> dict[str, str]:
+    """For an engine's process. OpenBLAS is left to choose its own kernels."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")} | more
+
+
 def compare(jobs: Mapping[str, Job], reference: str, tolerance: float, rounds: int = 8) -> dict[str, Timing]:
     """Times the jobs. Raises if one's outputs are further than `tolerance` from the reference's."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     samples: dict[str, list[float]] = {name: [] for name in jobs}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -70,7 +74,7 @@ def compare(jobs: Mapping[str, Job], reference: str, tolerance: float, rounds: i
                     stdout=subprocess.PIPE,
                     text=True,
                     cwd=ROOT,
-                    env=environment,
+                    env=environment(),
                 )
             )
             _burst(name, workers[name])
@@ -100,6 +104,10 @@ def _peak_bytes(pid: int) -> int:
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "µs") if seconds < 1e-4 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.3g} {unit}"
+
+
+def cost(timing: Timing | None) -> str:
+    return "" if timing is None else f"{duration(timing.median)}, {timing.peak / 2**20:,.0f} MiB"
 
 
 def _burst(name: str, worker: "subprocess.Popen[str]") -> list[float]:

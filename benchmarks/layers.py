@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import cpu_models as models
 from benchmarks.cpu import add_model_options
-from benchmarks.harness import ROOT, Job, Timing, compare, duration
+from benchmarks.harness import ROOT, Job, Timing, compare, cost
 
 OURS = "asyncflow"
 ONNX_PEERS = {
@@ -141,10 +141,7 @@ def main() -> None:
         if peers is not shown:
             print(f"\n| Workload | {OURS} | {' | '.join(peers.values())} | Ratio | Target | Difference |")
             print("|---" + "|--:" * (len(shown := peers) + 4) + "|")
-        costs = [
-            f"{duration(timings[each].median)}, {timings[each].peak / 2**20:.0f} MiB"
-            for each in (OURS, *peers)
-        ]
+        costs = [cost(timings[each]) for each in (OURS, *peers)]
         # At its defaults, OpenVINO may compute in bfloat16.
         ratio = timings[OURS].median / min(timings[peer].median for peer in peers if peer != "defaults")
         print(

@@ -1,5 +1,6 @@
-"""Single ops against ONNX Runtime: `python -m benchmarks.ops [WORD ...]` picks rows by title."""
+"""Single ops against ONNX Runtime and OpenVINO: `python -m benchmarks.ops [WORD ...]`, by title."""
 
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.cpu_models import floats
-from benchmarks.harness import Job, compare, duration
+from benchmarks.harness import Job, compare, cost
 
 THREADS = 2
 
@@ -24,6 +25,8 @@ class Case(NamedTuple):
     outputs: int = 1
     # Whether the first size of each input is left free.
     is_free: bool = False
+    # Where its answer isn't ONNX Runtime's and ours, it is left out.
+    openvino_agrees: bool = True
 
 
 def cases() -> dict[str, Case]:
@@ -53,6 +56,7 @@ def cases() -> dict[str, Case]:
             "RoiAlign",
             [floats(1, 256, 50, 50), boxes(200, 50), np.zeros(200, np.int64)],
             attributes=(("output_height", 7), ("output_width", 7)),
+            openvino_agrees=False,
         ),
         **{
             f"LSTM 128→256, {steps} steps of {batch}{', length left free' * is_free}": Case(
@@ -94,7 +98,8 @@ def save(case: Case, model: Path, inputs: Path) -> None:
 
 
 def main() -> None:
-    print("| Op | asyncflow | ONNX Runtime | Ratio |\n|---|--:|--:|--:|")
+    print("| Op | asyncflow | ONNX Runtime | OpenVINO, float32 | OpenVINO, defaults | Ratio |")
+    print("|---" + "|--:" * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
         model, inputs = Path(folder, "op.onnx"), Path(folder, "inputs.npz")
         for title, case in cases().items():
@@ -103,10 +108,14 @@ def main() -> None:
             save(case, model, inputs)
             jobs = {
                 engine: Job(f"benchmarks.cpu_engines:{engine}_model", [str(model), str(inputs), THREADS])
-                for engine in ("asyncflow", "onnxruntime")
+                for engine in ("asyncflow", "onnxruntime", *["openvino"] * case.openvino_agrees)
             }
-            ours, theirs = (each.median for each in compare(jobs, "onnxruntime", 1e-5, rounds=4).values())
-            print(f"| {title} | {duration(ours)} | {duration(theirs)} | {ours / theirs:.2f} |", flush=True)
+            if job := jobs.get("openvino"):
+                jobs["defaults"] = job._replace(arguments=[*job.arguments, True], tolerance=math.inf)
+            timings = compare(jobs, "onnxruntime", 1e-5, rounds=3)
+            costs = [cost(timings.get(name)) for name in ("asyncflow", "onnxruntime", "openvino", "defaults")]
+            best = min(timings[peer].median for peer in timings.keys() - {"asyncflow", "defaults"})
+            print(f"| {title} | {' | '.join(costs)} | {timings['asyncflow'].median / best:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Each side of a row runs in a process of its own, the two in turn, and checks its
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import numpy as np
 import trio
 
 import asyncflow as af
+from benchmarks.harness import environment
 
 ROUNDS = 3
 LOOKUP_SECONDS, COMPUTE_SECONDS = 0.020, 0.015
@@ -194,9 +194,8 @@ ROWS: dict[str, tuple[Callable[[bool], Awaitable[float]], str, str]] = {
 
 
 def measure(row: str, ours: bool) -> float:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     command = [sys.executable, "-m", "benchmarks.scheduling", "--side", row, json.dumps(ours)]
-    return float(subprocess.check_output(command, env=environment))
+    return float(subprocess.check_output(command, env=environment()))
 
 
 def shown(seconds: float) -> str:

@@ -20,7 +20,7 @@ import numpy as np
 
 from asyncflow.backends.cores import usable_cores
 from benchmarks import cpu_models, serving_models
-from benchmarks.harness import REST_SECONDS, ROOT, duration
+from benchmarks.harness import REST_SECONDS, ROOT, duration, environment
 from benchmarks.serving_load import burst
 
 OURS = "asyncflow"
@@ -70,10 +70,9 @@ def _keep_to(cores: int | None) -> None:
 @contextmanager
 def running(arguments: list[str], port: int, cores: int | None = None) -> Iterator[subprocess.Popen]:
     """A module as a server, once it listens."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     with tempfile.TemporaryFile("w+") as log:
         command, confine = [sys.executable, "-m", *arguments], partial(_keep_to, cores)
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, stderr=log, preexec_fn=confine)
+        process = subprocess.Popen(command, cwd=ROOT, env=environment(), stderr=log, preexec_fn=confine)
         try:
             deadline = time.monotonic() + START_SECONDS
             while not _is_listening(port):

@@ -1,7 +1,6 @@
 """MiniLM from process start to first answer, and peak memory: `python -m benchmarks.startup`."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import numpy as np
 
 import asyncflow as af
 from benchmarks import cpu_models as models
-from benchmarks.harness import ROOT, duration
+from benchmarks.harness import ROOT, duration, environment
 
 # Prints an element of its first answer, then its peak memory after a few calls on each of its inputs.
 SCRIPT = """
@@ -46,10 +45,9 @@ def start(engine: str, model: Path, inputs: list[Path], cache: Path) -> list[flo
     command = [sys.executable, "-c", SCRIPT, engine, str(model), *map(str, inputs)]
     # Python's own bytecode is cached, as it is for an installed package.
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache.parent / "bytecode")}
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-    environment |= {**bytecode, "XDG_CACHE_HOME": str(cache)}
+    variables = environment(**bytecode, XDG_CACHE_HOME=str(cache))
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT, env=environment) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT, env=variables) as process:
         assert process.stdout is not None
         answer = float(process.stdout.readline())
         return [time.perf_counter() - began, answer, *(int(line) / 1024 for line in process.stdout)]

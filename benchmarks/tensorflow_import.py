@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import ROOT, Job, compare, duration
+from benchmarks.harness import ROOT, Job, compare, cost, duration, environment
 
 ENGINES = "benchmarks.tensorflow_engines"
 MODELS = {"small_keras": "Small Keras model", "wide_and_deep": "Wide and deep"}
@@ -21,11 +21,10 @@ MODELS = {"small_keras": "Small Keras model", "wide_and_deep": "Wide and deep"}
 
 def start(python: str, engine: str, model: Path, threads: int, cache: Path) -> tuple[float, float, float]:
     """Seconds to the first answer, its first element, and the peak MiB."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     # Python's own bytecode is cached, as it is for an installed package.
-    environment |= {"PYTHONDONTWRITEBYTECODE": "", "XDG_CACHE_HOME": str(cache)}
+    variables = environment(PYTHONDONTWRITEBYTECODE="", XDG_CACHE_HOME=str(cache))
     command, began = [python, "-m", ENGINES, engine, str(model), str(threads)], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT, env=environment) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT, env=variables) as process:
         assert process.stdout is not None
         answer = float(process.stdout.readline())
         return time.perf_counter() - began, answer, int(process.stdout.readline()) / 1024
@@ -58,9 +57,9 @@ def print_calls(python: str, folder: Path, threads: int, rounds: int) -> None:
         for batch in (1, 32):
             arguments = str(folder / name), batch, threads
             jobs = {engine: Job(f"{ENGINES}:{engine}", arguments, own) for engine, own in pythons.items()}
-            ours, *theirs = (timing.median for timing in compare(jobs, "signature", 1e-5, rounds).values())
-            cells = (f"{duration(seconds)} | {ours / seconds:.2f}" for seconds in theirs)
-            print(f"| {title}, batch {batch} | {duration(ours)} | {' | '.join(cells)} |", flush=True)
+            ours, *theirs = compare(jobs, "signature", 1e-5, rounds).values()
+            cells = (f"{cost(peer)} | {ours.median / peer.median:.2f}" for peer in theirs)
+            print(f"| {title}, batch {batch} | {cost(ours)} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
