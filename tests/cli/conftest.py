@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from asyncflow.cli import main
+from asyncflow.runtime.waiting.kernel_scope import PROCESS
 
 MODEL = """\
 import numpy as np
@@ -65,6 +66,6 @@ def asyncflow(tmp_path, monkeypatch):
         return result
 
     yield run
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    # The command has a process to itself, and so imports the user's files once.
+    if (modules := vars(PROCESS).pop("_modules", None)) is not None:
+        modules.forget()

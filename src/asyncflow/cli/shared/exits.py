@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import click
 
 from asyncflow.errors import Error, OpError
+from asyncflow.runtime.waiting.fresh_imports import FreshLoader
 
 INTERRUPTED = 130
 
@@ -23,17 +24,12 @@ class Failure(click.ClickException):
     exit_code = 1
 
 
-def users_files() -> set[str]:
-    """The Python files that this command has imported for the user."""
-    context = click.get_current_context(silent=True)
-    files: set[str] = set() if context is None else context.meta.setdefault(__name__, set())
-    return files
-
-
-def in_users_code(error: BaseException) -> str | None:
-    """The error as one line, if it came from or through one of the user's files."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in users_files()]
-    return f"{frames[-1].filename}:{frames[-1].lineno}: {type(error).__name__}: {error}" if frames else None
+def _in_users_code(error: BaseException) -> str | None:
+    """The error as one line, if it came from or through a file that the command imported for the user."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if isinstance(frame.f_globals.get("__loader__"), FreshLoader):
+            return f"{frame.f_code.co_filename}:{line}: {type(error).__name__}: {error}"
+    return None
 
 
 @contextmanager
@@ -53,7 +49,7 @@ def reported() -> Iterator[None]:
     except Error as error:
         raise Mistake(str(error)) from None
     except Exception as error:
-        message = in_users_code(error)
+        message = _in_users_code(error)
         if message is None and isinstance(error, OSError):
             message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         if message is None:
