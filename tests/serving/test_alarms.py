@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from asyncflow.serving.models.alarms import Alarms
+from asyncflow.serving.alarms import Alarms
 
 
 def test_only_what_is_due_and_not_cancelled_rings_on_one_loop_after_another():

@@ -70,7 +70,7 @@ async def test_only_a_change_of_contents_reloads_a_version(tmp_path):
 
 @pytest.mark.parametrize("model", ["m.onnx", "m/model.onnx", "m/1/model.onnx", "m/1/model.onnx/model.onnx"])
 def test_an_onnx_models_weights_are_watched_whatever_their_name(tmp_path, model, monkeypatch):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 7)
+    monkeypatch.setattr("asyncflow.importers.common.files._BLOCK_BYTES", 7)
     location = f"parts/{'long' * 40}.bin"
     save_onnx(tmp_path / model, 1, location)
     (tmp_path / model).with_name("server.log").touch()

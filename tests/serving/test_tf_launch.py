@@ -99,7 +99,7 @@ def test_config_files_as_editors_save_them(tmp_path, encoding, newline):
         CONFIG.format(base="/m", policy="all {}", stable=1), encoding, newline=newline
     )
     (entry,) = config.ModelConfigFile(file, 0)()
-    assert (entry.name, entry.latest, entry.labels) == ("m", None, {"stable": 1})
+    assert (entry.name, entry.policy.latest, entry.labels) == ("m", None, {"stable": 1})
 
 
 def test_a_specific_version_that_is_absent_only_warns(tmp_path, caplog):
@@ -107,7 +107,7 @@ def test_a_specific_version_that_is_absent_only_warns(tmp_path, caplog):
     policy = "specific { versions: [1, 5] }"
     (file := tmp_path / "config").write_text(CONFIG.format(base=tmp_path / "base", policy=policy, stable=1))
     (entry,) = config.ModelConfigFile(file, 0)()
-    assert entry.only == {1, 5} and "versions=[5]" in caplog.text
+    assert entry.policy.only == {1, 5} and "versions=[5]" in caplog.text
 
 
 def test_batching_parameters_become_settings(tmp_path):

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import asyncflow as af
 from asyncflow.serving import calling, logs, metrics, status_page
+from asyncflow.serving.alarms import Alarms
 from asyncflow.serving.facilities import Facilities
-from asyncflow.serving.models.alarms import Alarms
 from asyncflow.serving.models.loader import Loader
 from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.models.sources import source_of

@@ -1,8 +1,8 @@
 """Prometheus metrics. Labels name only models that exist, so clients can't multiply them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import prometheus_client as prometheus
@@ -69,7 +69,8 @@ class Metrics:
         families = list(self._source.collect())
         if tf_names:
             families += [_in_tf_terms(family) for family in families if family.name in _TF_NAMES]
-        return prometheus.generate_latest(_Families([*families, *self._process.collect()]))
+        everything: Any = SimpleNamespace(collect=lambda: [*families, *self._process.collect()])
+        return prometheus.generate_latest(everything)
 
     def summary(self) -> dict[str, dict[str, Any]]:
         """By model: its counts, and the upper bounds of the buckets that hold its latency's quantiles."""
@@ -98,14 +99,6 @@ class Metrics:
             }
             for model, total in totals.items()
         }
-
-
-class _Families:
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterator[Metric]:
-        return iter(self._families)
 
 
 def _quantile(buckets: list[tuple[float, float]], share: float) -> float | None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import re
-import secrets
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,10 +51,6 @@ class Checkpoint:
     @staticmethod
     def folder_of(output: Place) -> Place:
         return output.beside(f".{output.base}.checkpoint")
-
-    @staticmethod
-    def new_token() -> str:
-        return secrets.token_hex(16)
 
     def begin(self, identity: Mapping[str, Any]) -> None:
         with writing(self.folder):

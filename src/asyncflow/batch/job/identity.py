@@ -1,23 +1,26 @@
-"""All that a job's results depend on, and whether a checkpoint agrees with it."""
+"""All that a job's results depend on, as a checkpoint stores it, and whether a checkpoint agrees."""
 
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 from asyncflow.batch.inputs.dataset import Surveyed, for_each_file
-from asyncflow.batch.inputs.stamps import stamp_of, stamp_of_listing
 from asyncflow.batch.job.checkpoint import MANIFEST, Piece
 from asyncflow.batch.job.models import Chosen, kernels_of
 from asyncflow.batch.job.plan import Job
 from asyncflow.batch.readers import reading
 from asyncflow.batch.readers.records import is_utf8
-from asyncflow.batch.readers.source import ReadOptions
+from asyncflow.batch.readers.source import DataFile, ReadOptions
 from asyncflow.errors import Error
 from asyncflow.runtime import code_digest
+
+# A file up to twice this size is known by its contents alone.
+SAMPLED_BYTES = 4 << 20
 
 
 class Identity:
@@ -31,7 +34,9 @@ class Identity:
     ) -> None:
         def described(each: Surveyed) -> dict[str, Any]:
             with reading(each.source.name, Error):
-                stamp = stamp_of_listing(each.files) if options.format == "files" else stamp_of(each.files[0])
+                stamp = (
+                    _stamp_of_listing(each.files) if options.format == "files" else _stamp_of(each.files[0])
+                )
             partition = {key: str(value) for key, value in each.partition.items()}
             return {"name": each.source.name, **stamp, "rows": each.source.rows, "partition": partition}
 
@@ -124,3 +129,23 @@ class Identity:
                     if not (text.isascii() or is_western):
                         return False
         return True
+
+
+def _stamp_of(file: DataFile) -> dict[str, Any]:
+    """A large file isn't read in full just for this, so its version stands in for its middle."""
+    size, digest = file.status.size, hashlib.sha256()
+    if size:
+        with file.place.open("rb") as stream:
+            digest.update(stream.read(SAMPLED_BYTES))
+            if size > SAMPLED_BYTES:
+                stream.seek(max(SAMPLED_BYTES, size - SAMPLED_BYTES))
+                digest.update(stream.read(SAMPLED_BYTES))
+    version = file.status.version if size > 2 * SAMPLED_BYTES else ""
+    return {"bytes": size, "sha256": digest.hexdigest(), "version": version}
+
+
+def _stamp_of_listing(files: Sequence[DataFile]) -> dict[str, Any]:
+    """For files that are rows. There may be millions, so none is opened."""
+    listing = json.dumps([[file.place.name, file.status.size, file.status.version] for file in files])
+    size = sum(file.status.size for file in files)
+    return {"bytes": size, "sha256": hashlib.sha256(listing.encode()).hexdigest(), "version": ""}

@@ -4,7 +4,6 @@ import hashlib
 import json
 import mmap
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,14 +15,13 @@ from asyncflow.errors import Error
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.frontend.interface import default_signature
 from asyncflow.frontend.module import program_of
+from asyncflow.importers.common.files import external_data_of
 from asyncflow.ir.graph import reachable
 from asyncflow.loading import SAVED_MODEL_FILES, load
 from asyncflow.runtime import KernelScope
 from asyncflow.runtime.waiting.kernel_scope import PROCESS
 from asyncflow.runtime.waiting.kernels import RegisteredKernel
 
-# How ONNX's protobuf spells the name of a file of weights: the key, then the name's length as a varint.
-_EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 # A TensorFlow op that reads a file from anywhere.
 _READS_A_FILE = b"InitializeTableFromTextFile"
 
@@ -103,15 +101,11 @@ def _files_of(path: Path) -> list[Path] | None:
     if path.is_dir():
         parts = [*path.glob("saved_model.pb*"), *path.glob("variables/**/*"), *path.glob("assets/**/*")]
         return sorted(part for part in parts if part.is_file())
+    if path.suffix.lower() == ".onnx":
+        files = [path, *(path.parent / name for name in external_data_of(path))]
+        return files if all(map(os.path.isfile, files)) else None
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if path.suffix.lower() != ".onnx":
-            return None if data.find(_READS_A_FILE) >= 0 else [path]
-        names = set()
-        for end, length in [(match.end(), match[1]) for match in _EXTERNAL_DATA.finditer(data)]:
-            size = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(length))
-            names.add(os.fsdecode(data[end : end + size]))
-    files = [path, *(path.parent / name for name in sorted(names))]
-    return files if all(map(os.path.isfile, files)) else None
+        return None if data.find(_READS_A_FILE) >= 0 else [path]
 
 
 def _digest(path: Path) -> str:

@@ -7,7 +7,7 @@ largest tensor. Both follow the rows that it has, so memory doesn't depend on wh
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,6 @@ from asyncflow.backends.cores import usable_cores
 from asyncflow.batch.readers.source import Source
 from asyncflow.frontend.interface import Interface
 from asyncflow.ir import STRING, Array, Graph, TensorType
-from asyncflow.ir.graph import reachable
 
 # By default a batch's largest tensor is about this big, which spreads the cost of a call thinly enough.
 BATCH_BYTES = 8 << 20
@@ -45,9 +44,9 @@ class Growth:
     factors: Mapping[int, int]
 
     @staticmethod
-    def of(graph: Graph) -> Growth:
+    def of(graphs: Iterable[Graph]) -> Growth:
         factors = {0: 1}
-        for each in reachable([graph]):
+        for each in graphs:
             for value in (*each.parameters, *(result for op in each.ops for result in op.results)):
                 if isinstance(value.type, TensorType) and value.type.shape:
                     fixed = [size for size in value.type.shape if isinstance(size, int)]

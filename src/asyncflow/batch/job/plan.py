@@ -24,7 +24,7 @@ from asyncflow.batch.readers import reading
 from asyncflow.batch.readers.source import Rows, Unparsed, printable
 from asyncflow.errors import Error
 from asyncflow.frontend.interface import Interface, Port
-from asyncflow.ir import STRING, Graph
+from asyncflow.ir import STRING
 
 MAX_REJECT_TEXT = 10_000
 # A job is divided into at least this many parts, if it has the chunks, since Dask's workers may join late.
@@ -82,7 +82,7 @@ class Job:
     growth: Growth
 
     @staticmethod
-    def plan(interface: Interface, graph: Graph, found: Sequence[Surveyed], settings: Settings) -> Job:
+    def plan(interface: Interface, found: Sequence[Surveyed], settings: Settings) -> Job:
         whole = selected(found, wanted_by(interface, settings))
         supplied = interface.supplying(whole.feeds)
         ports = {name: supplied.inputs[name] for name in whole.feeds}
@@ -93,10 +93,8 @@ class Job:
             raise Error(
                 f"'{name}' is both a kept column and an output. Rename it, with --keep NEW_NAME={name}"
             )
-        growth, sources = Growth.of(graph), [member.source for member in members if member.source.rows]
-        stored = sum(source.sizes[1][-1] for source in sources) // max(
-            1, sum(source.rows for source in sources)
-        )
+        growth = Growth.of(interface.graphs)
+        stored = _stored_bytes(members) // max(1, sum(member.source.rows for member in members))
         lengths = [len(columns) for name, columns in whole.feeds.items() if _varies(ports[name], calling)]
         row_bytes = max(1 + stored, int(growth.bytes_at(max(lengths, default=USUAL_LENGTH))))
         concurrency = 1 if calling.stateful else settings.concurrency
@@ -128,8 +126,8 @@ class Job:
 
     def divided(self, workers: int) -> list[int]:
         """The first row of each part, and then the number of rows. No batch of a given size is cut."""
-        stored = sum(member.source.sizes[1][-1] for member in self.members if member.source.rows)
-        size = math.ceil(self.rows / max(MIN_PARTS, PARTS_PER_WORKER * workers, stored // MAX_PART_BYTES))
+        count = max(MIN_PARTS, PARTS_PER_WORKER * workers, _stored_bytes(self.members) // MAX_PART_BYTES)
+        size = math.ceil(self.rows / count)
         starts = [0]
         while (row := starts[-1] + size) < self.rows:
             member, own = self._locate(row)
@@ -206,3 +204,7 @@ def _varies(port: Port, calling: Calling) -> bool:
     if port.spec.shape is None or port.spec.dtype == STRING:
         return True
     return not all(isinstance(size, int) for size in port.spec.shape[port.name in calling.batched :])
+
+
+def _stored_bytes(members: Sequence[Member]) -> int:
+    return sum(member.source.sizes[1][-1] for member in members if member.source.rows)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -27,7 +28,7 @@ from asyncflow.batch.readers.source import DataFile, ReadOptions
 from asyncflow.batch.storage import Place, place_of
 from asyncflow.batch.writers.drafts import writing
 from asyncflow.errors import Error, needs_extra
-from asyncflow.frontend.calling.compiled_function import Function, signature_of
+from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.interface import Interface
 
 log = logging.getLogger("asyncflow.batch")
@@ -39,9 +40,6 @@ class _Plan(NamedTuple):
     scorer: Scorer
     files: Sequence[DataFile]
     identity: Identity
-
-    def checkpoint(self, folder: Place, token: str) -> Checkpoint:
-        return Checkpoint(folder, token, self.scorer.job.kept_types, self.scorer.empty_table.num_columns)
 
 
 def run(
@@ -89,20 +87,7 @@ def run(
     check_counts(0, footer_rows=footer_rows)
     if workers is not None and scheduler != "local":
         raise Error("--workers needs --scheduler local")
-    settings = Settings.of(
-        columns=columns,
-        keep=keep,
-        fill=fill,
-        time_unit=time_unit,
-        date_order=date_order,
-        nulls_as_nan=nulls_as_nan,
-        binary_strings=binary_strings,
-        batch_size=batch_size,
-        concurrency=concurrency,
-        retries=retries,
-        rejects=rejects,
-        max_rejects=max_rejects,
-    )
+    settings = Settings.of(locals())
     delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
     options = ReadOptions(format, encoding, delimiter, quote, decimal, header_line, footer_rows)
     locations = list(map(place_of, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
@@ -125,9 +110,8 @@ def run(
         stack.callback(out.discard)
         if scheduler is None:
             stack.enter_context(needs_held(chosen.function))
-        checkpoint = plan.checkpoint(
-            folder, Checkpoint.new_token() if manifest is None else manifest["token"]
-        )
+        token = secrets.token_hex(16) if manifest is None else manifest["token"]
+        checkpoint = Checkpoint(folder, token, job.kept_types, scorer.empty_table.num_columns)
         checkpoint.begin(plan.identity.record) if manifest is None else checkpoint.record(manifest)
 
         try:
@@ -174,7 +158,7 @@ def _planned(
     interface = Interface(chosen.function)
     interface.prepare()
     found = surveyed(files, wanted_by(interface, settings), options)
-    job = Job.plan(interface, signature_of(chosen.function).traces[0].graph, found, settings)
+    job = Job.plan(interface, found, settings)
     return _Plan(Scorer(job, interface), files, Identity(job, chosen, found, options, tables.versions))
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from datetime import date
+from typing import Any
 
 import numpy as np
 
@@ -32,43 +33,26 @@ class Settings:
     max_rejects: int | None
 
     @staticmethod
-    def of(
-        *,
-        columns: Mapping[str, str | Sequence[str]] | None = None,
-        keep: str | Sequence[str] = (),
-        fill: Mapping[str, object] | None = None,
-        time_unit: str | None = None,
-        date_order: str | None = None,
-        nulls_as_nan: bool = False,
-        binary_strings: bool = False,
-        batch_size: int | None = None,
-        concurrency: int | None = None,
-        retries: int = 0,
-        rejects: object = None,
-        max_rejects: int | None = None,
-    ) -> Settings:
-        check_counts(1, batch_size=batch_size, concurrency=concurrency)
-        check_counts(0, max_rejects=max_rejects, retries=retries)
-        if max_rejects is not None and rejects is None:
+    def of(arguments: Mapping[str, Any]) -> Settings:
+        """From the arguments of `run` or `apply`, by name."""
+        given = Settings(*(arguments[field.name] for field in fields(Settings)))
+        check_counts(1, batch_size=given.batch_size, concurrency=given.concurrency)
+        check_counts(0, max_rejects=given.max_rejects, retries=given.retries)
+        limit, has_rejects = given.max_rejects, arguments["rejects"] is not None
+        if limit is not None and not has_rejects:
             raise Error("--max-rejects needs --rejects FILE, where the bad rows go")
-        if time_unit not in (None, *NANOSECONDS):
-            raise Error(f"--time-unit must be one of {', '.join(NANOSECONDS)}, not {time_unit!r}")
-        if date_order not in (None, *DATE_ORDERS):
-            raise Error(f"--date-order must be {' or '.join(DATE_ORDERS)}, not {date_order!r}")
-        if not isinstance(fill or {}, Mapping):
-            raise Error(f"fill maps a column to a value, as in {{'age': 0}}; it is not {fill!r:.60}")
-        return Settings(
-            {name: _terms(terms) for name, terms in (columns or {}).items()},
-            _terms(keep),
-            {str(column): _as_cell(column, value) for column, value in (fill or {}).items()},
-            time_unit,
-            date_order,
-            nulls_as_nan,
-            binary_strings,
-            batch_size,
-            concurrency,
-            retries,
-            DEFAULT_MAX_REJECTS if max_rejects is None and rejects is not None else max_rejects,
+        if given.time_unit not in (None, *NANOSECONDS):
+            raise Error(f"--time-unit must be one of {', '.join(NANOSECONDS)}, not {given.time_unit!r}")
+        if given.date_order not in (None, *DATE_ORDERS):
+            raise Error(f"--date-order must be {' or '.join(DATE_ORDERS)}, not {given.date_order!r}")
+        if not isinstance(given.fill or {}, Mapping):
+            raise Error(f"fill maps a column to a value, as in {{'age': 0}}; it is not {given.fill!r:.60}")
+        return replace(
+            given,
+            columns={name: _terms(terms) for name, terms in (given.columns or {}).items()},
+            keep=_terms(given.keep),
+            fill={str(column): _as_cell(column, value) for column, value in (given.fill or {}).items()},
+            max_rejects=DEFAULT_MAX_REJECTS if limit is None and has_rejects else limit,
         )
 
 
@@ -87,10 +71,6 @@ def _as_cell(column: str, value: object) -> str:
         raise Error(f"fill needs a value for column {column!r}, not None")
     if isinstance(value, list | tuple | np.ndarray):
         return json.dumps(np.asarray(value).tolist())
-    return (
-        value.isoformat()
-        if isinstance(value, date)
-        else value.decode()
-        if isinstance(value, bytes)
-        else str(value)
-    )
+    if isinstance(value, date):
+        return value.isoformat()
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -24,7 +24,7 @@ from asyncflow.batch.outcomes import Scored
 from asyncflow.batch.readers.columnar import MemorySource
 from asyncflow.batch.storage import place_of
 from asyncflow.errors import Error
-from asyncflow.frontend.calling.compiled_function import Function, signature_of
+from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.interface import Interface
 
 log = logging.getLogger("asyncflow.batch")
@@ -56,26 +56,13 @@ def apply(
 
     The options are those of `run`. pandas keeps its index, less the rows that go to `rejects`.
     """
-    settings = Settings.of(
-        columns=columns,
-        keep=keep,
-        fill=fill,
-        time_unit=time_unit,
-        date_order=date_order,
-        nulls_as_nan=nulls_as_nan,
-        binary_strings=binary_strings,
-        batch_size=batch_size,
-        concurrency=concurrency,
-        retries=retries,
-        rejects=rejects,
-        max_rejects=max_rejects,
-    )
+    settings = Settings.of(locals())
     targets = Targets(None, None if rejects is None else place_of(rejects))
     frozen = choose(function, signature).function
     interface = Interface(frozen)
     interface.prepare()
     found = Surveyed(MemorySource(_as_arrow(table, wanted_by(interface, settings))), ())
-    job = Job.plan(interface, signature_of(frozen).traces[0].graph, [found], settings)
+    job = Job.plan(interface, [found], settings)
     with ExitStack() as stack:
         for target in targets.all:
             stack.enter_context(locked(target))

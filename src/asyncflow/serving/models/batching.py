@@ -15,8 +15,8 @@ from functools import partial
 from asyncflow.backends.cores import usable_cores
 from asyncflow.frontend.interface import Interface
 from asyncflow.serving import logs
+from asyncflow.serving.alarms import Alarms
 from asyncflow.serving.facilities import Facilities
-from asyncflow.serving.models.alarms import Alarms
 from asyncflow.serving.models.failures import Failures
 from asyncflow.serving.models.merging import Tensors, joined, merge_key, rows_of, size_of
 from asyncflow.serving.models.statistics import Statistics
@@ -47,8 +47,6 @@ class _Ticket:
     result: asyncio.Future[Tensors]
     # When it began to wait, or to run.
     since: float
-    # What its alarm is set for. Each reply of a stream moves the request's own deadline on.
-    deadline: float
     batch: _Batch | None = None
 
 
@@ -165,8 +163,7 @@ class Batcher:
         now = time.monotonic()
         if now >= timing.deadline:
             raise late()
-        result = self._loop.create_future()
-        ticket = _Ticket(inputs, rows, size, key, timing, context, result, now, timing.deadline)
+        ticket = _Ticket(inputs, rows, size, key, timing, context, self._loop.create_future(), now)
         self._waiting.setdefault(key, {})[ticket] = None
         self._queued_rows += rows
         self._dispatch_soon()
@@ -311,9 +308,8 @@ class Batcher:
 
 def _expire(ticket: _Ticket) -> float | None:
     """Not a method, as the alarms' timer would keep an unloaded version alive until it rang."""
-    if ticket.timing.deadline != ticket.deadline:
-        ticket.deadline = ticket.timing.deadline
-        return ticket.deadline
+    if time.monotonic() < ticket.timing.deadline:  # Each reply of a stream moves it on.
+        return ticket.timing.deadline
     if not ticket.result.done():
         ticket.result.set_exception(late())
     return None

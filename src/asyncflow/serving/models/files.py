@@ -6,7 +6,6 @@ say when to take a digest again.
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from asyncflow.errors import Error
+from asyncflow.importers.common.files import external_data_of
 from asyncflow.loading import SAVED_MODEL_FILES
 from asyncflow.serving.models.own_writes import own_writes
 from asyncflow.serving.models.sources import model_file
@@ -22,9 +22,7 @@ from asyncflow.serving.models.sources import model_file
 CODE_FILE = "kernels.py"
 
 _SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
-# How ONNX stores the name of a file of weights: the key "location", then the value after its length.
-_ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
-_BLOCK_BYTES, _OVERLAP_BYTES = 2**20, 2**12
+
 
 # By file: its size, times and inode.
 Stamps: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -81,17 +79,12 @@ def survey(version: Path, file_name: str, with_code: bool) -> Survey:
 
 @lru_cache(1024)
 def _weights_of(model: Path, _: object) -> frozenset[Path]:
-    """The external data that an ONNX file names, found without parsing it, which would hold the GIL."""
-    names, block = set(), b""
-    with suppress(OSError), open(model, "rb") as file:
-        while more := file.read(_BLOCK_BYTES):
-            block = block[-_OVERLAP_BYTES:] + more
-            for match in _ONNX_LOCATION.finditer(block):
-                length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(match[1]))
-                if len(name := block[match.end() : match.end() + length]) == length:
-                    names.add(Path(os.fsdecode(name)))
-    inside = (name for name in names if name.parts and not name.is_absolute() and ".." not in name.parts)
-    return frozenset(model.parent / name for name in inside)
+    """Those inside its folder. The model's stamp is given, so that it is read again only if it changes."""
+    with suppress(OSError):
+        names = map(Path, external_data_of(model))
+        inside = (name for name in names if name.parts and not name.is_absolute() and ".." not in name.parts)
+        return frozenset(model.parent / name for name in inside)
+    return frozenset()
 
 
 def _stamps(paths: Iterable[Path]) -> Stamps:

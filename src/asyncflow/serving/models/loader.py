@@ -106,17 +106,7 @@ class Loader:
             reasons = {each: public_text(refused[each], path) for each in refused}
             contract = Contract(name, number, ports, reasons, settings.max_request_bytes)
             version = Version(
-                name,
-                number,
-                path,
-                batchers,
-                contract,
-                scope,
-                settings,
-                self.facilities,
-                statistics,
-                config,
-                found.members,
+                contract, path, batchers, scope, settings, self.facilities, statistics, config, found.members
             )
             await replay_warmup(version)
             return version

@@ -13,7 +13,7 @@ from asyncflow.serving import logs
 from asyncflow.serving.models.candidates import Candidate, FindMember, candidate, look_at
 from asyncflow.serving.models.files import Contents
 from asyncflow.serving.models.loader import CodeFailure, Loader, public_text
-from asyncflow.serving.models.sources import Entry, Opener
+from asyncflow.serving.models.sources import Entry, Opener, Policy
 from asyncflow.serving.models.triton_config import Config
 from asyncflow.serving.models.versions import Version
 from asyncflow.serving.refusals import Code, Refusal, withheld
@@ -61,7 +61,7 @@ class Model:
         self.failed: dict[int, Failure] = {}
         self._loader, self._settings, self._metrics = loader, loader.settings, loader.facilities.metrics
         self._find_member, self._config = find_member, Config()
-        self._policy = entry.latest, entry.only
+        self._policy = entry.policy
         self._on_disk: Mapping[int, Path | Opener] = {}
         self._loading: int | None = None
         self._retiring: dict[asyncio.Task[None], Version] = {}
@@ -121,9 +121,8 @@ class Model:
                 break
             if only is not None and number not in only:
                 continue
-            if (looks or number in self.failed or number not in self.versions) and not await self._update(
-                number
-            ):
+            is_due = looks or number in self.failed or number not in self.versions
+            if is_due and not await self._update(number):
                 return  # Its files are still changing. The next poll looks again.
             if number in self.versions:
                 kept.append(number)
@@ -165,10 +164,10 @@ class Model:
                 return False
         self._config, self._on_disk = config, on_disk
         # TF Serving's config wins, if it says anything. A config.pbtxt that can't be read changes nothing.
-        if (entry.latest, entry.only) != (1, None):
-            self._policy = entry.latest, entry.only
+        if entry.policy != Policy():
+            self._policy = entry.policy
         elif not config.problem:
-            self._policy = config.policy or (1, None)
+            self._policy = config.policy
         return True
 
     def _candidate(self, number: int) -> Awaitable[Candidate]:
@@ -177,11 +176,8 @@ class Model:
 
     async def _update(self, number: int) -> bool:
         """Loads a version, if it is new or has changed. Returns False if its files changed meanwhile."""
-        found, loaded, failure = (
-            await self._candidate(number),
-            self.versions.get(number),
-            self.failed.get(number),
-        )
+        found = await self._candidate(number)
+        loaded, failure = self.versions.get(number), self.failed.get(number)
         if failure is not None and failure.candidate != found:
             failure = None
         if failure is not None and asyncio.get_running_loop().time() < failure.retry_at:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from asyncflow.errors import Error
 from asyncflow.frontend.calling.compiled_function import Function
@@ -22,15 +22,27 @@ _SUFFIXES = (".afb", ".aft", ".onnx", ".tflite", ".mlir", ".mlirbc")
 _MODEL_NAMES = (*(f"model{suffix}" for suffix in _SUFFIXES), "model.savedmodel")
 
 
+class Policy(NamedTuple):
+    """Serve this many of the highest versions, or all if None; and only those in `only`, if that is given."""
+
+    latest: int | None = 1
+    only: frozenset[int] | None = None
+
+    @classmethod
+    def of(cls, message: Any) -> "Policy":
+        """TF Serving's message and Triton's are alike."""
+        if message.HasField("specific"):
+            return cls(None, frozenset(message.specific.versions))
+        return cls(None if message.HasField("all") else max(1, message.latest.num_versions))
+
+
 @dataclass(frozen=True)
 class Entry:
     """A model to serve: a file, a folder of versions, or functions that are in memory already."""
 
     name: str
     origin: Path | Opener
-    # Serve this many of the highest versions, or all if None; and only those in `only`, if that is given.
-    latest: int | None = 1
-    only: frozenset[int] | None = None
+    policy: Policy = field(default_factory=Policy)
     labels: Mapping[str, int] = field(default_factory=dict)
     # What keeps `origin` up to date, if it is a copy.
     mirror: Mirror | None = None

@@ -25,7 +25,7 @@ class Statistics:
         self._batches: defaultdict[int, list[Any]] = defaultdict(lambda: [0, 0.0])
         self._stages: defaultdict[str, float] = defaultdict(float)
         self._last = self._slowest_at = self._slowest_seconds = 0.0
-        self._slowest: dict[str, Any] | None = None
+        self.slowest: dict[str, Any] | None = None
 
     def count_batch(self, size: int, seconds: float) -> None:
         total = self._batches[size]
@@ -42,11 +42,7 @@ class Statistics:
         self._last = timing.start
         if seconds > self._slowest_seconds or timing.start > self._slowest_at + RECENT_SECONDS:
             self._slowest_at, self._slowest_seconds = timing.start, seconds
-            self._slowest = {"request_id": logs.REQUEST.get(), "time": time.time(), **timing.account(seconds)}
-
-    @property
-    def slowest(self) -> dict[str, Any] | None:
-        return self._slowest
+            self.slowest = {"request_id": logs.REQUEST.get(), "time": time.time(), **timing.account(seconds)}
 
     def in_tritons_terms(self) -> dict[str, Any]:
         count, none = self._successes[0], _duration(0, 0)

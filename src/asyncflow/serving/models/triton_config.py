@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import text_format
 
 from asyncflow.errors import Error
 from asyncflow.ir import DType
 from asyncflow.protos import Message, declare
+from asyncflow.serving.models.sources import Policy
 from asyncflow.serving.open_inference.messages import messages
 from asyncflow.serving.open_inference.tensors import DATATYPES
 from asyncflow.serving.settings import Settings
@@ -111,8 +111,7 @@ class Config:
 
     # Why the model can't be served.
     problem: str | None = None
-    # As in an `Entry`: how many of the highest versions to serve, and which alone.
-    policy: tuple[int | None, frozenset[int] | None] | None = field(default=None, compare=False)
+    policy: Policy = field(default_factory=Policy, compare=False)
     file_name: str = ""
     signature: str = ""
     max_batch_size: int | None = None
@@ -181,7 +180,7 @@ def _parsed(data: bytes) -> Config:
         raise Error("an ensemble needs steps, in ensemble_scheduling")
     present = _present(message) | _present(message.dynamic_batching)
     return Config(
-        policy=_policy(message.version_policy),
+        policy=Policy.of(message.version_policy),
         file_name=_inside(message.default_model_filename),
         signature=message.parameters["TF_SIGNATURE_DEF"].string_value,
         max_batch_size=message.max_batch_size if "max_batch_size" in present else None,
@@ -207,14 +206,6 @@ def _refusals(config: Message) -> Iterator[str]:
     flags = ["allow_ragged_batch", "is_shape_tensor", *["optional"] * bool(config.ensemble_scheduling.step)]
     for tensor in (*config.input, *config.output):
         yield from (f"{flag} on {tensor.name!r}" for flag in flags if getattr(tensor, flag))
-
-
-def _policy(policy: Message) -> Any:
-    return {
-        "latest": (max(1, policy.latest.num_versions), None),
-        "all": (None, None),
-        "specific": (None, frozenset(policy.specific.versions)),
-    }.get(policy.WhichOneof("choice"))
 
 
 def _tensor(tensor: Message) -> Tensor:

@@ -17,12 +17,10 @@ from asyncflow.serving.settings import Settings
 
 @dataclass(eq=False)
 class Version:
-    name: str
-    number: int
+    contract: Contract
     # Its file or SavedModel folder, if it came from disk.
     path: Path | None
     signatures: dict[str, Batcher]
-    contract: Contract
     # Its Python kernels, and their connections.
     scope: KernelScope
     settings: Settings
@@ -34,6 +32,9 @@ class Version:
     loaded_at: float = field(default_factory=time.time)
     contents: Contents = field(default_factory=Contents)
     requests_in_flight: int = 0
+
+    def __post_init__(self) -> None:
+        self.name, self.number = self.contract.model, self.contract.version
 
     @property
     def platform(self) -> str:

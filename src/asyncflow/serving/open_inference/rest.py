@@ -14,9 +14,9 @@ from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.models.requests import Answering
 from asyncflow.serving.open_inference import calls, generating, inferring, tensors
 from asyncflow.serving.refusals import Code, Refusal
+from asyncflow.serving.transport.budget import Allowance
 from asyncflow.serving.transport.http import EventStream, Request, Response, json_response
-from asyncflow.serving.transport.json_tensors import array_from_json, describe, dump, json_ready, parse_object
-from asyncflow.serving.transport.shapes import Allowance
+from asyncflow.serving.transport.json_tensors import array_from_json, dump, field_of, json_ready, parse_object
 
 _POSTED = ("/infer", "/generate", "/generate_stream")
 _MODEL_ROUTE = re.compile(
@@ -24,6 +24,7 @@ _MODEL_ROUTE = re.compile(
 )
 _CONTROL_ROUTE = re.compile(r"/v2/repository/models/([^/]+)/(load|unload)")
 _UNSUPPORTED_ROUTE = re.compile(r"/v2/(?:.*/)?(trace|logging|(?:system|cuda)sharedmemory)\b.*")
+_DESCRIPTIONS = {"": calls.model_metadata, "/config": calls.model_config, "/stats": calls.statistics}
 _JSON_LENGTH = b"inference-header-content-length"
 
 
@@ -34,7 +35,7 @@ async def respond(repository: Repository, request: Request) -> Response | EventS
     if match := _MODEL_ROUTE.fullmatch(path):
         return await _about_model(repository, request, *match.groups())
     if path in ("/v2", "/v2/health/live", "/v2/health/ready"):
-        _require_method(request, "GET")
+        request.require_method("GET")
         if path == "/v2":
             return json_response(calls.server_metadata())
         ready = repository.ready
@@ -57,7 +58,7 @@ async def respond(repository: Repository, request: Request) -> Response | EventS
 
 async def _about_model(repository: Repository, request: Request, *route: Any) -> Response | EventStream:
     name, version, action = route
-    _require_method(request, "POST" if action in _POSTED else "GET")
+    request.require_method("POST" if action in _POSTED else "GET")
     if action in _POSTED:
         body = await request.read()
         answering = partial(
@@ -79,19 +80,11 @@ async def _about_model(repository: Repository, request: Request, *route: Any) ->
     if action == "/ready":
         ready = calls.is_ready(repository, name, version)
         return json_response({"name": name, "ready": ready}, 200 if ready else 400)
-    describe_model = {"": calls.model_metadata, "/config": calls.model_config, "/stats": calls.statistics}[
-        action
-    ]
-    return json_response(describe_model(repository, name, version))
-
-
-def _require_method(request: Request, method: str) -> None:
-    if request.method != method:
-        raise Refusal(f"use {method} here, not {request.method}", status=405)
+    return json_response(_DESCRIPTIONS[action](repository, name, version))
 
 
 async def _optional_body(request: Request) -> dict[str, Any]:
-    _require_method(request, "POST")
+    request.require_method("POST")
     return parse_object((await request.read()).strip() or b"{}")
 
 
@@ -112,9 +105,9 @@ def _read(contract: Contract, body: bytes, json_length: int | None) -> inferring
         fields, binary = _bare_tensor(contract.ports(None), body)
     else:
         fields, binary = parse_object(body[:json_length]), memoryview(body)[json_length or len(body) :]
-    parameters, id = _parameters(fields), _field(fields, "id", str, "").encode(errors="replace").decode()
+    parameters, id = _parameters(fields), field_of(fields, "id", str, "").encode(errors="replace").decode()
     inputs = _read_inputs(_objects(fields, "inputs", None), binary, contract.max_request_bytes)
-    wanted = [(_field(each, "name", str), _parameters(each)) for each in _objects(fields, "outputs", [])]
+    wanted = [(field_of(each, "name", str), _parameters(each)) for each in _objects(fields, "outputs", [])]
     return inferring.asked(contract, inputs, wanted, parameters, id, is_always_raw=False)
 
 
@@ -158,8 +151,12 @@ def _bare_tensor(signature: Ports, body: bytes) -> tuple[dict[str, Any], memoryv
 def _read_inputs(listed: list[dict[str, Any]], binary: memoryview, limit: int) -> list[tuple[str, Array]]:
     inputs, allowance = [], Allowance(limit)
     for input in listed:
-        name, shape, parameters = _field(input, "name", str), _field(input, "shape", list), _parameters(input)
-        dtype = tensors.dtype_of(name, _field(input, "datatype", str))
+        name, shape, parameters = (
+            field_of(input, "name", str),
+            field_of(input, "shape", list),
+            _parameters(input),
+        )
+        dtype = tensors.dtype_of(name, field_of(input, "datatype", str))
         if any(type(size) is not int for size in shape):
             raise Refusal(f"the shape of input {name!r:.80} must be a list of integers")
         allowance.spend(name, shape, dtype.itemsize)
@@ -187,21 +184,13 @@ def _json_data(name: str, array: Array) -> Any:
         raise Refusal(f"output '{name}' is not UTF-8 text; ask for it with binary_data") from None
 
 
-def _field(fields: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
-    value = default if fields.get(name) is None else fields[name]
-    if type(value) is not kind:
-        found = f"not {describe(value)}" if name in fields else "and is missing"
-        raise Refusal(f"'{name}' must be {describe(kind())}, {found}")
-    return value
-
-
 def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
-    parameters: dict[str, Any] = _field(fields, "parameters", dict, {})
+    parameters: dict[str, Any] = field_of(fields, "parameters", dict, {})
     return parameters
 
 
 def _objects(fields: dict[str, Any], name: str, default: Any) -> list[dict[str, Any]]:
-    items: list[Any] = _field(fields, name, list, default)
+    items: list[Any] = field_of(fields, name, list, default)
     if any(type(item) is not dict for item in items):
         raise Refusal(f"'{name}' must be a list of objects")
     return items

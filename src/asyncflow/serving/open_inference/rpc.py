@@ -14,10 +14,10 @@ from asyncflow.serving.models.requests import Answering
 from asyncflow.serving.open_inference import calls, inferring, tensors
 from asyncflow.serving.open_inference.messages import messages
 from asyncflow.serving.refusals import Refusal, as_refusal
+from asyncflow.serving.transport.budget import Allowance
 from asyncflow.serving.transport.json_tensors import numbers_as
 from asyncflow.serving.transport.messages import parsed
 from asyncflow.serving.transport.services import Call, Method, Service
-from asyncflow.serving.transport.shapes import Allowance
 
 _CONTENTS = {
     **{f"INT{bits}": "int_contents" for bits in (8, 16, 32)},

@@ -14,7 +14,7 @@ from asyncflow.serving.models.repository import Repository
 from asyncflow.serving.models.timing import Timing
 from asyncflow.serving.refusals import Refusal
 from asyncflow.serving.transport.http import Request
-from asyncflow.serving.transport.json_tensors import describe, parse_object
+from asyncflow.serving.transport.json_tensors import field_of, parse_object
 
 T = TypeVar("T")
 # A signature's one output that a route can use, or None if the signature doesn't suit the route.
@@ -25,8 +25,7 @@ async def read_body(
     repository: Repository, request: Request, read: Callable[[dict[str, Any], int], T], suits: Suits
 ) -> tuple[str, T, Timing]:
     """The model's name, and what `read` makes of the body's fields. The only suitable one needs no name."""
-    if request.method != "POST":
-        raise Refusal(f"use POST here, not {request.method}", status=405)
+    request.require_method("POST")
     body, settings = await request.read(), repository.settings
     timing, arguments = Timing(settings.timeout), (body, read, settings.max_request_bytes)
     name, asked = await step(repository.facilities, timing, "read", len(body), _parsed, arguments)
@@ -45,9 +44,7 @@ def _parsed(body: bytes, read: Callable[[dict[str, Any], int], T], limit: int) -
 
 
 def optional(fields: dict[str, Any], name: str, kind: type) -> Any:
-    value = fields.get(name)
-    if value is not None and type(value) is not kind:
-        raise Refusal(f"'{name}' must be {describe(kind())}, not {describe(value)}")
+    value = None if fields.get(name) is None else field_of(fields, name, kind)
     if type(value) is int and value < 1:
         raise Refusal(f"'{name}' must be 1 or more")
     return value

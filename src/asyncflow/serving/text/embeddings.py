@@ -38,8 +38,7 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
 
 
 async def list_models(repository: Repository, request: Request) -> Response:
-    if request.method != "GET":
-        raise Refusal(f"use GET here, not {request.method}", status=405)
+    request.require_method("GET")
     listed = [
         {"id": name, "object": "model", "created": int(model.find().loaded_at), "owned_by": "asyncflow"}
         for name, model in sorted(repository.models.items())

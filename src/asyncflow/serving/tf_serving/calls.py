@@ -19,8 +19,8 @@ from asyncflow.serving.refusals import Code, Refusal
 from asyncflow.serving.tf_serving import examples
 from asyncflow.serving.tf_serving.messages import messages
 from asyncflow.serving.tf_serving.tensors import read_tensor, write_tensor
+from asyncflow.serving.transport.budget import Allowance
 from asyncflow.serving.transport.messages import parsed
-from asyncflow.serving.transport.shapes import Allowance
 
 _PREDICT, _CLASSIFY, _REGRESS = (f"tensorflow/serving/{name}" for name in ("predict", "classify", "regress"))
 

@@ -13,7 +13,7 @@ from asyncflow.ir.text import decode_text
 from asyncflow.protos import Message
 from asyncflow.serving import logs
 from asyncflow.serving.models.mirrors import Mirror, is_url
-from asyncflow.serving.models.sources import Entry, versions_at
+from asyncflow.serving.models.sources import Entry, Policy, versions_at
 from asyncflow.serving.tf_serving.messages import messages
 
 # What TF Serving assumes where a batching file is silent.
@@ -58,16 +58,8 @@ def _entry(model: Message) -> Entry:
     path = mirror.root if mirror else Path(model.base_path.removeprefix("file://"))
     if not path.is_absolute():
         raise Error(f"model '{model.name}': base_path must be absolute, not {model.base_path!r}")
-    policy = model.model_version_policy
-    choice = policy.WhichOneof("policy_choice")
-    return Entry(
-        model.name,
-        Path(os.path.normpath(path)),
-        latest=None if choice in ("all", "specific") else max(1, policy.latest.num_versions),
-        only=frozenset(policy.specific.versions) if choice == "specific" else None,
-        labels=dict(model.version_labels),
-        mirror=mirror,
-    )
+    policy = Policy.of(model.model_version_policy)
+    return Entry(model.name, Path(os.path.normpath(path)), policy, dict(model.version_labels), mirror)
 
 
 def _warn_of_gaps(config: Message) -> None:

@@ -23,6 +23,7 @@ from asyncflow.serving.transport.json_tensors import (
     array_from_json,
     describe,
     dump,
+    field_of,
     is_base64,
     json_ready,
     numbers_as,
@@ -85,16 +86,9 @@ def _metadata(version: Version) -> dict[str, Any]:
     return {"model_spec": spec, "metadata": {"signature_def": signatures}}
 
 
-def _ports(contract: Contract, fields: dict[str, Any]) -> Ports:
-    signature = fields.get("signature_name", "")
-    if type(signature) is not str:
-        raise Refusal(f"signature_name must be text, not {describe(signature)}")
-    return contract.ports(signature)
-
-
 def _read_predict(contract: Contract, body: bytes) -> tuple[str, Tensors, bool]:
     fields = parse_object(body)
-    ports, by_row = _ports(contract, fields), "instances" in fields
+    ports, by_row = contract.ports(field_of(fields, "signature_name", str, "")), "instances" in fields
     if by_row == ("inputs" in fields):
         raise Refusal("the body must have exactly one of 'instances' and 'inputs'")
     values = _from_rows(ports, fields["instances"]) if by_row else _from_columns(ports, fields["inputs"])
@@ -178,7 +172,8 @@ def _as_text(string: bytes) -> Any:
 
 def _read_examples(contract: Contract, body: bytes) -> tuple[str, Array]:
     fields, input = parse_object(body), messages.Input()
-    signature, given = _ports(contract, fields).signature, input.example_list_with_context
+    signature = contract.ports(field_of(fields, "signature_name", str, "")).signature
+    given = input.example_list_with_context
     if type(fields.get("examples")) is not list:
         raise Refusal("'examples' must be a list of objects")
     _fill_example(given.context, fields.get("context", {}))

@@ -9,7 +9,7 @@ from asyncflow.ir.dtypes import dtype_name
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import LISTED_FIELDS, array_of, data_type_of, dtype_of
 from asyncflow.serving.refusals import Refusal
-from asyncflow.serving.transport.shapes import Allowance
+from asyncflow.serving.transport.budget import Allowance
 
 _SMALL_INTEGERS = ("int8", "int16", "uint8", "uint16")
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from asyncflow.serving.models.alarms import Alarms
+from asyncflow.serving.alarms import Alarms
 from asyncflow.serving.refusals import Code, Refusal, as_refusal, too_large
 from asyncflow.serving.transport.budget import Budget
 from asyncflow.serving.transport.json_tensors import dump
@@ -123,6 +123,10 @@ class Request:
             self._watch.cancel()
         if self._interrupted is not None and not self._interrupted.uncancel() and error is not None:
             raise _gone() from None
+
+    def require_method(self, method: str) -> None:
+        if self.method != method:
+            raise Refusal(f"use {method} here, not {self.method}", status=405)
 
     async def read(self) -> bytes:
         limit, declared = self._limit, self.headers.get(b"content-length", b"")

@@ -76,6 +76,15 @@ def describe(value: Any) -> str:
     return _KIND_NAMES[type(value)]
 
 
+def field_of(fields: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
+    """A null counts as left out. Without a default, the field is required."""
+    value = default if fields.get(name) is None else fields[name]
+    if type(value) is not kind:
+        found = f"not {describe(value)}" if name in fields else "and is missing"
+        raise Refusal(f"'{name}' must be {describe(kind())}, {found}")
+    return value
+
+
 def is_base64(value: Any) -> bool:
     return type(value) is dict and len(value) == 1 and "b64" in value
 
