@@ -12,8 +12,8 @@ import pytest
 
 import asyncflow as af
 from asyncflow import bytecode
+from asyncflow.backends.cpu import weights
 from asyncflow.backends.cpu.processor import compiling_for
-from asyncflow.backends.cpu.products import weights
 from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ir.encoded import Encoded
 from asyncflow.passes.rows import prove_rows

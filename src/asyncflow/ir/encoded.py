@@ -1,16 +1,19 @@
-"""A constant matrix that a loaded program holds only in the form that its products read."""
+"""Weights that a loaded program holds only in the form that its products read."""
 
 import weakref
 from typing import Any, Protocol
 
 import numpy as np
 
-from asyncflow.ir.dtypes import FLOAT32, Array, frozen
+from asyncflow.ir.dtypes import Array, DType, frozen
 
 
 class Form(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
 
     def widened(self) -> Array: ...
 
@@ -21,10 +24,8 @@ class Encoded:
     Whoever needs the elements gets them from `np.asarray`, which decodes them unless somebody still has them.
     """
 
-    dtype = FLOAT32
-
     def __init__(self, form: Form, is_transposed: bool = False) -> None:
-        self.form, self.is_transposed = form, is_transposed
+        self.form, self.dtype, self.is_transposed = form, form.dtype, is_transposed
         self.shape = form.shape[::-1] if is_transposed else form.shape
         self._decoded: weakref.ref[Array] | None = None
 

@@ -1,84 +1,94 @@
-"""Holds each large matrix of a loaded program once, in the form that its products read.
+"""Holds each large matrix or filter of a loaded program once, in the form that its products read.
 
 `encode_weights` swaps such constants for `Encoded` ones, one for one and one at a time, so memory never holds
-two models, and a save or a fingerprint gives what it would have. It takes only a matrix whose every use can
+two models, and a save or a fingerprint gives what it would have. It takes only weights whose every use can
 read the new form. Lowering then replaces those uses, and decodes a constant that has gained any other.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncflow import ops
 from asyncflow.heap import TRIM_BYTES, trim_heap
-from asyncflow.ir import INT64, Array, Graph, Op, Program, TensorType, Value
+from asyncflow.ir import INT64, Array, DType, Graph, Op, Program, TensorType, Value
 from asyncflow.ir.dtypes import FLOAT32, INT32, Seal, sealed
 from asyncflow.ir.encoded import Encoded, Form
 from asyncflow.ir.graph import once_per_graph
-from asyncflow.ops.arrays.narrow import narrow_cost
-from asyncflow.ops.registry import Trait, define_internal
+from asyncflow.ops.registry import define_internal
 from asyncflow.passes.rewrite.quantisation import are_whole
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter, rewritten
 
-# A second copy of a smaller matrix costs little, and a narrower one has other kernels.
+# A second copy of smaller weights costs little, and narrower ones have other kernels.
 MIN_ELEMENTS = 2**15
 MIN_COLUMNS = 64
 
+# Gets weights, with columns last, and the ops that read them. To make a form, it may spoil writeable ones.
+Encode = Callable[[Array, list[Op]], Form | None]
 
-class Panels(NamedTuple):
-    """A float32 matrix as `[panel, row, column]`, with zeros after its last column."""
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Panels:
+    """Weights as `[panel, row, column]`, with zeros after their last column. Groups have an axis in front."""
 
     words: Array
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> DType:
+        return self.words.dtype
+
     def widened(self) -> Array:
-        return self.words.swapaxes(0, 1).reshape(self.shape[0], -1)[:, : self.shape[1]]
+        groups = self.words.reshape(-1, *self.words.shape[-3:])
+        rows = np.moveaxis(groups, 2, 0).reshape(groups.shape[2], len(groups), -1)
+        return rows[..., : self.shape[-1] // len(groups)].reshape(self.shape)
 
 
 class _Use(NamedTuple):
-    is_table: bool
+    op: Op
     # Whether the constant is the transpose of the product's matrix, as a table is.
     is_transposed: bool
 
 
-def encode_weights(program: Program, encode: Callable[[Array, bool], Form | None]) -> None:
-    """Changes the program's graphs in place.
-
-    `encode` gets a matrix, and whether it is a table too. To make a form, it may spoil a writeable one.
-    """
+def encode_weights(program: Program, products: Container[str], encode: Encode) -> None:
+    """For the weights of the ops with these names. Changes the program's graphs in place."""
     makers: dict[int, list[Op]] = defaultdict(list)
-    uses: dict[int, set[_Use | None]] = defaultdict(set)
+    uses: dict[int, list[_Use | None]] = defaultdict(list)
     for graph in program.graphs():
         graph.derived.clear()
-        for op, use in _constants_and_uses(graph):
+        for op, use in _constants_and_uses(graph, products):
             makers[id(op.attributes["value"])].append(op)
-            uses[id(op.attributes["value"])].add(use)
+            uses[id(op.attributes["value"])].append(use)
     for trace in (trace for signature in program.signatures.values() for trace in signature.traces):
         for key in (id(array) for parameter in trace.parameters for array in parameter.default or ()):
-            uses[key].add(None)
+            uses[key].append(None)
     freed = 0
     for key, own in makers.items():
-        is_transposed, is_table = _Use(False, True) in uses[key], _Use(True, True) in uses[key]
-        if uses[key] - {_Use(True, is_transposed)} == {_Use(False, is_transposed)}:
-            freed += _replace(own, _Use(is_table, is_transposed), encode)
+        ways = {use and use.is_transposed for use in uses[key]}
+        users = [use.op for use in uses[key] if use]
+        if ways in ({False}, {True}) and not all(map(takes_rows, users)):
+            freed += _replace(own, True in ways, users, encode)
         if freed >= TRIM_BYTES:
             trim_heap()
             freed = 0
 
 
-def _replace(makers: list[Op], use: _Use, encode: Callable[[Array, bool], Form | None]) -> int:
+def _replace(makers: list[Op], is_transposed: bool, users: list[Op], encode: Encode) -> int:
     """Returns the bytes that the program has let go of."""
-    columns = makers[0].attributes["value"].shape[not use.is_transposed]
-    # Whole numbers may be a quantised model's, which has kernels of its own.
-    if columns < MIN_COLUMNS or are_whole(makers[0].attributes["value"]):
+    held = makers[0].attributes
+    # Floats that are whole numbers may be a quantised model's, which has kernels of its own.
+    is_quantised = held["value"].dtype == FLOAT32 and are_whole(held["value"])
+    if is_quantised or held["value"].shape[0 if is_transposed else -1] < MIN_COLUMNS:
         return 0
+    del held
     array = _taken_from(makers)
-    form = encode(array.T if use.is_transposed else array, use.is_table)
+    form = encode(array.T if is_transposed else array, users)
     kept = None if form else sealed(array) if array.flags.writeable else array
-    attributes = {"value": Encoded(form, use.is_transposed) if form else kept}
+    attributes = {"value": Encoded(form, is_transposed) if form else kept}
     for op in makers:
         op.attributes, op.result.constant = attributes, kept
     return array.nbytes if form else 0
@@ -91,36 +101,41 @@ def _taken_from(makers: list[Op]) -> Array:
         seal = seal.base
     if not isinstance(seal, Seal) or seal.memory.nbytes != array.nbytes:
         return np.asarray(array)
-    own, watched = seal.memory.view(FLOAT32).reshape(array.shape), weakref.ref(seal)
+    own, watched = seal.memory.view(array.dtype).reshape(array.shape), weakref.ref(seal)
     del seal, array
     for op in makers:
         op.attributes, op.result.constant = {}, None
-    return own if (seal := watched()) is None else np.asarray(seal).view(FLOAT32).reshape(own.shape)
+    return own if (seal := watched()) is None else np.asarray(seal).view(own.dtype).reshape(own.shape)
 
 
-def _constants_and_uses(graph: Graph) -> Iterator[tuple[Op, _Use | None]]:
+def _constants_and_uses(graph: Graph, products: Container[str]) -> Iterator[tuple[Op, _Use | None]]:
     """None is a use that needs the elements."""
-    matrices: dict[Value, tuple[Op, bool]] = {}
+    weights: dict[Value, tuple[Op, bool]] = {}
     for op in graph.ops:
         array = op.result.constant if op.name == ops.constant.name else None
-        if array is not None and array.dtype == FLOAT32 and array.ndim == 2 and array.size >= MIN_ELEMENTS:
-            matrices[op.result] = op, False
+        if array is not None and array.ndim > 1 and array.size >= MIN_ELEMENTS:
+            weights[op.result] = op, False
         for at, operand in enumerate(op.operands):
-            if operand in matrices:
-                maker, is_transposed = matrices[operand]
-                if op.name == "transpose" and op.attributes["axes"] == (1, 0) and not is_transposed:
-                    op.result.constant = None  # A tied copy is made again if lowering needs it.
-                    matrices[op.result] = maker, True
-                elif op.name == "matmul" and at == 1 and _is_plain_factor(op.operands[0]):
-                    yield maker, _Use(False, is_transposed)
-                else:
-                    looks_up = at == 0 and not is_transposed and takes_rows(op)
-                    yield maker, _Use(True, True) if looks_up else None
-    yield from ((matrices[result][0], None) for result in graph.results if result in matrices)
+            if operand not in weights:
+                continue
+            maker, is_transposed = weights[operand]
+            is_first = at == 0 and operand.dtype == FLOAT32 and not is_transposed
+            if is_first and op.name == "transpose" and op.attributes["axes"] == (1, 0):
+                op.result.constant = None  # A tied copy is made again if lowering needs it.
+                weights[op.result] = maker, True
+            elif at == 1 and op.name in products and _is_plain_product(op):
+                yield maker, _Use(op, is_transposed)
+            else:
+                yield maker, _Use(op, True) if is_first and takes_rows(op) else None
+    yield from ((weights[result][0], None) for result in graph.results if result in weights)
 
 
-def _is_plain_factor(x: Value) -> bool:
-    return x.constant is None and x.ranked and isinstance(x.shape[-1], int) and x.shape[-1] > 1
+def _is_plain_product(op: Op) -> bool:
+    x, weights = op.operands[:2]
+    if x.constant is not None or not x.ranked or (op.name.endswith("matmul") and weights.ndim != 2):
+        return False
+    is_exact = weights.dtype == FLOAT32 or op.name.startswith("integer_")
+    return is_exact and (op.name != "matmul" or (isinstance(x.shape[-1], int) and x.shape[-1] > 1))
 
 
 def takes_rows(op: Op) -> bool:
@@ -144,18 +159,37 @@ def places_in_panels(indices: Value, count: int, width: int) -> tuple[Any, Any]:
     return ops.UFUNCS[np.floor_divide](columns, width), ops.UFUNCS[np.remainder](columns, width)
 
 
-packed_matmul = define_internal(
-    "packed_matmul",
-    lambda x, words, *, shape: ops.matmul.infer(x, Value(TensorType(shape, FLOAT32))),
-    lambda x, words, *, shape: ops.matmul.kernel(x, Panels(words, shape).widened()),
-    cost=narrow_cost,
-    traits=Trait.SIMPLE,
-)
+def _stand_in(weights: Form) -> Value:
+    return Value(TensorType(weights.shape, weights.dtype))
+
+
+def unpacked(op: Op) -> Op:
+    """The product that one of `PACKED` stands for, with weights whose elements aren't known."""
+    (x, *others), attributes = op.operands, dict(op.attributes)
+    operands = x, _stand_in(attributes.pop("weights")), *others
+    return replace(op, name=op.name.removeprefix("packed_"), operands=operands, attributes=attributes)
+
+
+def _packed(product: ops.OpDef) -> ops.OpDef:
+    cost = product.cost
+    assert cost is not None
+    return define_internal(
+        f"packed_{product.name}",
+        lambda x, *others, weights, **how: product.infer(x, _stand_in(weights), *others, **how),
+        lambda x, *others, weights, **how: product.kernel(x, weights.widened(), *others, **how),
+        cost=lambda op: cost(unpacked(op)),
+        traits=product.traits,
+    )
+
+
+# By a product's name: the same op, with the form of its weights as an attribute in their place.
+PACKED = {each.name: _packed(each) for each in (ops.matmul, ops.conv, ops.integer_matmul, ops.integer_conv)}
 
 
 def _multiply(rewriter: Rewriter, op: Op) -> Any:
-    form = encoded_form(rewriter, op.operands[1])
-    return packed_matmul(op.operands[0], form.words, shape=form.shape) if isinstance(form, Panels) else None
+    x, weights, *others = op.operands
+    form = encoded_form(rewriter, weights)
+    return form and PACKED[op.name](x, *others, weights=form, **op.attributes)
 
 
 def _look_up(rewriter: Rewriter, op: Op) -> Any:
@@ -176,22 +210,27 @@ def _has_encoded(graph: Graph) -> bool:
     )
 
 
-def reading_panels(graph: Graph) -> Graph:
-    """A graph without calls, whose products and look-ups read the panels where they lie."""
-    uses = [Rewrite(("matmul",), _multiply), Rewrite(("take",), _look_up)]
+def reading_forms(graph: Graph) -> Graph:
+    """A graph without calls, whose products and look-ups read encoded weights where they lie."""
+    uses = [*(Rewrite((name,), _multiply) for name in PACKED), Rewrite(("take",), _look_up)]
     return rewritten(graph, uses) if _has_encoded(graph) else graph
 
 
-def decoded(graph: Graph, kind: type = object) -> Graph:
-    """A graph without calls, with an array for each constant that has a form of that kind."""
+def decoded(graph: Graph, but: type | tuple[()] = ()) -> Graph:
+    """A graph without calls, with an array for each encoded constant whose form isn't of that kind."""
 
     def decode(rewriter: Rewriter, op: Op) -> Any:
         held = op.attributes["value"]
-        is_wanted = isinstance(held, Encoded) and isinstance(held.form, kind)
+        is_wanted = isinstance(held, Encoded) and not isinstance(held.form, but)
         return rewriter.unfolded(ops.constant, value=np.asarray(held)) if is_wanted else None
 
     def fold(rewriter: Rewriter, op: Op) -> Any:
-        return None if op.operands[0].constant is None else ops.transpose(*op.operands, **op.attributes)
+        is_known = all(operand.constant is not None for operand in op.operands)
+        return ops.definition_of(op)(*op.operands, **op.attributes) if is_known else None
 
-    rewrites = [Rewrite((ops.constant.name,), decode), Rewrite(("transpose",), fold)]
+    # A gradient turns its weights round, which is done once here and not on every call.
+    rewrites = [
+        Rewrite((ops.constant.name,), decode),
+        *(Rewrite((x,), fold) for x in ("transpose", "reshape")),
+    ]
     return rewritten(graph, rewrites) if _has_encoded(graph) else graph

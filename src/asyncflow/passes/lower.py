@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from asyncflow.ir import Graph, Type
 from asyncflow.passes.chains import with_chains
-from asyncflow.passes.encoding import decoded, reading_panels
+from asyncflow.passes.encoding import decoded, reading_forms
 from asyncflow.passes.in_place import with_variables_in_place
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.layout import LAYOUT, has_windows
@@ -20,9 +20,10 @@ def lower(
     `is_native` says whether it is for the CPU's generated kernels, which read weights as they are held.
     """
     flat = inlined(graph, parameter_types, optimise)
-    flat = decoded(reading_panels(flat) if is_native else flat)
+    has_images = has_windows(flat)
+    flat = decoded(reading_forms(flat) if is_native else flat)
     if not is_native and has_narrow_weights(flat):
         flat = rewritten(flat, WIDENING)
     if optimise:
-        flat = with_variables_in_place(rewritten(flat, LAYOUT) if has_windows(flat) else flat)
+        flat = with_variables_in_place(rewritten(flat, LAYOUT) if has_images else flat)
     return with_chains(flat)

@@ -16,14 +16,7 @@ from asyncflow.ir import Array, Graph, Op, Program, Signature, Value
 from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, FLOAT64, UINT32
 from asyncflow.ops.arrays.narrow import STRIP, narrow_conv, narrow_matmul, round_to_bfloat16
 from asyncflow.ops.arrays.products import is_movable_scale
-from asyncflow.passes.encoding import (
-    Panels,
-    decoded,
-    encode_weights,
-    encoded_form,
-    places_in_panels,
-    takes_rows,
-)
+from asyncflow.passes.encoding import decoded, encode_weights, encoded_form, places_in_panels, takes_rows
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.quantisation import are_whole
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter, rewritten
@@ -77,7 +70,10 @@ def narrowed_program(program: Program, precision: str | None) -> Program:
 
 def round_in_place(program: Program, precision: str) -> None:
     """Lets a program that nothing else has drop each large matrix once it is rounded. Narrow it next."""
-    encode_weights(program, lambda matrix, is_table: _rounded(matrix, BITS[precision], is_table))
+    bits = BITS[precision]
+    encode_weights(
+        program, ["matmul"], lambda array, users: _rounded(array, bits, any(map(takes_rows, users)))
+    )
 
 
 def _rounded(array: Array, bits: int, is_table: bool) -> Rounded | None:
@@ -139,7 +135,7 @@ class _Narrowing:
         self._tied: set[Hashable] = set()
 
     def graph(self, graph: Graph) -> Graph:
-        flat = decoded(inlined(graph, keeps_marks=True), Panels)
+        flat = decoded(inlined(graph, keeps_marks=True), but=Rounded)
         every = list(_all_ops(flat))
         tables = {_Contents(table.T) for op in every if (table := _table_of(op)) is not None}
         factors = (op.operands[1].constant for op in every if op.name == "matmul" and _is_real(op))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncflow.ir import Array
+from asyncflow.ir import Array, DType
 from asyncflow.ir.dtypes import BFLOAT16, FLOAT32, UINT8, UINT32
 from asyncflow.ops.arrays.narrow import STRIP, Weights, in_strips
 
@@ -46,6 +46,10 @@ class Rounded(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.weights.shape
+
+    @property
+    def dtype(self) -> DType:
+        return FLOAT32
 
     def widened(self) -> Array:
         return self.weights.widened() if self.gains is None else self.weights.widened() * self.gains[:, None]

@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass, field
 
 from asyncflow.backends.cpu.clusters import HOST_IS_SUPPORTED
-from asyncflow.backends.cpu.products.weights import pack_weights
+from asyncflow.backends.cpu.weights import pack_weights
 from asyncflow.backends.names import full_name
 from asyncflow.errors import Error
 from asyncflow.ir import Program

@@ -33,6 +33,8 @@ class _Noisy(Evaluator):
 
     def _kernel(self, op, operands):
         results = super()._kernel(op, operands)
+        if op.name == "constant":
+            return [np.asarray(results[0])]  # A loaded model's may be encoded.
         if op.name.startswith("narrow_"):
             op, operands = _widened(op, *operands)
         is_arithmetic = op.name in SUMS or has_trait(op, Trait.ELEMENTWISE) or definition_of(op).combine

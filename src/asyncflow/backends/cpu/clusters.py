@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from asyncflow.backends.cpu import weights  # noqa: F401 (this and those below register their rules)
 from asyncflow.backends.cpu.growth import Growth, can_grow
 from asyncflow.backends.cpu.halves import has_halves, is_supported_with_halves
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.nests.rules import are_one_nest, is_nest
-from asyncflow.backends.cpu.products import narrow, weights  # noqa: F401 (these register their rules)
+from asyncflow.backends.cpu.products import narrow  # noqa: F401
 from asyncflow.backends.cpu.routines import sequential, suppression, trees  # noqa: F401
-from asyncflow.backends.cpu.windows import rules  # noqa: F401
 from asyncflow.ir import Array, Graph, Op, Value
 from asyncflow.ir.graph import inputs_of
 from asyncflow.loops.conditions import Assumed, Declined, ones_among

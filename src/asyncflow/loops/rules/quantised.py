@@ -112,10 +112,13 @@ rule("rescale")(rescaled)
 
 
 def known_weights(op: Op) -> Array | None:
-    """An integer product's weights less their zero point, if both are constants. Bytes, if those will do."""
+    """An integer product's weights less their zero point, if both are constants."""
     weights, zero = op.operands[1].constant, op.operands[3].constant
-    if weights is None or zero is None:
-        return None
+    return None if weights is None or zero is None else less_zero(weights, zero)
+
+
+def less_zero(weights: Array, zero: Array) -> Array:
+    """As bytes, if those will do."""
     if weights.dtype == np.int8 and not zero.any():
         return weights
     steps: Array = weights.astype(INT16) - zero

@@ -43,11 +43,15 @@ def has_fixed_filters(op: Op) -> bool:
     return len(sizes) == len(shape) and math.prod(sizes[:-2]) <= MAX_TAPS and op.result.dtype.kind != "b"
 
 
-def image_and_filters(lowering: Lowering, op: Op) -> tuple[View, View]:
-    x, filters = map(lowering.view, op.operands[:2])
-    channels = filters.shape[-2] * op.attributes["groups"]
+def image_of(lowering: Lowering, op: Op) -> View:
+    """With as many channels as the filters take."""
+    x, channels = lowering.view(op.operands[0]), op.operands[1].shape[-2] * op.attributes["groups"]
     lowering.conditions.require_equal(x.shape[-1], channels)
-    return x.laid_out((*x.shape[:-1], channels), x.strides), lowering.in_memory(filters)
+    return x.laid_out((*x.shape[:-1], channels), x.strides)
+
+
+def image_and_filters(lowering: Lowering, op: Op) -> tuple[View, View]:
+    return image_of(lowering, op), lowering.in_memory(lowering.view(op.operands[1]))
 
 
 def matrices_of(lowering: Lowering, filters: View, groups: int) -> View:

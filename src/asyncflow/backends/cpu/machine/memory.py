@@ -60,6 +60,11 @@ class Pool:
         self._next_chunk = expected_bytes
         self._free = np.empty(0, np.uint8)
 
+    def panels(self, shape: tuple[int, ...], width: int, dtype: DType) -> Array:
+        """Zeros for a stack of matrices, as `[*stack, panel, row, column]`."""
+        *stack, depth, columns = shape
+        return self.zeros((*stack, -(-columns // width), depth, width), dtype)
+
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = int(np.prod(shape)) * dtype.itemsize
         if size < MIN_POOLED_WEIGHTS:
@@ -91,18 +96,19 @@ def fill_panels(panels: Array, matrices: Array) -> None:
 
 
 class Panels:
-    """A constant stack of matrices, as `[*stack, panel, row, column]`. It is zeros until `fill`."""
+    """The place for a constant stack of matrices. It is zeros until `fill`."""
 
     def __init__(self, source: Array, arrangement: Arrangement, packed: Array) -> None:
-        self.source = source  # Kept, since its address is this object's key.
         self.packed = packed
-        self._pending: Arrangement | None = arrangement
+        # Its address is in this object's key, which stands only as long as the memory there does.
+        self.owner = weakref.ref(source.base if isinstance(source.base, np.ndarray) else source)
+        self._pending: tuple[Array, Arrangement] | None = source, arrangement
 
     def fill(self) -> None:
-        if self._pending is None:
-            return
-        fill_panels(self.packed, self._pending.make(self.source))
-        self._pending = None
+        if self._pending is not None:
+            source, arrangement = self._pending
+            fill_panels(self.packed, arrangement.make(source))
+            self._pending = None
 
 
 class Packer:
@@ -116,9 +122,8 @@ class Packer:
         """The place for a constant, which all programs that need it share."""
         key = (source.ctypes.data, source.dtype, source.shape, source.strides, width, arrangement)
         found = _packed.get(key)
-        if found is None:
-            *stack, depth, columns = arrangement.shape
-            packed = self._pool.zeros((*stack, -(-columns // width), depth, width), arrangement.dtype)
+        if found is None or found.owner() is None:
+            packed = self._pool.panels(arrangement.shape, width, arrangement.dtype)
             found = _packed[key] = Panels(source, arrangement, packed)
         self.placed.append(found)
         return found.packed

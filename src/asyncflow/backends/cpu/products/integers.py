@@ -7,50 +7,115 @@ and the zero points' shares of each sum are taken off afterwards:
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES
-from asyncflow.backends.cpu.processor import current_processor
-from asyncflow.backends.cpu.products.tiles import PAIRS, QUADS, quad_weights
-from asyncflow.ir import Array, Op, Size
-from asyncflow.ir.dtypes import INT16, INT32, UINT8
+from asyncflow.backends.cpu.machine.memory import Pool, fill_panels
+from asyncflow.backends.cpu.processor import Processor, current_processor
+from asyncflow.backends.cpu.products.tasks import packed_view
+from asyncflow.backends.cpu.products.tiles import IN_LANES, PAIRS, QUADS, panel_width, quad_weights
+from asyncflow.ir import Array, DType, Op
+from asyncflow.ir.dtypes import INT16, INT32
 from asyncflow.loops.lowering import Lowering, constant, scalar
 from asyncflow.loops.rules import quantised
 from asyncflow.loops.rules.products import stacked
 from asyncflow.loops.views import View, strides_of
+from asyncflow.ops.rules import ints
+from asyncflow.passes.encoding import Panels
+
+
+class Weights(NamedTuple):
+    """Weights less their zero point, as `steps - offset`, with columns last."""
+
+    lane: DType
+    steps: View  # With rows that stand for zeros after the last channel, to fill a lane.
+    offset: Array | None
+    totals: Array  # Of each column of `steps - offset`.
+
+
+def in_lanes(op: Op, known: Array, may_offset: bool = True) -> Weights | None:
+    """The form in which to multiply by `known_weights`, or None if floats are faster."""
+    cpu, (_, stored, _, zero) = current_processor(), op.operands
+    allowed, lane, steps, offset = quad_weights(cpu), QUADS, known, None
+    if int(known.min()) not in allowed or int(known.max()) not in allowed:
+        if may_offset and len(allowed) == 256:
+            assert zero.constant is not None
+            offset = np.asarray(zero.constant.astype(INT32) - (np.iinfo(stored.dtype).min + 128))
+            steps = (known + offset.astype(INT16)).astype(np.int8)
+        elif cpu.has("avx2"):
+            lane = PAIRS
+        else:
+            return None
+    if spare := -known.shape[-2] % IN_LANES[lane][0]:
+        steps = np.insert(steps, [known.shape[-2]] * spare, 0, -2)
+        steps[..., -spare:, :] = 0 if offset is None else offset
+    summed = (-2,) if op.name == "integer_matmul" else tuple(range(known.ndim - 1))
+    return Weights(lane, constant(steps), offset, known.sum(summed, INT32, keepdims=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IntegerPanels:
+    """A loaded program's weights, as `in_lanes` gives them on that processor."""
+
+    words: Array
+    shape: tuple[int, ...]
+    dtype: DType
+    zero: Array
+    weights: Weights
+    cpu: Processor
+
+    @classmethod
+    def of(cls, op: Op, stored: Array, pool: Pool) -> "IntegerPanels | None":
+        zero, cpu = op.operands[3].constant, current_processor()
+        if zero is None or (weights := in_lanes(op, quantised.less_zero(stored, zero))) is None:
+            return None
+        lanes = IN_LANES[weights.lane][1](weights.steps.elements().reshape(-1, stored.shape[-1]))
+        fill_panels(words := pool.panels(lanes.shape, panel_width(cpu, INT32), weights.lane), lanes)
+        packed = weights._replace(steps=packed_view(words, weights.steps.shape))
+        return cls(words, stored.shape, stored.dtype, zero, packed, cpu)
+
+    def widened(self) -> Array:
+        (lane, steps, offset, _), lines = self.weights, self.words.shape[1]
+        lanes = Panels(self.words, (lines, self.shape[-1])).widened()[..., None]
+        rows = lanes.view(np.int8 if lane == QUADS else INT16).swapaxes(1, 2).reshape(ints(steps.shape))
+        # Bytes wrap round to the right value.
+        shift = self.zero if offset is None else self.zero - offset
+        return rows[..., : self.shape[-2], :].astype(self.dtype) + shift.astype(self.dtype)
 
 
 class Factors(NamedTuple):
-    """A product of `elements - zero` by `weights - offset`. The elements are unsigned bytes, or int16."""
+    """A product of `elements - zero` by weights. The elements are unsigned bytes, or int16."""
 
     elements: View
     zero: View  # Of the elements' dtype.
-    weights: Array  # With columns last.
-    offset: Array | None = None
+    weights: Weights
+
+    @classmethod
+    def of(cls, lowering: Lowering, op: Op, x: View, weights: Weights) -> "Factors":
+        """With the zero point in a convolution's padding, and after the last channel to fill a lane."""
+        zero, channels = op.operands[2], x.shape[-1]
+        if weights.lane == QUADS:
+            own = cls(
+                quantised.unsigned(lowering, x), quantised.unsigned(lowering, lowering.view(zero)), weights
+            )
+        else:
+            own = cls(quantised.centred(lowering, x, zero, INT16), scalar(0, INT16), weights)
+        assert isinstance(channels, int)
+        margins = [(0, 0), *op.attributes.get("padding", [(0, 0)] * (len(x.shape) - 2))]
+        if channels < own.per_lane and own.elements.strides[-1] != 1:
+            return own._replace(elements=own._planes_joined(lowering, margins, channels))
+        margins.append((0, -channels % own.per_lane))
+        return own._replace(elements=lowering.padded(own.elements, own.zero, margins))
 
     @property
     def per_lane(self) -> int:
         return INT32.itemsize // self.elements.dtype.itemsize
 
-    def in_whole_lanes(self, lowering: Lowering, margins: list[tuple[int, int]]) -> "Factors":
-        """With the zero point in the margins of all axes but the last, which is filled up with zeros."""
-        spare = -self.weights.shape[-2] % self.per_lane
-        elements = self.elements
-        if spare and self.weights.shape[-2] < self.per_lane and elements.strides[-1] != 1:
-            elements = self._planes_joined(lowering, margins)
-        else:
-            elements = lowering.padded(elements, self.zero, [*margins, (0, spare)])
-        if not spare:
-            return self._replace(elements=elements)
-        weights = np.insert(self.weights, [self.weights.shape[-2]] * spare, 0, -2)
-        if self.offset is not None:
-            weights[..., -spare:, :] = self.offset
-        return self._replace(elements=elements, weights=weights)
-
-    def _planes_joined(self, lowering: Lowering, margins: list[tuple[int, int]]) -> View:
+    def _planes_joined(self, lowering: Lowering, margins: list[tuple[int, int]], colours: int) -> View:
         """A picture's colours, which lie in planes, are moved into lanes by whole vectors."""
         dtype, rank = self.elements.dtype, len(margins)
         bits, unsigned = 8 * dtype.itemsize, np.dtype(f"u{dtype.itemsize}")
@@ -64,7 +129,7 @@ class Factors(NamedTuple):
             )
             return reduce(partial(lowering.apply, "bitwise_or", QUADS), moved)
 
-        planes = [self.elements.sliced(rank, at, 1).axes(range(rank)) for at in range(self.weights.shape[-2])]
+        planes = [self.elements.sliced(rank, at, 1).axes(range(rank)) for at in range(colours)]
         filled = joined([*planes, *[zero] * (self.per_lane - len(planes))])
         lanes = lowering.padded(filled, joined([zero] * self.per_lane), margins)
         lanes, shape = lanes if lanes.is_whole else lowering.copied(lanes), (*lanes.shape, self.per_lane)
@@ -75,22 +140,18 @@ class Factors(NamedTuple):
         is_whole = self.elements.is_whole or self.elements.memory.dtype == QUADS
         whole = self.elements if is_whole else lowering.copied(self.elements)
         shape = (*whole.shape[:-1], whole.shape[-1] // self.per_lane)
-        return View(whole.buffer, QUADS if whole.dtype == UINT8 else PAIRS, shape, strides_of(shape))
+        return View(whole.buffer, self.weights.lane, shape, strides_of(shape))
 
     def row_sums(self, lowering: Lowering) -> View:
         return lowering.reduce("add", lowering.cast(self.elements, INT32))
 
-    def corrected(
-        self, lowering: Lowering, sums: View, summed: tuple[int, ...], row_sums: View | None
-    ) -> View:
-        """The product, given that of the elements by the weights, and with an offset, each row's sum."""
-        sums = lowering.cast(sums, INT32)
-        totals = self.weights.sum(summed, INT32, keepdims=True)
-        if self.offset is not None:
+    def corrected(self, lowering: Lowering, sums: View, row_sums: View | None) -> View:
+        """The product, given that of the elements by the steps, and with an offset, each row's sum."""
+        sums, (_, _, offset, totals) = lowering.cast(sums, INT32), self.weights
+        if offset is not None:
             assert row_sums is not None
-            totals -= self.offset * np.int32(self.weights.size // totals.size)
             excess = lowering.apply(
-                "multiply", INT32, row_sums.inserted(len(row_sums.shape), 1), constant(self.offset)
+                "multiply", INT32, row_sums.inserted(len(row_sums.shape), 1), constant(offset)
             )
             sums = lowering.apply("subtract", INT32, sums, excess)
         if self.zero.is_fixed:
@@ -133,42 +194,22 @@ def _add(lowering: Lowering, op: Op) -> View | Sequence[View]:
     return _ADD.lower(lowering, op)
 
 
-def factors_of(
-    lowering: Lowering, op: Op, x: View, weights: Array, may_offset: bool = True
-) -> Factors | None:
-    """The form in which to multiply `x` by `known_weights`, or None if floats are faster."""
-    cpu, (_, stored, zero, offset) = current_processor(), op.operands
-    allowed = quad_weights(cpu)
-    fits = int(weights.min()) in allowed and int(weights.max()) in allowed
-    if fits or (may_offset and len(allowed) == 256):
-        as_bytes = Factors(
-            quantised.unsigned(lowering, x), quantised.unsigned(lowering, lowering.view(zero)), weights
-        )
-        if fits:
-            return as_bytes
-        assert offset.constant is not None
-        middle = np.asarray(np.iinfo(stored.dtype).min + 128 - offset.constant.astype(INT32))
-        return as_bytes._replace(weights=(weights - middle).astype(np.int8), offset=np.asarray(-middle))
-    if cpu.has("avx2"):
-        return Factors(quantised.centred(lowering, x, zero, INT16), scalar(0, INT16), weights)
-    return None
+def multiplied(lowering: Lowering, op: Op, weights: Weights) -> View:
+    x, depth = lowering.view(op.operands[0]), op.operands[1].shape[-2]
+    lowering.conditions.require_equal(x.shape[-1], depth)
+    factors = Factors.of(lowering, op, x.laid_out((*x.shape[:-1], depth), x.strides), weights)
+    row_sums = None if weights.offset is None else factors.row_sums(lowering)
+    _, steps = stacked(lowering, factors.elements, weights.steps)
+    lanes = factors.lanes(lowering)
+    lanes = lowering.broadcast(lanes, (*steps.shape[:-2], *lanes.shape[-2:]))
+    return factors.corrected(lowering, lowering.product(lanes, steps, 1), row_sums)
 
 
 @RULES.rule("integer_matmul", accepts=quantised.has_plain_zeros)
 def _integer_matmul(lowering: Lowering, op: Op) -> View:
-    x, known = lowering.view(op.operands[0]), quantised.known_weights(op)
-    if known is None or known.shape[-1] == 1:
-        return quantised.multiplied_in_floats(lowering, op)
-    depth: Size = known.shape[-2]
-    lowering.conditions.require_equal(x.shape[-1], depth)
-    if (factors := factors_of(lowering, op, x.laid_out((*x.shape[:-1], depth), x.strides), known)) is None:
-        return quantised.multiplied_in_floats(lowering, op)
-    factors = factors.in_whole_lanes(lowering, [(0, 0)] * (len(x.shape) - 1))
-    row_sums = None if factors.offset is None else factors.row_sums(lowering)
-    _, weights = stacked(lowering, factors.elements, constant(factors.weights))
-    lanes = factors.lanes(lowering)
-    lanes = lowering.broadcast(lanes, (*weights.shape[:-2], *lanes.shape[-2:]))
-    return factors.corrected(lowering, lowering.product(lanes, weights, 1), (-2,), row_sums)
+    known = quantised.known_weights(op)
+    weights = None if known is None or known.shape[-1] == 1 else in_lanes(op, known)
+    return multiplied(lowering, op, weights) if weights else quantised.multiplied_in_floats(lowering, op)
 
 
 @RULES.rule("rescale")

@@ -6,10 +6,11 @@ from typing import Any
 from asyncflow import ops
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.llvm import bfloat16
+from asyncflow.backends.cpu.llvm.emit import Recipe
 from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.narrow_tiles import NarrowTiles
 from asyncflow.backends.cpu.products.records import RecordForm, as_records, made_lately
-from asyncflow.backends.cpu.products.tasks import Packed, packed_product
+from asyncflow.backends.cpu.products.tasks import packed_view
 from asyncflow.backends.cpu.products.tiles import Tiles
 from asyncflow.ir import Array, Op
 from asyncflow.ir.dtypes import FLOAT32, INT16
@@ -42,24 +43,19 @@ def _narrow_product(lowering: Lowering, op: Op) -> View:
     takes_records = bits < 16 and bool(op.attributes.get("rounds"))
     scales, zeros = [*(table.dtype for table in tables), None, None][:2]
     per_block = bool(tables) and tables[0].shape[1] > 1
-    how = Packed(
-        NarrowTiles(bits, block, takes_records, scales, zeros, per_block, op.attributes.get("levels", ())),
-        STRIP,
-        words.shape[1],
-        tuple(tables),
-    )
+    levels = op.attributes.get("levels", ())
+    tiles: Recipe = NarrowTiles(bits, block, takes_records, scales, zeros, per_block, levels)
     if takes_records:
         x = as_records(lowering, x, RecordForm(block, bits, zeros is not None))
     elif bits == 16 and bfloat16.is_native(current_processor()):
-        x, how = _as_pairs(lowering, x), how._replace(tiles=Tiles(FLOAT32, STRIP, in_bfloat16=True))
+        x, tiles = _as_pairs(lowering, x), Tiles(FLOAT32, STRIP, in_bfloat16=True)
     elif bits == 16:
         x = lowering.apply(round_to_bfloat16.name, FLOAT32, x)
     if window:
         x = lowering.padded(x, scalar(0, FLOAT32), [(0, 0), *op.attributes["padding"], (0, 0)])
     x = lowering.with_adjacent_columns(x)
-    return packed_product(
-        lowering, windows_of(op, x, tuple(window)) if window else x, rows, words, columns, how
-    )
+    weights = packed_view(words, (count_of((*window, depth)), columns), tiles, tuple(tables))
+    return lowering.product(windows_of(op, x, tuple(window)) if window else x, weights, rows)
 
 
 def _as_pairs(lowering: Lowering, x: View) -> View:

@@ -1,6 +1,6 @@
 """Launches a stack of matrix products, as tasks that suit the caches and the threads."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.products.few_rows import FEW_ROWS, FewRows
 from asyncflow.backends.cpu.products.kernel import ProductKernel, packs_in_parts
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, IN_LANES, MAX_COLUMNS, Tiles, panel_width
-from asyncflow.ir import Array, Dim, DType, Size
-from asyncflow.loops.lowering import Lowering, constant
+from asyncflow.ir import Array, Dim, DType, Shape, Size
+from asyncflow.loops.lowering import constant
 from asyncflow.loops.nodes import Node, Product
-from asyncflow.loops.views import Buffer, View, count_of, new_view, runs_of, strides_of
+from asyncflow.loops.views import Buffer, View, count_of, runs_of, strides_of
 
 # The panels that a task multiplies by, and those that it prefetches, should fit the second-level cache.
 GROUP_BYTES = 96 * 1024
@@ -33,25 +33,23 @@ SHORT_RUN, SHORT_DEPTH = 8, 64
 TASKS_PER_THREAD = 4
 
 
-class Packed(NamedTuple):
-    """A product's attribute `packed`, if its right-hand array is panels already."""
+@dataclass(eq=False)
+class Packed(Buffer):
+    """Weights that are panels already. A view of them has their shape, and only a product may read it."""
 
-    tiles: Recipe
-    width: int
-    lines: int  # Of a panel.
-    # Further arrays that `tiles` takes, each with a part for each panel.
+    width: int = 0
+    # The code that multiplies by them, unless it is the usual `Tiles`.
+    tiles: Recipe | None = None
+    # Further arrays that it takes, each with a part for each panel.
     tables: tuple[Array, ...] = ()
 
 
-def packed_product(
-    lowering: Lowering, left: View, rows: int, panels: Array, columns: int, how: Packed
+def packed_view(
+    panels: Array, shape: Shape, tiles: Recipe | None = None, tables: tuple[Array, ...] = ()
 ) -> View:
-    """`[*rows, *depth]` by the matrix that the panels stand for, where there are that many axes of rows."""
-    target, right = (
-        new_view(left.dtype, (*left.shape[:rows], columns)),
-        constant(panels.reshape(-1, how.width)),
-    )
-    return lowering.add(Product("", target, arrays=(left, right), attributes={"packed": how}))
+    """For `[*stack, panel, line, column]`."""
+    buffer = Packed(panels.dtype, panels.size, panels, panels.shape[-1], tiles, tables)
+    return View(buffer, panels.dtype, shape, strides_of(shape))
 
 
 @launch_of.register(Product)
@@ -59,29 +57,35 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     """A pipeline chooses its products' blocks of rows."""
     site, (left, right) = builder.site, node.arrays
     stack, rank = len(right.shape) - 2, len(node.shape) - 1
-    packed: Packed | None = node.attributes.get("packed")
+    packed = right.buffer if isinstance(right.buffer, Packed) else None
+    own_tiles = packed and packed.tiles
     rounds = node.attributes.get("rounds", False)
     width = packed.width if packed else panel_width(site.cpu, left.dtype, builder.number(node.shape[-1]))
     segments = list(runs_of(left.shape[rank:], left.strides[rank:]))
     run = segments.pop()[0] if segments and segments[-1][1] == 1 else 1
     # Runs of bytes are four times shorter. Floats would gain too little to repay compiling more code.
-    is_listed = not packed and left.dtype.kind != "f" and _is_short(run, count_of(left.shape[rank:]))
+    is_listed = not own_tiles and left.dtype.kind != "f" and _is_short(run, count_of(left.shape[rank:]))
     if is_listed:
         segments, run = [*segments, (run, 1)], 1
     sizes = tuple(size for size, _ in segments if isinstance(size, int))
     assert len(sizes) == len(segments)
     left = left.laid_out((*left.shape[:rank], *sizes), (*left.strides[:rank], *(s for _, s in segments)))
-    panels = right.axes([]) if packed else _panels(site, right, width, left.dtype)
+    panels = packed.constant if packed else _panels(site, right, width, left.dtype)
     if panels is None:
         matrix = builder.access(right.axes([*range(stack), stack]), stack, 1)
         right_access = matrix._replace(step=builder.number(right.strides[-1]))
     else:
-        right_access = builder.access(panels, stack, 1)
+        steps = [
+            0 if size == 1 else step for size, step in zip(panels.shape[:stack], strides_of(panels.shape))
+        ]
+        right_access = builder.access(constant(panels).laid_out(right.shape[:-2], steps), stack, 1)
 
     matrices, height = (builder.size(count_of(axes)) for axes in (node.shape[:stack], node.shape[stack:-1]))
     columns, depth = builder.size(node.shape[-1]), builder.size(run * count_of(sizes))
     in_parts, line = packs_in_parts(right_access, sizes, builder.number(run)), width * left.dtype.itemsize
-    panel_bytes = (packed.lines if packed else smaller(depth, DEPTH_BLOCK) if in_parts else depth) * line
+    lines = panels.shape[-2] if own_tiles and panels is not None else None
+    panel_bytes = (lines or (smaller(depth, DEPTH_BLOCK) if in_parts else depth)) * line
+    tables = packed.tables if packed else ()
     per_group, own_blocks, groups = _division(
         site, (matrices, height, columns), width, panel_bytes, packs=panels is None
     )
@@ -95,7 +99,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     recipe = ProductKernel(
         terms=builder.terms,
         columns=builder.number(node.shape[-1]),
-        tiles=builder.code(packed.tiles if packed else Tiles(left.dtype, width, rounds, is_listed)),
+        tiles=builder.code(own_tiles or Tiles(left.dtype, width, rounds, is_listed)),
         left=builder.access(left, rank, 1),
         segments=sizes,
         depth=builder.number(run),
@@ -104,12 +108,11 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
         blocks=builder.argument(blocks),
         groups=builder.argument(groups),
         width=width,
+        lines=lines,
+        tables=tuple((builder.start(constant(own)), own[0].nbytes // width) for own in tables),
         rounds=rounds,
         kept=kept,
     )
-    if packed:
-        tables = tuple((builder.start(constant(own)), own[0].nbytes // width) for own in packed.tables)
-        recipe = recipe._replace(lines=packed.lines, tables=tables)
     is_even = panels is None and not sizes and 1 in (right_access.step, *right_access.window)
     if is_even and not (isinstance(height, int) and height > FEW_ROWS):
         recipe = recipe._replace(few_rows=builder.code(FewRows(left.dtype, right_access.step != 1, rounds)))
@@ -122,16 +125,13 @@ def _is_short(run: Size, depth: Size) -> bool:
     return isinstance(run, int) and isinstance(depth, int) and run <= SHORT_RUN and depth <= SHORT_DEPTH
 
 
-def _panels(site: Site, right: View, width: int, lane: DType) -> View | None:
-    """Where each matrix of a constant stack starts, once it is packed."""
+def _panels(site: Site, right: View, width: int, lane: DType) -> Array | None:
+    """The place for a constant stack, with each distinct matrix once."""
     if not right.is_fixed or any(isinstance(size, Dim) for size in right.shape[-2:]):
         return None
     matrices = right.once(len(right.shape) - 2).elements()
     (*distinct, depth, columns), (count, make) = matrices.shape, IN_LANES.get(lane, (1, np.asarray))
-    arrangement = Arrangement(lane, (*distinct, depth // count, columns), make)
-    packed = site.packer.panels(matrices, width, arrangement)
-    strides = [0 if size == 1 else stride for size, stride in zip(distinct, strides_of(packed.shape))]
-    return View(Buffer(lane, packed.size, packed), lane, right.shape[:-2], tuple(strides))
+    return site.packer.panels(matrices, width, Arrangement(lane, (*distinct, depth // count, columns), make))
 
 
 def _division(

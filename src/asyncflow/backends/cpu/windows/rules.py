@@ -6,9 +6,10 @@ import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES
 from asyncflow.backends.cpu.processor import current_processor
-from asyncflow.backends.cpu.products.integers import Factors, factors_of
+from asyncflow.backends.cpu.products.integers import Factors, Weights, in_lanes
 from asyncflow.backends.cpu.products.tiles import panel_width
 from asyncflow.backends.cpu.windows import depthwise, winograd, winograd_lines
+from asyncflow.backends.cpu.windows.winograd_filters import may_transform
 from asyncflow.ir import BOOL, Array, DType, Op
 from asyncflow.ir.dtypes import INT32
 from asyncflow.loops.lowering import Lowering, constant, scalar
@@ -52,12 +53,15 @@ def _by_dot_products(lowering: Lowering, op: Op, x: View, filters: View) -> View
     return lowering.reduce("add", lowering.fold("add", rank + 1, left, right))
 
 
+def winograd_method(op: Op) -> winograd.Method | None:
+    """The one that suits a convolution's shapes, if its filters are constants that may be transformed."""
+    return winograd.method_for(op) or winograd_lines.method_for(op)
+
+
 def _convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
     groups = op.attributes["groups"]
-    if winograd.suits(op, filters):
-        return winograd.convolved(lowering, op, x, filters)
-    if winograd_lines.suits(op, x, filters):
-        return winograd_lines.convolved(lowering, op, x, filters)
+    if filters.is_fixed and (method := winograd_method(op)) and may_transform(filters.elements()):
+        return winograd.convolved(lowering, op, x, method, filters.elements())
     if groups == 1 and _has_few_outputs(filters):
         return _by_dot_products(lowering, op, x, filters)
     # That kernel leaves the padding out, which is right unless a zero there would meet an infinity.
@@ -78,16 +82,15 @@ def _conv(lowering: Lowering, op: Op) -> View:
     return _convolved(lowering, op, *windows.image_and_filters(lowering, op))
 
 
-def _in_integer_tiles(lowering: Lowering, op: Op, factors: Factors, groups: int) -> View:
-    factors = factors.in_whole_lanes(lowering, [(0, 0), *op.attributes["padding"]])
-    window, rank, row_sums = factors.weights.shape[:-2], factors.weights.ndim, None
-    if factors.offset is not None:
+def in_integer_tiles(lowering: Lowering, op: Op, x: View, weights: Weights, groups: int) -> View:
+    factors, window, rank = Factors.of(lowering, op, x, weights), weights.steps.shape[:-2], len(x.shape)
+    row_sums = None
+    if weights.offset is not None:
         pixels = windows.windows_of(op, factors.row_sums(lowering).inserted(rank - 1, 1), window)
         row_sums = lowering.fold("add", rank - 1, pixels)
-    matrices = windows.matrices_of(lowering, constant(factors.weights), groups)
+    matrices = windows.matrices_of(lowering, weights.steps, groups)
     sums = windows.by_group(lowering, windows.windows_of(op, factors.lanes(lowering), window), matrices, rank)
-    joined = windows.with_groups_joined(lowering, sums)
-    return factors.corrected(lowering, joined, tuple(range(rank - 1)), row_sums)
+    return factors.corrected(lowering, windows.with_groups_joined(lowering, sums), row_sums)
 
 
 @RULES.rule("integer_conv", accepts=quantised.is_plain_conv)
@@ -100,9 +103,9 @@ def _integer_conv(lowering: Lowering, op: Op) -> View:
         known, groups = _merged_groups(known, groups, INT32)
     # Only the last group could be filled up to whole lanes.
     if known is not None and (groups == 1 or known.shape[-2] % INT32.itemsize == 0):
-        factors = factors_of(lowering, op, x, known, may_offset=op.attributes["groups"] == 1)
-        if factors is not None:
-            return _in_integer_tiles(lowering, op, factors, groups)
+        weights = in_lanes(op, known, may_offset=op.attributes["groups"] == 1)
+        if weights is not None:
+            return in_integer_tiles(lowering, op, x, weights, groups)
     floats = quantised.image_and_filters_in_floats(lowering, op)
     return quantised.as_sums(lowering, _convolved(lowering, op, *floats))
 

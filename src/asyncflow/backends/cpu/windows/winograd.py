@@ -14,25 +14,23 @@ from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
-from asyncflow.backends.cpu.machine.memory import Arrangement
-from asyncflow.backends.cpu.processor import current_processor
 from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, Tiles, panel_width
 from asyncflow.backends.cpu.rows.body import Arguments, Body, kernel_entry
 from asyncflow.backends.cpu.windows.depthwise import Image, image_of
+from asyncflow.backends.cpu.windows.winograd_filters import CHUNK, Transform, Transformed
 from asyncflow.ir import INT64, Array, Op
 from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.nodes import Producer
 from asyncflow.loops.terms import Argument, Term
 from asyncflow.loops.views import View, new_view
 from asyncflow.ops.rules import ints
-from asyncflow.passes.rewrite.quantisation import are_whole
 
-POINTS = 16
-# Outputs are made this many at a time, so that all 16 products stay in the cache.
-CHUNK = 64
 # Keeps the 16 matrices from sharing cache sets.
 SKEW = 16
-_FILTER_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+# From three taps along one axis to four points, and back.
+_TO_POINTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+_TO_TAPS = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
+_SQUARE = Transform(9, np.kron(_TO_POINTS, _TO_POINTS), np.kron(_TO_TAPS, _TO_TAPS))
 # With fewer channels the transforms cost more than they save. With fewer patches, reading the filters does.
 MIN_CHANNELS = 16
 MIN_PATCHES = 16
@@ -41,17 +39,6 @@ BLOCK_PATCHES = 24
 BLOCK_PATCHES_FOR_LARGE_FILTERS = 60
 LARGE_FILTERS_BYTES = 256 * 1024
 TASKS_PER_THREAD = 2
-
-
-def transformed_filters(filters: Array) -> Array:
-    """`[3, 3, channels, outputs]` as `[chunk, point, channels, CHUNK]`."""
-    channels, outputs = filters.shape[2:]
-    transform = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)
-    chunks = np.zeros((-(-outputs // CHUNK), POINTS, channels, CHUNK), filters.dtype)
-    for first, chunk in zip(range(0, outputs, CHUNK), chunks):
-        own = filters[..., first : first + CHUNK]
-        chunk[..., : own.shape[-1]] = np.tensordot(transform, own.reshape(9, channels, -1), 1)
-    return chunks
 
 
 def _forward(a: Val, b: Val, c: Val, d: Val) -> list[Val]:
@@ -70,11 +57,11 @@ def _both_ways(transform: Callable[..., list[Val]], square: Sequence[Val]) -> li
 class Method(NamedTuple):
     """One of Winograd's methods. Each has four results in a patch."""
 
+    name: str
     task: type["Task"]
-    points: int
-    depth: int  # Of each point's product.
-    # From the filters to `[chunk, point, depth, CHUNK]`.
-    arrange: Callable[[Array], Array]
+    transform: Transform
+    # Whether its lines run down an image that is one pixel wide, as sound is in some models.
+    is_turned: bool = False
 
 
 class WinogradKernel(NamedTuple):
@@ -83,7 +70,9 @@ class WinogradKernel(NamedTuple):
     It fails if a result isn't finite, since the transforms can turn an infinity into NaN.
     """
 
-    method: Method
+    task: type["Task"]
+    points: int
+    depth: int  # Of each point's product.
     terms: tuple[Term, ...]
     image: Image
     outputs: int
@@ -95,16 +84,16 @@ class WinogradKernel(NamedTuple):
     groups: Argument
 
     def emit(self, module: Module) -> None:
-        self.method.task(self, *kernel_entry(module)).emit()
+        self.task(self, *kernel_entry(module)).emit()
 
 
 class Task:
-    """For F(2×2, 3×3). Another method overrides `corner`, `places`, `transform` and `backward`."""
+    """For F(2×2, 3×3). Another method overrides `patches`, `corner`, `places`, `transform` and `backward`."""
 
     def __init__(self, kernel: WinogradKernel, f: Function, arguments: Arguments) -> None:
         self.kernel, self.arguments, self.f = kernel, arguments, f
         self.dtype, self.channels = kernel.image.dtype, kernel.image.channels
-        self.points, self.depth = kernel.method.points, kernel.method.depth
+        self.points, self.depth = kernel.points, kernel.depth
         self.axes = kernel.image.down, kernel.image.across
         self.lanes = self.f.cpu.vector_bytes // self.dtype.itemsize
         self.body = Body(arguments, kernel.terms, kernel.outputs, cut_every=CHUNK)
@@ -122,6 +111,11 @@ class Task:
         abreast, plane = MAX_COLUMNS // CHUNK, self.count * MAX_COLUMNS + SKEW
         start = self.factors(self.points, 0) + plane * (point // abreast) + point % abreast * CHUNK
         return start + patch * MAX_COLUMNS
+
+    @staticmethod
+    def patches(image: Image, sizes: Sequence[Amount]) -> Amount:
+        """How many there are in one image, whose result has these sizes."""
+        return math.prod(ceil_divide(size, 2) for size in sizes)
 
     def corner(self, patch: Val) -> tuple[Val, Val, Val]:
         """The image, row and column of a patch's first result."""
@@ -233,48 +227,38 @@ class Winograd(Producer):
     """Its filters are among its attributes, since only their transform is read."""
 
 
-def suits(op: Op, filters: View) -> bool:
-    attributes, depths = op.attributes, op.operands[1].shape[2:]
+def method_for(op: Op) -> Method | None:
+    attributes, filters = op.attributes, ints(op.operands[1].shape)
     is_plain = attributes["groups"] == 1 and attributes["strides"] == attributes["dilations"] == (1, 1)
-    if not (is_plain and filters.shape[:2] == (3, 3) and filters.dtype.kind == "f" and filters.is_fixed):
-        return False
+    if not is_plain or (filters[0], filters[1]) != (3, 3) or min(filters[2:]) < MIN_CHANNELS:
+        return None
     height, width = op.result.shape[1:3]
     patches = (height + 1) // 2 * ((width + 1) // 2)
     if 1 in (height, width) or (isinstance(patches, int) and patches < MIN_PATCHES):
-        return False
-    return min(ints(depths)) >= MIN_CHANNELS and may_transform(filters)
+        return None
+    return Method("winograd", Task, _SQUARE)
 
 
-def may_transform(filters: View) -> bool:
-    fits = CHUNK % panel_width(current_processor(), filters.dtype) == 0
-    # Quantised models rely on sums of whole numbers being exact.
-    return fits and not are_whole(filters.elements()) and filters.is_finite
-
-
-def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
+def convolved(lowering: Lowering, op: Op, x: View, method: Method, filters: Array | Transformed) -> View:
     x = lowering.with_adjacent_columns(x)
     target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
-    return lowering.add(
-        Winograd("winograd", target, (), (x,), {**op.attributes, "filters": filters.elements()})
-    )
+    attributes = {**op.attributes, "method": method, "filters": filters}
+    return lowering.add(Winograd(method.name, target, (), (x,), attributes))
 
 
 @launch_of.register
 def _launch(node: Winograd, builder: LaunchBuilder) -> Launch:
-    filters = node.attributes["filters"]
-    high, wide = (ceil_divide(builder.size(count), 2) for count in node.shape[1:3])
-    method, image = (
-        Method(Task, POINTS, filters.shape[2], transformed_filters),
-        image_of(builder, node, filters.shape[:2]),
-    )
-    return launch(builder, method, image, filters, builder.size(node.shape[0]) * high * wide)
-
-
-def launch(builder: LaunchBuilder, method: Method, image: Image, filters: Array, patches: Amount) -> Launch:
-    site, dtype, outputs, (_, points, depth, arrange) = builder.site, image.dtype, filters.shape[-1], method
-    arrangement = Arrangement(dtype, (-(-outputs // CHUNK), points, depth, CHUNK), arrange)
+    site, method, filters = builder.site, node.attributes["method"], node.attributes["filters"]
+    image, (batch, *sizes) = image_of(builder, node, filters.shape[:-2]), map(builder.size, node.shape[:-1])
+    if method.is_turned:
+        image, sizes = image._replace(down=image.across, across=image.down), sizes[::-1]
+    dtype, outputs, patches = image.dtype, filters.shape[-1], batch * method.task.patches(image, sizes)
     width = panel_width(site.cpu, dtype, outputs)
-    panels = site.packer.panels(filters, width, arrangement)
+    if isinstance(filters, Transformed):
+        panels = filters.words
+    else:
+        panels = site.packer.panels(filters, width, method.transform.arrangement(filters))
+    _, points, _, depth, _ = panels.shape
     most = BLOCK_PATCHES_FOR_LARGE_FILTERS if panels.nbytes > LARGE_FILTERS_BYTES else BLOCK_PATCHES
     blocks = ceil_divide(patches, most)
     groups: Amount = 1
@@ -289,7 +273,7 @@ def launch(builder: LaunchBuilder, method: Method, image: Image, filters: Array,
     tiles, planes = builder.code(Tiles(dtype, width)), -(-points * CHUNK // MAX_COLUMNS)
     shares = builder.argument(patches), builder.argument(blocks), builder.argument(groups)
     return builder.launching(
-        WinogradKernel(method, builder.terms, image, outputs, *tables, tiles, *shares),
+        WinogradKernel(method.task, points, depth, builder.terms, image, outputs, *tables, tiles, *shares),
         tasks=blocks * groups,
         work=patches * outputs * (points * depth // 2 + 4 * builder.element_work),
         scratch_bytes=(points * (most * depth + SKEW) + planes * (most * MAX_COLUMNS + SKEW))

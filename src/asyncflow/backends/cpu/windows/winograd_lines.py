@@ -15,15 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.machine.assembler import Amount, smaller
 from asyncflow.backends.cpu.windows import winograd
-from asyncflow.backends.cpu.windows.depthwise import MAX_STEP, image_of
+from asyncflow.backends.cpu.windows.depthwise import MAX_STEP, Image
+from asyncflow.backends.cpu.windows.winograd_filters import Transform
 from asyncflow.ir import Array, Op
-from asyncflow.loops.lowering import Lowering
-from asyncflow.loops.nodes import Producer
-from asyncflow.loops.views import View, count_of, new_view
+from asyncflow.loops.views import count_of
+from asyncflow.ops.rules import ints
 
 RESULTS = 4
 MIN_TAPS, MAX_TAPS = 3, 5
@@ -32,7 +31,7 @@ _POINTS = {3: (0, 1, -1, 2, -2), 4: (1, -1, 2, -2, 0.5, -0.5), 5: (0, 1, -1, 2, 
 # With fewer, the transforms cost more than they save.
 MIN_CHANNELS = 32
 # Larger filters come from main memory, and transformed they are up to twice as large.
-MAX_FILTER_BYTES = 2 * 2**20
+MAX_FILTER_ELEMENTS = 2**19
 # A row shorter than four dilations wastes most of each patch, as an image's of unknown width might.
 MAX_DILATION_OF_ANY_WIDTH = 4
 
@@ -62,13 +61,12 @@ def _pieces(taps: int) -> tuple[int, int]:
     return count, -(-taps // count)
 
 
-def transformed_filters(filters: Array) -> Array:
-    """`[down, across, channels, outputs]` as `[chunk, point, depth, CHUNK]`."""
-    (count, taps), (_, across, channels, outputs) = _pieces(filters.shape[1]), filters.shape
-    whole = np.pad(filters, [(0, 0), (0, count * taps - across), (0, 0), (0, -outputs % winograd.CHUNK)])
-    pieces = whole.reshape(-1, taps, channels, whole.shape[-1] // winograd.CHUNK, winograd.CHUNK)
-    points = np.tensordot(transforms(taps).filters, pieces, (1, 1)).astype(filters.dtype)
-    return np.moveaxis(points, 3, 0).reshape(-1, len(points), len(pieces) * channels, winograd.CHUNK)
+@cache
+def _filter_transform(across: int) -> Transform:
+    matrix = transforms(_pieces(across)[1]).filters
+    # Every point has the same relative error, so the inverse weighs them by their sizes.
+    sizes = np.abs(matrix).sum(1)
+    return Transform(across, matrix, np.linalg.pinv(matrix / sizes[:, None]) / sizes)
 
 
 def _applied(matrix: Array, values: Sequence[Val]) -> list[Val]:
@@ -104,6 +102,11 @@ def _patches_in(width: Any, dilation: int, least: Any) -> Any:
 
 
 class _Task(winograd.Task):
+    @staticmethod
+    def patches(image: Image, sizes: Sequence[Amount]) -> Amount:
+        in_line: Amount = _patches_in(sizes[-1], image.across.dilation, smaller)
+        return math.prod(sizes[:-1], start=in_line)
+
     def corner(self, patch: Val) -> tuple[Val, Val, Val]:
         (down, across), number = self.axes, self.first + patch
         wide = _patches_in(self.arguments[across.windows], across.dilation, Val.at_most)
@@ -129,60 +132,24 @@ class _Task(winograd.Task):
         return _applied(transforms(_pieces(self.axes[1].taps)[1]).results, products)
 
 
-class WinogradLines(Producer):
-    """Its filters are among its attributes, since only their transform is read."""
-
-
-def _along_first_axis(x: View, filters: View) -> bool:
-    """Whether this is sound in the form of an image one pixel wide."""
-    return len(x.shape) == 4 and x.shape[2] == filters.shape[1] == 1
-
-
-def suits(op: Op, x: View, filters: View) -> bool:
-    attributes, axis = op.attributes, -2 if _along_first_axis(x, filters) else -1
-    if len(x.shape) > 4 or attributes["groups"] > 1 or filters.dtype.kind != "f" or not filters.is_fixed:
-        return False
-    known, sizes = filters.elements(), op.result.shape[1:-1]
-    taps, width, dilation = known.shape[axis - 2], sizes[axis], attributes["dilations"][axis]
+def method_for(op: Op) -> winograd.Method | None:
+    (x, filters), attributes, sizes = op.operands[:2], op.attributes, op.result.shape[1:-1]
+    *window, channels, outputs = shape = ints(filters.shape)
+    is_large = math.prod(shape) > MAX_FILTER_ELEMENTS
+    if len(window) > 2 or attributes["groups"] > 1 or min(channels, outputs) < MIN_CHANNELS or is_large:
+        return None
+    is_turned = len(window) == 2 and x.shape[2] == sizes[1] == window[1] == 1
+    along = window, sizes, attributes["strides"], attributes["dilations"]
+    taps, width, stride, dilation = (each[-2 if is_turned else -1] for each in along)
     steps = (*attributes["strides"], *attributes["dilations"], *map(max, attributes["padding"]))
-    if attributes["strides"][axis] > 1 or taps < MIN_TAPS or max(steps) > MAX_STEP:
-        return False
-    if (
-        min(known.shape[-2:]) < MIN_CHANNELS
-        or known.nbytes > MAX_FILTER_BYTES
-        or (axis == -2 and sizes[1] != 1)
-    ):
-        return False
+    if stride > 1 or taps < MIN_TAPS or max(steps) > MAX_STEP:
+        return None
     if isinstance(width, int):
         patches, (count, own) = _patches_in(width, dilation, min), _pieces(taps)
         total = patches * (count_of(sizes) // width)
-        if 3 * patches * count * (own + 3) > 2 * width * taps or (
-            isinstance(total, int) and total < winograd.MIN_PATCHES
-        ):
-            return False
+        saves_a_third = 3 * patches * count * (own + 3) <= 2 * width * taps
+        if not saves_a_third or (isinstance(total, int) and total < winograd.MIN_PATCHES):
+            return None
     elif dilation > MAX_DILATION_OF_ANY_WIDTH and count_of(sizes) != width:
-        return False
-    return winograd.may_transform(filters)
-
-
-def convolved(lowering: Lowering, op: Op, x: View, filters: View) -> View:
-    x = lowering.with_adjacent_columns(x)
-    target = new_view(x.dtype, (x.shape[0], *op.result.shape[1:]))
-    how = {**op.attributes, "filters": filters.elements(), "turned": _along_first_axis(x, filters)}
-    return lowering.add(WinogradLines("winograd_lines", target, (), (x,), how))
-
-
-@launch_of.register
-def _launch(node: WinogradLines, builder: LaunchBuilder) -> Launch:
-    filters, sizes = node.attributes["filters"], [*map(builder.size, node.shape[:-1])]
-    image = image_of(builder, node, filters.shape[:-2])
-    if node.attributes["turned"]:
-        image, sizes = image._replace(down=image.across, across=image.down), sizes[:-1]
-    filters = filters.reshape(image.down.taps, image.across.taps, *filters.shape[-2:])
-    (count, taps), patches = (
-        _pieces(image.across.taps),
-        _patches_in(sizes.pop(), image.across.dilation, smaller),
-    )
-    total: Amount = math.prod(sizes, start=patches)
-    method = winograd.Method(_Task, taps + 3, len(filters) * count * image.channels, transformed_filters)
-    return winograd.launch(builder, method, image, filters, total)
+        return None
+    return winograd.Method("winograd_lines", _Task, _filter_transform(taps), is_turned)
