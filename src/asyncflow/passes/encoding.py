@@ -40,7 +40,7 @@ class Panels:
 
     @property
     def dtype(self) -> DType:
-        return self.words.dtype
+        return np.dtype(self.words.dtype)
 
     def widened(self) -> Array:
         groups = self.words.reshape(-1, *self.words.shape[-3:])
@@ -101,11 +101,12 @@ def _taken_from(makers: list[Op]) -> Array:
         seal = seal.base
     if not isinstance(seal, Seal) or seal.memory.nbytes != array.nbytes:
         return np.asarray(array)
-    own, watched = seal.memory.view(array.dtype).reshape(array.shape), weakref.ref(seal)
+    own: Array = seal.memory.view(array.dtype).reshape(array.shape)
+    watched = weakref.ref(seal)
     del seal, array
     for op in makers:
         op.attributes, op.result.constant = {}, None
-    return own if (seal := watched()) is None else np.asarray(seal).view(own.dtype).reshape(own.shape)
+    return own if (seal := watched()) is None else np.ndarray(own.shape, own.dtype, np.asarray(seal))
 
 
 def _constants_and_uses(graph: Graph, products: Container[str]) -> Iterator[tuple[Op, _Use | None]]:

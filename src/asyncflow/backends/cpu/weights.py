@@ -70,7 +70,8 @@ def _transform_for(op: Op) -> Transform | None:
 
 
 def _in_panels(pool: memory.Pool, weights: Array, groups: int) -> Panels:
-    width, matrices = panel_width(current_processor(), FLOAT32), weights.reshape(-1, weights.shape[-1])
+    width = panel_width(current_processor(), FLOAT32)
+    matrices: Array = weights.reshape(-1, weights.shape[-1])
     if groups > 1:
         matrices = matrices.reshape(len(matrices), groups, -1).swapaxes(0, 1)
     panels, columns = pool.panels(matrices.shape, width, FLOAT32), matrices.shape[-1]

@@ -84,7 +84,7 @@ class IntegerPanels:
         rows = lanes.view(np.int8 if lane == QUADS else INT16).swapaxes(1, 2).reshape(ints(steps.shape))
         # Bytes wrap round to the right value.
         shift = self.zero if offset is None else self.zero - offset
-        return rows[..., : self.shape[-2], :].astype(self.dtype) + shift.astype(self.dtype)
+        return np.asarray(rows[..., : self.shape[-2], :].astype(self.dtype) + shift.astype(self.dtype))
 
 
 class Factors(NamedTuple):

@@ -70,7 +70,7 @@ class WinogradKernel(NamedTuple):
     It fails if a result isn't finite, since the transforms can turn an infinity into NaN.
     """
 
-    task: type["Task"]
+    task: Callable[..., "Task"]
     points: int
     depth: int  # Of each point's product.
     terms: tuple[Term, ...]

@@ -139,10 +139,10 @@ def method_for(op: Op) -> winograd.Method | None:
     if len(window) > 2 or attributes["groups"] > 1 or min(channels, outputs) < MIN_CHANNELS or is_large:
         return None
     is_turned = len(window) == 2 and x.shape[2] == sizes[1] == window[1] == 1
-    along = window, sizes, attributes["strides"], attributes["dilations"]
-    taps, width, stride, dilation = (each[-2 if is_turned else -1] for each in along)
+    axis = -2 if is_turned else -1
+    taps, width, dilation = window[axis], sizes[axis], attributes["dilations"][axis]
     steps = (*attributes["strides"], *attributes["dilations"], *map(max, attributes["padding"]))
-    if stride > 1 or taps < MIN_TAPS or max(steps) > MAX_STEP:
+    if attributes["strides"][axis] > 1 or taps < MIN_TAPS or max(steps) > MAX_STEP:
         return None
     if isinstance(width, int):
         patches, (count, own) = _patches_in(width, dilation, min), _pieces(taps)
