@@ -10,7 +10,7 @@ import asyncflow as af
 from asyncflow import ops
 from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.ops.builder import RULE_ERRORS
-from asyncflow.ops.flow import guards
+from asyncflow.ops.flow import checks
 from asyncflow.ops.registry import all_definitions
 from asyncflow.runtime import Options
 from tests.frontend.numpy.comparing import assert_same
@@ -38,7 +38,7 @@ SHAPED = {
     ops.reduce_all: drawn.reduction,
     ops.argmin: drawn.CASES[ops.argmax],
     ops.check: lambda o: ([_condition(o)], {"message": "no"}),
-    guards.ensure: lambda o: ([o.array(), _condition(o)], {"message": "no"}),
+    checks.ensure: lambda o: ([o.array(), _condition(o)], {"message": "no"}),
 }
 
 

@@ -8,9 +8,10 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from asyncflow.ir import TensorType, tensor
-from asyncflow.ops.arrays import complexes, reductions
+from asyncflow.ops.arrays import reductions
+from asyncflow.ops.arrays.elementwise import from_parts
 from asyncflow.ops.arrays.indexing import BEFORE_START, END
-from asyncflow.ops.flow import devices, guards, sequences
+from asyncflow.ops.flow import checks, devices, sequences
 from asyncflow.ops.maths import linalg, special
 from asyncflow.ops.registry import all_definitions
 from tests.frontend.gradients.differences import check_gradient, differences, floats
@@ -73,8 +74,8 @@ CASES = {
     "cast": (lambda x: x.astype(complex), MATRIX),
     "real": (lambda x: ops.real(x * (2 + 3j)), MATRIX),
     "imag": (lambda x: ops.imag(x * (2 + 3j)), MATRIX),
-    "complex": (complexes.from_parts, MATRIX, floats(2)),
-    "ensure": (lambda x: guards.ensure(x, x < 9, message="large"), MATRIX),
+    "complex": (from_parts, MATRIX, floats(2)),
+    "ensure": (lambda x: checks.ensure(x, x < 9, message="large"), MATRIX),
     "transfer": (lambda x: devices.transfer(x, steady=False), MATRIX),
     "variable_assign": (lambda x: af.Variable(np.zeros(2)).assign(ops.ensure_shape(x, 2)), floats(2)),
     "partition": (lambda x: np.partition(x, 2), SIGNAL),

@@ -10,14 +10,15 @@ from asyncflow import ops
 from asyncflow.ops.registry import Form, all_definitions
 
 CORE = """arrays.shapes arrays.elementwise arrays.indexing arrays.reductions arrays.products arrays.windows
-    flow.sequences flow.control flow.state"""
+    flow.sequences flow.control flow.checks flow.state"""
 # They have no float operand, or no float result; or they call functions, which are looked into.
-NEED_NO_GRADIENT = """argmax argmin argsort argwhere call check constant dim fail iota join loop reduce_all
-    reduce_any sequence_length shape switch variable_read"""
-HAVE_NO_DERIVATIVE = "bitcast python table_entries table_insert table_lookup table_remove variable_scatter"
+NEED_NO_GRADIENT = """argmax argmin argsort argwhere call check check_reporting constant dim fail iota join
+    loop reduce_all reduce_any sequence_length shape switch variable_read"""
+HAVE_NO_DERIVATIVE = """bitcast python table_entries table_insert table_lookup table_remove variable_scatter
+    view_as"""
 # They mix or have no rows, or the proof knows them by name.
-NEED_NO_ROW_RULE = """argwhere call check constant dim fail iota join loop recover sequence sequence_add
-    sequence_concatenate sequence_erase sequence_get sequence_insert sequence_length sequence_set
+NEED_NO_ROW_RULE = """argwhere call check check_reporting constant dim fail iota join loop recover sequence
+    sequence_add sequence_concatenate sequence_erase sequence_get sequence_insert sequence_length sequence_set
     sequence_stack sequence_unstack shape switch table_entries table_insert table_remove variable_assign
     variable_read variable_scatter"""
 

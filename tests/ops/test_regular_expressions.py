@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from asyncflow.ops.strings.regex import regex_match, regex_replace
-from asyncflow.ops.strings.tokens import text_tokens
+from asyncflow.ops.strings.regex import regex_match, regex_replace, text_tokens
 
 
 def strings(*texts):

@@ -55,6 +55,12 @@ def test_whether_an_infallible_op_fails_depends_on_shapes_alone(definition):
         assert successes in (0, 3)
 
 
+@by_name(having(Trait.ALIAS))
+def test_an_alias_gives_its_operand_itself(definition):
+    x, attributes = np.arange(1), {"message": ""} if definition.name == "ensure" else {}
+    assert definition.kernel(x, np.int64(1), **attributes) is x
+
+
 @by_name(having(Trait.REDUCTION))
 def test_a_reduction_combines_by_the_op_that_it_names(definition):
     x = np.array([True, False]) if "logical" in definition.combine else np.array([3, 5])

@@ -14,7 +14,7 @@ import asyncflow as af
 from asyncflow import ops
 from asyncflow.frontend.interface import Interface
 from asyncflow.ops.arrays.ragged import ragged_indices, row_bags
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.strings import text
 from tests.importers.tensorflow.recorded import IMPORTERS
 from tests.passes.test_rows import outcome

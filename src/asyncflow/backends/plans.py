@@ -45,7 +45,7 @@ def matrix_layout(stack: View) -> tuple[bool, Size] | None:
     return None
 
 
-class Plan(Lowering):
+class DevicePlan(Lowering):
     """Raises `Declined` if the ops can't be compiled. `long_rows` are free sizes to reduce in pieces."""
 
     def __init__(self, rules: RuleTable, graph: Graph, assumed: Assumed, long_rows: Set[Size]) -> None:
@@ -107,5 +107,5 @@ class FusingDevice(Device):
     rules: ClassVar[RuleTable]
 
     @abstractmethod
-    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> KernelFor:
+    def compile(self, plan: DevicePlan, resident: Callable[[Array], Any]) -> KernelFor:
         """`resident` gives the buffer of a constant."""

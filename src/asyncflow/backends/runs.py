@@ -17,7 +17,7 @@ import numpy as np
 
 from asyncflow.backends.driver import DeviceArray, Driver, Label
 from asyncflow.backends.interface import DeviceKernel
-from asyncflow.backends.plans import MAX_REDUCED_ROW, FusingDevice, KernelFor, Plan
+from asyncflow.backends.plans import MAX_REDUCED_ROW, DevicePlan, FusingDevice, KernelFor
 from asyncflow.ir import CHAIN, Array, DType, Graph, Op, Size, TensorType, Value
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.graph import inputs_of
@@ -75,7 +75,7 @@ class Run(ABC):
         names = [*dict.fromkeys(op.name for op in self.work)]
         self.summary = ", ".join(names[:4] + ["..."] * (len(names) > 4))
         self._ready: dict[tuple[Any, ...], _Ready | None] = {}
-        self._plans: dict[object, tuple[Plan, KernelFor] | None] = {}
+        self._plans: dict[object, tuple[DevicePlan, KernelFor] | None] = {}
         self._lock = threading.Lock()
 
     def launch(self, inputs: Sequence[Any]) -> tuple[list[Any], DeviceArray | None] | None:
@@ -150,24 +150,26 @@ class FusedRun(Run):
 
     def _fitting(
         self, assumed: Assumed, long_rows: frozenset[Size], actual: Sequence[Any]
-    ) -> tuple[Plan, KernelFor, Measure]:
+    ) -> tuple[DevicePlan, KernelFor, Measure]:
         found = _remembered(self._plans, (assumed, long_rows), lambda: self._planned(assumed, long_rows))
         if found is None or (measure := found[0].conditions.met_by(actual)) is None:
             raise Declined("the plan doesn't suit these sizes")
         return *found, measure
 
-    def _planned(self, assumed: Assumed, long_rows: frozenset[Size]) -> tuple[Plan, KernelFor] | None:
+    def _planned(self, assumed: Assumed, long_rows: frozenset[Size]) -> tuple[DevicePlan, KernelFor] | None:
         driver, fuser = self.device.driver, self.device.fuser
         assert fuser is not None
         results = tuple(value for value in self.outputs if value in self.computed)
         graph = Graph(self.summary, tuple(arrays(self.inputs)), tuple(self.ops), results)
         # The plan holds its constants, and their copies on the device live as long as they do.
         with suppress(Declined):
-            plan = Plan(fuser.rules, graph, assumed, long_rows)
+            plan = DevicePlan(fuser.rules, graph, assumed, long_rows)
             return plan, fuser.compile(plan, lambda array: driver.buffer_for_kernels(driver.resident(array)))
         return None
 
-    def _bound(self, plan: Plan, kernel: DeviceKernel, measure: Measure, given: dict[Value, Any]) -> _Ready:
+    def _bound(
+        self, plan: DevicePlan, kernel: DeviceKernel, measure: Measure, given: dict[Value, Any]
+    ) -> _Ready:
         operands: list[Any] = []
         for value, buffer in zip(plan.graph.parameters, plan.input_buffers):
             goes_up = type(given[value]) is not DeviceArray and buffer in plan.buffers_read

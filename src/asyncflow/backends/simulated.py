@@ -17,7 +17,7 @@ import numpy as np
 
 from asyncflow.backends.cuda.expressions import RULES
 from asyncflow.backends.interface import DeviceKernel, Stream
-from asyncflow.backends.plans import FusingDevice, KernelFor, Plan
+from asyncflow.backends.plans import DevicePlan, FusingDevice, KernelFor
 from asyncflow.ir import BOOL, Array, DType, TensorType, Value
 from asyncflow.ops.registry import Trait, all_definitions, definition_of
 
@@ -148,7 +148,7 @@ class SimulatedDevice(FusingDevice, kind="stream"):
 
         return self._queued(compute, may_fail=Trait.INFALLIBLE not in definition.traits)
 
-    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> KernelFor:
+    def compile(self, plan: DevicePlan, resident: Callable[[Array], Any]) -> KernelFor:
         """One job, on NumPy, for any sizes that the plan suits."""
         graph = plan.graph
         last_use = {value: op for op in graph.ops for value in op.operands if value not in graph.results}

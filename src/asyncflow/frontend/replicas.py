@@ -25,7 +25,7 @@ from asyncflow.frontend.trace.recording import Tracing, current_tracing, located
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Graph, Op
 from asyncflow.ops.flow import devices as marks
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.scopes import setting
 

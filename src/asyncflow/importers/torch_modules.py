@@ -24,7 +24,7 @@ from asyncflow.frontend.spec import Spec
 from asyncflow.importers import onnx
 from asyncflow.ir import STRING, Array, Tree
 from asyncflow.ir.dtypes import dtype_name, is_float, portable
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from asyncflow.runtime import Options
 
 # A free size's first example, on the first axis and on the others, and the step to the next. The exporter

@@ -195,14 +195,10 @@ def _without_a_quotient(size: Dim) -> Size | None:
     return None
 
 
-def symbols_of(size: Size) -> set[Dim]:
+def symbols_of(*sizes: Size | None) -> set[Dim]:
     found: set[Dim] = set()
-    for atoms, _ in terms_of(size):
-        for atom in atoms:
-            if atom.kind == "symbol":
-                found.add(Dim((((atom,), 1),)))
-            for arg in atom.args:
-                found |= symbols_of(arg)
+    for atom in (x for size in sizes if isinstance(size, Dim) for atoms, _ in size.terms for x in atoms):
+        found |= {Dim((((atom,), 1),))} if atom.kind == "symbol" else symbols_of(*atom.args)
     return found
 
 

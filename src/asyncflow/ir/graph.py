@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -84,6 +84,17 @@ class Op:
         """The functions that this op calls."""
         return tuple(item for item in flat_attributes(self.attributes.values()) if isinstance(item, Graph))
 
+    def with_graphs(self, graphs: Iterable[Graph], **changes: Any) -> Op:
+        """A copy that calls these in place of its own `graphs`."""
+        others = iter(graphs)
+
+        def renewed(attribute: Any) -> Any:
+            if type(attribute) is tuple:
+                return tuple(map(renewed, attribute))
+            return next(others) if isinstance(attribute, Graph) else attribute
+
+        return replace(self, attributes={name: renewed(x) for name, x in self.attributes.items()}, **changes)
+
 
 @dataclass(eq=False, slots=True)
 class Graph:
@@ -94,8 +105,8 @@ class Graph:
     ops: tuple[Op, ...]
     results: tuple[Value, ...]
     attributes: Attributes = field(default_factory=dict)
-    # What each `once_per_graph` function gave.
-    derived: dict[Callable[[Graph], Any], Any] = field(default_factory=dict, repr=False)
+    # What each `once_per_graph` function gave. A copy that `replace` makes starts afresh.
+    derived: dict[Callable[[Graph], Any], Any] = field(default_factory=dict, init=False, repr=False)
 
 
 @dataclass(eq=False)
@@ -140,11 +151,22 @@ def once_per_graph(derive: Callable[[Graph], T]) -> Callable[[Graph], T]:
     return remembered
 
 
+@once_per_graph
+def makers_of(graph: Graph) -> Mapping[Value, Op]:
+    return {result: op for op in graph.ops for result in op.results}
+
+
+@once_per_graph
+def op_names(graph: Graph) -> frozenset[str]:
+    """Those of a function, and of all that it calls."""
+    called = (op_names(each) for op in graph.ops if op.attributes for each in op.graphs)
+    return frozenset(op.name for op in graph.ops).union(*called)
+
+
 def symbols_in(*values: Value) -> set[Dim]:
     """Those in the arrays' shapes, and in what is known of their elements."""
     sizes = [size for x in values if isinstance(x.type, TensorType) for size in x.type.shape or ()]
-    sizes += [size for x in values if x.sizes is not None for size in x.sizes.flat]
-    return {symbol for size in sizes if isinstance(size, Dim) for symbol in symbols_of(size)}
+    return symbols_of(*sizes, *(size for x in values if x.sizes is not None for size in x.sizes.flat))
 
 
 def inputs_of(ops: Sequence[Op]) -> list[Value]:

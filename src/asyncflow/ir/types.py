@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from asyncflow.ir import dims
 from asyncflow.ir.dims import Dim, Size
@@ -58,6 +58,12 @@ def tensor(shape: Iterable[Size | None] | None, dtype: DType) -> TensorType:
     if shape is None:
         return TensorType(None, dtype)
     return TensorType(tuple(dims.symbol() if size is None else size for size in shape), dtype)
+
+
+def fixed_shape(type: Type) -> tuple[int, ...] | None:
+    """An array's shape, if every size is a number."""
+    shape: Any = type.shape if isinstance(type, TensorType) else None
+    return None if shape is None or any(isinstance(size, Dim) for size in shape) else shape
 
 
 def map_dims(type: Type, change: Callable[[Dim], Size | None]) -> Type:

@@ -72,7 +72,8 @@ class RuleTable(dict[str, Rule]):
         # Every size must follow from the operands' sizes, since all are worked out before any kernel runs.
         known = {size for operand in arrays(op.operands) for size in _sizes_in(operand)}
         new = [size for result in arrays(op.results) for size in result.shape if size not in known]
-        return (not new or _symbols(new) <= _symbols(known)) and all(map(self.supports_all, op.graphs))
+        follow = not new or dims.symbols_of(*new) <= dims.symbols_of(*known)
+        return follow and all(map(self.supports_all, op.graphs))
 
     def supports_all(self, graph: Graph) -> bool:
         return all(op.name == "constant" or self.supports(op) for op in graph.ops)
@@ -99,10 +100,6 @@ def arrays(values: Iterable[Value]) -> list[Value]:
 
 def _sizes_in(value: Value) -> Iterable[Size]:
     return value.shape if value.sizes is None else (size for size in value.sizes.flat if size is not None)
-
-
-def _symbols(sizes: Iterable[Size]) -> set[Dim]:
-    return {symbol for size in sizes if isinstance(size, Dim) for symbol in dims.symbols_of(size)}
 
 
 def is_known(value: Value) -> bool:
@@ -144,7 +141,7 @@ class Lowering:
             (n, index, at) for index, own in enumerate(sizes) for at, n in enumerate(own) if n is not None
         ]
         # Lone symbols go first, so that a formula of them is checked, and not taken on trust.
-        for size, index, at in sorted(claims, key=lambda claim: len(_symbols(claim[:1]) - {claim[0]})):
+        for size, index, at in sorted(claims, key=lambda claim: len(dims.symbols_of(claim[0]) - {claim[0]})):
             actual = self.conditions.symbol_for(index, at, are_elements)
             if isinstance(size, Dim) and size not in renamed:
                 derived = None if "broadcast(" in size.key else dims.substitute(size, renamed)

@@ -44,7 +44,8 @@ from asyncflow.ops.arrays.shapes import (
     transpose,
 )
 from asyncflow.ops.arrays.windows import conv, conv_transpose, pool
-from asyncflow.ops.flow.control import after, call, check, fail, join, loop, python, recover, switch
+from asyncflow.ops.flow.checks import check, fail
+from asyncflow.ops.flow.control import after, call, join, loop, python, recover, switch
 from asyncflow.ops.flow.state import table_lookup, variable_assign, variable_read
 from asyncflow.ops.registry import (
     Effects,

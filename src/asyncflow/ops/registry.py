@@ -50,6 +50,10 @@ class Trait(enum.Flag):
     READS_SHAPE = enum.auto()
     # It waits for its operands, and reads nothing of them.
     ONLY_WAITS = enum.auto()
+    # Its result is its first operand itself.
+    ALIAS = enum.auto()
+    # It gives a chain, and fails the call unless its first operand is true everywhere.
+    CHECK = enum.auto()
     # Its result takes more room than its operands, so it is folded only when a function is lowered.
     UNPACKS = enum.auto()
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir import BOOL, INT64, STRING, Array, DType, Op, Shape, Size, TensorType, Value, dims
+from asyncflow.ir import BOOL, INT64, STRING, Array, DType, Op, Shape, Size, TensorType, Type, Value, dims
 from asyncflow.ir.dtypes import dtype_name
-from asyncflow.ir.types import differ
+from asyncflow.ir.types import differ, fixed_shape
 
 # Shape arithmetic is followed through tensors up to this long: two entries for each axis.
 MAX_TRACKED_ELEMENTS = 64
@@ -74,12 +74,10 @@ def with_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def is_tracked(type: object) -> bool:
+def is_tracked(type: Type) -> bool:
     """Whether a value of this type can have `Value.sizes`."""
-    if not isinstance(type, TensorType) or type.shape is None or type.dtype not in _TRACKED_DTYPES:
-        return False
-    sizes = [size for size in type.shape if isinstance(size, int) and size <= MAX_TRACKED_ELEMENTS]
-    return len(sizes) == len(type.shape) and math.prod(sizes) <= MAX_TRACKED_ELEMENTS
+    shape = fixed_shape(type) if isinstance(type, TensorType) and type.dtype in _TRACKED_DTYPES else None
+    return shape is not None and max((math.prod(shape), *shape)) <= MAX_TRACKED_ELEMENTS
 
 
 def contents(value: Value) -> Array | None:
@@ -128,6 +126,16 @@ def broadcast_rows(op: Op, index: int, axis: int) -> int:
 def leading_rows(op: Op, index: int, axis: int) -> int | None:
     """The row rule of an op that treats axis 0 of its first operand as a batch."""
     return 0 if index == axis == 0 else None
+
+
+def rows_of_first(op: Op, index: int, axis: int) -> int | None:
+    """The row rule of an op that keeps the leading axes of its first operand, as many as the result has."""
+    return axis if index == 0 and axis < op.result.ndim else None
+
+
+def rows_before_last(op: Op, index: int, axis: int) -> int | None:
+    """The row rule of an op that works along the last axis of its first operand."""
+    return axis if index == 0 and axis < op.result.ndim - 1 else None
 
 
 def rows_beside_axis(op: Op, index: int, axis: int) -> int | None:

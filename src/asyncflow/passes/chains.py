@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from asyncflow import ops
-from asyncflow.ir import CHAIN, Attributes, Graph, Op, Resource, Value
+from asyncflow.ir import CHAIN, Graph, Op, Resource, Value
 from asyncflow.ops.registry import CHECKS, Form, definition_of, effects_of, graph_effects
 from asyncflow.passes.simplify import without_dead_code
 
@@ -68,22 +68,13 @@ class _Chains:
         keys = (*writes, *reads)
         entering = self.ends(keys)
         leaving = [Value(CHAIN) for _ in entering]
-        attributes: Attributes
         # The chains go first among a switch's arguments, and first in a loop's state.
-        if definition_of(op).form is Form.SWITCH:
-            attributes = {
-                "branches": tuple(_carrying(branch, keys, 0) for branch in op.attributes["branches"])
-            }
-        else:
-            body, carried = (
-                _carrying(op.attributes["body"], keys, 1),
-                op.attributes["carried"] + len(entering),
-            )
-            attributes = {**op.attributes, "body": body, "carried": carried}
+        is_loop = definition_of(op).form is Form.LOOP
+        bodies = (_carrying(body, keys, int(is_loop)) for body in op.graphs)
         operands = (op.operands[0], *entering, *op.operands[1:])
-        self.ops.append(
-            replace(op, operands=operands, attributes=attributes, results=(*leaving, *op.results))
-        )
+        self.ops.append(op := op.with_graphs(bodies, operands=operands, results=(*leaving, *op.results)))
+        if is_loop:
+            op.attributes = {**op.attributes, "carried": op.attributes["carried"] + len(entering)}
         for key, write, access in zip(keys, leaving[::2], leaving[1::2]):
             # If the op's own selector fails, so do all its results. An earlier check's failure comes first.
             self.accessed[key] = [*self.accessed[key], access] if key == CHECKS else [access]

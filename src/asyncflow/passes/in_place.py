@@ -11,13 +11,11 @@ from typing import NamedTuple
 
 from asyncflow import ops
 from asyncflow.ir import Dim, Graph, Op, Resource, TensorType, Value, dims
-from asyncflow.ir.graph import once_per_graph
-from asyncflow.ops.flow.in_place import Step, append, variable_write, write
-from asyncflow.ops.registry import Form, definition_of, effects_of, graph_effects
+from asyncflow.ir.graph import makers_of
+from asyncflow.ops.flow.in_place import PathOp, append, variable_write, write
+from asyncflow.ops.registry import Form, Trait, definition_of, effects_of, graph_effects, has_trait
 from asyncflow.passes.simplify import without_dead_code
 
-# These give their first operand itself.
-ALIASES = frozenset(["after", "ensure", "ensure_shape"])
 # Native code copies fewer elements than this sooner than Python can start an op.
 MIN_WRITTEN_APART = 4096
 
@@ -31,7 +29,7 @@ class _Write(NamedTuple):
 
     def op(self, definition: ops.OpDef, results: tuple[Value, ...], **attributes: object) -> Op:
         steps = (*self.views, self.update)
-        path = tuple(Step(definition_of(op), op.attributes, len(op.operands) - 1) for op in steps)
+        path = tuple(PathOp(definition_of(op), op.attributes, len(op.operands) - 1) for op in steps)
         operands = (self.x, *(operand for op in steps for operand in op.operands[1:]))
         attributes |= {"path": path, "op": self.update.name}
         return Op(definition.name, operands, attributes, results, self.update.location, self.update.device)
@@ -61,11 +59,6 @@ def _undoes(op: Op, view: Op) -> bool:
     return (op.name, view.name) == ("update_slice", "slice") and view.attributes == op.attributes
 
 
-@once_per_graph
-def _makers(graph: Graph) -> dict[Value, Op]:
-    return {result: op for op in graph.ops for result in op.results}
-
-
 def with_state_in_place(loop: Op, smallest: int = MIN_WRITTEN_APART, appends: bool = True) -> Graph:
     """A lowered loop's body, with `write` and `append` on the way from its state to the next."""
     body, carried = loop.attributes["body"], loop.attributes["carried"]
@@ -90,7 +83,7 @@ class _Way:
 
     def back(self, graph: Graph, last: Value) -> list[Value]:
         """Follows a result of the graph back, and returns the parameters that it reaches."""
-        makers, waiting, seen = _makers(graph), [last], set[Value]()
+        makers, waiting, seen = makers_of(graph), [last], set[Value]()
         while waiting:
             if (value := waiting.pop()) not in seen and isinstance(value.type, TensorType) and value.ranked:
                 seen.add(value)
@@ -115,7 +108,7 @@ class _Way:
             if isinstance(op.operands[0].shape[axis], Dim):
                 self.changes[op] = replace(op, name=append.name, attributes={"axis": axis, "op": op.name})
                 return op.operands[:1]
-        return op.operands[:1] if op.name in ALIASES else []
+        return op.operands[:1] if has_trait(op, Trait.ALIAS) else []
 
     def mark_growing(self, axis: int) -> None:
         for value in self._versions:
@@ -126,26 +119,24 @@ class _Way:
 def _changed(graph: Graph, changes: Mapping[Op, Op]) -> Graph:
     def new(op: Op) -> Op:
         if definition_of(op).form is Form.SWITCH:
-            return replace(op, attributes={"branches": tuple(_changed(each, changes) for each in op.graphs)})
+            return op.with_graphs(_changed(each, changes) for each in op.graphs)
         return changes.get(op, op)
 
-    return without_dead_code(replace(graph, ops=tuple(map(new, graph.ops)), derived={}))
+    return without_dead_code(replace(graph, ops=tuple(map(new, graph.ops))))
 
 
 def with_variables_in_place(graph: Graph) -> Graph:
     """An inlined graph, in which a variable's read, one update of that and its assignment are one op."""
     if not any(isinstance(each, Resource) for each in graph_effects(graph).writes):
         return graph
-    makers, uses = _makers(graph), Counter([*graph.results, *(x for op in graph.ops for x in op.operands)])
+    makers, uses = makers_of(graph), Counter([*graph.results, *(x for op in graph.ops for x in op.operands)])
     made: dict[Op, list[Op]] = {}
     place = {op: at for at, op in enumerate(graph.ops)}
     # Where each resource was last written, and last touched.
     written, touched = dict[object, int](), dict[object, int]()
     for at, op in enumerate(graph.ops):
-        if (form := definition_of(op).form) in (Form.SWITCH, Form.LOOP):
-            bodies = tuple(map(with_variables_in_place, op.graphs))
-            changed = {"branches": bodies} if form is Form.SWITCH else {"body": bodies[0]}
-            made[op] = [replace(op, attributes={**op.attributes, **changed})]
+        if definition_of(op).form in (Form.SWITCH, Form.LOOP):
+            made[op] = [op.with_graphs(map(with_variables_in_place, op.graphs))]
         elif op.name == ops.variable_assign.name and op.attributes["combine"] == "set":
             resource = op.attributes["resource"]
             made |= _assigned_in_place(
@@ -155,7 +146,7 @@ def with_variables_in_place(graph: Graph) -> Graph:
         written |= dict.fromkeys(writes, at)
         touched |= dict.fromkeys(reads + writes, at)
     body = tuple(new for op in graph.ops for new in made.get(op, [op]))
-    return replace(graph, ops=body, derived={}) if made else graph
+    return replace(graph, ops=body) if made else graph
 
 
 def _assigned_in_place(

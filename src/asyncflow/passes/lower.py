@@ -9,7 +9,7 @@ from asyncflow.passes.in_place import with_variables_in_place
 from asyncflow.passes.inline import inlined
 from asyncflow.passes.rewrite.layout import LAYOUT, has_windows
 from asyncflow.passes.rewrite.rewriter import rewritten
-from asyncflow.passes.rewrite.widening import WIDENING, has_narrow_weights
+from asyncflow.passes.rewrite.widening import WIDENING
 
 
 def lower(
@@ -22,7 +22,7 @@ def lower(
     flat = inlined(graph, parameter_types, optimise)
     has_images = has_windows(flat)
     flat = decoded(reading_forms(flat) if is_native else flat)
-    if not is_native and has_narrow_weights(flat):
+    if not is_native:
         flat = rewritten(flat, WIDENING)
     if optimise:
         flat = with_variables_in_place(rewritten(flat, LAYOUT) if has_images else flat)

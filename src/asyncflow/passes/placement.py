@@ -1,5 +1,10 @@
 """Decides where each op of a lowered function runs, and adds the transfers between them.
 
+One walk in program order gives each value a home. An op goes to the device that it asks for if that has a
+kernel for it, and otherwise to the host; an operand that lives elsewhere is copied, once for each device.
+Sizes are the exception: they stay on the host, which needs them to allocate results without waiting for a
+device. A branch or a loop fixes the homes of its results first, so that every way through it agrees.
+
 Afterwards an op's `device` is one of:
 
 - None: it runs on the host, and never sees a device's array.
@@ -16,6 +21,7 @@ from typing import Protocol
 from asyncflow import ops
 from asyncflow.ir import DType, Graph, Location, Op, TensorType, Value
 from asyncflow.ir.graph import once_per_graph, symbols_in
+from asyncflow.ir.types import fixed_shape
 from asyncflow.ops.flow.devices import transfer
 from asyncflow.ops.registry import Form, Trait, definition_of, has_trait
 
@@ -52,8 +58,7 @@ def _first_device_of(op: Op) -> str | None:
 
 def with_default(graph: Graph, device: str) -> Graph:
     """`graph` with a device for each op that names none. Inlining hands it on to the functions called."""
-    body = tuple(replace(op, device=op.device or device) for op in graph.ops)
-    return Graph(graph.name, graph.parameters, body, graph.results, graph.attributes)
+    return replace(graph, ops=tuple(replace(op, device=op.device or device) for op in graph.ops))
 
 
 def placed(graph: Graph, homes: Sequence[str], abilities: AbilitiesOf, keep_on: str | None = None) -> Graph:
@@ -109,9 +114,8 @@ class _Placer:
         if (value, device) not in self.copies:
             copy = self.copies[value, device] = Value(value.type)
             steady = value.constant is not None or value in self.variables
-            self._add(
-                Op(transfer.name, (value,), {"steady": steady}, (copy,), self.location), device, [device]
-            )
+            op = Op(transfer.name, (value,), {"steady": steady}, (copy,), self.location)
+            self._add(op, device, [device])
         return self.copies[value, device]
 
     def kept(self, results: Sequence[Value], default: str) -> list[Value]:
@@ -121,11 +125,9 @@ class _Placer:
             if self._fits(value, home):
                 if value not in self.computed:
                     # The caller may write to it, so it can't be an argument, a weight or another result.
-                    copy = Op(
-                        ops.cast.name, (value,), {"dtype": value.dtype}, (Value(value.type),), None, home
-                    )
-                    self.place(copy)
-                    value = copy.result
+                    copy = Value(value.type)
+                    self.place(Op(ops.cast.name, (value,), {"dtype": value.dtype}, (copy,), None, home))
+                    value = copy
                 self.computed.discard(value)
                 value = self.at(value, home)
             kept.append(value)
@@ -157,7 +159,7 @@ class _Placer:
     def _pass_through(self, op: Op, form: Form) -> None:
         if form is Form.RECOVER:
             op = replace(op, operands=(op.operands[0], self.at(op.operands[1], self.home(op.operands[0]))))
-        gives_operand = form is Form.RECOVER or op.name == ops.after.name
+        gives_operand = form is Form.RECOVER or has_trait(op, Trait.ALIAS)
         self._handling(op, [self.home(op.operands[0])] if gives_operand else [])
 
     def _follows_from_sizes(self, op: Op) -> bool:
@@ -208,9 +210,8 @@ class _Placer:
     def _switch(self, op: Op) -> None:
         index, *arguments = op.operands
         homes = [self._carried_home(result, op) for result in op.results]
-        branches = tuple(self._body(branch, arguments, homes) for branch in op.attributes["branches"])
-        operands = (self.at(index, HOST), *arguments)
-        self._handling(replace(op, operands=operands, attributes={"branches": branches}), homes)
+        branches = [self._body(branch, arguments, homes) for branch in op.graphs]
+        self._handling(op.with_graphs(branches, operands=(self.at(index, HOST), *arguments)), homes)
 
     def _loop(self, op: Op) -> None:
         (go, *given), carried = op.operands, op.attributes["carried"]
@@ -221,8 +222,7 @@ class _Placer:
             stays = value.constant is not None or value in self.homes or value in self.sizes
             arguments.append(value if stays else self.at(value, self._carried_home(value, op)))
         body = self._body(op.attributes["body"], arguments, [HOST, *homes])
-        operands = (self.at(go, HOST), *arguments)
-        self._handling(replace(op, operands=operands, attributes={**op.attributes, "body": body}), homes)
+        self._handling(op.with_graphs([body], operands=(self.at(go, HOST), *arguments)), homes)
 
     def _body(self, graph: Graph, arguments: Sequence[Value], homes: Sequence[str]) -> Graph:
         """A branch or a loop's body, with its first results at `homes` and the others on the host."""
@@ -244,7 +244,5 @@ class _Placer:
 
 
 def _is_small(value: Value) -> bool:
-    if not isinstance(value.type, TensorType) or value.type.shape is None or value.dtype.hasobject:
-        return False
-    sizes = [size for size in value.shape if isinstance(size, int)]
-    return len(sizes) == value.ndim and math.prod(sizes) <= MAX_SIZES
+    shape = fixed_shape(value.type)
+    return shape is not None and not value.dtype.hasobject and math.prod(shape) <= MAX_SIZES

@@ -1,10 +1,12 @@
-"""Dead code, and when folding pays."""
+"""When folding pays; and copies of a graph without its dead code, its unused captures or its recoveries."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 from asyncflow.ir import Array, Graph, Op, TensorType, Value
+from asyncflow.ir.graph import inputs_of, once_per_graph, op_names
 from asyncflow.ops.registry import NO_EFFECTS, Form, definition_of, effects_of
 
 # A fold may grow its operands to this many elements. Beyond it, a broadcast is cheaper left as an op.
@@ -41,37 +43,45 @@ def without_dead_code(graph: Graph, keep_effects: bool = True) -> Graph:
         if not needed.isdisjoint(op.results) or (keep_effects and effects_of(op) != NO_EFFECTS):
             needed.update(op.inputs)
             kept.append(op)
-    return Graph(graph.name, graph.parameters, tuple(reversed(kept)), graph.results, graph.attributes)
+    return replace(graph, ops=tuple(reversed(kept)))
 
 
 def without_unused_captures(graph: Graph) -> Graph:
     """Also drops the constants that a loop or a switch is given, and no longer reads."""
+    return without_dead_code(replace(graph, ops=tuple(map(_with_fewer_captures, graph.ops))))
+
+
+def _with_fewer_captures(op: Op) -> Op:
+    if definition_of(op).form not in (Form.LOOP, Form.SWITCH):
+        return op
+    bodies = [without_unused_captures(body) for body in op.graphs]
+    used = {x for body in bodies for x in (*body.results, *inputs_of(body.ops))}
+    wanted = [
+        at < op.attributes.get("carried", 0)
+        or operand.constant is None
+        or any(body.parameters[at] in used for body in bodies)
+        for at, operand in enumerate(op.operands[1:])
+    ]
+    trimmed = (replace(body, parameters=tuple(compress(body.parameters, wanted))) for body in bodies)
+    return op.with_graphs(trimmed, operands=tuple(compress(op.operands, [True, *wanted])))
+
+
+def without_recoveries(graph: Graph) -> Graph:
+    """Each `recover` gives its value, even an error; so a call that succeeds gives what it did before.
+
+    A graph that has none is returned as it is.
+    """
+    return _unrecovered(graph) if "recover" in op_names(graph) else graph
+
+
+@once_per_graph
+def _unrecovered(graph: Graph) -> Graph:
+    values: dict[Value, Value] = {}
     kept = []
     for op in graph.ops:
-        form = definition_of(op).form
-        if form in (Form.LOOP, Form.SWITCH):
-            bodies = [without_unused_captures(body) for body in op.graphs]
-            used = {
-                x for body in bodies for x in (*body.results, *(x for own in body.ops for x in own.operands))
-            }
-            wanted = [
-                at < op.attributes.get("carried", 0)
-                or operand.constant is None
-                or any(body.parameters[at] in used for body in bodies)
-                for at, operand in enumerate(op.operands[1:])
-            ]
-            bodies = [
-                replace(body, parameters=_those(body.parameters, wanted), derived={}) for body in bodies
-            ]
-            changed = {"body": bodies[0]} if form is Form.LOOP else {"branches": tuple(bodies)}
-            op = replace(
-                op, operands=_those(op.operands, [True, *wanted]), attributes={**op.attributes, **changed}
-            )
-        kept.append(op)
-    return without_dead_code(
-        Graph(graph.name, graph.parameters, tuple(kept), graph.results, graph.attributes)
-    )
-
-
-def _those(values: tuple[Value, ...], wanted: list[bool]) -> tuple[Value, ...]:
-    return tuple(value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted)
+        operands = tuple(values.get(operand, operand) for operand in op.operands)
+        if definition_of(op).form is Form.RECOVER:
+            values[op.result] = operands[0]
+        else:
+            kept.append(op.with_graphs(map(without_recoveries, op.graphs), operands=operands))
+    return replace(graph, ops=tuple(kept), results=tuple(values.get(x, x) for x in graph.results))

@@ -3,8 +3,7 @@
 from asyncflow.runtime.executable import Executable
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.recoveries import observing_recoveries
-from asyncflow.runtime.waiting.code_digests import code_digest
 from asyncflow.runtime.waiting.kernel_scope import KernelScope
 from asyncflow.runtime.waiting.kernels import observing_kernels
 
-__all__ = ["Executable", "KernelScope", "Options", "code_digest", "observing_kernels", "observing_recoveries"]
+__all__ = ["Executable", "KernelScope", "Options", "observing_kernels", "observing_recoveries"]

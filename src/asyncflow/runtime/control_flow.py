@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from asyncflow.errors import Error
 from asyncflow.ops.flow.control import chosen_branch
-from asyncflow.runtime.plan import ControlStep, Plan, Step, Targets
+from asyncflow.runtime.plan import ControlStep, Plan, Step, Takers
 from asyncflow.runtime.stacking import detached, stacked
 
 # Takes a position and the value for it.
@@ -22,7 +22,7 @@ class Frame(Protocol):
 
     def child(self, plan: Plan, on_result: Sink, on_done: Callable[[], None]) -> Frame: ...
     def give(self, position: int, argument: Any) -> None: ...
-    def send(self, targets: Targets, value: Any) -> None: ...
+    def send(self, takers: Takers, value: Any) -> None: ...
     def finish(self, step: Step, results: Sequence[Any]) -> None: ...
     def step_done(self) -> None: ...
 
@@ -68,7 +68,7 @@ class Control:
         raise NotImplementedError
 
     def resolve(self, position: int, value: Any) -> None:
-        self.frame.send(self.step.targets[position], value)
+        self.frame.send(self.step.takers[position], value)
 
 
 class RecoverRun(Control):

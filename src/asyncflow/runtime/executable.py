@@ -11,9 +11,9 @@ from typing import Any
 
 from asyncflow.errors import Error
 from asyncflow.ir import Graph
-from asyncflow.ops.flow.control import CHECKS_FIRST
+from asyncflow.ir.graph import reachable
+from asyncflow.ops.flow.checks import CHECKS_FIRST
 from asyncflow.ops.flow.emission import emits
-from asyncflow.ops.registry import Form, definition_of
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
@@ -22,7 +22,6 @@ from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import PROFILE, new_timeline
 from asyncflow.runtime.results import exported_all
 from asyncflow.runtime.segments.native_calls import NativeCall
-from asyncflow.runtime.segments.partition import calls_python
 from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.values import AsyncValue, PendingArgument
 from asyncflow.runtime.waiting.kernels import python_ops
@@ -35,7 +34,7 @@ class Executable:
         self._lock = threading.RLock()
         self._lowered: Graph | None = None
         self._plans: dict[tuple[frozenset[int], bool], Plan] = {}
-        self._prepared = self._needs_trio = self._emits = False
+        self._prepared = self._needs_trio = self._emits = self._calls_python = False
         # The whole function, if nothing in it needs an event loop.
         self._direct: Segment | None = None
         self._native: NativeCall | None = None
@@ -45,17 +44,18 @@ class Executable:
         """The graph that runs: calls inlined, effects chained, and the chains last among its results."""
         with self._lock:
             if self._lowered is None:
-                self._lowered = lower(
-                    self.graph, optimise=self.options.optimise, is_native=self.options.is_native
-                )
+                self._lowered = self._lower()
             return self._lowered
+
+    def _lower(self) -> Graph:
+        return lower(self.graph, optimise=self.options.optimise, is_native=self.options.is_native)
 
     def prepare(self) -> None:
         """Binds the function's Python kernels. Raises UnsupportedError if any is missing or ambiguous."""
         with self._lock:
             if not self._prepared:
-                kernels = self.options.scope.bind(python_ops(_running_graphs(self.lowered)))
-                self._emits = emits(self.lowered)
+                kernels = self.options.scope.bind(python_ops(reachable([self.lowered])))
+                self._emits, self._calls_python = emits(self.lowered), bool(kernels)
                 self._needs_trio = any(kernel.runs_on != "asyncio" for kernel in kernels)
                 if not any(kernel.needs_event_loop for kernel in kernels):
                     self._direct = Segment.of_graph(self.lowered, self.options)
@@ -66,7 +66,7 @@ class Executable:
         """Prepares, and builds the native code of every branch, in the form that `acall` runs."""
         self.prepare()
         # To describe a cluster is to compile it.
-        (self.plan() if self._direct is None or calls_python(self.lowered) else self._direct).describe()
+        (self.plan() if self._direct is None or self._calls_python else self._direct).describe()
 
     def plan(self, pending: frozenset[int] = frozenset(), separate_results: bool = False) -> Plan:
         key = pending, separate_results
@@ -109,7 +109,7 @@ class Executable:
     async def _await(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """A function that is one segment needs no scheduling."""
         pending, direct, calls = _claim_pending(arguments), self._direct, _calls()
-        if direct is None or pending or (self._native is None and calls_python(self.lowered)):
+        if direct is None or pending or (self._native is None and self._calls_python):
             results = await calls.run(self.plan(pending), arguments, self._needs_trio)
         elif direct.cost.deserves_thread(arguments):
             results = await calls.run_on_thread(direct, arguments, self.options.share)
@@ -139,12 +139,6 @@ class Executable:
             checked = first_failure(results[-1:]) if self.graph.attributes.get(CHECKS_FIRST) else None
             raise checked or error
         return exported_all(results, self._types, arguments)
-
-
-def _running_graphs(lowered: Graph) -> list[Graph]:
-    """It and its branches and loop bodies, which are all copies of its own."""
-    controls = [op for op in lowered.ops if definition_of(op).form is not Form.KERNEL]
-    return [lowered, *(each for op in controls for body in op.graphs for each in _running_graphs(body))]
 
 
 def _claim_pending(arguments: Sequence[Any]) -> frozenset[int]:

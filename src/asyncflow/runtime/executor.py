@@ -17,7 +17,7 @@ import trio
 from asyncflow.ops.registry import Form
 from asyncflow.runtime.control_flow import Control, LoopRun, RecoverRun, Sink, SwitchRun
 from asyncflow.runtime.failures import first_failure, op_failure
-from asyncflow.runtime.plan import ControlStep, KernelStep, Plan, ResultStep, SegmentStep, Step, Targets
+from asyncflow.runtime.plan import ControlStep, Plan, PythonStep, ResultStep, SegmentStep, Step, Takers
 from asyncflow.runtime.profiling import PROFILE, TASK_LANE, Timeline
 from asyncflow.runtime.values import PendingArgument
 from asyncflow.runtime.waiting import awaiting
@@ -160,8 +160,8 @@ class Frame:
         self.unfinished = len(plan.steps) + 1
         for step in plan.roots:
             self._start(step)
-        for targets, constant in plan.constants:
-            self.send(targets, constant)
+        for takers, constant in plan.constants:
+            self.send(takers, constant)
         self.step_done()
 
     def child(self, plan: Plan, on_result: Sink, on_done: Callable[[], None]) -> Frame:
@@ -174,8 +174,8 @@ class Frame:
         await argument.source.outcome()
         self.give(position, argument.arrived())
 
-    def send(self, targets: Targets, value: Any) -> None:
-        for step, position in targets:
+    def send(self, takers: Takers, value: Any) -> None:
+        for step, position in takers:
             if type(step) is ResultStep:
                 if self.on_done is None:  # The call's own result leads to no more work.
                     self.on_result(step.position, value)
@@ -193,10 +193,10 @@ class Frame:
         if timeline is not None:
             self.call.cause = timeline.last
         if len(results) == 1:
-            self.send(step.targets[0], results[0])
+            self.send(step.takers[0], results[0])
         else:
-            for targets, value in zip(step.targets, results):
-                self.send(targets, value)
+            for takers, value in zip(step.takers, results):
+                self.send(takers, value)
         if self.on_done is not None:
             self.step_done()
 
@@ -217,7 +217,7 @@ class Frame:
         control.arrive(position, value)
 
     def _start(self, step: Step) -> None:
-        if type(step) is KernelStep:
+        if type(step) is PythonStep:
             self.call.jobs.append((self._run_kernel, step, self.call.timeline()))
         else:
             self.call.soon(self._run_segment, step)
@@ -240,7 +240,7 @@ class Frame:
         )
         self.finish(step, await computed, timeline)
 
-    async def _run_kernel(self, step: KernelStep, timeline: Timeline | None) -> None:
+    async def _run_kernel(self, step: PythonStep, timeline: Timeline | None) -> None:
         values = self._take_inputs(step)
         error = first_failure(values)
         if error is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncflow.errors import Error, OpError
 from asyncflow.ir import Op
+from asyncflow.ops.registry import Trait, has_trait
 from asyncflow.runtime.waiting.kernel_strings import REMEDY
 
 # What asyncio and trio say when asyncio code runs under trio.
@@ -25,7 +26,7 @@ def display_name(op: Op) -> str:
 
 def op_failure(op: Op, cause: BaseException) -> OpError:
     reason = f"{type(cause).__name__}: {cause}" if str(cause) else type(cause).__name__
-    if op.name in ("check", "check_reporting") and _NAMES_ITS_ERROR.match(str(cause)):
+    if has_trait(op, Trait.CHECK) and _NAMES_ITS_ERROR.match(str(cause)):
         reason = str(cause)
     if isinstance(cause, RuntimeError | TypeError) and _WRONG_LOOP.search(str(cause)):
         reason += '. A kernel that uses asyncio must be declared with @af.op(loop="asyncio")'

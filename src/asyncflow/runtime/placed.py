@@ -43,21 +43,14 @@ class PlacedExecutable(Executable):
     def __init__(self, graph: Graph, options: Options, homes: Sequence[str]) -> None:
         super().__init__(graph, replace(options, placed=True))
         self._homes = homes or [HOST] * len(graph.parameters)
-        self._placed: Graph | None = None
 
-    @property
-    def lowered(self) -> Graph:
-        with self._lock:
-            if self._placed is None:
-                options = self.options
-                flat = lower(
-                    placement.with_default(self.graph, options.device),
-                    optimise=options.optimise,
-                    is_native=False,
-                )
-                keep_on = options.device if options.keep_on_device else None
-                self._placed = placement.placed(flat, self._homes, cache(self._target), keep_on)
-            return self._placed
+    def _lower(self) -> Graph:
+        options = self.options
+        graph = placement.with_default(self.graph, options.device)
+        flat = lower(graph, optimise=options.optimise, is_native=False)
+        abilities = cache(lambda name: DeviceAbilities(names.driver(name), options.jit))
+        keep_on = options.device if options.keep_on_device else None
+        return placement.placed(flat, self._homes, abilities, keep_on)
 
     def call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         enqueued = Enqueued(timed=PROFILE.get() is not None)
@@ -99,9 +92,6 @@ class PlacedExecutable(Executable):
                     raise OpError(result.device, None, f"{type(cause).__name__}: {cause}") from cause
         return list(results)
 
-    def _target(self, name: str) -> DeviceAbilities:
-        return DeviceAbilities(names.driver(name), self.options.jit)
-
 
 @asynccontextmanager
 async def _owning_its_work() -> AsyncIterator[None]:
@@ -113,28 +103,11 @@ async def _owning_its_work() -> AsyncIterator[None]:
         if enqueued.has_ended():
             enqueued.wait()
         else:
-            await _wait_on_thread(enqueued)
+            from asyncflow.runtime.waiting.threads import to_the_end  # trio is slow to import.
+
+            # Work on a device can't be called back, so not even a cancelled call stops waiting for it.
+            await to_the_end(enqueued.wait)
         _record(enqueued)
-
-
-async def _wait_on_thread(enqueued: Enqueued) -> None:
-    """Work on a device can't be called back, so not even a cancelled call stops waiting for it."""
-    import asyncio  # Both are slow to import.
-
-    import trio
-
-    if trio.lowlevel.in_trio_task():
-        with trio.CancelScope(shield=True):
-            return await trio.to_thread.run_sync(enqueued.wait, limiter=trio.CapacityLimiter(1))
-    waiting = asyncio.get_running_loop().run_in_executor(None, enqueued.wait)
-    cancelled = None
-    while not waiting.done():
-        try:
-            await asyncio.shield(waiting)
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled is not None:
-        raise cancelled
 
 
 def _record(enqueued: Enqueued) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncflow.ir import Graph, Op, Value
+from asyncflow.ir.graph import inputs_of
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.passes.in_place import with_state_in_place
 from asyncflow.runtime.failures import display_name
@@ -19,8 +20,8 @@ from asyncflow.runtime.segments.partition import partition
 from asyncflow.runtime.segments.segment import Segment
 from asyncflow.runtime.waiting.kernels import KernelUse
 
-# A step that takes a value, and which of its inputs that is.
-Targets = Sequence[tuple["Step", int]]
+# Each step that takes a value, and which of its inputs that is.
+Takers = Sequence[tuple["Step", int]]
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +33,7 @@ class Step:
     span: slice = field(init=False)
     blanks: Sequence[None] = field(init=False)
     # Per output.
-    targets: Sequence[Targets] = field(init=False)
+    takers: Sequence[Takers] = field(init=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +42,7 @@ class SegmentStep(Step):
 
 
 @dataclass(eq=False, slots=True)
-class KernelStep(Step):
+class PythonStep(Step):
     op: Op
     # Found at the first run, so that a plan can be shown without its kernels.
     use: KernelUse | None = None
@@ -69,30 +70,24 @@ class Plan:
         """`carried` is for a loop's body."""
         self.share = options.share
         parts = partition(graph, pending, separate_results, kin_of(graph, carried))
-        part_of = {
-            value: at
-            for at, part in enumerate(parts)
-            for op in (part if isinstance(part, list) else [part])
-            for value in op.results
-        }
-        inputs = [_inputs(part, at, part_of) for at, part in enumerate(parts)]
+        inputs = [part.inputs if isinstance(part, Op) else inputs_of(part) for part in parts]
         shared = {*graph.results, *(value for values in inputs for value in values)}
         self.work = [_step(part, values, shared, options) for part, values in zip(parts, inputs)]
         self.steps = [*self.work, *(ResultStep([value], [], at) for at, value in enumerate(graph.results))]
 
-        targets: dict[Value, list[tuple[Step, int]]] = defaultdict(list)
+        takers: dict[Value, list[tuple[Step, int]]] = defaultdict(list)
         self.input_count = 0
         for index, step in enumerate(self.steps):
             step.index, step.blanks = index, (None,) * len(step.inputs)
             step.span = slice(self.input_count, self.input_count + len(step.inputs))
             self.input_count = step.span.stop
             for position, value in enumerate(step.inputs):
-                targets[value].append((step, position))
+                takers[value].append((step, position))
         for step in self.steps:
-            step.targets = [targets.get(value, ()) for value in step.outputs]
-        self.parameters: Sequence[Targets] = [targets.get(value, ()) for value in graph.parameters]
-        self.constants: Sequence[tuple[Targets, Any]] = [
-            (users, value.constant) for value, users in targets.items() if value.constant is not None
+            step.takers = [takers.get(value, ()) for value in step.outputs]
+        self.parameters: Sequence[Takers] = [takers.get(value, ()) for value in graph.parameters]
+        self.constants: Sequence[tuple[Takers, Any]] = [
+            (users, value.constant) for value, users in takers.items() if value.constant is not None
         ]
         self.counts = [len(step.inputs) for step in self.steps]
         self.roots = [step for step in self.steps if not step.inputs]
@@ -105,23 +100,14 @@ class Plan:
             before = sorted({producers[value].index for value in step.inputs if value in producers})
             heading = f"step {step.index}" + (f", after {', '.join(map(str, before))}" if before else "")
             if isinstance(step, SegmentStep):
-                lines += [
-                    f"{heading}: segment of {len(step.segment.ops)} ops",
-                    *indented(step.segment.describe()),
-                ]
-            elif isinstance(step, KernelStep | ControlStep):
-                kind = "python " if isinstance(step, KernelStep) else ""
+                lines.append(f"{heading}: segment of {len(step.segment.ops)} ops")
+                lines += indented(step.segment.describe())
+            elif isinstance(step, PythonStep | ControlStep):
+                kind = "python " if isinstance(step, PythonStep) else ""
                 lines.append(f"{heading}: {kind}{display_name(step.op)}  {step.op.location or ''}".rstrip())
             for at, body in enumerate(step.bodies if isinstance(step, ControlStep) else ()):
                 lines += [f"  body {at}", *indented(indented(body.describe()))]
         return lines
-
-
-def _inputs(part: Op | list[Op], index: int, part_of: dict[Value, int]) -> Sequence[Value]:
-    if isinstance(part, Op):
-        return part.inputs
-    used = dict.fromkeys(value for op in part for value in op.inputs)
-    return [value for value in used if value.constant is None and part_of.get(value) != index]
 
 
 def _step(part: Op | list[Op], inputs: Sequence[Value], shared: Set[Value], options: Options) -> Step:
@@ -130,7 +116,7 @@ def _step(part: Op | list[Op], inputs: Sequence[Value], shared: Set[Value], opti
         return SegmentStep(inputs, outputs, Segment(part, inputs, outputs, options))
     form = definition_of(part).form
     if form is Form.PYTHON:
-        return KernelStep(inputs, part.results, part)
+        return PythonStep(inputs, part.results, part)
     carried = part.attributes.get("carried", 0)
     graphs = [with_state_in_place(part)] if form is Form.LOOP and not options.placed else part.graphs
     bodies = [Plan(body, set(range(len(body.parameters))), True, options, carried) for body in graphs]

@@ -7,7 +7,7 @@ import asyncflow as af
 from asyncflow import ops
 from asyncflow.backends.cuda import libraries, source
 from asyncflow.backends.cuda.expressions import RULES
-from asyncflow.backends.plans import Gemm, Plan
+from asyncflow.backends.plans import DevicePlan, Gemm
 from tests.backends.cuda import kernel_checks
 from tests.frontend.numpy.comparing import assert_same
 
@@ -91,8 +91,8 @@ def test_a_sample_of_the_kernels_runs_on_the_double(running_double, handed_back)
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, make = [], Plan.__init__
-    monkeypatch.setattr(Plan, "__init__", lambda self, *given: made.append(self) or make(self, *given))
+    made, make = [], DevicePlan.__init__
+    monkeypatch.setattr(DevicePlan, "__init__", lambda self, *given: made.append(self) or make(self, *given))
     return made
 
 
@@ -134,7 +134,7 @@ def test_subnormal_floats_survive_a_fused_kernel(device):
 
 def launches_of(function, *shapes):
     traced = af.function(function).trace(*(af.Spec(shape, "float32") for shape in shapes))
-    plan = Plan(RULES, traced._compiled[0].executable.lowered, frozenset(), frozenset())
+    plan = DevicePlan(RULES, traced._compiled[0].executable.lowered, frozenset(), frozenset())
     return kernel_checks.launches_of(plan, measure=int)
 
 

@@ -19,7 +19,6 @@ from asyncflow.ops.flow import ownership
 from asyncflow.ops.flow.in_place import append
 from asyncflow.ops.registry import define_internal
 from asyncflow.ops.rules import with_axis
-from asyncflow.passes.in_place import ALIASES
 
 
 def _start_type(store: Value, lengths: Value, *, axis: int, at: int) -> TensorType:
@@ -93,7 +92,7 @@ class Growth:
 
     def _follow(self, op: Op) -> Op:
         found = self._versions.get(op.operands[0]) if op.operands else None
-        if op.name in ALIASES and found is not None:
+        if ops.has_trait(op, ops.Trait.ALIAS) and found is not None:
             self._versions[op.result] = found
         if op.name != append.name:
             return op

@@ -16,7 +16,7 @@ from asyncflow.backends.cuda.launches import Launches, RenderedPlan
 from asyncflow.backends.cuda.source import KERNEL_NAME
 from asyncflow.backends.cuda.streams import CudaStream, on_gpu
 from asyncflow.backends.interface import DeviceKernel
-from asyncflow.backends.plans import FusingDevice, KernelFor, Plan
+from asyncflow.backends.plans import DevicePlan, FusingDevice, KernelFor
 from asyncflow.errors import Error, needs_extra
 from asyncflow.ir import Array, DType, TensorType
 
@@ -77,7 +77,7 @@ class CudaDevice(FusingDevice, kind="cuda"):
         compute = cupy_kernel(op, attributes, dtypes)
         return compute and partial(_run_on_cupy, compute)
 
-    def compile(self, plan: Plan, resident: Callable[[Array], Any]) -> KernelFor:
+    def compile(self, plan: DevicePlan, resident: Callable[[Array], Any]) -> KernelFor:
         return partial(Launches, RenderedPlan(plan, resident, self.kernels))
 
     def kernels(self, sources: Sequence[str]) -> dict[str, Any]:

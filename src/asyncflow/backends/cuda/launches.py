@@ -14,7 +14,7 @@ import numpy as np
 from asyncflow.backends.cuda.libraries import GemmCall
 from asyncflow.backends.cuda.source import KernelSource, Launch, Pointer
 from asyncflow.backends.cuda.streams import WORKSPACE_BYTES, CudaStream
-from asyncflow.backends.plans import Gemm, Plan
+from asyncflow.backends.plans import DevicePlan, Gemm
 from asyncflow.ir import BOOL, Array, TensorType
 from asyncflow.ir.dtypes import UINT8
 from asyncflow.loops.buffers import slots_for
@@ -31,7 +31,7 @@ ALIGNMENT = 256
 class RenderedPlan:
     """What is the same for all sizes. `load` gives the kernels for some sources."""
 
-    def __init__(self, plan: Plan, resident: Callable[[Array], Any], load: Callable[..., Any]) -> None:
+    def __init__(self, plan: DevicePlan, resident: Callable[[Array], Any], load: Callable[..., Any]) -> None:
         self.plan, self.load, flag, read = plan, load, Buffer(BOOL, 1), plan.buffers_read
         self.steps = [g.leader if isinstance(g.leader, Gemm) else KernelSource(g, flag) for g in plan.groups]
         self.constants = {x: resident(x.constant).data.ptr for x in read if x and x.constant is not None}

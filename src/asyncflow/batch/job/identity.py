@@ -11,13 +11,13 @@ from typing import Any
 
 from asyncflow.batch.inputs.dataset import Surveyed, for_each_file
 from asyncflow.batch.job.checkpoint import MANIFEST, Piece
+from asyncflow.batch.job.code_digests import code_digest
 from asyncflow.batch.job.models import Chosen, kernels_of
 from asyncflow.batch.job.plan import Job
 from asyncflow.batch.readers import reading
 from asyncflow.batch.readers.records import is_utf8
 from asyncflow.batch.readers.source import DataFile, ReadOptions
 from asyncflow.errors import Error
-from asyncflow.runtime import code_digest
 
 # A file up to twice this size is known by its contents alone.
 SAMPLED_BYTES = 4 << 20

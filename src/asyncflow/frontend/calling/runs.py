@@ -32,7 +32,7 @@ from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
 from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer, is_weak, rank_of, weakened
 from asyncflow.ir import STRING, Container, Fixed, Graph, Tree, Type
-from asyncflow.ops.flow.control import CHECKS_FIRST
+from asyncflow.ops.flow.checks import CHECKS_FIRST
 from asyncflow.ops.registry import CHECKS, graph_effects
 from asyncflow.passes.precision import narrowed
 

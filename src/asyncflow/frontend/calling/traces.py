@@ -101,7 +101,7 @@ class Traced(Compiled):
         minded = self._minded | {aspect for aspect in present if self._effect(aspect) is Effect.ANSWER}
         graph, expected = self.trace.graph, looks.stored(facts, minded)
         if expected:
-            graph = replace(graph, attributes={**graph.attributes, looks.EXPECTS: expected}, derived={})
+            graph = replace(graph, attributes={**graph.attributes, looks.EXPECTS: expected})
         parameters = tuple(
             replace(each, tree=_with_enums_as_text(each.tree)) for each in self.trace.parameters
         )

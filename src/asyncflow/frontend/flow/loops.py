@@ -193,9 +193,7 @@ class Loop:
         first = [slot.value_on(0, outer) for slot in slots]
         window = WINDOW_WITH_EFFECTS if graph_effects(graph).writes else self.window()
         captured = control.used_captures(body, graph)
-        graph = replace(
-            graph, parameters=(*graph.parameters[: 1 + len(slots)], *captured.values()), derived={}
-        )
+        graph = replace(graph, parameters=(*graph.parameters[: 1 + len(slots)], *captured.values()))
         operands = astype(go, bool), np.int64(self.done), *first, *(Tracer(outer, x) for x in captured)
         _, *results = ops.loop(*operands, body=graph, carried=1 + len(slots), window=window)
         if not last.jumps:

@@ -26,7 +26,7 @@ from asyncflow.frontend.trace.aliasing import RootState
 from asyncflow.frontend.trace.hooks import hooked
 from asyncflow.frontend.trace.locations import REBOUND, located, trace_error
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
-from asyncflow.ops.flow.guards import check_reporting
+from asyncflow.ops.flow.checks import check_reporting
 from asyncflow.scopes import setting
 
 # A file allows 64, and this is how recursion on a traced value shows.

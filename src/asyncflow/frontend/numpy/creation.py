@@ -35,7 +35,7 @@ from asyncflow.frontend.trace.aliasing import (
 from asyncflow.frontend.trace.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
-from asyncflow.ops.maths import special
+from asyncflow.ops.arrays.shapes import view_as
 from asyncflow.ops.strings import characters
 
 
@@ -165,8 +165,8 @@ def view(x: Any, dtype: Any = None) -> Any:
     if own.itemsize != other.itemsize:
         return view_of(
             x,
-            lambda parent: special.view_as(parent, dtype=other),
-            lambda parent, contents: ops.reshape(special.view_as(contents, dtype=own), *parent.shape),
+            lambda parent: view_as(parent, dtype=other),
+            lambda parent, contents: ops.reshape(view_as(contents, dtype=own), *parent.shape),
             layout_of(x),
         )
     return view_of(

@@ -21,7 +21,7 @@ from asyncflow.frontend.numpy.ufuncs import elementwise
 from asyncflow.frontend.trace.aliasing import overwrite, view_of
 from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, is_weak, weakened
 from asyncflow.ir import BOOL, STRING
-from asyncflow.ops.arrays import complexes
+from asyncflow.ops.arrays.elementwise import from_parts
 
 
 @implements(np.clip, method="clip", memory="ordered")
@@ -53,7 +53,7 @@ def _bound(a: Any, bound: Any, side: int) -> Any:
 def round_to(a: Any, decimals: Any = 0) -> Any:
     a = as_strong(a)
     if a.dtype.kind == "c":
-        return complexes.from_parts(round_to(a.real, decimals), round_to(a.imag, decimals))
+        return from_parts(round_to(a.real, decimals), round_to(a.imag, decimals))
     if isinstance(decimals, Tracer):
         x = as_inexact(a)
         scale = astype(10.0 ** np.abs(decimals), x.dtype)
@@ -86,7 +86,7 @@ def real_if_close(a: Any, tol: Any = 100) -> Any:
 
 def _part(x: Any, op: ops.OpDef) -> Any:
     def write(whole: Any, part: Any) -> Any:
-        return complexes.from_parts(*((part, ops.imag(whole)) if op is ops.real else (ops.real(whole), part)))
+        return from_parts(*((part, ops.imag(whole)) if op is ops.real else (ops.real(whole), part)))
 
     return view_of(x, op, write, Layout.UNKNOWN)
 
@@ -145,7 +145,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     x = as_strong(x)
     if x.dtype.kind not in "fc":
         return x.copy() if copy else x
-    result = replaced(x) if x.dtype.kind == "f" else complexes.from_parts(replaced(x.real), replaced(x.imag))
+    result = replaced(x) if x.dtype.kind == "f" else from_parts(replaced(x.real), replaced(x.imag))
     if copy or not x.ndim:
         return result
     overwrite(x, result)

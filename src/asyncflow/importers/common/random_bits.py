@@ -7,7 +7,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast
 from asyncflow.ir import DType
-from asyncflow.ops.maths.philox import philox
+from asyncflow.ops.maths.random_bits import philox
 
 UINT64 = np.dtype(np.uint64)
 

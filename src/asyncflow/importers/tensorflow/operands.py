@@ -22,7 +22,7 @@ from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, DType, Op
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.arrays.indexing import END
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.rules import axis_of
 
 INT32: DType = np.dtype(np.int32)

@@ -11,6 +11,7 @@ import numpy as np
 
 from asyncflow.ir.dtypes import BOOL, DTYPES, STRING, Array, DType, dtype_name, frozen, is_integer
 from asyncflow.ir.stored import (
+    INTEGERS,
     MAX_NESTING,
     stored_size,
     string_tensor,
@@ -19,7 +20,7 @@ from asyncflow.ir.stored import (
     tensor_type,
 )
 from asyncflow.ir.text.tokens import Tokens, quoted, unquoted, word_or_quoted
-from asyncflow.ir.types import CHAIN, SequenceType, TensorType, Type
+from asyncflow.ir.types import CHAIN, SequenceType, TensorType, Type, fixed_shape
 
 # Larger tensors go to the end of the file, out of the reader's way, and their numbers into base64.
 MAX_INLINE_ELEMENTS = 32
@@ -61,7 +62,7 @@ def read_scalar(tokens: Tokens, what: str = "a value") -> Any:
 def read_integer(tokens: Tokens, what: str = "an integer") -> int:
     if not _INTEGER.fullmatch(tokens.peek()):
         raise tokens.expected(what)
-    if len(tokens.peek()) > 21 or not -(2**63) <= int(tokens.peek()) < 2**64:
+    if len(tokens.peek()) > 21 or int(tokens.peek()) not in INTEGERS:
         raise tokens.error("an integer must fit in 64 bits")
     return int(tokens.take())
 
@@ -157,8 +158,7 @@ def read_tensor(tokens: Tokens, type: Type) -> Array:
     """The elements in brackets that follow a tensor's type."""
     if not isinstance(type, TensorType) or type.shape is None:
         raise tokens.error(f"a tensor can't have the type {type}")
-    shape = [size for size in type.shape if isinstance(size, int)]
-    if len(shape) != len(type.shape):
+    if (shape := fixed_shape(type)) is None:
         raise tokens.error(f"a tensor's sizes must be numbers, unlike those of {type}")
     dtype = type.dtype
     with tokens.blame():

@@ -1,18 +1,17 @@
 """Rules for the ops that read sizes, or move elements without looking at them."""
 
-from collections.abc import Callable
-
 from asyncflow.ir import INT64, Dim, Op, Size, Value, dims
 from asyncflow.loops.conditions import Declined
 from asyncflow.loops.lowering import Lowering, is_plain, rule, scalar
 from asyncflow.loops.views import View, new_view, strides_of
 from asyncflow.ops.arrays.indexing import slice_bound
+from asyncflow.ops.registry import definition_of
 from asyncflow.ops.rules import axes_of, contents, scalar_of
 
 
-def sizes_known(first: int) -> Callable[[Op], bool]:
-    """Whether the operands from `first` on follow from shapes, and not from data."""
-    return lambda op: all(scalar_of(operand) is not None for operand in op.operands[first:])
+def sizes_known(op: Op) -> bool:
+    """Whether the operands that are sizes and bounds follow from shapes, and not from data."""
+    return all(scalar_of(operand) is not None for operand in op.operands[definition_of(op).first_size :])
 
 
 def _known(size: Size | None) -> Size:
@@ -35,12 +34,12 @@ def _after(lowering: Lowering, op: Op) -> View:
     return lowering.view(op.operands[0])
 
 
-@rule("iota", accepts=sizes_known(0), is_free=True)
+@rule("iota", accepts=sizes_known, is_free=True)
 def _iota(lowering: Lowering, op: Op) -> View:
     return View(None, INT64, (dims.relu(known_size(op.operands[0])),), (1,))
 
 
-@rule("ensure_shape", accepts=sizes_known(1), is_free=True, always=True)
+@rule("ensure_shape", accepts=sizes_known, is_free=True, always=True)
 def _ensure_shape(lowering: Lowering, op: Op) -> View:
     x = lowering.view(op.operands[0])
     for have, operand, size in zip(x.shape, op.operands[1:], op.result.shape):
@@ -90,7 +89,7 @@ def _transpose(lowering: Lowering, op: Op) -> View:
     return lowering.view(op.operands[0]).axes(op.attributes["axes"])
 
 
-@rule("broadcast_to", accepts=sizes_known(1), is_free=True)
+@rule("broadcast_to", accepts=sizes_known, is_free=True)
 def _broadcast_to(lowering: Lowering, op: Op) -> View:
     for operand in op.operands[1:]:
         lowering.conditions.require_at_most(0, known_size(operand))
@@ -102,7 +101,7 @@ def _zeros_like(lowering: Lowering, op: Op) -> View:
     return lowering.broadcast(scalar(0, op.result.dtype), op.result.shape)
 
 
-@rule("slice", accepts=sizes_known(1), is_free=True)
+@rule("slice", accepts=sizes_known, is_free=True)
 def _slice(lowering: Lowering, op: Op) -> View:
     x, step = lowering.view(op.operands[0]), op.attributes["step"]
     axis = op.attributes["axis"] % len(x.shape)

@@ -64,7 +64,7 @@ def _with_repeats(lowering: Lowering, op: Op) -> View:
 
 
 def _has_known_margins(op: Op) -> bool:
-    return sizes_known(2)(op) if op.attributes["mode"] == "constant" else _are_simple(op)
+    return sizes_known(op) if op.attributes["mode"] == "constant" else _are_simple(op)
 
 
 @rule("pad", accepts=_has_known_margins)

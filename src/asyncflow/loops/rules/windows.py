@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.ir import Op, Shape, Size
+from asyncflow.ir.types import fixed_shape
 from asyncflow.loops.lowering import Lowering, constant, rule, scalar
 from asyncflow.loops.nodes import identity
 from asyncflow.loops.views import View, count_of, new_view
@@ -38,9 +39,8 @@ def _padded(lowering: Lowering, x: View, padding: Sequence[tuple[int, int]], fil
 
 
 def has_fixed_filters(op: Op) -> bool:
-    shape: Sequence[object] = op.operands[1].shape
-    sizes = [size for size in shape if isinstance(size, int)]
-    return len(sizes) == len(shape) and math.prod(sizes[:-2]) <= MAX_TAPS and op.result.dtype.kind != "b"
+    shape = fixed_shape(op.operands[1].type)
+    return shape is not None and math.prod(shape[:-2]) <= MAX_TAPS and op.result.dtype.kind != "b"
 
 
 def image_of(lowering: Lowering, op: Op) -> View:

@@ -288,3 +288,21 @@ def _part_type(x: Value) -> TensorType:
 
 real = define_elementwise("real", _part_type, np.real, gradient=same_gradient)
 imag = define_elementwise("imag", _part_type, np.imag, gradient=lambda g, y, x: g * -1j)
+
+
+def _from_parts_type(real: Value, imag: Value) -> TensorType:
+    dtype = same_dtype(real, imag)
+    require(dtype in (np.float32, np.float64), f"the parts must be float32 or float64, not {real.type}")
+    return TensorType(broadcast_shapes(real.tensor.shape, imag.tensor.shape), np.result_type(dtype, 1j))
+
+
+def _from_parts(real: Array, imag: Array) -> Array:
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.result_type(real.dtype, 1j))
+    result.real, result.imag = real, imag
+    return result
+
+
+# `real + 1j * imag` won't do: it turns an infinite `imag` into NaN.
+from_parts = define_elementwise(
+    "complex", _from_parts_type, _from_parts, gradient=lambda g, result, real, imag: (g.real, -g.imag)
+)

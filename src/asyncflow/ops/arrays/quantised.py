@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncflow.ir import Array, DType, Op, Shape, TensorType, Value
 from asyncflow.ir.dtypes import FLOAT32, FLOAT64, INT32, dtype_name
+from asyncflow.ops.arrays.elementwise import define_elementwise
 from asyncflow.ops.arrays.products import matmul
 from asyncflow.ops.arrays.windows import Padding, Steps, conv
 from asyncflow.ops.registry import OpDef, Trait, define
@@ -62,14 +63,12 @@ def _rescale_type(x: Value, multiplier: Value, shift: Value, *, halves_up: bool 
 
 def _rescale(x: Array, multiplier: Array, shift: Array, *, halves_up: bool = False) -> Any:
     high, count = (x.astype(np.int64) * multiplier + 2**30) >> 31, (shift & 31).astype(np.int64)
-    return ((high + ((1 << count) >> 1) - ((high < 0) & (count > 0) & (not halves_up))) >> count).astype(
-        INT32
-    )
+    nudge = ((1 << count) >> 1) - ((high < 0) & (count > 0) & (not halves_up))
+    return ((high + nudge) >> count).astype(INT32)
 
 
-_EACH = Trait.ELEMENTWISE | Trait.SIMPLE
 # `x / scale`, rounded half to even, plus `zero`, within the range of its dtype. NaN gives the lowest.
-quantise = define("quantise", _quantise_type, _quantise, rows=broadcast_rows, traits=_EACH)
+quantise = define_elementwise("quantise", _quantise_type, _quantise)
 # `(x - zero) * scale`, in the scale's dtype.
 dequantise: OpDef = define(
     "dequantise",
@@ -77,11 +76,11 @@ dequantise: OpDef = define(
     _dequantise,
     rows=broadcast_rows,
     gradient=lambda g, y, x, scale, zero: (None, lambda: g * dequantise(x, np.ones((), y.dtype), zero), None),
-    traits=_EACH | Trait.UNPACKS,
+    traits=Trait.ELEMENTWISE | Trait.SIMPLE | Trait.UNPACKS,
 )
 # `x * multiplier / 2**(31 + shift)`, by the shift's low five bits. As fixed-point processors do, it rounds
 # twice: halves up after 31 bits, then halves away from zero; or with `halves_up`, up again.
-rescale = define("rescale", _rescale_type, _rescale, rows=broadcast_rows, traits=_EACH)
+rescale = define_elementwise("rescale", _rescale_type, _rescale)
 
 
 def zero_fits(zero: Shape, factor: Shape, varies_along: range) -> bool:

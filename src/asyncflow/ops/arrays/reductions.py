@@ -163,7 +163,7 @@ argmax = _define_search("argmax")
 argmin = _define_search("argmin")
 
 
-def _along_axis_type(x: Value, *, axis: int) -> TensorType:
+def along_axis_type(x: Value, *, axis: int) -> TensorType:
     if x.ranked:
         axis_of(axis, x.ndim)
     return x.tensor
@@ -176,7 +176,7 @@ def _define_scan(name: str, ufunc: np.ufunc, **rules: Any) -> OpDef:
     def kernel(x: Array, *, axis: int) -> Array:
         return ufunc.accumulate(x, axis=axis, dtype=x.dtype.type)
 
-    return _define_along_axis(name, _along_axis_type, kernel, combine=ufunc.__name__, **rules)
+    return _define_along_axis(name, along_axis_type, kernel, combine=ufunc.__name__, **rules)
 
 
 def _cumsum_gradient(g: Any, result: Any, x: Any, *, axis: int) -> Any:
@@ -195,7 +195,7 @@ def _recurrence_type(factors: Value, terms: Value, *, axis: int) -> TensorType:
     require_numbers(terms)
     dtype = same_dtype(factors, terms)
     if not (factors.ranked and terms.ranked):
-        return _along_axis_type(terms, axis=axis)
+        return along_axis_type(terms, axis=axis)
     require(factors.ndim == terms.ndim, f"{factors.type} and {terms.type} must have one shape")
     axis_of(axis, terms.ndim)
     return tensor(map(same_size, terms.shape, factors.shape), dtype)
@@ -228,7 +228,7 @@ linear_recurrence = define(
 
 
 def _argsort_type(x: Value, *, axis: int) -> TensorType:
-    return tensor(_along_axis_type(x, axis=axis).shape, INT64)
+    return tensor(along_axis_type(x, axis=axis).shape, INT64)
 
 
 def _sort_gradient(g: Any, result: Any, x: Any, *, axis: int) -> Any:
@@ -237,6 +237,6 @@ def _sort_gradient(g: Any, result: Any, x: Any, *, axis: int) -> Any:
 
 # Both are ascending and stable, with NaN last.
 sort = _define_along_axis(
-    "sort", _along_axis_type, lambda x, *, axis: np.sort(x, axis, stable=True), gradient=_sort_gradient
+    "sort", along_axis_type, lambda x, *, axis: np.sort(x, axis, stable=True), gradient=_sort_gradient
 )
 argsort = _define_along_axis("argsort", _argsort_type, lambda x, *, axis: np.argsort(x, axis, stable=True))

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncflow.ir import INT64, Array, TensorType, Value, dims, tensor
+from asyncflow.ir import INT64, Array, Op, TensorType, Value, dims, tensor
 from asyncflow.ops.arrays.indexing import take_along_axis
-from asyncflow.ops.arrays.reductions import argsort
+from asyncflow.ops.arrays.reductions import along_axis_type, argsort
 from asyncflow.ops.registry import Trait, define
 from asyncflow.ops.rules import (
     axis_of,
@@ -38,13 +38,15 @@ searchsorted = define(
 
 def _argpartition_type(x: Value, kth: Value, *, axis: int) -> TensorType:
     require_integers(kth)
-    if x.ranked:
-        axis_of(axis, x.ndim)
-    return TensorType(x.tensor.shape, INT64)
+    return TensorType(along_axis_type(x, axis=axis).shape, INT64)
 
 
 def _partition_type(x: Value, kth: Value, *, axis: int) -> TensorType:
     return TensorType(_argpartition_type(x, kth, axis=axis).shape, x.dtype)
+
+
+def _kept_rows(op: Op, index: int, axis: int) -> int | None:
+    return None if index else rows_beside_axis(op, index, axis)
 
 
 def _partition_gradient(g: Any, result: Any, x: Any, kth: Any, *, axis: int) -> Any:
@@ -54,18 +56,8 @@ def _partition_gradient(g: Any, result: Any, x: Any, kth: Any, *, axis: int) -> 
 
 
 # NumPy's two functions need not arrange the elements alike, so neither is made from the other.
-partition, argpartition = (
-    define(
-        function.__name__,
-        infer,
-        function,
-        gradient=_partition_gradient if function is np.partition else None,
-        rows=lambda op, index, axis: (
-            None if index or axis == op.attributes["axis"] % op.result.ndim else axis
-        ),
-    )
-    for function, infer in [(np.partition, _partition_type), (np.argpartition, _argpartition_type)]
-)
+partition = define("partition", _partition_type, np.partition, rows=_kept_rows, gradient=_partition_gradient)
+argpartition = define("argpartition", _argpartition_type, np.argpartition, rows=_kept_rows)
 
 
 # NumPy's default sort, which is quicker than the stable one, and orders ties as NumPy does on this machine.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.ir import INT64, Array, Op, Size, TensorType, Value, dims, tensor
+from asyncflow.ir import BOOL, INT64, STRING, Array, DType, Op, Size, TensorType, Value, dims, tensor
 from asyncflow.ir.types import differ
 from asyncflow.ops.registry import OpDef, Trait, define
 from asyncflow.ops.rules import (
@@ -18,6 +18,7 @@ from asyncflow.ops.rules import (
     moved_sizes,
     require,
     require_integers,
+    rows_before_last,
     same_gradient,
     same_size,
     scalar_of,
@@ -45,9 +46,8 @@ def _reshape_rows(op: Op, index: int, axis: int) -> int | None:
     return matches[0] if matches and index == 0 else None
 
 
-_define_reshape = partial(
-    define_view, rows=_reshape_rows, cost=_free, traits=Trait.RESHAPE | Trait.VIEW | Trait.SIMPLE
-)
+_RESHAPE = Trait.RESHAPE | Trait.VIEW | Trait.SIMPLE
+_define_reshape = partial(define_view, rows=_reshape_rows, cost=_free, traits=_RESHAPE)
 
 
 def _constant_type(*, value: Array) -> TensorType:
@@ -118,6 +118,7 @@ ensure_shape = _define_reshape(
     sizes=lambda x, *sizes: x.sizes,
     rows=lambda op, index, axis: axis,
     gradient=same_gradient,
+    traits=_RESHAPE | Trait.ALIAS,
     first_size=1,
 )
 
@@ -250,4 +251,15 @@ broadcast_to = define_view(
     rows=broadcast_rows,
     gradient=same_gradient,
     first_size=1,
+)
+
+
+def _view_type(x: Value, *, dtype: DType) -> TensorType:
+    require(not {STRING, BOOL} & {x.dtype, dtype} and x.ndim > 0, f"can't view {x.type} as {dtype}")
+    return tensor([*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize], dtype)
+
+
+# The bytes along the last axis as elements of another width, little-endian.
+view_as = define(
+    "view_as", _view_type, lambda x, *, dtype: np.ascontiguousarray(x).view(dtype), rows=rows_before_last
 )

@@ -1,17 +1,15 @@
-"""Calls, branches, loops, chains and errors."""
+"""Calls, branches, loops, recoveries and chains."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
-
-from asyncflow.ir import BOOL, CHAIN, Array, ChainType, Graph, TensorType, Type, Value, tensor
+from asyncflow.ir import BOOL, CHAIN, Graph, TensorType, Type, Value, tensor
 from asyncflow.ir.types import bind_sizes, conflicts, loosened, substituted
 from asyncflow.ir.types import join as join_types
 from asyncflow.ops.flow.sequences import stacked_type, zeros_like
-from asyncflow.ops.registry import CHECKS, Effects, Form, Trait, define
-from asyncflow.ops.rules import require, scalar_of
+from asyncflow.ops.registry import Effects, Form, Trait, define
+from asyncflow.ops.rules import require, rows_of_first, scalar_of
 
 T = TypeVar("T")
 
@@ -92,48 +90,19 @@ recover = define(
     form=Form.RECOVER,
 )
 
-_define_wait = partial(define, cost=lambda op: 0, traits=Trait.ONLY_WAITS)
+_define_wait = partial(define, cost=lambda op: 0)
 # A chain that is ready once every operand is.
-join = _define_wait("join", lambda *operands: CHAIN, lambda *operands: None)
+join = _define_wait("join", lambda *operands: CHAIN, lambda *operands: None, traits=Trait.ONLY_WAITS)
 
 # The first operand, once the others are ready.
 after = _define_wait(
     "after",
     lambda value, *others: value.type,
     lambda value, *others: value,
-    rows=lambda op, index, axis: axis if index == 0 else None,
+    rows=rows_of_first,
+    traits=Trait.ONLY_WAITS | Trait.ALIAS,
     gradient=lambda g, result, value, *others: (g, *[None] * len(others)),
 )
-
-
-def _check_type(condition: Value, *, message: str) -> ChainType:
-    require(condition.dtype == BOOL, f"a check takes booleans, not {condition.type}")
-    return CHAIN
-
-
-def _check(condition: Array, *, message: str) -> None:
-    if not np.all(condition):
-        raise AssertionError(message)
-
-
-check = define("check", _check_type, _check, effects=lambda *, message: Effects(reads=(CHECKS,)))
-
-
-# The attribute of a trace's function that has a call raise a failed check sooner than a failed result.
-CHECKS_FIRST = "checks_first"
-
-
-def _fail_types(*operands: Value, message: str, results: tuple[Type, ...], op: str) -> list[Type]:
-    return [loosened(type) for type in results]
-
-
-def _fail(*operands: Any, message: str, results: tuple[Type, ...], op: str) -> NoReturn:
-    raise ValueError(message)
-
-
-# Stands in for an op, named by `op`, that turns out not to fit its operands once their sizes are known.
-# It fails only if it runs.
-fail = define("fail", _fail_types, _fail, multiple=True, traits=Trait.ONLY_WAITS)
 
 
 def _python_types(

@@ -11,7 +11,7 @@ from asyncflow.ops.flow import ownership
 from asyncflow.ops.registry import Effects, OpDef, Trait, define_internal
 
 
-class Step(NamedTuple):
+class PathOp(NamedTuple):
     """An op, without its first operand. It has `count` others."""
 
     definition: OpDef
@@ -19,7 +19,7 @@ class Step(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def _write_into(target: Array, operands: Sequence[Any], path: tuple[Step, ...]) -> None:
+def _write_into(target: Array, operands: Sequence[Any], path: tuple[PathOp, ...]) -> None:
     """Checks every operand before it writes anything."""
     *views, last = path
     for definition, attributes, count in views:
@@ -27,7 +27,7 @@ def _write_into(target: Array, operands: Sequence[Any], path: tuple[Step, ...]) 
     (scatter_into if last.definition is scatter else update_slice_into)(target, *operands, **last.attributes)
 
 
-def _write(operands: list[Any], *, path: tuple[Step, ...], op: str) -> Array:
+def _write(operands: list[Any], *, path: tuple[PathOp, ...], op: str) -> Array:
     # A row of the array itself, as in `x[i] = x[0]`, would count as another reader.
     operands[1:] = [x.copy() if x.base is operands[0] else x for x in operands[1:]]
     is_own = ownership.is_unshared(operands) and operands[0].flags.writeable
@@ -65,7 +65,7 @@ append = define_internal(
 )
 
 
-def write_variable(*operands: Array, resource: Resource, path: tuple[Step, ...], op: str = "") -> Array:
+def write_variable(*operands: Array, resource: Resource, path: tuple[PathOp, ...], op: str = "") -> Array:
     """Writes where the variable lies, unless somebody still has its old value."""
     with resource.lock:
         # From here on readers wait for the lock, so the references that are counted are all that there are.

@@ -8,7 +8,7 @@ from asyncflow.ir import CHAIN, STRING, Array, ChainType, Op, Resource, TensorTy
 from asyncflow.ir.dtypes import dtype_name, frozen
 from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.arrays.indexing import scatter
-from asyncflow.ops.flow.in_place import Step, write_variable
+from asyncflow.ops.flow.in_place import PathOp, write_variable
 from asyncflow.ops.registry import Effects, define
 from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require
 
@@ -116,7 +116,7 @@ def _scatter_type(updates: Value, *indices: Value, resource: Resource, combine: 
 
 
 def _scatter(updates: Array, *indices: Array, resource: Resource, combine: ScatterUpdate) -> Array:
-    path = (Step(scatter, {"combine": combine}, 1 + len(indices)),)
+    path = (PathOp(scatter, {"combine": combine}, 1 + len(indices)),)
     return write_variable(updates, *indices, resource=resource, path=path)
 
 

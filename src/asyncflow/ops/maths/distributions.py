@@ -9,8 +9,9 @@ import numpy as np
 
 from asyncflow.ir import Array, TensorType, Value
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops.registry import OpDef, define
-from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require, same_dtype
+from asyncflow.ops.arrays.elementwise import define_elementwise
+from asyncflow.ops.registry import OpDef
+from asyncflow.ops.rules import broadcast_shapes, require, same_dtype
 
 # The terms that are needed grow as the root of the parameters, so this serves those up to about 1e9.
 _MAX_TERMS = 200_000
@@ -72,7 +73,7 @@ def _define(name: str, function: Callable[..., float], arity: int) -> OpDef:
         wide = (np.asarray(x, np.float64) for x in operands)
         return np.asarray(np.frompyfunc(function, arity, 1)(*wide), np.float64).astype(operands[0].dtype)
 
-    return define(name, infer, kernel, rows=broadcast_rows)
+    return define_elementwise(name, infer, kernel, may_fail=True)
 
 
 lower_gamma = _define("lower_gamma", lambda a, x: _gamma_tails(a, x)[0] if x else 0.0, 2)

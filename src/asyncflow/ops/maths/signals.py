@@ -1,13 +1,22 @@
 """Fourier transforms along the last axis, in which the inverse divides by the length; and convolution."""
 
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from asyncflow.ir import Array, Op, Size, TensorType, Value, dims, tensor
+from asyncflow.ops.arrays.elementwise import define_elementwise
 from asyncflow.ops.arrays.shapes import iota
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import broadcast_rows, require, same_dtype, same_size, size_of, with_axis
+from asyncflow.ops.rules import (
+    require,
+    rows_before_last,
+    same_dtype,
+    same_size,
+    size_of,
+    with_axis,
+)
 
 # A transform takes about this many steps for each element.
 STEPS_PER_ELEMENT = 16
@@ -19,8 +28,7 @@ def _transform_cost(op: Op) -> Size:
     return dims.product(op.operands[0].shape) * STEPS_PER_ELEMENT
 
 
-def _leading_axes(op: Op, index: int, axis: int) -> int | None:
-    return axis if index == 0 and axis < op.result.ndim - 1 else None
+_define_transform = partial(define, cost=_transform_cost, rows=rows_before_last)
 
 
 def _fft_type(x: Value, *, inverse: bool) -> TensorType:
@@ -36,7 +44,7 @@ def _fft_gradient(g: Any, result: Any, x: Any, *, inverse: bool) -> Any:
     return fft(g, inverse=inverse)
 
 
-fft = define("fft", _fft_type, _fft, cost=_transform_cost, rows=_leading_axes, gradient=_fft_gradient)
+fft = _define_transform("fft", _fft_type, _fft, gradient=_fft_gradient)
 
 
 def _rfft_type(x: Value) -> TensorType:
@@ -48,9 +56,7 @@ def _rfft_gradient(g: Any, result: Any, x: Any) -> Any:
     return np.fft.fft(g, x.shape[-1]).real
 
 
-rfft = define(
-    "rfft", _rfft_type, np.fft.rfft, cost=_transform_cost, rows=_leading_axes, gradient=_rfft_gradient
-)
+rfft = _define_transform("rfft", _rfft_type, np.fft.rfft, gradient=_rfft_gradient)
 
 
 def _irfft_type(x: Value, length: Value) -> TensorType:
@@ -71,9 +77,7 @@ def _irfft_gradient(g: Any, result: Any, x: Any, length: Any) -> Any:
     return np.where((frequencies == 0) | (2 * frequencies == length), spectrum, 2 * spectrum)
 
 
-irfft = define(
-    "irfft", _irfft_type, _irfft, cost=_transform_cost, rows=_leading_axes, gradient=_irfft_gradient
-)
+irfft = _define_transform("irfft", _irfft_type, _irfft, gradient=_irfft_gradient)
 
 
 def _convolve_type(a: Value, v: Value, *, mode: Overlap) -> TensorType:
@@ -104,4 +108,4 @@ def _bessel_i0_type(x: Value) -> TensorType:
 
 
 # The modified Bessel function of order 0, which shapes the Kaiser window.
-bessel_i0 = define("bessel_i0", _bessel_i0_type, np.i0, rows=broadcast_rows)
+bessel_i0 = define_elementwise("bessel_i0", _bessel_i0_type, np.i0)

@@ -4,10 +4,7 @@ import math
 
 import numpy as np
 
-from asyncflow.ir import BOOL, STRING, DType, TensorType, Value, tensor
 from asyncflow.ops.arrays.elementwise import define_real_function
-from asyncflow.ops.registry import define
-from asyncflow.ops.rules import require
 
 # From here on, the series below has converged to double precision.
 _ASYMPTOTIC = 12.0
@@ -51,18 +48,4 @@ log_gamma = define_real_function("log_gamma", _log_gamma, lambda g, y, x: g * di
 # The inverse of the standard normal distribution function.
 normal_quantile = define_real_function(
     "normal_quantile", _normal_quantile, lambda g, y, x: g * math.sqrt(2 * math.pi) * np.exp(y * y / 2)
-)
-
-
-def _view_type(x: Value, *, dtype: DType) -> TensorType:
-    require(not {STRING, BOOL} & {x.dtype, dtype} and x.ndim > 0, f"can't view {x.type} as {dtype}")
-    return tensor([*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // dtype.itemsize], dtype)
-
-
-# The bytes along the last axis as elements of another width, little-endian.
-view_as = define(
-    "view_as",
-    _view_type,
-    lambda x, *, dtype: np.ascontiguousarray(x).view(dtype),
-    rows=lambda op, index, axis: axis if axis < op.result.ndim - 1 else None,
 )

@@ -9,8 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncflow.ir import INT64, STRING, Array, TensorType, Value, dims, tensor
+from asyncflow.ir.dtypes import INT32, UINT8
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import require, require_integers, scalar_of
+from asyncflow.ops.rules import require, require_integers, rows_of_first, scalar_of
 from asyncflow.ops.strings.text import (
     array_like,
     define_on_each,
@@ -24,7 +25,6 @@ from asyncflow.ops.strings.text import (
 Encoding = Literal["utf-8", "utf-16-be", "utf-16-le", "utf-32-be", "utf-32-le", "latin-1", "ascii"]
 Errors = Literal["strict", "replace", "ignore"]
 
-UINT8, INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 _SURROGATES = range(0xD800, 0xE000)
 _MARK_ERRORS = "asyncflow.mark"
 _BASE64 = re.compile(rb"(?:[\w-]{4})*(?:[\w-]{2}(?:==)?|[\w-]{3}=?)?")
@@ -59,12 +59,7 @@ def _from_bytes(x: Array) -> Array:
     return np.fromiter((x[at].tobytes() for at in np.ndindex(x.shape[:-1])), object).reshape(x.shape[:-1])
 
 
-text_from_bytes = define(
-    "text_from_bytes",
-    _from_bytes_type,
-    _from_bytes,
-    rows=lambda op, index, axis: axis if axis < op.result.ndim else None,
-)
+text_from_bytes = define("text_from_bytes", _from_bytes_type, _from_bytes, rows=rows_of_first)
 
 
 def _encode_base64_type(x: Value, *, pad: bool) -> TensorType:
@@ -177,4 +172,4 @@ def _csv(x: Array, *, delimiter: bytes, quotes: bool, columns: tuple[int, ...], 
 
 
 # Those fields of each record, along a new last axis. If `exact`, the last of them must be the record's last.
-split_csv = define("split_csv", _csv_type, _csv, rows=lambda op, index, axis: axis)
+split_csv = define("split_csv", _csv_type, _csv, rows=rows_of_first)

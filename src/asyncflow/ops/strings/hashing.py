@@ -1,4 +1,4 @@
-"""64-bit hashes of strings. Models store what they return, so each must stay exact to the bit."""
+"""Hashes of strings. Models store what they return, so each must stay exact to the bit."""
 
 import struct
 from collections.abc import Callable, Iterable
@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any, Literal
 
 import farmhash
+import mmh3
 import numpy as np
 
-from asyncflow.ir import Array, TensorType, Value
+from asyncflow.ir import STRING, Array, TensorType, Value
+from asyncflow.ir.dtypes import UINT32, UINT64
 from asyncflow.ops.registry import define
 from asyncflow.ops.rules import broadcast_rows, require
 from asyncflow.ops.strings.text import array_like, items_of, text_type
@@ -17,7 +19,6 @@ Method = Literal["farmhash", "murmur", "siphash"]
 # An int, or an array of uint64.
 Word = Any
 
-UINT64 = np.dtype(np.uint64)
 _MASK = 2**64 - 1
 MURMUR_MULTIPLIER = 0xC6A4A7935BD1E995
 _MANY = 32  # Fewer strings are hashed sooner one by one.
@@ -42,9 +43,8 @@ def murmur(seed: int, data: bytes) -> int:
     whole = len(data) // 8
     state = seed ^ len(data) * MURMUR_MULTIPLIER
     for word in _words(data, 0, whole):
-        state = (
-            state ^ _shift_mixed(word * MURMUR_MULTIPLIER) * MURMUR_MULTIPLIER
-        ) * MURMUR_MULTIPLIER & _MASK
+        state ^= _shift_mixed(word * MURMUR_MULTIPLIER) * MURMUR_MULTIPLIER
+        state = state * MURMUR_MULTIPLIER & _MASK
     if len(data) % 8:
         state = (state ^ int.from_bytes(data[8 * whole :], "little")) * MURMUR_MULTIPLIER
     return _shift_mixed(_shift_mixed(state) * MURMUR_MULTIPLIER)
@@ -117,3 +117,19 @@ def _hash(x: Array, *, method: Method, key: tuple[int, ...]) -> Array:
 
 
 text_hash = define("text_hash", _hash_type, _hash, rows=broadcast_rows)
+
+
+def _murmur3_type(x: Value, *, seed: int) -> TensorType:
+    require(x.dtype == STRING or x.dtype.kind in "iuf", f"expected strings or numbers, not {x.type}")
+    return TensorType(x.tensor.shape, UINT32)
+
+
+def _murmur3(x: Array, *, seed: int) -> Array:
+    x = np.asarray(x)
+    items = items_of(x) if x.dtype == STRING else [number.tobytes() for number in x.flat]
+    return array_like(x, (mmh3.hash(item, seed % 2**32, signed=False) for item in items), UINT32)
+
+
+# MurmurHash3's 32 bits, which feature hashing in scikit-learn and ONNX uses: of each string, or of the bytes
+# of each number.
+murmur3 = define("murmur3", _murmur3_type, _murmur3, rows=broadcast_rows)

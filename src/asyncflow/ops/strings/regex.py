@@ -1,15 +1,22 @@
-"""Matching and replacing with RE2, whose time is linear in the text whatever the pattern."""
+"""Matching, replacing and tokenising with RE2, whose time is linear in the text whatever the pattern."""
 
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from asyncflow.ir import BOOL, Array, TensorType, Value
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import require
-from asyncflow.ops.strings.text import array_like, items_of, require_strings, text_type
+from asyncflow.ops.rules import require, rows_of_first
+from asyncflow.ops.strings.text import (
+    array_like,
+    flattened,
+    items_of,
+    lists_types,
+    require_strings,
+    text_type,
+)
 
 
 @lru_cache(maxsize=256)
@@ -42,7 +49,7 @@ def _match(x: Array, pattern: Array) -> Array:
 
 
 # Whether the whole of each string matches.
-regex_match = define("regex_match", _match_type, _match, rows=lambda op, index, axis: None if index else axis)
+regex_match = define("regex_match", _match_type, _match, rows=rows_of_first)
 
 
 def _replace_type(x: Value, pattern: Value, rewrite: Value, *, every: bool) -> TensorType:
@@ -97,6 +104,56 @@ def _replace(x: Array, pattern: Array, rewrite: Array, *, every: bool) -> Array:
 
 
 # Replaces the first match, or every one. In `rewrite`, \0 is the match and \1 to \9 are its groups.
-regex_replace = define(
-    "regex_replace", _replace_type, _replace, rows=lambda op, index, axis: None if index else axis
-)
+regex_replace = define("regex_replace", _replace_type, _replace, rows=rows_of_first)
+
+
+Keep = Literal["matches", "gaps"]
+
+
+def _tokens_types(x: Value, *, patterns: tuple[bytes, ...], keep: Keep, shortest: int) -> list[TensorType]:
+    require(patterns, "at least one pattern is needed")
+    for pattern in patterns:
+        compiled(pattern, longest=True)
+    return lists_types(x)
+
+
+def _spans(text: bytes, pattern: bytes, shortest: int) -> Iterator[tuple[int, int]]:
+    """The longest match at the earliest place, then the next after it, and so on."""
+    expression, at = compiled(pattern, longest=True), 0
+    while at < len(text):
+        for found in expression.finditer(text, at):
+            start, end = found.span()
+            if _length(text[start:end]) < shortest:
+                at = after_character(text, start)
+                break
+            yield start, end
+        else:
+            return
+
+
+def _length(text: bytes) -> int:
+    return len(text.decode())
+
+
+def _pieces(text: bytes, pattern: bytes, keep: Keep, shortest: int) -> list[bytes]:
+    if keep == "matches":
+        return [text[start:end] for start, end in _spans(text, pattern, max(shortest, 1))]
+    edges = [0, *(edge for span in _spans(text, pattern, 1) for edge in span), len(text)]
+    gaps = (text[start:end] for start, end in zip(edges[::2], edges[1::2]))
+    return [gap for gap in gaps if _length(gap) >= shortest]
+
+
+def _tokens(x: Array, *, patterns: tuple[bytes, ...], keep: Keep, shortest: int) -> tuple[Array, Array]:
+    def tokens_in(text: bytes) -> list[bytes]:
+        text.decode()  # It is an error for text not to be UTF-8, even outside the tokens.
+        tokens = [text]
+        for pattern in patterns:
+            tokens = [piece for token in tokens for piece in _pieces(token, pattern, keep, shortest)]
+        return tokens
+
+    return flattened(x, [tokens_in(text) for text in items_of(x)])
+
+
+# Applies each pattern in turn to UTF-8 text, keeping its matches or the gaps between them, if they have at
+# least `shortest` characters. Returns all the tokens, and how many each string has.
+text_tokens = define("text_tokens", _tokens_types, _tokens, multiple=True)

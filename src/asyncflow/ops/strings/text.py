@@ -9,7 +9,14 @@ import numpy as np
 
 from asyncflow.ir import INT64, STRING, Array, DType, TensorType, Value, tensor
 from asyncflow.ops.registry import OpDef, define
-from asyncflow.ops.rules import broadcast_rows, broadcast_shapes, require, require_integers, size_of
+from asyncflow.ops.rules import (
+    broadcast_rows,
+    broadcast_shapes,
+    require,
+    require_integers,
+    rows_of_first,
+    size_of,
+)
 
 Unit = Literal["byte", "character"]
 
@@ -159,9 +166,7 @@ def _join(x: Array, *, separator: bytes) -> Array:
 
 
 # Along the last axis.
-text_join = define(
-    "text_join", _join_type, _join, rows=lambda op, index, axis: axis if axis < op.result.ndim else None
-)
+text_join = define("text_join", _join_type, _join, rows=rows_of_first)
 
 
 def _join_groups_type(x: Value, groups: Value, count: Value, *, separator: bytes) -> TensorType:

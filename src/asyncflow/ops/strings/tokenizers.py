@@ -16,7 +16,7 @@ from asyncflow.errors import needs_extra
 from asyncflow.ir import BOOL, INT64, STRING, Array, Op, TensorType, Value, dims, tensor
 from asyncflow.ops.flow.sequences import sequence_type
 from asyncflow.ops.registry import define
-from asyncflow.ops.rules import broadcast_rows, require, require_integers, same_size, scalar_of
+from asyncflow.ops.rules import broadcast_rows, require, require_integers, rows_of_first, same_size, scalar_of
 from asyncflow.ops.strings.text import array_like, items_of, require_strings
 
 # A text is tokenised whole before it is cut short. The package's older releases also build every
@@ -128,13 +128,7 @@ def _detokenize(ids: Array, *, definition: Array) -> Array:
 
 
 # The text of the ids along the last axis, without special tokens.
-detokenize = define(
-    "detokenize",
-    _detokenize_type,
-    _detokenize,
-    rows=lambda op, index, axis: axis if axis < op.result.ndim else None,
-    cost=_takes_a_thread,
-)
+detokenize = define("detokenize", _detokenize_type, _detokenize, rows=rows_of_first, cost=_takes_a_thread)
 
 
 def lengths_of(rows: Array) -> Array:

@@ -8,13 +8,13 @@ from typing import Any
 
 from asyncflow import ops
 from asyncflow.ir import Graph, Op, Value
+from asyncflow.ir.graph import op_names
 from asyncflow.ops import Trait
 from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 
 
 def has_windows(graph: Graph) -> bool:
-    names = ops.conv.name, ops.integer_conv.name, ops.conv_transpose.name, ops.pool.name
-    return any(op.name in names or any(map(has_windows, op.graphs)) for op in graph.ops)
+    return not op_names(graph).isdisjoint(("conv", "integer_conv", "conv_transpose", "pool"))
 
 
 def _to_first(rank: int) -> tuple[int, ...]:

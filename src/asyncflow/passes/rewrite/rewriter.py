@@ -65,17 +65,14 @@ class Rewriter:
                     self._builder.ops.append(op)
                     self._makers.update(dict.fromkeys(op.results, op))
         results = tuple(replaced.get(result, result) for result in graph.results)
-        copy = Graph(graph.name, graph.parameters, tuple(self._builder.ops), results, graph.attributes)
+        copy = replace(graph, ops=tuple(self._builder.ops), results=results)
         return without_dead_code(copy) if replaced else copy
 
     def _renewed(self, op: Op) -> Op:
         if not self._replaced.keys().isdisjoint(op.operands):
             op = replace(op, operands=tuple(self._replaced.get(value, value) for value in op.operands))
-        form = definition_of(op).form
-        if form in (Form.SWITCH, Form.LOOP):
-            bodies = tuple(rewritten(body, self._rewrites) for body in op.graphs)
-            changed = {"branches": bodies} if form is Form.SWITCH else {"body": bodies[0]}
-            op = replace(op, attributes={**op.attributes, **changed})
+        if definition_of(op).form in (Form.SWITCH, Form.LOOP):
+            op = op.with_graphs(rewritten(body, self._rewrites) for body in op.graphs)
         return op
 
     def _replacement(self, op: Op) -> Value | None:

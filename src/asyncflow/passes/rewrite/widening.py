@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.ir import Graph, Op, Value
+from asyncflow.ir import Op, Value
 from asyncflow.ops.arrays.narrow import (
     LEAST_PEAK,
     Weights,
@@ -19,11 +19,6 @@ from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 _absolute, _maximum, _divide, _multiply, _rint = (
     ops.UFUNCS[ufunc] for ufunc in (np.absolute, np.maximum, np.divide, np.multiply, np.rint)
 )
-
-
-def has_narrow_weights(graph: Graph) -> bool:
-    names = narrow_matmul.name, narrow_conv.name
-    return any(op.name in names or any(map(has_narrow_weights, op.graphs)) for op in graph.ops)
 
 
 def _rounded_in_blocks(x: Value, depth: int, block: int) -> Any:
@@ -48,11 +43,9 @@ def _widen(rewriter: Rewriter, op: Op) -> Any:
         x = _rounded_in_blocks(x, weights.shape[-2], weights.block)
     with np.errstate(all="ignore"):
         wide = weights.widened()
-    return (
-        ops.matmul(x, wide)
-        if op.name == narrow_matmul.name
-        else ops.conv(x, wide, **geometry_of(op.attributes))
-    )
+    if op.name == narrow_matmul.name:
+        return ops.matmul(x, wide)
+    return ops.conv(x, wide, **geometry_of(op.attributes))
 
 
 WIDENING = [Rewrite((product.name,), _widen) for product in (narrow_matmul, narrow_conv)]

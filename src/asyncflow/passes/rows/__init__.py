@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from asyncflow.errors import Location
 from asyncflow.ir import Dim, Graph, TensorType, Trace, Type, Value
+from asyncflow.ir.graph import makers_of
 from asyncflow.ir.program import count_leaves
 from asyncflow.ir.types import map_dims
 from asyncflow.passes.inline import inlined
-from asyncflow.passes.recoveries import without_recoveries
 from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Role, Unproved
 from asyncflow.passes.rows.walk import Walk
+from asyncflow.passes.simplify import without_recoveries
 
 __all__ = ["Obstacle", "RowProof", "optimistic_form", "prove_rows"]
 
@@ -102,7 +103,7 @@ def _parameter_facts(names: Sequence[str], types: Sequence[Type], batched: Seque
 
 def _prove(graph: Graph, parameters: list[Fact]) -> None:
     flat = inlined(graph, [fact.value.type for fact in parameters])
-    makers = {result: op for op in flat.ops for result in op.results}
+    makers = dict(makers_of(flat))
     # `after` only hands its operand on.
     for op in (op for op in flat.ops if op.name == "after" and op.operands[0] in makers):
         makers[op.result] = makers[op.operands[0]]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from asyncflow.ir import INT64, Graph, Op, TensorType, Value, dims, tensor
-from asyncflow.ir.graph import symbols_in
+from asyncflow.ir.graph import makers_of, symbols_in
 from asyncflow.ops.rules import scalar_of
 from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Unproved
 
@@ -32,8 +32,7 @@ def group_loop(
 ) -> list[Fact] | None:
     """None if it is not such a loop."""
     body, carried = op.attributes["body"], op.attributes["carried"]
-    makers = {result: inner for inner in body.ops for result in inner.results}
-    taking = makers.get(body.results[0])
+    taking = (makers := makers_of(body)).get(body.results[0])
     if taking is None or taking.name != "tokens_of_group":
         return None
     given = dict(zip(body.parameters, arguments))

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import INT64, Dim, Graph, Op, SequenceType, Size, TensorType, Value, dims, tensor
-from asyncflow.ir.graph import symbols_in
+from asyncflow.ir.graph import makers_of, symbols_in
 from asyncflow.ir.types import map_dims
 from asyncflow.ops.builder import RULE_ERRORS, infer_results
 from asyncflow.ops.flow import sequences
@@ -154,7 +154,7 @@ class Walk:
     def _row_loop(self, op: Op, go: Fact, arguments: list[Fact]) -> list[Fact] | None:
         """For a loop that `af.map` makes over the rows: its only state counts from 0 to their number."""
         body = op.attributes["body"]
-        test = next((inner for inner in body.ops if body.results[0] in inner.results), None)
+        test = makers_of(body).get(body.results[0])
         if op.attributes["carried"] != 1 or test is None or test.name != "less" or self._in_row_loop:
             return None
         first, limit = arguments[0].value, test.operands[1]

@@ -37,7 +37,7 @@ class Cost:
         # How many strings each op reads.
         self._strings: Counter[Size] = Counter()
         self._add(ops)
-        self._symbols = {symbol for term in self._terms + self._strings for symbol in dims.symbols_of(term)}
+        self._symbols = dims.symbols_of(*(self._terms + self._strings))
         # Sizes that an earlier segment worked out arrive as numbers.
         self._numbers = [at for at, value in enumerate(inputs) if value.sizes is not None]
         self._texts = [at for at, value in enumerate(inputs) if _is_text(value)]

@@ -151,12 +151,9 @@ class Loop(Instruction):
 
     def __init__(self, op: Op, body_of: Callable[[Graph], Body], in_place: bool) -> None:
         super().__init__(op)
-        body, carried = (
-            with_state_in_place(op) if in_place else op.attributes["body"],
-            op.attributes["carried"],
-        )
+        body = with_state_in_place(op) if in_place else op.attributes["body"]
         self._body, used = body_of(body), {*body.results, *inputs_of(body.ops)}
-        self._wanted = [parameter in used for parameter in body.parameters[carried:]]
+        self._wanted = [parameter in used for parameter in body.parameters[op.attributes["carried"] :]]
 
     def run(self, inputs: Any, poll: Poll) -> Sequence[Any]:
         op, iterate = self.ops[0], self._body.run_nested

@@ -12,6 +12,7 @@ from typing import Any
 from asyncflow import ops
 from asyncflow.backends.cpu.clusters import Cluster
 from asyncflow.ir import Op, Resource, Value
+from asyncflow.ir.types import fixed_shape
 from asyncflow.loops.lowering import arrays
 from asyncflow.runtime.segments.instructions import Instruction, Native, NumpyKernel
 
@@ -36,8 +37,7 @@ def _only(instructions: Sequence[Instruction], name: str) -> list[Op] | None:
 
 def _is_sure_to_fit(assignment: Op) -> bool:
     (value,), (type,) = assignment.operands, assignment.attributes["resource"].types
-    is_fixed = type.shape is not None and all(isinstance(size, int) for size in type.shape)
-    return assignment.attributes["combine"] == "set" and is_fixed and value.type == type
+    return assignment.attributes["combine"] == "set" and fixed_shape(type) is not None and value.type == type
 
 
 def native_call(

@@ -7,7 +7,8 @@ them. Along every edge the first set can only grow and the second only shrink, s
 from collections.abc import Iterable, Mapping, Set
 
 from asyncflow.ir import Graph, Op, Value
-from asyncflow.ir.graph import once_per_graph
+from asyncflow.ir.graph import op_names
+from asyncflow.ops.flow.control import python
 from asyncflow.ops.flow.emission import EMITTED, emits
 from asyncflow.ops.registry import CHECKS, NO_EFFECTS, Form, definition_of, effects_of
 from asyncflow.runtime.segments.merging import merged
@@ -61,21 +62,11 @@ def partition(
     return merged([key if isinstance(key, Op) else group for key, group in groups.items()], graph, pending)
 
 
-@once_per_graph
-def calls_python(graph: Graph) -> bool:
-    return any(map(_calls_python, graph.ops))
-
-
-def _calls_python(op: Op) -> bool:
-    form = definition_of(op).form
-    return form is Form.PYTHON or (form is not Form.KERNEL and any(map(calls_python, op.graphs)))
-
-
 def _is_scheduled_alone(op: Op, sources: dict[Value, Marks]) -> bool:
     form = definition_of(op).form
     if form is Form.KERNEL:
         return False
-    if _calls_python(op):
+    if form is Form.PYTHON or any(python.name in op_names(graph) for graph in op.graphs):
         return True
     if form is Form.LOOP and effects_of(op) in _ONLY_ARITHMETIC:
         return False  # Pure arithmetic is far faster in one piece than scheduled iteration by iteration.

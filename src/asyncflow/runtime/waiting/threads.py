@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -35,6 +36,12 @@ def on_thread(work: Callable[[Callable[[], None]], T]) -> Awaitable[T]:
     if under_trio():
         return on_trio_thread(partial(work, trio.from_thread.check_cancelled), "compute")
     return _from_asyncio(work)
+
+
+async def to_the_end(work: Callable[[], object]) -> None:
+    """Runs `work` on a thread, even if the waiter has been cancelled already."""
+    with trio.CancelScope(shield=True) if under_trio() else nullcontext():
+        await on_thread(lambda _: work())
 
 
 async def _from_asyncio(work: Callable[[Callable[[], None]], T]) -> T:

@@ -9,7 +9,7 @@ import asyncflow as af
 from asyncflow import ops
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.rows.transposes import WeaveKernel
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from tests.backends.cpu.native import Native, check, random, spec, spec_of
 
 VIEWS = {

@@ -13,13 +13,14 @@ from asyncflow.backends.cpu.rows.body import Arguments, checked_index, kernel_en
 from asyncflow.ir import INT64, Attributes, DType, Op
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Routine
-from asyncflow.loops.rules.movement import known_size, sizes_known
+from asyncflow.loops.rules.movement import known_size
 from asyncflow.loops.terms import Access, Argument, Number
 from asyncflow.loops.views import View, count_of, new_view
 from asyncflow.ops import scatter, slice_axis
 from asyncflow.ops.builder import infer_results
-from asyncflow.ops.flow.in_place import Step, write
+from asyncflow.ops.flow.in_place import PathOp, write
 from asyncflow.ops.registry import definition_of
+from asyncflow.ops.rules import scalar_of
 
 # The columns whose running totals one task takes down an array together.
 STRIP = 256
@@ -251,7 +252,7 @@ def _write(lowering: Lowering, op: Op) -> View:
     updates, *indices = (lowering.copied(each) if each.buffer is x.buffer else each for each in given)
     target = lowering.value_of(whole := lowering.copied(x))
     if update is not scatter:
-        views, others = [*views, Step(slice_axis, how, 2)], (*others[:-3], *others[-2:])
+        views, others = [*views, PathOp(slice_axis, how, 2)], (*others[:-3], *others[-2:])
     for definition, attributes, count in views:
         operands, others = (target, *others[:count]), others[count:]
         view = Op(definition.name, operands, attributes, infer_results(definition, operands, attributes))
@@ -278,7 +279,10 @@ def _launch_scatter(node: Scatter, builder: LaunchBuilder) -> Launch:
     return builder.launching(ScatterKernel(node.attributes["combine"], *parts), 1, work)
 
 
-@RULES.rule("top_indices", accepts=lambda op: op.operands[0].dtype.kind != "b" and sizes_known(1)(op))
+@RULES.rule(
+    "top_indices",
+    accepts=lambda op: op.operands[0].dtype.kind != "b" and scalar_of(op.operands[1]) is not None,
+)
 def _top_indices(lowering: Lowering, op: Op) -> View:
     x = lowering.view(op.operands[0])
     lowering.conditions.require_at_most(0, known_size(op.operands[1]))

@@ -14,7 +14,7 @@ from asyncflow.importers.onnx.values import along, filled, part, positions, stat
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ir.types import MAX_RANK
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.rules import axis_of, require
 
 _COMBINES = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}

@@ -13,7 +13,7 @@ from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import filled
 from asyncflow.ir import BOOL, INT64, Resource, TensorType
 from asyncflow.ir.dtypes import frozen
-from asyncflow.ops.maths.entropy import entropy
+from asyncflow.ops.maths.random_bits import entropy
 
 
 def _next_seed(node: NodeUse, seed: float | None) -> Any:

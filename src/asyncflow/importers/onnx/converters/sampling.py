@@ -17,7 +17,7 @@ from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
 from asyncflow.importers.onnx.values import along, elements, filled, integers, moved, part
 from asyncflow.ir import INT64
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.models import selection
 
 # The whole-numbered coordinates around a point on one axis, each with its weight.

@@ -11,7 +11,7 @@ from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import NodeUse, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.importers.onnx.values import along, moved, part
-from asyncflow.ops.arrays.complexes import from_parts
+from asyncflow.ops.arrays.elementwise import from_parts
 from asyncflow.ops.maths import signals
 
 

@@ -18,9 +18,8 @@ from asyncflow.ir.dtypes import as_array
 from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.rules import require
 from asyncflow.ops.strings import text
-from asyncflow.ops.strings.murmur3 import murmur3
-from asyncflow.ops.strings.regex import regex_match
-from asyncflow.ops.strings.tokens import text_tokens
+from asyncflow.ops.strings.hashing import murmur3
+from asyncflow.ops.strings.regex import regex_match, text_tokens
 
 # Each pair of an n-gram's length and its skip is a few ops in the graph.
 MAX_NGRAM_PASSES = 1024

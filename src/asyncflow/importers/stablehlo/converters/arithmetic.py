@@ -12,7 +12,7 @@ from asyncflow.importers.stablehlo.registry import converts
 from asyncflow.importers.stablehlo.values import Value, elementwise
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import portable
-from asyncflow.ops.arrays.complexes import from_parts
+from asyncflow.ops.arrays.elementwise import from_parts
 
 
 def in_wide_dtype(function: Callable[..., Any]) -> Callable[..., Any]:

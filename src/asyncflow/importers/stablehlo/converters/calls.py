@@ -18,7 +18,7 @@ from asyncflow.importers.stablehlo.module import Operation
 from asyncflow.importers.stablehlo.registry import all_converters, converts
 from asyncflow.importers.stablehlo.values import Value, at_least_zero, known_size, leaves_of, with_arrays
 from asyncflow.ir import DType
-from asyncflow.ops.flow.guards import ensure
+from asyncflow.ops.flow.checks import ensure
 
 # Hints for a compiler, or for sharing the work between devices.
 _HINTS = (

@@ -13,7 +13,7 @@ from asyncflow.importers.stablehlo.registry import Unsupported, converts
 from asyncflow.importers.stablehlo.values import Value, elementwise
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float, is_integer, portable
-from asyncflow.ops.maths.special import view_as
+from asyncflow.ops.arrays.shapes import view_as
 
 # Unlike NumPy's, these know the narrow types.
 _INTEGER_LIMITS: Any = ml_dtypes.iinfo

@@ -16,7 +16,8 @@ from asyncflow.importers.tensorflow.operands import checked, is_ranked, like, ra
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops.arrays import complexes
+from asyncflow.ops.arrays.elementwise import from_parts
+from asyncflow.ops.arrays.shapes import view_as
 from asyncflow.ops.maths import distributions, special
 from asyncflow.ops.rules import broadcast_shapes
 
@@ -43,7 +44,7 @@ _SAME_AS_OURS = {
     "Igamma": distributions.lower_gamma,
     "Igammac": distributions.upper_gamma,
     "Betainc": distributions.incomplete_beta,
-    "Complex": complexes.from_parts,
+    "Complex": from_parts,
     "Real": ops.real,
     "Imag": ops.imag,
     "SelectV2": ops.where,
@@ -193,6 +194,6 @@ def bitcast(x: Tensor, *, type: DType) -> Tensor:
     if x.dtype.itemsize == type.itemsize:
         return x if x.dtype == type else ops.bitcast(x, dtype=type)
     if x.dtype.itemsize > type.itemsize:
-        return special.view_as(ops.expand_dims(x, axes=(-1,)), dtype=type)
+        return view_as(ops.expand_dims(x, axes=(-1,)), dtype=type)
     sizes: list[Any] = [*[None] * (rank_of(x) - 1), type.itemsize // x.dtype.itemsize]
-    return ops.squeeze(special.view_as(with_shape(x, sizes), dtype=type), axes=(-1,))
+    return ops.squeeze(view_as(with_shape(x, sizes), dtype=type), axes=(-1,))

@@ -31,7 +31,7 @@ from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import FORWARD
 from asyncflow.ir import STRING, DType
 from asyncflow.ir.dtypes import is_float
-from asyncflow.ops.flow.guards import check_reporting
+from asyncflow.ops.flow.checks import check_reporting
 
 converts(FORWARD, access="forward")(lambda *values: list(values))
 converts("RefIdentity", "RefEnter", "RefNextIteration", "RefExit", access="forward")(lambda value: value)

@@ -26,11 +26,11 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import INT64, STRING, DType
-from asyncflow.ir.dtypes import as_array
+from asyncflow.ir.dtypes import UINT8, UINT64, as_array
 from asyncflow.ops.arrays.ragged import ragged_indices
-from asyncflow.ops.maths.special import view_as
-from asyncflow.ops.strings.encodings import UINT8, text_from_bytes
-from asyncflow.ops.strings.hashing import MURMUR_MULTIPLIER, UINT64, text_hash
+from asyncflow.ops.arrays.shapes import view_as
+from asyncflow.ops.strings.encodings import text_from_bytes
+from asyncflow.ops.strings.hashing import MURMUR_MULTIPLIER, text_hash
 
 _MURMUR_SEED = 0xDECAFCAFFE
 _CROSS_SEPARATOR = as_array(b"_X_")

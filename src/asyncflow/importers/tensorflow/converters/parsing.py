@@ -16,7 +16,7 @@ from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import checked, constant, is_ranked, rank_of, sliced, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import STRING, DType
-from asyncflow.ops.maths.special import view_as
+from asyncflow.ops.arrays.shapes import view_as
 from asyncflow.ops.models.example_records import parse_example_sequences, parse_examples
 from asyncflow.ops.strings.encodings import split_csv, text_to_bytes
 from asyncflow.ops.strings.number_text import parse_number

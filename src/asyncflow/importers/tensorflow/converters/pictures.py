@@ -8,8 +8,9 @@ from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import checked, sliced
 from asyncflow.importers.tensorflow.registry import Unsupported, converts
 from asyncflow.ir import DType
+from asyncflow.ir.dtypes import UINT8
 from asyncflow.ops.models import pictures
-from asyncflow.ops.strings.encodings import UINT8, text_to_bytes
+from asyncflow.ops.strings.encodings import text_to_bytes
 
 # The byte of a PNG file that says how many bits a sample has.
 _PNG_DEPTH = 24

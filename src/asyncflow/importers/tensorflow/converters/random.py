@@ -16,7 +16,7 @@ from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, 
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Variable
 from asyncflow.ir import INT64, DType, TensorType
-from asyncflow.ops.maths.entropy import entropy
+from asyncflow.ops.maths.random_bits import entropy
 
 FLOAT64 = np.dtype(np.float64)
 _PHILOX, _AUTOMATIC = 1, 3

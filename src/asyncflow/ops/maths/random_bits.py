@@ -1,9 +1,12 @@
-"""The Philox 4x32-10 generator of Salmon et al.: random bits as a pure function of a key and a counter."""
+"""Random bits: from the operating system, or from a key and a counter by Philox 4x32-10 (Salmon et al.)."""
+
+import os
 
 import numpy as np
 
-from asyncflow.ir import Array, TensorType, Value, tensor
-from asyncflow.ops.registry import define
+from asyncflow.ir import INT64, Array, TensorType, Value, tensor
+from asyncflow.ir.dtypes import UINT32, UINT64
+from asyncflow.ops.registry import Effects, define
 from asyncflow.ops.rules import require, size_of
 
 _MULTIPLIERS = (np.uint64(0xD2511F53), np.uint64(0xCD9E8D57))
@@ -13,11 +16,9 @@ _LOW = 0xFFFFFFFF
 
 
 def _philox_type(key: Value, low: Value, high: Value, count: Value) -> TensorType:
-    word = TensorType((), np.dtype(np.uint64))
-    require(
-        key.type == low.type == high.type == word, "the key and the counter's halves must be uint64 scalars"
-    )
-    return tensor([size_of(count)], np.dtype(np.uint32))
+    fits = key.type == low.type == high.type == TensorType((), UINT64)
+    require(fits, "the key and the counter's halves must be uint64 scalars")
+    return tensor([size_of(count)], UINT32)
 
 
 def _philox(key: Array, low: Array, high: Array, count: Array) -> Array:
@@ -36,3 +37,13 @@ def _philox(key: Array, low: Array, high: Array, count: Array) -> Array:
 
 # `count` words, four for each step of the 128-bit counter that starts at `(low, high)`.
 philox = define("philox", _philox_type, _philox)
+
+
+# Two new words at each call, for the random ops of a model that gives them no seed. It keeps no state, so no
+# two loads, workers or forks repeat each other. Its effect stops calls from being merged or folded.
+entropy = define(
+    "entropy",
+    lambda: tensor([2], INT64),
+    lambda: np.frombuffer(os.urandom(16), INT64).copy(),
+    effects=lambda: Effects(writes=("<entropy>",)),
+)

@@ -1,9 +1,12 @@
-"""Checks that belong to one value, or that say more than a fixed message."""
+"""Ops that exist to fail: checks of a whole call or of one value, and stand-ins for ops that misfit."""
+
+from typing import Any, NoReturn
 
 import numpy as np
 
-from asyncflow.ir import BOOL, CHAIN, STRING, Array, ChainType, Op, TensorType, Value
-from asyncflow.ops.registry import CHECKS, Effects, define
+from asyncflow.ir import BOOL, CHAIN, STRING, Array, ChainType, Op, TensorType, Type, Value
+from asyncflow.ir.types import loosened
+from asyncflow.ops.registry import CHECKS, Effects, Trait, define
 from asyncflow.ops.rules import require
 
 MAX_REPORTED_STRINGS = 3
@@ -35,7 +38,12 @@ ensure = define(
     sizes=lambda x, condition, *, message: x.sizes,
     rows=_ensure_rows,
     gradient=lambda g, result, x, condition, *, message: g,
+    traits=Trait.ALIAS,
 )
+
+
+def _checking(**attributes: Any) -> Effects:
+    return Effects(reads=(CHECKS,))
 
 
 def _report_type(condition: Value, *details: Value) -> ChainType:
@@ -51,4 +59,34 @@ def _report(condition: Array, *details: Array) -> None:
 
 
 # `check`, with a message that is computed at run time.
-check_reporting = define("check_reporting", _report_type, _report, effects=lambda: Effects(reads=(CHECKS,)))
+check_reporting = define("check_reporting", _report_type, _report, effects=_checking, traits=Trait.CHECK)
+
+
+def _check_type(condition: Value, *, message: str) -> ChainType:
+    require(condition.dtype == BOOL, f"a check takes booleans, not {condition.type}")
+    return CHAIN
+
+
+def _check(condition: Array, *, message: str) -> None:
+    if not np.all(condition):
+        raise AssertionError(message)
+
+
+check = define("check", _check_type, _check, effects=_checking, traits=Trait.CHECK)
+
+
+# The attribute of a trace's function that has a call raise a failed check sooner than a failed result.
+CHECKS_FIRST = "checks_first"
+
+
+def _fail_types(*operands: Value, message: str, results: tuple[Type, ...], op: str) -> list[Type]:
+    return [loosened(type) for type in results]
+
+
+def _fail(*operands: Any, message: str, results: tuple[Type, ...], op: str) -> NoReturn:
+    raise ValueError(message)
+
+
+# Stands in for an op, named by `op`, that turns out not to fit its operands once their sizes are known.
+# It fails only if it runs.
+fail = define("fail", _fail_types, _fail, multiple=True, traits=Trait.ONLY_WAITS)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from asyncflow.runtime import KernelScope, code_digest
+from asyncflow.batch.job.code_digests import code_digest
+from asyncflow.runtime import KernelScope
 from asyncflow.runtime.waiting.event_loops import run_blocking
 
 FILES = {
