@@ -8,7 +8,8 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from asyncflow.frontend.trace.tracer import METHODS, Tracer, is_weak
+from asyncflow.frontend.trace.forwarding import METHODS
+from asyncflow.frontend.trace.tracer import Tracer, is_weak
 from asyncflow.ir import Container, Fixed, Leaf, Tree
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.flow.control import chosen_branch
@@ -18,7 +19,7 @@ _STRONG, _WEAK = Leaf(), Leaf(weak=True)
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """As an item of a list, it stands for some number of items; see `numpy/lists.py`.
+    """As an item of a list, it stands for some number of items; see `varying/lists.py`.
 
     Each has the form `tree`. For each leaf there is a column: an array with a row for each item, or a
     sequence if they differ in shape.

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import asyncflow as af
-from asyncflow.frontend.flow import conversion
+from asyncflow.frontend.flow.syntax import conversion
 from asyncflow.frontend.interface import Interface
 from asyncflow.ir.graph import reachable
 from tests.frontend.flow.comparing import assert_as_python

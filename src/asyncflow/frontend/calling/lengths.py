@@ -3,8 +3,7 @@
 from collections import Counter
 
 from asyncflow.errors import Location
-from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import NeedsConversion
+from asyncflow.frontend.trace.locations import NeedsConversion, trace_error
 
 # A run is unrolling a loop once it has this many ops, of which one line has made so many.
 MAX_OPS = 500

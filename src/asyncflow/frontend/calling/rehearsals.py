@@ -22,8 +22,7 @@ from asyncflow.frontend.calling.lengths import MAX_OPS, TooLong
 from asyncflow.frontend.calling.runs import Request, Run
 from asyncflow.frontend.outside.reads import Path, Treatment
 from asyncflow.frontend.outside.unknown import SCRIPT, Reached, Script
-from asyncflow.frontend.trace.locations import located, trace_error
-from asyncflow.frontend.trace.tracer import NeedsConversion, NeedsLooks
+from asyncflow.frontend.trace.locations import NeedsConversion, NeedsLooks, located, trace_error
 from asyncflow.scopes import setting
 
 # Each test of an unknown value can double their number.

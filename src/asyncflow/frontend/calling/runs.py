@@ -17,8 +17,8 @@ from asyncflow.frontend.calling.lengths import LengthWatch
 from asyncflow.frontend.calling.parameters import OMITTED, Arguments
 from asyncflow.frontend.calling.writes import WriteWatch
 from asyncflow.frontend.flow import expressions
-from asyncflow.frontend.flow.expression_conversion import FLOW
 from asyncflow.frontend.flow.regions import Converter
+from asyncflow.frontend.flow.syntax.expressions import FLOW
 from asyncflow.frontend.labelled import Labelled
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import Input, Path, Treatment
@@ -26,11 +26,11 @@ from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.rebinding import SESSION, Session, original, rebound, seen
 from asyncflow.frontend.trace import handlers, surprises, texts
 from asyncflow.frontend.trace.holding import with_effects_held
-from asyncflow.frontend.trace.locations import located, trace_error, uncatchable_errors
+from asyncflow.frontend.trace.locations import NeedsLooks, located, trace_error, uncatchable_errors
 from asyncflow.frontend.trace.outlines import Outline, outline_of
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
-from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer, is_weak, rank_of, weakened
+from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, rank_of, weakened
 from asyncflow.ir import STRING, Container, Fixed, Graph, Tree, Type
 from asyncflow.ops.flow.checks import CHECKS_FIRST
 from asyncflow.ops.registry import CHECKS, graph_effects

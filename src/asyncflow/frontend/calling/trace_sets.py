@@ -18,8 +18,8 @@ from asyncflow.frontend.calling.runs import Request
 from asyncflow.frontend.calling.traces import Traced
 from asyncflow.frontend.outside.reads import MISSING, Treatment
 from asyncflow.frontend.spec import Spec
+from asyncflow.frontend.trace.locations import NeedsConversion
 from asyncflow.frontend.trace.size_guards import Guards
-from asyncflow.frontend.trace.tracer import NeedsConversion
 from asyncflow.ir import Trace, Type
 from asyncflow.runtime import Options
 

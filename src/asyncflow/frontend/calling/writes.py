@@ -14,10 +14,12 @@ from asyncflow.backends.driver import to_host
 from asyncflow.errors import SignatureError, TraceError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting, looks
-from asyncflow.frontend.numpy.columns import contents_of, is_data
-from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.holders import are_same, contents_of
+from asyncflow.frontend.trace.forwarding import METHODS
+from asyncflow.frontend.trace.locations import NeedsLooks, trace_error
 from asyncflow.frontend.trace.recording import AXISLESS
-from asyncflow.frontend.trace.tracer import METHODS, NeedsLooks, Tracer, python_class, rank_of, weakened
+from asyncflow.frontend.trace.tracer import Tracer, python_class, rank_of, weakened
+from asyncflow.frontend.varying.columns import is_data
 from asyncflow.ir import Container, Fixed, Leaf, Trace, Tree
 from asyncflow.ir.program import count_leaves
 
@@ -52,8 +54,7 @@ class WriteWatch:
         for path, value in self.nodes.items():
             contents: Tree
             if path in self._before:
-                now, before = contents_of(value), self._before[path]
-                if len(now) == len(before) and all(a is b for a, b in zip(now, before)):
+                if are_same(contents_of(value), self._before[path]):
                     continue
                 contents = self._contents(value, leaves)
             elif type(value) is Tracer and value.spoiled:

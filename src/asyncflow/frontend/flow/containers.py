@@ -9,18 +9,20 @@ import numpy as np
 from asyncflow.frontend import nests
 from asyncflow.frontend.flow import statements
 from asyncflow.frontend.flow.branches import branch
-from asyncflow.frontend.flow.choices import Choice, held
-from asyncflow.frontend.flow.loops import is_weight
+from asyncflow.frontend.flow.loop_kinds import is_weight
 from asyncflow.frontend.flow.regions import current_converter
-from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.calls import TracedRange
 from asyncflow.frontend.numpy.dispatch import check
-from asyncflow.frontend.numpy.lists import TracedList, one_form, spliced
-from asyncflow.frontend.numpy.sets import TracedSet
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.rebinding.dicts import WatchedDict
+from asyncflow.frontend.trace.forwarding import FUNCTIONS
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer, type_of, weakened
+from asyncflow.frontend.trace.tracer import Tracer, type_of, weakened
+from asyncflow.frontend.varying import columns
+from asyncflow.frontend.varying.choices import Choice
+from asyncflow.frontend.varying.lists import TracedList, one_form, spliced
+from asyncflow.frontend.varying.reading import held
+from asyncflow.frontend.varying.sets import TracedSet
 from asyncflow.ir import Leaf
 from asyncflow.ops.strings.text import text_join
 

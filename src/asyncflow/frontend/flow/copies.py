@@ -11,9 +11,9 @@ from typing import Any
 from asyncflow.frontend.flow.heap import items_of, refill
 from asyncflow.frontend.flow.regions import Region, Side
 from asyncflow.frontend.nests import Rows
-from asyncflow.frontend.numpy.columns import Frozen, rows_of
 from asyncflow.frontend.rebinding.dicts import WatchedDict
 from asyncflow.frontend.trace.locations import current_location
+from asyncflow.frontend.varying.columns import Frozen, rows_of
 
 MAX_NESTING = 32
 

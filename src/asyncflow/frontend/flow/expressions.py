@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.flow.branches import Block, branch
-from asyncflow.frontend.flow.choices import Choice, held, read
 from asyncflow.frontend.flow.containers import builtin, container, contains, is_traced
 from asyncflow.frontend.flow.iterables import iterating
 from asyncflow.frontend.flow.statements import Frame, collected, exists, for_each_option, returned, truth
 from asyncflow.frontend.flow.tables import Table
 from asyncflow.frontend.nests import has_rows
-from asyncflow.frontend.numpy.lists import TracedList
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.aliasing import is_scalar, sharing
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, weakened
+from asyncflow.frontend.varying.choices import Choice
+from asyncflow.frontend.varying.lists import TracedList
+from asyncflow.frontend.varying.reading import held, read
 
 __all__ = [
     "Frame", "Table", "and_", "assigned", "both", "builtin", "collected", "compare", "conditional",

@@ -6,10 +6,10 @@ from types import CellType
 from typing import Any
 
 from asyncflow.frontend.flow.branches import Block, branch
-from asyncflow.frontend.flow.choices import UNUSED
 from asyncflow.frontend.flow.exits import SURELY, Exit, Way
 from asyncflow.frontend.flow.regions import Side, current_converter
 from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.varying.choices import UNUSED
 
 
 def nothing() -> None:

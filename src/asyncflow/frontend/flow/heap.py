@@ -19,16 +19,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.flow.choices import UNBOUND, Choice
-from asyncflow.frontend.numpy.columns import contents_of
-from asyncflow.frontend.numpy.lists import TracedList
-from asyncflow.frontend.numpy.sets import TracedSet
+from asyncflow.frontend.holders import are_same, contents_of, refilled
 from asyncflow.frontend.outside.states import is_stateless
 from asyncflow.frontend.rebinding import Session, original, rebound
-from asyncflow.frontend.rebinding.containers import refilled
 from asyncflow.frontend.rebinding.dicts import WatchedDict
 from asyncflow.frontend.rebinding.functions import Globals
 from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.varying.choices import UNBOUND, Choice
+from asyncflow.frontend.varying.lists import TracedList
+from asyncflow.frontend.varying.sets import TracedSet
 
 CONTAINERS = (list, dict, set, deque)
 _ATOMS = {bool, int, float, complex, str, bytes, type(None)}
@@ -69,10 +68,6 @@ def refill(holder: Any, items: list[Any]) -> Any:
         for name, value in zip(items[::2], items[1::2]):
             object.__setattr__(holder, name, value)
     return holder
-
-
-def are_same(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 class Heap:

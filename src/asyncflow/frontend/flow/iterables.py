@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.flow.choices import read
 from asyncflow.frontend.nests import has_rows
 from asyncflow.frontend.numpy.calls import TracedRange
-from asyncflow.frontend.numpy.columns import is_data
 from asyncflow.frontend.numpy.dispatch import as_number, check, larger, smaller
-from asyncflow.frontend.numpy.lists import TracedList
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.trace.tracer import Tracer, rank_of
+from asyncflow.frontend.varying.columns import is_data
+from asyncflow.frontend.varying.lists import TracedList
+from asyncflow.frontend.varying.reading import read
 
 # More steps than any loop will take.
 ENDLESS = 2**62

@@ -7,12 +7,13 @@ be.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncflow.frontend.flow.choices import UNUSED
 from asyncflow.frontend.flow.regions import Region, Side
-from asyncflow.frontend.flow.slots import Held, Slot
-from asyncflow.frontend.numpy.columns import Mismatch, is_data
+from asyncflow.frontend.flow.slots import Held, Slot, can_share_slot
+from asyncflow.frontend.nests import Rows, leaves_in
 from asyncflow.frontend.trace import aliasing
 from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.varying.choices import UNUSED, describe
+from asyncflow.frontend.varying.columns import Mismatch, as_sequence, is_data
 
 Path = tuple[Any, ...]
 Maker = Callable[[], Any]
@@ -67,6 +68,21 @@ class MergedArrays:
             slot.which_argument = self._slot((*path, "argument"), self.held(numbers))
         return lambda: self._tracers[slot]
 
+    def add_column(self, path: Path, rows: list[Any], at: int) -> Maker:
+        """One column of each side's list. Items that may differ in shape need a sequence."""
+        own = [x.columns[at] if type(x) is Rows else x for x in rows]
+        held = self.held(own)
+        shapes = {x.shape[1:] if x.shape and not x.is_sequence else (None,) for x in held if type(x) is Held}
+        if len(shapes) > 1 or any(None in shape for shape in shapes):
+            held = self.held(list(map(_as_sequence, self._sides, own)))
+        for x, each in zip(held, rows):
+            if type(x) is Held:
+                x.weak = leaves_in(each.tree)[at].weak and not x.is_sequence
+        if not can_share_slot([x for x in held if type(x) is Held]):
+            kinds = dict.fromkeys(describe(x) for x in own if is_data(x))
+            raise Mismatch(f"items in {' or '.join(kinds)}")
+        return self.add(path, held, is_column=True)
+
     def signature(self) -> list[Any]:
         """Equal for merges whose arrays have the same types, and may share memory in the same ways."""
         rivals = (
@@ -104,3 +120,8 @@ class MergedArrays:
                     other for other, root in roots.items() if other is not slot and root in shared
                 ]
         return found
+
+
+def _as_sequence(side: Side, column: Any) -> Any:
+    with side.tracing.active():
+        return as_sequence(column) if is_data(column) else column

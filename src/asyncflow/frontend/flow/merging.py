@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.flow.choices import ONE_FORM, UNBOUND, UNUSED, Choice, Conflict, describe
 from asyncflow.frontend.flow.copies import MAX_NESTING, Copies
 from asyncflow.frontend.flow.exits import SURELY, Exit
 from asyncflow.frontend.flow.heap import items_of, refill
@@ -22,13 +21,14 @@ from asyncflow.frontend.flow.merged_arrays import Explained, Maker, MergedArrays
 from asyncflow.frontend.flow.regions import Region, Side
 from asyncflow.frontend.flow.slots import NO_ROWS, Held, can_share_slot
 from asyncflow.frontend.labelled import Labelled
-from asyncflow.frontend.nests import Rows, has_rows, leaves_in
-from asyncflow.frontend.numpy import columns
-from asyncflow.frontend.numpy.columns import Mismatch
+from asyncflow.frontend.nests import Rows, has_rows
 from asyncflow.frontend.outside.reads import same
 from asyncflow.frontend.rebinding import rebound
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, weakened
+from asyncflow.frontend.varying.choices import ONE_FORM, UNBOUND, UNUSED, Choice, Conflict
+from asyncflow.frontend.varying.columns import Mismatch, common_tree
+from asyncflow.ir.program import count_leaves
 
 MAX_OPTIONS = 8
 
@@ -244,24 +244,10 @@ class Merge:
         present = [each for each in rows if type(each) is Rows]
         if not present:
             return list
-        tree = columns.common_tree([each.tree for each in present])
+        tree = common_tree([each.tree for each in present])
         self._form.append((path, tree))
-        makers = [self._column((*path, "rows", at), rows, at) for at in range(len(present[0].columns))]
+        makers = [self._arrays.add_column((*path, "rows", at), rows, at) for at in range(count_leaves(tree))]
         return lambda: [Rows(tree, tuple(make() for make in makers))]
-
-    def _column(self, path: Path, rows: list[Any], at: int) -> Maker:
-        own = [x.columns[at] if type(x) is Rows else x for x in rows]
-        held = self._arrays.held(own)
-        shapes = {x.shape[1:] if x.shape and not x.is_sequence else (None,) for x in held if type(x) is Held}
-        if len(shapes) > 1 or any(None in shape for shape in shapes):
-            held = self._arrays.held(list(map(_as_sequence, self.sides, own)))
-        for x, each in zip(held, rows):
-            if type(x) is Held:
-                x.weak = leaves_in(each.tree)[at].weak and not x.is_sequence
-        if not can_share_slot([x for x in held if type(x) is Held]):
-            kinds = dict.fromkeys(describe(x) for x in own if columns.is_data(x))
-            raise Mismatch(f"items in {' or '.join(kinds)}")
-        return self._arrays.add(path, held, is_column=True)
 
 
 class _Attribute(str):
@@ -292,8 +278,3 @@ def _index(side: Side, value: Any, places: list[int]) -> Any:
         return value.index
     with side.tracing.active():
         return weakened(ops.take(np.array(places), value.index, axis=0))
-
-
-def _as_sequence(side: Side, column: Any) -> Any:
-    with side.tracing.active():
-        return columns.as_sequence(column) if columns.is_data(column) else column

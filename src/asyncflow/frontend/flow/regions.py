@@ -16,16 +16,17 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.errors import Error, Location, TraceError
-from asyncflow.frontend.flow import conversion
-from asyncflow.frontend.flow.choices import UNUSED
-from asyncflow.frontend.flow.heap import Changes, Heap, are_same, items_of
-from asyncflow.frontend.numpy.columns import FROZEN, SHARED, Frozen
+from asyncflow.frontend.flow.heap import Changes, Heap, items_of
+from asyncflow.frontend.flow.syntax import conversion
+from asyncflow.frontend.holders import are_same
 from asyncflow.frontend.rebinding import SESSION
 from asyncflow.frontend.trace import handlers, texts
 from asyncflow.frontend.trace.aliasing import RootState
 from asyncflow.frontend.trace.hooks import hooked
 from asyncflow.frontend.trace.locations import REBOUND, located, trace_error
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.varying.choices import UNUSED
+from asyncflow.frontend.varying.columns import FROZEN, SHARED, Frozen
 from asyncflow.ops.flow.checks import check_reporting
 from asyncflow.scopes import setting
 

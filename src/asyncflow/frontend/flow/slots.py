@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.trace.aliasing import is_scalar, layout_of, sharing
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, snapshot, type_of
+from asyncflow.frontend.varying import columns
 from asyncflow.ir import STRING, DType, SequenceType, Size, TensorType, Type, dims, tensor
 from asyncflow.ops.flow import sequences
 

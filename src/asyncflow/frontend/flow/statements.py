@@ -8,18 +8,19 @@ from typing import Any
 
 from asyncflow.frontend import control
 from asyncflow.frontend.flow.branches import Block
-from asyncflow.frontend.flow.choices import Choice, held, read
 from asyncflow.frontend.flow.exits import Way
-from asyncflow.frontend.flow.expression_conversion import FLOW
 from asyncflow.frontend.flow.frames import Variables
 from asyncflow.frontend.flow.iterables import indexed
-from asyncflow.frontend.flow.loops import Counted, Iterated, While
+from asyncflow.frontend.flow.loop_kinds import Counted, Iterated, While
+from asyncflow.frontend.flow.syntax.expressions import FLOW
 from asyncflow.frontend.nests import has_rows
 from asyncflow.frontend.numpy import indexing
-from asyncflow.frontend.numpy.sets import has_traced_members
 from asyncflow.frontend.trace import size_guards
 from asyncflow.frontend.trace.locations import REBOUND
 from asyncflow.frontend.trace.tracer import Tracer, weakened
+from asyncflow.frontend.varying.choices import Choice
+from asyncflow.frontend.varying.reading import held, read
+from asyncflow.frontend.varying.sets import has_traced_members
 
 
 class Frame(Variables):

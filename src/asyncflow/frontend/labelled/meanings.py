@@ -20,8 +20,9 @@ from asyncflow.frontend.nests import is_pandas
 from asyncflow.frontend.numpy.dispatch import check, dtype_of, hook
 from asyncflow.frontend.rebinding.session import originals
 from asyncflow.frontend.trace.aliasing import known
+from asyncflow.frontend.trace.forwarding import FUNCTIONS
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer, as_operand, rank_of
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, rank_of
 
 
 def _series(plain: Any, like: Labels, rows: Hashable) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow.frontend.nests import is_pandas
-from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Alias, MissingAttribute, Tracer
+from asyncflow.frontend.trace.locations import MissingAttribute, trace_error
+from asyncflow.frontend.trace.tracer import Alias, Tracer
 from asyncflow.ir import Value
 
 # The token of the labels 0, 1, 2 and so on.

@@ -8,7 +8,6 @@ from asyncflow.frontend.numpy import (  # noqa: F401
     indexing,
     joining,
     linalg,
-    lists,
     mapping,
     mathematics,
     operators,

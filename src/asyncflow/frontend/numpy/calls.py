@@ -13,17 +13,10 @@ import numpy as np
 from asyncflow.errors import Error
 from asyncflow.frontend.nests import has_rows, is_pandas
 from asyncflow.frontend.trace import aliasing, handlers
+from asyncflow.frontend.trace.forwarding import FUNCTIONS, METHODS
 from asyncflow.frontend.trace.hooks import unhooked
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import (
-    FUNCTIONS,
-    METHODS,
-    Layout,
-    Tracer,
-    as_operand,
-    holds_tracer,
-    rank_of,
-)
+from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, holds_tracer, rank_of
 from asyncflow.ops.builder import RULE_ERRORS
 
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;

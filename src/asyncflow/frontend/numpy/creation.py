@@ -32,7 +32,8 @@ from asyncflow.frontend.trace.aliasing import (
     view_of,
     view_or_copy,
 )
-from asyncflow.frontend.trace.tracer import FUNCTIONS, Layout, Tracer, as_operand, is_weak, rank_of
+from asyncflow.frontend.trace.forwarding import FUNCTIONS
+from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, is_weak, rank_of
 from asyncflow.ir import BOOL, INT64, STRING
 from asyncflow.ir.dtypes import as_dtype
 from asyncflow.ops.arrays.shapes import view_as

@@ -13,7 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import Memory, call
-from asyncflow.frontend.trace.tracer import FUNCTIONS, METHODS, Tracer, as_operand, is_size, is_weak, weakened
+from asyncflow.frontend.trace.forwarding import FUNCTIONS, METHODS
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, is_size, is_weak, weakened
 from asyncflow.ir import STRING, DType, Size, dims
 from asyncflow.ir.dtypes import as_dtype, dtype_name, is_float
 

@@ -20,9 +20,10 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.numpy.ufuncs import COMPOSED, apply_ufunc, elementwise
 from asyncflow.frontend.trace.aliasing import is_scalar
+from asyncflow.frontend.trace.forwarding import METHODS, Forwarding
 from asyncflow.frontend.trace.locations import REBOUND, trace_error
 from asyncflow.frontend.trace.recording import AXISLESS
-from asyncflow.frontend.trace.tracer import METHODS, Tracer, is_size, is_weak, weakened
+from asyncflow.frontend.trace.tracer import Tracer, is_size, is_weak, weakened
 from asyncflow.ir import BOOL, INT64
 from asyncflow.ops.arrays.elementwise import COMPARISONS
 
@@ -81,7 +82,7 @@ def _power(base: Any, exponent: Any) -> Any:
 def _is_users_own() -> bool:
     """Whether the user's code wrote the operator. The numbers in our own are sizes and positions."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, Tracer.__module__):
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, Forwarding.__module__):
         frame = frame.f_back
     return REBOUND in frame.f_globals
 

@@ -31,7 +31,8 @@ from asyncflow.frontend.numpy.shapes import (
     on_axis,
     with_rank,
 )
-from asyncflow.frontend.trace.tracer import METHODS, Tracer, as_operand, rank_of
+from asyncflow.frontend.trace.forwarding import METHODS
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, rank_of
 from asyncflow.ir import INT64
 from asyncflow.ir.dtypes import as_dtype, is_float
 

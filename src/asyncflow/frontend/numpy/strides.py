@@ -9,8 +9,8 @@ from asyncflow import ops
 from asyncflow.frontend.numpy.dispatch import as_number, as_tuple, check, hook, implements, product
 from asyncflow.frontend.numpy.shapes import on_axis
 from asyncflow.frontend.trace.aliasing import layout_of, view_of
-from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Layout, NeedsLooks, Tracer
+from asyncflow.frontend.trace.locations import NeedsLooks, trace_error
+from asyncflow.frontend.trace.tracer import Layout, Tracer
 
 
 @hook("strides")

@@ -5,6 +5,7 @@ from collections import deque
 from types import FunctionType
 from typing import Any
 
+from asyncflow.frontend.holders import are_same, contents_of, refilled
 from asyncflow.frontend.nests import Rows
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.states import note_state
@@ -19,10 +20,10 @@ _BY_POSITION = (tuple.__getitem__, list.__getitem__, deque.__getitem__)
 def container(real: Any, session: Session) -> Any:
     """The container itself if nothing of it needs a stand-in, and otherwise a copy. All of it is read."""
     session.remember(real, real)  # It may hold itself.
-    items, kind = _items(real), type(real)
+    items, kind = contents_of(real), type(real)
     changed = _rebound_items(real, items, session)
     kind = kind if kind in KINDS else rules.rebound(kind)
-    needs_copy = kind is not type(real) or not _same(items, changed)
+    needs_copy = kind is not type(real) or not are_same(items, changed)
     if type(real).__dictoffset__ and id(real) not in session.made:
         note_state(session.reads, [vars(real)])
         session.reads.pinned.add(id(real))
@@ -35,8 +36,8 @@ def container(real: Any, session: Session) -> Any:
             object.__setattr__(seen, "__dict__", vars(real))
 
     def write_back() -> None:
-        now = _items(seen)
-        if _same(now, changed):
+        now = contents_of(seen)
+        if are_same(now, changed):
             return
         if id(real) not in session.made:
             session.touched.add(id(real))
@@ -50,11 +51,11 @@ def container(real: Any, session: Session) -> Any:
                     refilled(real, items)
                     raise carried_state(str(key))
         kept = list(map(settled, now))
-        if seen is not real or not _same(kept, now):
+        if seen is not real or not are_same(kept, now):
             refilled(real, kept)
 
     if id(real) not in session.made:
-        session.probe(lambda: _items(seen))
+        session.probe(lambda: contents_of(seen))
     session.at_end(write_back)
     return seen
 
@@ -103,23 +104,3 @@ def _function_of(member: Any) -> Any:
 
 def _is_users(function: Any, session: Session) -> bool:
     return isinstance(function, FunctionType) and origin_of(function, session.package) is Origin.USER
-
-
-def _items(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [item for pair in container.items() for item in pair]
-    return list(container)
-
-
-def refilled(container: Any, items: list[Any]) -> Any:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[::2], items[1::2]):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
-    return container
-
-
-def _same(a: list[Any], b: list[Any]) -> bool:
-    return a is b or (len(a) == len(b) and all(x is y for x, y in zip(a, b)))

@@ -1,11 +1,13 @@
 """The stand-in for a dict. It notes each key that is read, so the size of the dict costs a call nothing."""
 
 from collections.abc import Iterator, MutableMapping
+from functools import partial
 from typing import Any
 
+from asyncflow.frontend.holders import contents_of, refilled
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import MAX_SEPARATE_ITEMS, MISSING
-from asyncflow.frontend.rebinding import containers, rules
+from asyncflow.frontend.rebinding import rules
 from asyncflow.frontend.rebinding.session import (
     SESSION,
     carried_state,
@@ -68,8 +70,7 @@ class WatchedDict(dict[Any, Any]):
         session.assignments += 1
         if id(real) not in session.touched:
             session.touched.add(id(real))
-            before = [item for pair in real.items() for item in pair]
-            session.changed("a dict", lambda: containers.refilled(real, before))
+            session.changed("a dict", partial(refilled, real, contents_of(real)))
         if (id(real), key) not in session.written:
             session.written.add((id(real), key))
             session.at_end(lambda: real.update({key: settled(real[key])} if key in real else {}))

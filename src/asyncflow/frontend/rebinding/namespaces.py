@@ -24,9 +24,10 @@ from asyncflow.frontend.rebinding import (
 )
 from asyncflow.frontend.rebinding.session import originals
 from asyncflow.frontend.trace.aliasing import is_scalar, known
+from asyncflow.frontend.trace.forwarding import FUNCTIONS
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.recording import current_tracing
-from asyncflow.frontend.trace.tracer import FUNCTIONS, Tracer
+from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir.dtypes import DTYPES
 
 _NUMBER_TYPES = {dtype.type for dtype in DTYPES.values() if not dtype.hasobject}

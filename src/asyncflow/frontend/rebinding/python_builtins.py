@@ -12,14 +12,14 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import TracedRange, call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
-from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
-from asyncflow.frontend.numpy.sets import TracedSet, has_traced_members
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals, unknown_class
 from asyncflow.frontend.trace.aliasing import is_scalar
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, possible_classes, python_class, weakened
+from asyncflow.frontend.varying.lists import TracedList, as_traced_list
+from asyncflow.frontend.varying.sets import TracedSet, has_traced_members
 
 
 def _classes(classes: Any) -> Any:

@@ -22,9 +22,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from asyncflow import ops
+from asyncflow.frontend.trace.forwarding import METHODS
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
-from asyncflow.frontend.trace.tracer import METHODS, Alias, Home, Layout, Tracer, snapshot
+from asyncflow.frontend.trace.tracer import Alias, Home, Layout, Tracer, snapshot
 from asyncflow.ir import Array, Value
 
 CLOSED_OVER = (

@@ -1,4 +1,4 @@
-"""Where in the user's code, or in a model, tracing has got to."""
+"""Where in the user's code, or in a model, tracing has got to; and the errors that name that place."""
 
 import os
 import sys
@@ -24,6 +24,22 @@ CLASS_OF = "__asyncflow_class_of__"
 
 _LOCATION: ContextVar[Location | None] = ContextVar("location", default=None)
 _RAISED: ContextVar[list[TraceError] | None] = ContextVar("raised", default=None)
+
+
+class MissingAttribute(TraceError, AttributeError):
+    pass
+
+
+class NeedsConversion(TraceError):
+    """Python wants a value, which it may not once the source is converted; see `frontend/flow`."""
+
+
+class Unhashable(NeedsConversion, TypeError):
+    pass
+
+
+class NeedsLooks(TraceError):
+    """The answer depends on how an array lies in memory, or on whether two arguments are one array."""
 
 
 def located(location: Location | None) -> AbstractContextManager[None]:

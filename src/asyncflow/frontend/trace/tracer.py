@@ -16,17 +16,21 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from asyncflow.errors import TraceError
-from asyncflow.frontend.trace.locations import CLASS_OF, REBOUND, trace_error
+from asyncflow.frontend.trace.forwarding import METHODS, Forwarding
+from asyncflow.frontend.trace.locations import (
+    CLASS_OF,
+    REBOUND,
+    MissingAttribute,
+    NeedsConversion,
+    NeedsLooks,
+    Unhashable,
+    trace_error,
+)
 from asyncflow.frontend.trace.texts import described
 from asyncflow.ir import STRING, Array, DType, Size, TensorType, Type, Value
 from asyncflow.ir.dtypes import as_array, as_dtype
 from asyncflow.ops.builder import Builder
 from asyncflow.ops.registry import RECORDER, constant_value
-
-# The traced form of each NumPy function and `ndarray` method; `frontend.numpy` fills these.
-# A name in angle brackets is a hook that only this module calls.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-METHODS: dict[str, Callable[..., Any]] = {}
 
 _NO_VALUE = "has no value until the function runs"
 _STATIC = "If it comes from an argument that is an option, name that in @af.function(static=...)"
@@ -74,41 +78,9 @@ class Alias(NamedTuple):
     origin: Home | None = None
 
 
-class MissingAttribute(TraceError, AttributeError):
-    pass
-
-
-class NeedsConversion(TraceError):
-    """Python wants a value, which it may not once the source is converted; see `frontend/flow`."""
-
-
-class Unhashable(NeedsConversion, TypeError):
-    pass
-
-
-class NeedsLooks(TraceError):
-    """The answer depends on how an array lies in memory, or on whether two arguments are one array."""
-
-
 def _asks_for_kinds(frame: FrameType) -> bool:
     names = frame.f_code.co_names
     return bool(frame.f_globals.get(REBOUND)) and not {"kind", "char", "issubdtype"}.isdisjoint(names)
-
-
-def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args: METHODS[name](self, *args)
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        return METHODS["<operator>"](name, *(operands[::-1] if reflected else operands))
-
-    return method
-
-
-def _operators(name: str) -> tuple[Callable[..., Any], ...]:
-    """`x + y`, `y + x` and `x += y`."""
-    return _operator(name), _operator(name, True), lambda x, y: METHODS["<in place>"](name, x, y)
 
 
 def _needs_value(
@@ -130,7 +102,7 @@ def _conversion(convert: type, dtype: str) -> Callable[..., Any]:
     )
 
 
-class Tracer:
+class Tracer(Forwarding):
     """A value in the graph being traced. A `weak` one stands for a Python number."""
 
     array: Array | None = None
@@ -140,7 +112,7 @@ class Tracer:
     is_array = False
     # The class of what it stands for, where its dtype doesn't tell.
     stands_for: type | None = None
-    # Of a pandas object or a matrix; see `frontend/labelled.py`.
+    # Of a pandas object or a matrix; see `frontend/labelled`.
     labels: Any = None
     # Of an outside array that each call passes in: gives its contents as a constant instead.
     fold: Callable[[], Any] | None = None
@@ -268,12 +240,6 @@ class Tracer:
         raise trace_error("a traced array keeps its shape and dtype. Use `x = x.reshape(...)` or .view(...)")
 
     shape, dtype = shape.setter(_reassign), dtype.setter(_reassign)  # type: ignore[attr-defined]
-    T = property(_method("transpose"))
-    mT = property(lambda self: self.swapaxes(-1, -2))
-    flat = property(_method("<flat>"), lambda self, value: self.flat.__setitem__(slice(None), value))
-    strides = property(_method("<strides>"))
-    real = property(_method("<real>"), lambda self, value: self.real.__setitem__(..., value))
-    imag = property(_method("<imag>"), lambda self, value: self.imag.__setitem__(..., value))
 
     def __getattr__(self, name: str) -> Any:
         if name in METHODS:
@@ -285,12 +251,6 @@ class Tracer:
         if self.known is not None:
             return getattr(self.known, name)
         raise trace_error(f".{name} can't be traced; do that step in an @af.op", MissingAttribute)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        return METHODS["<ufunc>"](ufunc, method, *operands, **options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return METHODS["<function>"](function, *args, **kwargs)
 
     def __repr__(self) -> str:
         return described(self.type, sys._getframe(1), self) if self.known is None else repr(self.known)
@@ -335,9 +295,6 @@ class Tracer:
             )
         return answer
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return METHODS["<round>"](self, digits)
-
     def __copy__(self, memo: Any = None) -> Any:
         return self if self.weak else self.copy("K")
 
@@ -353,29 +310,8 @@ class Tracer:
         "If this is a method of an enum, make it a plain function",
         TraceError,
     )
-    item, tolist = _method("<item>"), _method("<tolist>")
     __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
     __complex__ = _conversion(complex, "complex")
-    __getitem__, __setitem__ = _method("__getitem__"), _method("__setitem__")
-    __neg__, __pos__ = _operator("neg"), _operator("pos")
-    __abs__, __invert__ = _operator("abs"), _operator("invert")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")
-    __lt__, __le__ = _operator("lt"), _operator("le")
-    __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("sub")
-    __mul__, __rmul__, __imul__ = _operators("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("truediv")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floordiv")
-    __mod__, __rmod__, __imod__ = _operators("mod")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("and")
-    __or__, __ror__, __ior__ = _operators("or")
-    __xor__, __rxor__, __ixor__ = _operators("xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("lshift")
-    __rshift__, __rrshift__, __irshift__ = _operators("rshift")
 
 
 def python_class(x: Tracer) -> type:

@@ -9,15 +9,14 @@ from functools import partial
 from typing import Any, NoReturn
 
 from asyncflow import ops
-from asyncflow.errors import Location, TraceError
+from asyncflow.errors import Location
 from asyncflow.frontend import control, nests
-from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.dispatch import astype, hook
-from asyncflow.frontend.numpy.lists import TracedList, as_traced_list
-from asyncflow.frontend.numpy.sets import TracedSet, has_traced_members
 from asyncflow.frontend.trace.aliasing import make_rivals, sharing
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, type_of, weakened
+from asyncflow.frontend.varying import columns
+from asyncflow.frontend.varying.lists import TracedList
 
 
 class _Marker:
@@ -134,29 +133,3 @@ def describe(x: Any) -> str:
     if callable(x) and hasattr(x, "__name__"):
         return str(x.__name__)
     return str(type_of(x)) if isinstance(x, Tracer) else nests.describe(x)
-
-
-def held(x: Any) -> Any:
-    """A value that is only passed on."""
-    kind = type(x)
-    if kind is Choice:
-        return x.without({at for at, option in enumerate(x.options) if option is UNBOUND} | x.unlikely)
-    if kind is Conflict:
-        raise x.refusal()
-    if kind is nests.Rows:
-        raise _escaped_rows()
-    return x.items if kind in (TracedList, TracedSet) else x
-
-
-def _escaped_rows() -> TraceError:
-    return trace_error(
-        "a list whose length is traced has gone through code that can't follow it. Make it an array first"
-    )
-
-
-def read(x: Any) -> Any:
-    """A value that is used."""
-    if type(x) in (Choice, Conflict, nests.Rows):
-        x = held(x)
-        x = x.resolved() if type(x) is Choice else x
-    return as_traced_list(x) if type(x) is list else TracedSet(x) if has_traced_members(x) else x

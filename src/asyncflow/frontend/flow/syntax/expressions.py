@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from asyncflow.frontend.flow.liveness import consumed_generator
+from asyncflow.frontend.flow.syntax.liveness import consumed_generator
 
 # The global by which converted code reaches that module.
 FLOW = "__asyncflow__"

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection
 from typing import Any
 
-from asyncflow.frontend.flow.expression_conversion import FLOW, call, load, parameters, placed
+from asyncflow.frontend.flow.syntax.expressions import FLOW, call, load, parameters, placed
 
 
 class Matches(ast.NodeTransformer):

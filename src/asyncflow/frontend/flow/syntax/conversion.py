@@ -22,10 +22,10 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from asyncflow.frontend.flow import rewrites, sources
 from asyncflow.frontend.flow.exits import Way
-from asyncflow.frontend.flow.expression_conversion import FLOW, Expressions, call, load, parameters, placed
-from asyncflow.frontend.flow.liveness import (
+from asyncflow.frontend.flow.syntax import rewrites, sources
+from asyncflow.frontend.flow.syntax.expressions import FLOW, Expressions, call, load, parameters, placed
+from asyncflow.frontend.flow.syntax.liveness import (
     Liveness,
     jumps_in,
     names_bound,

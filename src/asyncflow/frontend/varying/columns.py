@@ -15,12 +15,13 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import Location
 from asyncflow.frontend import nests
+from asyncflow.frontend.holders import contents_of
 from asyncflow.frontend.nests import Rows
 from asyncflow.frontend.numpy.dispatch import astype, dtype_of
 from asyncflow.frontend.trace.aliasing import is_scalar, make_rivals, sharing
-from asyncflow.frontend.trace.locations import current_location, trace_error
+from asyncflow.frontend.trace.locations import NeedsConversion, current_location, trace_error
 from asyncflow.frontend.trace.recording import current_tracing
-from asyncflow.frontend.trace.tracer import NeedsConversion, Tracer, as_operand, rank_of, snapshot, type_of
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, rank_of, snapshot, type_of
 from asyncflow.ir import STRING, Container, DType, Leaf, SequenceType, Tree
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.ops.flow import sequences
@@ -44,10 +45,6 @@ FROZEN: ContextVar[list[Frozen] | None] = ContextVar("frozen", default=None)
 
 class Mismatch(Exception):
     """Some values can't be one traced value. The message says what they are."""
-
-
-def contents_of(container: Any) -> list[Any]:
-    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else [*container]
 
 
 def freeze(value: Any) -> Any:

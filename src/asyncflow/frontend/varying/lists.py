@@ -12,19 +12,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.nests import Rows, has_rows
-from asyncflow.frontend.numpy import columns
 from asyncflow.frontend.numpy.dispatch import as_number, astype, check, hook
-from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import (
-    MissingAttribute,
-    NeedsConversion,
-    Tracer,
-    as_operand,
-    is_weak,
-    rank_of,
-    snapshot,
-    weakened,
-)
+from asyncflow.frontend.trace.locations import MissingAttribute, NeedsConversion, trace_error
+from asyncflow.frontend.trace.tracer import Tracer, as_operand, is_weak, rank_of, snapshot, weakened
+from asyncflow.frontend.varying import columns
 from asyncflow.ir import INT64, Container, Leaf, Tree
 from asyncflow.ops.flow import sequences
 

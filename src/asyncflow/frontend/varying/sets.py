@@ -3,10 +3,10 @@
 from typing import Any, NoReturn
 
 from asyncflow.frontend.nests import Rows
-from asyncflow.frontend.numpy.columns import picked, rows_of
-from asyncflow.frontend.numpy.lists import TracedList, one_form
-from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import MissingAttribute, weakened
+from asyncflow.frontend.trace.locations import MissingAttribute, trace_error
+from asyncflow.frontend.trace.tracer import weakened
+from asyncflow.frontend.varying.columns import picked, rows_of
+from asyncflow.frontend.varying.lists import TracedList, one_form
 
 
 def has_traced_members(x: Any) -> bool:
