@@ -124,7 +124,7 @@ class _Compilation:
     ) -> None:
         groups = with_pipelines(groups, self.outputs)
         end: Amount = 0
-        for slot in slots_for(groups, self.addresses):
+        for slot in slots_for(groups, self.addresses, in_place=True):
             self.offsets.update(dict.fromkeys(slot.buffers, end))
             end += aligned(reduce(larger, map(self.assembler.size, slot.sizes)))
         with compiler.together():

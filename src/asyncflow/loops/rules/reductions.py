@@ -6,6 +6,7 @@ from asyncflow.ir import BOOL, INT64, Op, Size
 from asyncflow.ir.dtypes import INT32
 from asyncflow.loops.conditions import Declined
 from asyncflow.loops.lowering import Lowering, rule, scalar
+from asyncflow.loops.origins import sole_writer
 from asyncflow.loops.views import View, count_of
 from asyncflow.ops.registry import Trait, definition_of, having
 from asyncflow.ops.rules import axes_of, contents
@@ -38,10 +39,21 @@ def reduced(lowering: Lowering, x: View, combine: str, axes: Collection[int]) ->
         rows = lowering.reshape(x.axes(order), (*x.axes(kept).shape, count_of(x.axes(gone).shape)))
         target = lowering.reduce(combine, rows)
     else:
-        target = lowering.fold(combine, len(kept), lowering.in_memory(x).axes([*kept, *gone]))
+        root = _before_squaring(lowering, x) if combine == "add" else None
+        factors = [lowering.in_memory(x)] if root is None else [root, root]
+        target = lowering.fold(combine, len(kept), *(each.axes([*kept, *gone]) for each in factors))
     dropped = [axis for axis in range(rank) if axis not in kept]
     result = target.inserted(len(kept), *[1] * len(dropped)).restored([*kept, *dropped])
     return reduced(lowering, result, combine, axes)
+
+
+def _before_squaring(lowering: Lowering, x: View) -> View | None:
+    """A fold reads from memory. If it squares by itself, a variance stores one array and not two."""
+    node = sole_writer(lowering.nodes, x)
+    if node is None or node.op not in ("square", "multiply") or len(set(node.sources)) > 1:
+        return None
+    root = node.views[0]
+    return x._replace(buffer=root.buffer) if root.is_whole and root.dtype.kind == "f" else None
 
 
 def _without(x: View, axes: Collection[int], keepdims: bool) -> View:

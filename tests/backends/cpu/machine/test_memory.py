@@ -54,6 +54,19 @@ def test_attention_never_holds_all_its_scores(monkeypatch):
     assert max(borrowed) < 16 * 2**20
 
 
+def test_normalising_down_an_axis_takes_no_second_array(monkeypatch):
+    def layers(x):
+        y = x @ WEIGHTS
+        centred = y - y.mean(0)
+        y = centred / np.sqrt((centred * centred).mean(0))
+        return (y[::2] @ WEIGHTS) @ WEIGHTS[:, :2]
+
+    borrowed, borrow, x = [], memory.borrow_arena, random(5000, 16)
+    monkeypatch.setattr(memory, "borrow_arena", lambda size: borrowed.append(size) or borrow(size))
+    Native(layers, spec("n", 16)).check_between_guards(x, tolerance=1e-4)
+    assert max(borrowed) < 1.6 * x.nbytes
+
+
 def test_a_kept_arena_shrinks_with_the_calls():
     memory.return_arena(memory.borrow_arena(50 * 2**20))
     assert len(memory.borrow_arena(2**20)) <= memory.ALWAYS_KEPT_ARENA
