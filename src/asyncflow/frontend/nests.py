@@ -8,7 +8,9 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
+from asyncflow.errors import TraceError
 from asyncflow.frontend.trace.forwarding import METHODS
+from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak
 from asyncflow.ir import Container, Fixed, Leaf, Tree
 from asyncflow.ir.program import count_leaves
@@ -27,6 +29,17 @@ class Rows:
 
     tree: Tree
     columns: tuple[Any, ...]
+
+    def __eq__(self, other: object) -> bool:
+        raise escaped_rows()
+
+    __hash__ = object.__hash__
+
+
+def escaped_rows() -> TraceError:
+    return trace_error(
+        "a list whose length is traced has gone through code that can't follow it. Make it an array first"
+    )
 
 
 def has_rows(value: Any) -> bool:

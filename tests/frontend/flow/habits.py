@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import enum
+import functools
 import itertools
 import math
+import operator
 from types import SimpleNamespace
 
 import numpy as np
@@ -579,3 +582,84 @@ def a_table_in_a_list(x, k):
         for amount in range(coin, 10):
             ways[amount] += ways[amount - coin]
     return ways
+
+
+@habit
+def in_searches_a_string(x, k):
+    name = NAMES[k]
+    return "e" in name, "wo" in name, name in "one or two", NAMES[3 - k] in name
+
+
+@habit
+def searches_compare_as_python_does(x, k):
+    tenths = (np.arange(6) * k / 10).astype(np.float32)
+    kept = [each for each in tenths if each < 0.5]
+    in_lists = tenths[1] in (0.1, 0.2), [0.1, 0.3].count(tenths[1]), kept.count(0.2), 0.1 in kept
+    by_hash = tenths[1] in {0.1, 0.0}, {0.1: 1, 0.0: 2}.get(tenths[1], 3)
+    return in_lists, by_hash, ("a", 0.2) in [("a", each) for each in kept], [0, 1] != k  # noqa: SIM300
+
+
+@habit
+def in_searches_a_range_without_making_it(x, k):
+    return k in range(1, 10**12, 2), k / 2 in range(k), -k in range(0, -3, -2), x[0] in range(5)
+
+
+@habit
+def nested_comprehensions_of_pairs(x, k):
+    grid = [[(i, j) for j in range(3)] for i in range(k + 1)]
+    return np.array([[(i, j) for j in range(k + 2)] for i in range(k + 1)]), np.array(grid)
+
+
+@habit
+def extend_sees_what_it_has_added(x, k):
+    signs, plain = [], []
+    signs.extend(sign for sign in np.sign(x) if sign not in signs)
+    plain.extend(filter(lambda n: n not in plain, [1, 1, 2]))
+    return signs, plain
+
+
+@habit
+def copies_are_apart(x, k):
+    kept, seen = [each for each in x if each > 0], {9}
+    seen.add(k)
+    longer, larger, shifted = copy.copy(kept), copy.copy(seen), list(kept)
+    longer.append(x[0])
+    larger.add(10)
+    shifted += np.ones(len(kept))
+    return kept, longer, len(seen), len(larger), shifted
+
+
+@habit
+def lists_of_lists_go_through_pythons_functions(x, k):
+    groups = [[0.0] + [each for each in x if each > 0], [0.0] + [each for each in x if each <= 0]]
+    ends = list(map(max, groups)), list(map(operator.itemgetter(-1), groups))
+    count = functools.reduce(lambda total, group: total + len(group), groups, 0)
+    joined = sum(1 for _ in itertools.chain(*groups)), list(itertools.chain.from_iterable(groups))
+    return list(map(sorted, groups)), ends, count, joined
+
+
+@habit
+def an_attribute_on_one_path(x, k):
+    found = SimpleNamespace()
+    for each in x:
+        if each > 1 and not hasattr(found, "first"):
+            found.first = each
+    return hasattr(found, "first"), "first" in vars(found), getattr(found, "first", -1.0)
+
+
+@habit
+def a_long_list_keeps_its_ints(x, k):
+    for step in [2**53 + 1, 0.5] * 10:
+        x = x + step % 2
+    return x if k else -x
+
+
+@habit
+def an_exception_ends_a_jump(x, k):
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.callback({}.popitem)
+            return 1
+    except KeyError:
+        pass
+    return 2 if k else 3

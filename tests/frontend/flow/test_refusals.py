@@ -1,5 +1,6 @@
 """What can't be converted is an error at its line, and never another answer."""
 
+import dataclasses
 import importlib
 import itertools
 import re
@@ -178,6 +179,67 @@ def branches_on_a_whole_array(x):
     return -x
 
 
+def split(values):
+    return [[each for each in values if each > 0], [each for each in values if each > 9]]
+
+
+def joins_lists_with_sum(x):
+    return sum([[each] for each in x if each > 0], [])  # noqa: RUF017  # refused: comprehension with two
+
+
+def repeats_a_traced_list(x):
+    return split(x)[0] * int(x[2])  # refused: a real int is needed
+
+
+def zips_traced_lists(x):
+    return len(list(zip(*split(x))))  # refused: length of this list
+
+
+def asks_all_of_inner_lists(x):
+    return all(split(x))  # refused: length of this list
+
+
+def filters_inner_lists(x):
+    return len(list(filter(None, split(x))))  # refused: can't be tested here
+
+
+def searches_for_an_inner_list(x):
+    return [] in split(x)  # refused: can't follow it
+
+
+def compares_dicts_of_lists(x):
+    return {"large": split(x)[1]} == {"large": []}  # refused: can't follow it
+
+
+def unpacks_an_inner_list(x):
+    (_, *rest), _ = split(x)  # refused: can't follow it
+    return len(rest)
+
+
+def searches_pairs_for_a_number(x):
+    return 1 in [(1, 1) for each in x if each > 0]  # refused: form of its items
+
+
+@dataclasses.dataclass
+class Found:
+    items: list
+
+
+def compares_objects_with_lists(x):
+    return Found(split(x)[1]) == Found([])  # refused: can't follow it
+
+
+def matches_a_traced_list(x):
+    match split(x):  # refused: can't follow it
+        case [_, []]:
+            return 0
+    return 1
+
+
+def counts_characters(x):
+    return len(x.astype(str)[0])  # refused: use np.strings
+
+
 def refused_line(function):
     with open(__file__) as file:
         lines = list(enumerate(file, 1))[function.__code__.co_firstlineno - 1 :]
@@ -218,3 +280,10 @@ def test_a_source_file_that_has_changed_is_not_trusted(tmp_path, monkeypatch):
     (tmp_path / "edited.py").write_text(source.format("break"))
     with pytest.raises(af.TraceError, match=r"edited.py:3: .*source file is unchanged"):
         af.function(module.f)(1.5)
+
+
+def test_a_sum_of_python_ints_does_not_wrap():
+    total = af.function(lambda x: sum([int(each) for each in x if each > 0]), jit=False)
+    assert total(np.array([2**61, -1, 2**61])) == 2**62
+    with pytest.raises(af.OpError, match="overflows 64 bits"):
+        total(np.full(3, 2**62))

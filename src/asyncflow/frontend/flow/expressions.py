@@ -3,13 +3,15 @@
 import operator
 import re
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from asyncflow.frontend.flow.branches import Block, branch
-from asyncflow.frontend.flow.containers import builtin, container, contains, is_traced
+from asyncflow.frontend.flow.containers import container, contains
+from asyncflow.frontend.flow.functions import callee, spread
 from asyncflow.frontend.flow.iterables import iterating
 from asyncflow.frontend.flow.statements import Frame, collected, exists, for_each_option, returned, truth
 from asyncflow.frontend.flow.tables import Table
@@ -21,12 +23,13 @@ from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, weakened
 from asyncflow.frontend.varying.choices import Choice
 from asyncflow.frontend.varying.lists import TracedList
-from asyncflow.frontend.varying.reading import held, read
+from asyncflow.frontend.varying.reading import held, is_traced, read, without_rows
+from asyncflow.frontend.varying.sets import TracedSet
 
 __all__ = [
-    "Frame", "Table", "and_", "assigned", "both", "builtin", "collected", "compare", "conditional",
-    "container", "either", "exists", "formatted", "held", "iterating", "negation", "only", "only_if", "or_",
-    "read", "returned", "searched", "truth",
+    "Frame", "Table", "and_", "assigned", "both", "callee", "collected", "compare", "conditional",
+    "container", "either", "exists", "extended", "formatted", "held", "iterating", "negation", "or_", "read",
+    "returned", "searched", "spread", "truth", "without_rows",
 ]  # fmt: skip
 
 _SPECIFIER = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)([a-zA-Z%])")
@@ -66,12 +69,11 @@ def assigned(closure: Any, value: Any) -> Any:
     return value
 
 
-def only(item: Any) -> list[Any]:
-    return [item]
-
-
-def only_if(flag: Any, part: Block) -> Any:
-    return conditional(flag, part, list)
+def extended(receiver: Any, fill: Callable[[Callable[[Any], list[Any]]], Any]) -> Any:
+    """`receiver.extend(generator)`. The generator may look at the items that it has given so far."""
+    items = held(receiver) if type(receiver) in (list, TracedList, deque) else []
+    fill(lambda item: read(items).append(item) or [])
+    return None if items is held(receiver) else receiver.extend(read(items))
 
 
 def searched(function: Any, found: Any) -> Any:
@@ -121,16 +123,24 @@ def _is_equal(a: Any, b: Any) -> Any:
     elif type(a) is type(b) and type(a) in (tuple, list) and is_traced((a, b)):
         pairs = (lambda x=x, y=y: truth(x is y or _EQUAL(x, y)) for x, y in zip(a, b))
         return both(len(a) == len(b), *pairs)
-    return read(a) == read(b)
+    return _comparing(operator.eq)(a, b)
 
 
 def _is_unequal(a: Any, b: Any) -> Any:
     are_lists = all(type(x) in (tuple, list) for x in (a, b))
-    return negation(_is_equal(a, b)) if are_lists else read(a) != read(b)
+    return negation(_is_equal(a, b)) if are_lists else _comparing(operator.ne)(a, b)
 
 
-def _ordering(test: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: test(read(a), read(b))
+def _comparing(test: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def compared(a: Any, b: Any) -> Any:
+        a, b = read(a), read(b)
+        # An object's order is its own converted code, and an array takes a list as an array.
+        is_deep = test in (operator.eq, operator.ne) or isinstance(a, list | tuple)
+        if is_deep and not any(isinstance(x, Tracer | np.ndarray | TracedList | TracedSet) for x in (a, b)):
+            without_rows((a, b))
+        return test(a, b)
+
+    return compared
 
 
 _EQUAL, _IN = _of_options(_is_equal), _of_options(lambda x, items: contains(read(items), x))
@@ -141,10 +151,10 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "NotEq": _of_options(_is_unequal),
     "In": _IN,
     "NotIn": lambda a, b: negation(_IN(a, b)),
-    "Lt": _ordering(operator.lt),
-    "LtE": _ordering(operator.le),
-    "Gt": _ordering(operator.gt),
-    "GtE": _ordering(operator.ge),
+    "Lt": _comparing(operator.lt),
+    "LtE": _comparing(operator.le),
+    "Gt": _comparing(operator.gt),
+    "GtE": _comparing(operator.ge),
 }
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.nests import has_rows
-from asyncflow.frontend.numpy.calls import TracedRange
-from asyncflow.frontend.numpy.dispatch import as_number, check, larger, smaller
+from asyncflow.frontend.numpy.dispatch import as_number, check, dtype_of, is_static, larger, smaller
 from asyncflow.frontend.rebinding import original
-from asyncflow.frontend.trace.tracer import Tracer, rank_of
+from asyncflow.frontend.trace.tracer import Tracer, is_weak, rank_of
 from asyncflow.frontend.varying.columns import is_data
 from asyncflow.frontend.varying.lists import TracedList
+from asyncflow.frontend.varying.ranges import TracedRange
 from asyncflow.frontend.varying.reading import read
 
 # More steps than any loop will take.
@@ -44,23 +44,26 @@ def indexed(x: Any) -> Indexed | None:
     if type(x) is range and max(map(abs, (x.start, x.stop))) < ENDLESS:
         return _steps(x.start, x.step, len(x))
     if type(x) is TracedRange:
-        start, stop, step = (0, *x.bounds, 1) if len(x.bounds) == 1 else (*x.bounds, 1)[:3]
-        start, stop, step = map(as_number, (start, stop, step))
-        check(step != 0, "the step of a range can't be zero")
-        span = stop if _is(start, 0) else stop - start
-        return _steps(start, step, span if _is(step, 1) else -span if _is(step, -1) else -(-span // step))
+        start, stop, step = x.parts()
+        span = stop if is_static(start, 0) else stop - start
+        return _steps(
+            start, step, span if is_static(step, 1) else -span if is_static(step, -1) else -(-span // step)
+        )
     if isinstance(x, Tracer) and x.labels is None and x.ndim:
         count = x.shape[0]
         return Indexed(lambda: count, x.__getitem__)
     if type(x) in (list, tuple, TracedList):
         items = x.items if type(x) is TracedList else x
-        is_uniform = has_rows(items) or all(is_data(item) and not rank_of(item) for item in items)
+        is_uniform = has_rows(items) or _are_like_scalars(items)
         return Indexed(partial(_length, items), partial(_item, items), is_uniform, is_fixed=type(x) is tuple)
     return None
 
 
-def _is(number: Any, value: int) -> bool:
-    return type(number) is int and number == value
+def _are_like_scalars(items: Any) -> bool:
+    """As one array, ints among floats would become floats."""
+    if not all(is_data(x) and not rank_of(x) for x in items):
+        return False
+    return len({(is_weak(x), dtype_of(x)) for x in items}) < 2
 
 
 def _length(items: Any) -> Any:
@@ -75,8 +78,8 @@ def _item(items: Any, at: Any) -> Any:
 
 def _steps(start: Any, step: Any, count: Any) -> Indexed:
     def at(position: Any) -> Any:
-        distance = position if _is(step, 1) else position * step
-        number = distance if _is(start, 0) else start + distance
+        distance = position if is_static(step, 1) else position * step
+        number = distance if is_static(start, 0) else start + distance
         if isinstance(number, Tracer) and type(step) is int:
             number.is_index = True
         return number

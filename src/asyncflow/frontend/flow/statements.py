@@ -77,7 +77,7 @@ def collected(items: Any, part: Callable[[Any], list[Any]]) -> list[Any]:
     whole: list[Any] = []
 
     def add(item: Any) -> None:
-        read(whole).extend(part(item))
+        read(whole).extend(part(held(item)))
 
     Frame(lambda: (whole, part)).each(items, add, None, ())
     return whole
@@ -89,7 +89,7 @@ def exists(items: Any, test: Callable[[Any], Any]) -> Any:
 
     def search(item: Any) -> None:
         nonlocal found
-        found = test(item)
+        found = test(held(item))
         frame.branch(found, lambda: frame.leave(Way.BREAK), None, ())
 
     frame = Frame(lambda: (found, test))

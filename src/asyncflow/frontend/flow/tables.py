@@ -7,7 +7,7 @@ allowed only while no other name can see that list, or a copy that stands for it
 from typing import Any
 
 from asyncflow import ops
-from asyncflow.frontend.flow.containers import container, is_traced
+from asyncflow.frontend.flow.containers import container
 from asyncflow.frontend.flow.regions import Region
 from asyncflow.frontend.nests import Rows, has_rows
 from asyncflow.frontend.numpy.dispatch import as_number, astype, dtype_of
@@ -15,7 +15,7 @@ from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import is_weak, rank_of, snapshot, weakened
 from asyncflow.frontend.varying import columns
 from asyncflow.frontend.varying.lists import TracedList, one_form
-from asyncflow.frontend.varying.reading import read
+from asyncflow.frontend.varying.reading import is_traced, read
 from asyncflow.ir import Container, Leaf
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from asyncflow.errors import Error
 from asyncflow.frontend.nests import has_rows, is_pandas
 from asyncflow.frontend.trace import aliasing, handlers
-from asyncflow.frontend.trace.forwarding import FUNCTIONS, METHODS
-from asyncflow.frontend.trace.hooks import unhooked
+from asyncflow.frontend.trace.forwarding import METHODS
+from asyncflow.frontend.trace.hooks import is_hooked, unhooked
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, holds_tracer, rank_of
 from asyncflow.ops.builder import RULE_ERRORS
@@ -25,26 +25,11 @@ Memory: TypeAlias = Literal["new", "ordered", "view", "views", "writes"]
 _JOINS = ("np.stack", "np.concatenate", "np.vstack", "np.hstack", "np.column_stack")
 
 
-class TracedRange:
-    """`range(len(x))`. As an index or an array it stays traced; anything else needs its bounds."""
+class ArrayLike:
+    """A stand-in for a sequence of traced length, which NumPy's functions take as an array."""
 
-    def __init__(self, bounds: tuple[Any, ...]) -> None:
-        self.bounds = bounds
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(range(*self.bounds), name)
-
-    def __iter__(self) -> Any:
-        return iter(range(*self.bounds))
-
-    def __len__(self) -> int:
-        return len(range(*self.bounds))
-
-    def __getitem__(self, key: Any) -> Any:
-        return range(*self.bounds)[key]
-
-    def __eq__(self, other: object) -> bool:
-        return range(*self.bounds) == other
+    def as_array(self) -> Any:
+        raise NotImplementedError
 
 
 class Arguments:
@@ -64,16 +49,14 @@ class Arguments:
             else:
                 self.known.append(x)
                 x = x.known
-        elif type(x) is METHODS["<list>"] or has_rows(x):
+        elif issubclass(type(x), ArrayLike):
+            return self._lowered(x.as_array())
+        elif has_rows(x):
             return self._lowered(METHODS["<list>"](x).as_array())
         elif type(x) in (list, tuple):
             return type(x)(map(self._lowered, x))
         elif isinstance(x, deque | tuple) and holds_tracer(list(x)):
             return (tuple if isinstance(x, tuple) else list)(map(self._lowered, x))
-        elif type(x) is TracedRange:
-            return self._lowered(FUNCTIONS[np.arange](*x.bounds))
-        elif type(x) is METHODS["<flat>"]:
-            return self._lowered(x[:])
         elif type(x) is slice:
             return slice(*map(self._lowered, (x.start, x.stop, x.step)))
         if aliasing.layout_of(x) is Layout.UNKNOWN and x.ndim > 1:
@@ -105,36 +88,9 @@ def call(
     kwargs: dict[str, Any],
 ) -> Any:
     """Calls `native` if nothing in the arguments is traced, and otherwise `traced`."""
-    # Unless it reads a file, or calls the user's code back.
-    if (
-        traced is None
-        or any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
-        or name == "np.piecewise"
-    ):
-        return _call(name, native, traced, memory, args, kwargs)
-    return unhooked(_call, name, native, traced, memory, args, kwargs)
-
-
-def _cleared(empty: Callable[..., Any]) -> Callable[..., Any]:
-    """Whatever the heap held would be saved as a constant, and would differ from one run to the next."""
-
-    def cleared(*args: Any, **kwargs: Any) -> Any:
-        array = empty(*args, **kwargs)
-        if isinstance(array, np.ndarray) and not array.dtype.hasobject:
-            array[...] = np.zeros((), array.dtype)
-        return array
-
-    return cleared
-
-
-def _call(
-    name: str,
-    native: Callable[..., Any],
-    traced: Callable[..., Any] | None,
-    memory: Memory,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
+    # A function with no traced form may read a file, and that must be seen too.
+    if is_hooked() and traced is not None and not _calls_back(name, *args, *kwargs.values()):
+        return unhooked(call, name, native, traced, memory, args, kwargs)
     args, kwargs = _with_out_by_name(native, args, kwargs)
     if any(map(_has_labels, args)) and any(isinstance(x, Tracer) and x.known is None for x in args):
 
@@ -151,7 +107,7 @@ def _call(
         for target in (*targets, *args[: memory == "writes"]):
             if isinstance(target, Tracer):
                 aliasing.begin_write(target)
-        return arguments.pass_to(_cleared(native) if name in ("np.empty", "np.empty_like") else native)
+        return arguments.pass_to(native)
     if traced is None:
         raise trace_error(f"{name} can't be traced. Use other NumPy functions, or call it in an @af.op")
     for at, argument in enumerate(args if memory == "views" else args[: memory in ("view", "writes")]):
@@ -179,6 +135,10 @@ def _call(
         return result
     layout = arguments.layout if memory == "ordered" else Layout.UNKNOWN
     return each_result(result, lambda item: _unshared(item, layout))
+
+
+def _calls_back(name: str, *arguments: Any) -> bool:
+    return name == "np.piecewise" or any(callable(x) and not isinstance(x, type) for x in arguments)
 
 
 def _has_labels(x: Any) -> bool:

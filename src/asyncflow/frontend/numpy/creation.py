@@ -2,6 +2,7 @@
 
 import enum
 import operator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -188,7 +189,20 @@ def _filler(number: int, dtype: Any) -> Any:
     return np.full((), number, dtype) if as_dtype(dtype) != STRING else b"1" * number
 
 
-@implements(np.zeros, np.empty, memory="view")
+def _cleared(empty: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever the heap held would be saved as a constant, and would differ from one run to the next."""
+
+    def cleared(*args: Any, **kwargs: Any) -> Any:
+        array = empty(*args, **kwargs)
+        if isinstance(array, np.ndarray) and not array.dtype.hasobject:
+            array[...] = np.zeros((), array.dtype)
+        return array
+
+    return cleared
+
+
+@implements(np.empty, memory="view", native=_cleared(np.empty))
+@implements(np.zeros, memory="view")
 def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Any:
     dtype = as_dtype(dtype)
     return full(shape, _filler(0, dtype), dtype, order)
@@ -209,7 +223,8 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, s
     return _new(full(a.shape if shape is None else shape, value), _kept_layout(a, order))
 
 
-@implements(np.zeros_like, np.empty_like, memory="view")
+@implements(np.empty_like, memory="view", native=_cleared(np.empty_like))
+@implements(np.zeros_like, memory="view")
 def zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
     return full_like(
         a, _filler(0, dtype_of(a) if dtype is None else as_dtype(dtype)), dtype, order, shape=shape

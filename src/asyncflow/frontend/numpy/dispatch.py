@@ -26,12 +26,17 @@ def public_name(function: Any) -> str:
     return f"{package.replace('numpy', 'np', 1)}.{function.__name__}"
 
 
-def implements(*functions: Any, method: str | None = None, memory: Memory = "new") -> Callable[[F], F]:
-    """Registers the traced form of some NumPy functions, and of an `ndarray` method."""
+def implements(
+    *functions: Any, method: str | None = None, memory: Memory = "new", native: Any = None
+) -> Callable[[F], F]:
+    """Registers the traced form of some NumPy functions, and of an `ndarray` method.
+
+    If nothing is traced, NumPy's own is called; or `native`.
+    """
 
     def register(implementation: F) -> F:
-        def entry(name: str, native: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *args, **kwargs: call(name, native, implementation, memory, args, kwargs)
+        def entry(name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: call(name, native or own, implementation, memory, args, kwargs)
 
         for function in functions:
             FUNCTIONS[function] = entry(public_name(function), function)

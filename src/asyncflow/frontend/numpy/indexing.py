@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.frontend.numpy.calls import ArrayLike
 from asyncflow.frontend.numpy.dispatch import (
     as_number,
     astype,
@@ -277,14 +278,17 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 @hook("flat")
-class Flat:
+class Flat(ArrayLike):
     """`x.flat`."""
 
     def __init__(self, x: Tracer) -> None:
         self._x = x
 
+    def as_array(self) -> Any:
+        return self._x.flatten()
+
     def __getitem__(self, key: Any) -> Any:
-        return self._x.flatten()[key]
+        return self.as_array()[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._x.put(np.reshape(ops.iota(self._x.size), -1)[key] if isinstance(key, slice) else key, value)

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -51,10 +52,12 @@ def apply_operator(name: str, *operands: Any) -> Any:
         return NotImplemented if is_scalar(x) else apply_function(np.full_like, x, name == "ne", bool)
     if len(operands) > 2:
         raise trace_error("pow with a modulus can't be traced; use ** and %")
-    if name == "mul" and any(isinstance(x, list | tuple) for x in operands):
-        items, count = sorted(operands, key=lambda x: isinstance(x, Tracer))
-        if is_scalar(count) and count.dtype.kind in "iu":
-            return items * operator.index(count)
+    if any(isinstance(x, (list, tuple, deque, METHODS["<list>"])) for x in operands):
+        items, number = sorted(operands, key=lambda x: isinstance(x, Tracer))
+        if name == "mul" and is_scalar(number) and number.dtype.kind in "iu":
+            return items * operator.index(number)
+        if name in ("eq", "ne") and number.weak:
+            return NotImplemented  # Only NumPy's numbers are compared with each item.
     traced: Callable[..., Any]
     if all(map(is_weak, operands)):
         traced = partial(_between_numbers, ufunc, _is_users_own())
@@ -131,11 +134,14 @@ def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: An
         if ufunc in (np.add, np.subtract) and is_step and counts:
             return
         a, b = astype(a, np.float64), astype(b, np.float64)
-        rough = a * np.exp2(b) if ufunc is np.left_shift else ufunc(a, b)
-        # A wrapped result is off by a multiple of 2**64, far more than rounding explains.
-        check(abs(rough - result) < 2.0**62, _OVERFLOW)
+        check_unwrapped(result, a * np.exp2(b) if ufunc is np.left_shift else ufunc(a, b))
     elif ufunc is np.power and result.dtype.kind == "f" and dtype_of(b).kind == "f":
         check((a >= 0) | (a != a) | (np.floor(b) == b), "a negative Python number has a complex power")
+
+
+def check_unwrapped(result: Any, in_floats: Any) -> None:
+    """A wrapped result is off by a multiple of 2**64, far more than rounding explains."""
+    check(abs(in_floats - result) < 2.0**62, _OVERFLOW)
 
 
 @hook("round")

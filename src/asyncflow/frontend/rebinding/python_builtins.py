@@ -4,22 +4,28 @@ import builtins
 import functools
 import sys
 from collections.abc import Callable
-from types import UnionType
+from dataclasses import replace
+from types import MemberDescriptorType, UnionType
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.calls import TracedRange, call
+from asyncflow.frontend.numpy.calls import call
 from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
 from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals, unknown_class
 from asyncflow.frontend.trace.aliasing import is_scalar
+from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, possible_classes, python_class, weakened
-from asyncflow.frontend.varying.lists import TracedList, as_traced_list
-from asyncflow.frontend.varying.sets import TracedSet, has_traced_members
+from asyncflow.frontend.varying.choices import UNBOUND, Choice
+from asyncflow.frontend.varying.lists import TracedList
+from asyncflow.frontend.varying.ranges import TracedRange
+from asyncflow.frontend.varying.reading import as_traced
+from asyncflow.frontend.varying.sets import TracedSet
+from asyncflow.ir import Leaf
 
 
 def _classes(classes: Any) -> Any:
@@ -41,14 +47,30 @@ def _isinstance(x: Any, classes: Any, /) -> bool:
     return isinstance(original(x), _classes(classes))
 
 
-def _hasattr(x: Any, name: str, /) -> bool:
-    return hasattr(python_class(x) if isinstance(x, Tracer) else x, name)
+def _hasattr(x: Any, name: str, /) -> Any:
+    if isinstance(x, Tracer):
+        return hasattr(python_class(x), name)
+    value = getattr(x, name, UNBOUND)
+    return value.is_assigned() if _may_be_absent(x, name, value) else value is not UNBOUND
+
+
+def _may_be_absent(x: Any, name: str, value: Any) -> bool:
+    """A traced branch may have assigned an attribute on one side only."""
+    if type(value) is not Choice:
+        return False
+    inherited = getattr(type(original(x)), name, UNBOUND)
+    return inherited is UNBOUND or type(inherited) is MemberDescriptorType
 
 
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
     if default and isinstance(x, Tracer):
         return getattr(x, name) if _hasattr(x, name) else default[0]
-    return getattr(x, name, *default)
+    value = getattr(x, name, *default)
+    if default and _may_be_absent(x, name, value):
+        return replace(
+            value, options=tuple(default[0] if each is UNBOUND else each for each in value.options)
+        )
+    return value
 
 
 def _type(*args: Any) -> Any:
@@ -85,7 +107,7 @@ def _len(x: Any, /) -> Any:
         return x
     if isinstance(x, Tracer):
         return x.shape[0] if x.ndim else len(x)
-    if type(x := TracedSet(x) if has_traced_members(x) else as_traced_list(x)) in (TracedList, TracedSet):
+    if type(x := as_traced(x)) in (TracedList, TracedSet):
         return x.length
     # Python's own would insist on an int.
     return x.__len__() if issubclass(type(x), proxies.Proxy) and hasattr(x, "__len__") else len(x)
@@ -141,7 +163,9 @@ def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> C
 def _sum(items: Any, /, start: Any = 0) -> Any:
     if type(items) is Unknown:
         return items
-    if type(items := as_traced_list(items)) is TracedList:
+    if type(items := as_traced(items)) is TracedList:
+        if isinstance(start, list | tuple | TracedList):
+            raise trace_error("sum can't join a traced number of lists. Use a comprehension with two `for`s")
         return start + items.total()
     if _is_long_vector(items) and is_number(start) and result_type(start, items).kind != "b":
         return start + items.sum(dtype=result_type(start, items))
@@ -150,8 +174,9 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 
 def _logical(native: Callable[[Any], bool], traced: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def logical(items: Any) -> Any:
-        items = items.as_array() if type(items := as_traced_list(items)) is TracedList else items
-        return weakened(traced(items)) if _is_long_vector(items) else native(items)
+        if type(items := as_traced(items)) is TracedList and type(items.rows.tree) is Leaf:
+            items = items.as_array()
+        return weakened(traced(items)) if _is_long_vector(items) else native(map(as_traced, items))
 
     return logical
 

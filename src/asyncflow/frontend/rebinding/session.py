@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from asyncflow.frontend.numpy.calls import TracedRange
 from asyncflow.frontend.outside.reads import Path, Reads, Treatment
 from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.outside.watch import Watch
@@ -20,6 +19,7 @@ from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer, possible_classes
 from asyncflow.frontend.varying.lists import TracedList
+from asyncflow.frontend.varying.ranges import TracedRange
 from asyncflow.frontend.varying.sets import TracedSet
 from asyncflow.ir import Value
 from asyncflow.scopes import setting

@@ -10,15 +10,18 @@ T = TypeVar("T")
 HOOK: ContextVar[Any] = ContextVar("hook", default=None)
 
 
+def is_hooked() -> bool:
+    return sys.getprofile() is HOOK.get() is not None
+
+
 def unhooked(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    hook = HOOK.get()
-    if hook is None or sys.getprofile() is not hook:
+    if not is_hooked():
         return function(*args, **kwargs)
     sys.setprofile(None)
     try:
         return function(*args, **kwargs)
     finally:
-        sys.setprofile(hook)
+        sys.setprofile(HOOK.get())
 
 
 def hooked(function: Callable[[], T]) -> T:

@@ -264,6 +264,8 @@ class Tracer(Forwarding):
         return described(self.type, sys._getframe(1), self, format_spec)
 
     def __len__(self) -> int:
+        if not self.ndim and self.dtype.hasobject and not self.is_array:
+            raise trace_error("Python can't count or go through a traced string's characters; use np.strings")
         if not self.ndim:
             raise TypeError("len() of unsized object")
         if isinstance(self.shape[0], Tracer):

@@ -69,7 +69,7 @@ class Choice(_Unusable):
     location: Location | None = field(default_factory=current_location)
 
     def __post_init__(self) -> None:
-        columns.freeze(())  # Only converted code can read one.
+        columns.require_conversion()
 
     def refusal(self) -> Exception:
         return trace_error(
@@ -94,6 +94,10 @@ class Choice(_Unusable):
             ops.take([kept.index(at) if at in kept else 0 for at in range(kept[-1] + 1)], self.index, axis=0)
         )
         return Choice(index, tuple(self.options[at] for at in kept), frozenset(), self.name, self.location)
+
+    def is_assigned(self) -> Any:
+        places = [at for at, option in enumerate(self.options) if option is UNBOUND]
+        return self.index != places[0] if places else True
 
     def resolved(self) -> Any:
         one = self.without({at for at, option in enumerate(self.options) if option is None})

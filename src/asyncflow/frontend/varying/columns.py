@@ -47,10 +47,16 @@ class Mismatch(Exception):
     """Some values can't be one traced value. The message says what they are."""
 
 
-def freeze(value: Any) -> Any:
-    """Notes the lists and dicts in `value` as they are now, and returns it."""
+def require_conversion() -> list[Frozen]:
+    """Only converted code can read a value of traced form. Returns what it has frozen."""
     if (frozen := FROZEN.get()) is None:
         raise trace_error("a list's length isn't known until the function runs", NeedsConversion)
+    return frozen
+
+
+def freeze(value: Any) -> Any:
+    """Notes the lists and dicts in `value` as they are now, and returns it."""
+    frozen = require_conversion()
     if isinstance(value, list | dict | deque | tuple):
         items = contents_of(value)
         if not isinstance(value, tuple):

@@ -6,18 +6,25 @@ the items would be. Converted code reads such a list through a `TracedList`.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.nests import Rows, has_rows
-from asyncflow.frontend.numpy.dispatch import as_number, astype, check, hook
+from asyncflow.frontend.nests import Rows, has_rows, leaves_in
+from asyncflow.frontend.numpy.calls import ArrayLike
+from asyncflow.frontend.numpy.dispatch import as_number, as_strong, astype, check, dtype_of, hook
+from asyncflow.frontend.numpy.operators import check_unwrapped
 from asyncflow.frontend.trace.locations import MissingAttribute, NeedsConversion, trace_error
-from asyncflow.frontend.trace.tracer import Tracer, as_operand, is_weak, rank_of, snapshot, weakened
+from asyncflow.frontend.trace.tracer import Tracer, is_weak, rank_of, snapshot, weakened
 from asyncflow.frontend.varying import columns
 from asyncflow.ir import INT64, Container, Leaf, Tree
+from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.flow import sequences
+
+_CLASSES: dict[str, Any] = {"tuple": tuple, "namedtuple": tuple, "list": list, "rows": list}
+_OTHER_FORM = "a list with traced items can be searched only for scalars, nested in the form of its items"
 
 
 @contextmanager
@@ -32,7 +39,7 @@ def one_form() -> Iterator[None]:
 
 
 @hook("list")
-class TracedList:
+class TracedList(ArrayLike):
     __array_ufunc__ = None
 
     def __init__(self, items: Any) -> None:
@@ -61,7 +68,11 @@ class TracedList:
     def total(self) -> Any:
         array = self.as_array()
         total = array.sum(axis=0, dtype=INT64 if array.dtype == bool else array.dtype)
-        return weakened(total) if self.rows.tree == Leaf(weak=True) else total
+        if self.rows.tree != Leaf(weak=True):
+            return total
+        if array.dtype == INT64:
+            check_unwrapped(total, astype(array, np.float64).sum())
+        return weakened(total)
 
     def joined(self, name: str, axis: Any = 0, **options: Any) -> Any:
         """`np.stack`, `np.concatenate` and their kin."""
@@ -120,12 +131,10 @@ class TracedList:
             self.items[:] = [TracedList([*self[:index].items, *self[index:][1:].items]).rows]
         return item
 
-    def matches(self, item: Any) -> Any:
-        """Which items equal this one."""
-        array = self.as_array()
-        if isinstance(item, Tracer) and item.ndim:
-            raise trace_error("a list can't be searched for an array")
-        return (array == as_operand(item)).all(axis=tuple(range(1, array.ndim)))
+    def matches(self, item: Any, is_hashed: bool = False) -> Any:
+        """Which items equal this one; as members of a set or keys of a dict, if `is_hashed`."""
+        rows = self.rows
+        return _equal(rows.tree, iter(rows.columns), item, is_hashed)
 
     def count(self, item: Any) -> Any:
         return weakened(self.matches(item).sum())
@@ -153,9 +162,13 @@ class TracedList:
     def __radd__(self, other: Any) -> Any:
         return TracedList([*spliced(other), *self.items]) if _is_list(other) else other + self.as_array()
 
-    def __iadd__(self, other: Any) -> "TracedList":
+    def __iadd__(self, other: Any) -> Any:
+        if isinstance(other, Tracer | np.ndarray):
+            return self + other  # Python asks the array first.
         self.extend(other)
         return self
+
+    __copy__ = copy
 
     def __len__(self) -> int:
         if isinstance(length := self.length, Tracer):
@@ -181,20 +194,41 @@ def _is_list(x: Any) -> bool:
     return isinstance(x, list | TracedList)
 
 
-def _stacked(tree: Tree, rest: Iterator[Any]) -> Any:
-    if isinstance(tree, Leaf) or (isinstance(tree, Container) and tree.kind == "rows"):
+def _stacked(tree: Tree, rest: Iterator[Any], axis: int = 1) -> Any:
+    if isinstance(tree, Leaf):
         column = next(rest)
         if columns.is_sequence(column):
             return sequences.sequence_stack(column, item=column.type.item)
         return snapshot(column)
     if not isinstance(tree, Container) or tree.kind == "dict":
         raise trace_error("a list of dicts, or one with None in it, can't become an array")
-    return np.stack([_stacked(child, rest) for child in tree.children], axis=1)
+    if tree.kind == "rows":
+        return _stacked(tree.children[0], rest, axis + 1)
+    return np.stack([_stacked(child, rest, axis) for child in tree.children], axis)
 
 
-def as_traced_list(x: Any) -> Any:
-    """A `TracedList` for a list that needs one, and anything else as it is."""
-    return TracedList(x) if columns.FROZEN.get() is not None and has_rows(x) else x
+def _equal(tree: Tree, rest: Iterator[Any], item: Any, is_hashed: bool) -> Any:
+    if isinstance(tree, Leaf):
+        if rank_of(column := next(rest)) == 1 and columns.is_data(item) and rank_of(item) == 0:
+            return equal_numbers(column, tree.weak, item, is_hashed)
+    elif isinstance(tree, Container) and isinstance(item, _CLASSES.get(tree.kind, ())) and not has_rows(item):
+        children = tree.children
+        if tree.kind == "rows":
+            own = [_stacked(leaf, rest) for leaf in leaves_in(tree)]
+            check(own[0].shape[1] == len(item), _OTHER_FORM)
+            children, rest = children * len(item), (x[:, at] for at in range(len(item)) for x in own)
+        if item and len(item) == len(children):
+            return reduce(np.logical_and, [_equal(a, rest, b, is_hashed) for a, b in zip(children, item)])
+    raise trace_error(_OTHER_FORM)
+
+
+def equal_numbers(array: Any, are_weak: bool, x: Any, is_hashed: bool) -> Any:
+    """`np.float32(0.1) == 0.1`, as a Python number takes on the other's dtype; but their hashes differ."""
+    if is_hashed:
+        return array == as_strong(x)
+    if are_weak and not is_weak(x) and is_float(dtype_of(x)) and array.dtype.kind != "c":
+        array = astype(array, dtype_of(x))
+    return array == x
 
 
 def spliced(items: Any) -> list[Any]:
@@ -213,7 +247,15 @@ def spliced(items: Any) -> list[Any]:
 
 @hook("rows")
 def list_of_columns(tree: Tree, given: list[Any]) -> list[Any]:
-    return columns.freeze(()) or [Rows(tree, tuple(given))]
+    columns.require_conversion()
+    return [Rows(tree, tuple(given))]
+
+
+def _as_numbers(x: Any, method: str) -> Any:
+    """In the dtype that holds what Python would get."""
+    if x.dtype == np.uint64:
+        check(x < 2**63, f".{method}() of a number that doesn't fit in a 64-bit integer")
+    return astype(x, {"b": bool, "i": int, "u": int, "c": complex}.get(x.dtype.kind, float))
 
 
 @hook("item")
@@ -224,12 +266,7 @@ def item(x: Tracer, *position: Any) -> Any:
         position = position[0] if isinstance(position[0], tuple) else position
         x = (x.ravel() if len(position) == 1 else x)[position]
     number = snapshot(x) if rank_of(x) == 0 else ops.reshape(x)
-    if number.dtype.hasobject:
-        return number
-    kind = {"b": bool, "i": int, "u": int, "c": complex}.get(number.dtype.kind, float)
-    if number.dtype == np.uint64:
-        check(number < 2**63, ".item() of a number that doesn't fit in a 64-bit integer")
-    return number if is_weak(number) else weakened(astype(number, kind))
+    return number if number.dtype.hasobject else weakened(_as_numbers(number, "item"))
 
 
 @hook("tolist")
@@ -240,10 +277,7 @@ def tolist(x: Tracer) -> Any:
         return item(x)
     if columns.FROZEN.get() is None:
         raise trace_error(f"{x!r} has no .tolist() here. Keep it an array, or use an @af.op", NeedsConversion)
-    kind = {"b": bool, "i": int, "u": int, "c": complex, "O": object}.get(x.dtype.kind, float)
-    if x.dtype == np.uint64:
-        check(x < 2**63, ".tolist() of a number that doesn't fit in a 64-bit integer")
-    tree: Tree = Leaf(weak=kind is not object)
+    tree: Tree = Leaf(weak=not x.dtype.hasobject)
     for _ in range(x.ndim - 1):
         tree = Container("rows", (tree,))
-    return [Rows(tree, (snapshot(x) if kind is object else astype(x, kind),))]
+    return [Rows(tree, (snapshot(x) if x.dtype.hasobject else _as_numbers(x, "tolist"),))]

@@ -24,7 +24,7 @@ class TracedSet:
         return TracedList(list(self.items)).length
 
     def has(self, item: Any) -> Any:
-        return weakened(TracedList(list(self.items)).matches(item).any())
+        return weakened(TracedList(list(self.items)).matches(item, is_hashed=True).any())
 
     def add(self, item: Any) -> None:
         self.discard(item)
@@ -34,7 +34,10 @@ class TracedSet:
     def discard(self, item: Any) -> None:
         if self.items:
             members = TracedList(list(self.items))
-            self._become(picked(members.rows, ~members.matches(item)))
+            self._become(picked(members.rows, ~members.matches(item, is_hashed=True)))
+
+    def __copy__(self) -> "TracedSet":
+        return TracedSet(set(self.items))
 
     def _become(self, rows: Rows) -> None:
         self.items.clear()

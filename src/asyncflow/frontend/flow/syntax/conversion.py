@@ -24,7 +24,16 @@ from typing import Any
 
 from asyncflow.frontend.flow.exits import Way
 from asyncflow.frontend.flow.syntax import rewrites, sources
-from asyncflow.frontend.flow.syntax.expressions import FLOW, Expressions, call, load, parameters, placed
+from asyncflow.frontend.flow.syntax.expressions import (
+    FLOW,
+    ITEM,
+    Expressions,
+    call,
+    load,
+    parameters,
+    placed,
+    unpacked,
+)
 from asyncflow.frontend.flow.syntax.liveness import (
     Liveness,
     jumps_in,
@@ -34,7 +43,7 @@ from asyncflow.frontend.flow.syntax.liveness import (
     own_nodes,
 )
 
-_FRAME, _ITEM, _CONVERTED = "__asyncflow_frame__", "__asyncflow_item__", "__asyncflow_converted__"
+_FRAME, _CONVERTED = "__asyncflow_frame__", "__asyncflow_converted__"
 _WAYS = {ast.Return: Way.RETURN, ast.Break: Way.BREAK, ast.Continue: Way.CONTINUE}
 # These look at the frame that calls them.
 _INTROSPECTION = {"locals", "eval", "exec"}
@@ -155,9 +164,7 @@ class _Function:
         body += [ast.Nonlocal(sorted(bound - self.globals))] if bound - self.globals else []
         body += [*first, *self.block(statements)]
         takes_item = bool(first) and isinstance(first[0], ast.Assign)
-        into.append(
-            placed(_function(name, parameters(*[_ITEM] * takes_item), body), (*first, *statements)[0])
-        )
+        into.append(placed(_function(name, parameters(*[ITEM] * takes_item), body), (*first, *statements)[0]))
         return load(name)
 
     def statement(self, node: ast.stmt) -> list[ast.stmt]:
@@ -177,7 +184,8 @@ class _Function:
         if isinstance(node, ast.Assign):
             unpacks = any(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
             is_held = not unpacks or isinstance(node.value, ast.Tuple | ast.List)
-            node.value = expressions.held(node.value) if is_held else expressions.visit(node.value)
+            value = expressions.held(node.value) if is_held else expressions.visit(node.value)
+            node.value = unpacked(value, *node.targets)
             node.targets = list(map(expressions.visit, node.targets))
             return [node]
         if isinstance(node, ast.AugAssign):
@@ -217,7 +225,7 @@ class _Function:
         if not isinstance(node, ast.For | ast.While):
             return None
         if isinstance(node, ast.For):
-            item = call(FLOW, "read", node, load(_ITEM))
+            item = unpacked(call(FLOW, "read", node, load(ITEM)), node.target)
             first = placed(ast.Assign([expressions.visit(node.target)], item), node)
             name, source, body = "each", expressions.iterable(node.iter), self._nested(new, node.body, first)
         else:
@@ -246,4 +254,9 @@ class _Function:
                 )
             elif isinstance(value, ast.expr):
                 setattr(node, field, self.expressions.visit(value))
+        if isinstance(node, ast.Match):
+            node.subject = call(FLOW, "without_rows", node, node.subject)
+        for handler in node.handlers if may_have_left else ():
+            # An exception ends a jump that is under way, as when a `with` fails on the way out.
+            handler.body[:0] = self._calling([], "leave", node, ast.Constant(int(Way.ONWARD)))
         return node

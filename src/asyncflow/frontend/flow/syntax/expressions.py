@@ -7,11 +7,9 @@ from asyncflow.frontend.flow.syntax.liveness import consumed_generator
 
 # The global by which converted code reaches that module.
 FLOW = "__asyncflow__"
-_ITEM = "__asyncflow_item__"
+ITEM, _ADD = "__asyncflow_item__", "__asyncflow_add__"
 
-_BUILTINS = {"bool", "list", "max", "min", "sorted"}
 _METHODS = {"add", "count", "discard", "extend", "get", "index", "insert", "join", "pop", "remove", "sort"}
-_SEARCHES = (ast.Eq, ast.NotEq, ast.Is, ast.IsNot, ast.In, ast.NotIn)
 # These mean something else inside a lambda.
 _BOUND_TO_SCOPE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
@@ -34,6 +32,14 @@ def call(owner: str, name: str, near: ast.AST, *args: ast.expr) -> ast.expr:
 
 def parameters(*names: str) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def unpacked(value: ast.expr, *targets: ast.expr) -> ast.expr:
+    """In `a, (b, *c) = value`, nothing reads the inner list before Python counts its items."""
+    inner = [
+        x for target in targets for x in getattr(target, "elts", ()) if isinstance(x, ast.Tuple | ast.List)
+    ]
+    return call(FLOW, "without_rows", value, value) if _contains((ast.Starred,), *inner) else value
 
 
 def _later(body: ast.expr, *names: str) -> ast.expr:
@@ -125,6 +131,10 @@ class Expressions(ast.NodeTransformer):
             and (name or isinstance(function, ast.Attribute))
             and _can_convert(generator)
         ):
+            if isinstance(function, ast.Attribute) and function.attr == "extend" and len(node.args) == 1:
+                added = placed(ast.Call(load(_ADD), [self.held(generator.elt)], []), generator)
+                fill = _later(self._collected(generator, added), _ADD)
+                return call(FLOW, "extended", node, self.visit(function.value), fill)
             if name not in ("any", "all"):
                 node.args[0] = ast.copy_location(ast.ListComp(generator.elt, generator.generators), generator)
             elif len(node.args) == 1:
@@ -135,8 +145,15 @@ class Expressions(ast.NodeTransformer):
             if function.attr in _METHODS:
                 function.value = call(FLOW, "container", function, function.value)
         else:
-            node.func = call(FLOW, "builtin", node, function) if name in _BUILTINS else self.visit(function)
+            function = self.visit(function)
+        node.func = call(FLOW, "callee", node, function)
         return self._read(node)
+
+    def visit_Starred(self, node: ast.Starred) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            node.value = call(FLOW, "spread", node, node.value)
+        return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         if _contains(_BOUND_TO_SCOPE, *node.values[1:]):
@@ -156,9 +173,7 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         names = ast.Constant(" ".join(type(operator).__name__ for operator in node.ops))
-        if (len(node.ops) == 1 and not isinstance(node.ops[0], _SEARCHES)) or _contains(
-            _BOUND_TO_SCOPE, *node.comparators[1:]
-        ):
+        if _contains(_BOUND_TO_SCOPE, *node.comparators[1:]):
             return self.generic_visit(node)
         left, right, *others = map(self.held, (node.left, *node.comparators))
         return self._read(call(FLOW, "compare", node, names, left, right, *map(_later, others)))
@@ -185,23 +200,28 @@ class Expressions(ast.NodeTransformer):
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         if not _can_convert(node):
             return self.generic_visit(node)
-        body = call(FLOW, "only", node, self.held(node.elt))
+        return self._read(self._collected(node, placed(ast.List([self.held(node.elt)], ast.Load()), node)))
+
+    def _collected(self, node: ast.ListComp | ast.GeneratorExp, part: ast.expr) -> ast.expr:
+        return self._clauses(node, "collected", part, ast.List([], ast.Load()))
+
+    def _clauses(
+        self, node: ast.ListComp | ast.GeneratorExp, loop: str, body: ast.expr, skipped: ast.expr
+    ) -> ast.expr:
+        """Calls of `loop` around `body`. An item that an `if` leaves out gives `skipped` instead."""
         for clause in reversed(node.generators):
             if clause.ifs:
-                tests = self.test(_joined(ast.And(), clause.ifs))
-                body = call(FLOW, "only_if", node, tests, _later(body))
-            body = call(FLOW, "collected", node, self.iterable(clause.iter), _for_item(clause, body))
-        return self._read(body)
+                test = self.test(_joined(ast.And(), clause.ifs))
+                body = call(FLOW, "conditional", node, test, _later(body), _later(placed(skipped, node)))
+            body = call(FLOW, loop, node, self.iterable(clause.iter), _for_item(clause, body))
+        return body
 
     def _search(self, function: ast.expr, node: ast.GeneratorExp, wanted: bool) -> ast.expr:
         """`any` or `all`, which stop at the item that settles it."""
-        found = node.elt if wanted else placed(ast.UnaryOp(ast.Not(), node.elt), node)
-        body = self.test(found)
-        for clause in reversed(node.generators):
-            if clause.ifs:
-                body = call(FLOW, "both", node, self.test(_joined(ast.And(), clause.ifs)), _later(body))
-            body = call(FLOW, "exists", node, self.iterable(clause.iter), _for_item(clause, body))
-        return call(FLOW, "searched", node, function, body)
+        found = self.test(node.elt if wanted else placed(ast.UnaryOp(ast.Not(), node.elt), node))
+        return call(
+            FLOW, "searched", node, function, self._clauses(node, "exists", found, ast.Constant(False))
+        )
 
 
 def _are_plain(row: ast.expr, column: ast.expr) -> bool:
@@ -219,9 +239,9 @@ def _for_item(clause: ast.comprehension, body: ast.expr) -> ast.expr:
     """A function of one item. A comprehension over just that item unpacks it."""
     if isinstance(clause.target, ast.Name):
         return _later(body, clause.target.id)
-    items = ast.Tuple([call(FLOW, "read", body, load(_ITEM))], ast.Load())
+    items = ast.Tuple([unpacked(call(FLOW, "read", body, load(ITEM)), clause.target)], ast.Load())
     single = placed(ast.ListComp(body, [ast.comprehension(clause.target, items, [], 0)]), body)
-    return _later(placed(ast.Subscript(single, ast.Constant(0), ast.Load()), body), _ITEM)
+    return _later(placed(ast.Subscript(single, ast.Constant(0), ast.Load()), body), ITEM)
 
 
 def _can_convert(node: ast.ListComp | ast.GeneratorExp) -> bool:
