@@ -186,3 +186,38 @@ def test_no_request_or_row_sees_anothers_write():
     table = pandas.DataFrame({"x": np.arange(50.0), "offsets": 0.0})
     assert batch.apply(compiled, table, batch_size=8)["output"].tolist() == list(range(-1, 49))
     assert table["x"].tolist() == list(range(50)) and not table["offsets"].any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "bool"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_calls_in_flight_keep_each_others_writes(dtype, stride):
+    @af.function
+    def fill(at, out, value=1):
+        out[at] = value
+
+    out = np.zeros(4 * stride, dtype)[::stride]
+
+    async def main():
+        async with fill.start(0, out), fill.start(2, out):
+            out[3] = 1
+
+    trio.run(main)
+    assert out.tolist() == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("counts", [np.zeros(2), [0.0, 0.0], {0: 0.0, 1: 0.0}], ids=type)
+def test_a_call_that_would_undo_a_write_fails_and_writes_nothing(counts):
+    @af.function
+    def count(seen, counts):
+        seen[0] += 1
+        counts[0] += 1
+
+    seen = np.zeros(1)
+
+    async def main():
+        async with count.start(seen, counts):
+            count(np.zeros(1), counts)
+
+    with pytest.raises(af.SignatureError, match=r"'counts'.*another thread or call"):
+        trio.run(main)
+    assert (seen[0], counts[0]) == (0, 1)

@@ -68,14 +68,16 @@ class Compiled:
             self._elsewhere[homes] = moved
         return self._elsewhere[homes] if homes else self
 
-    def packager(
+    def prepared(
         self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Sequence[Any]
-    ) -> Callable[[Sequence[Any]], Any]:
-        """What to do with the results of a call that succeeds. Raises if an argument can't be written."""
+    ) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
+        """What a call runs on, and what to do with its results. Raises if an argument can't be written."""
         if (writes := self.writes) is None:
-            return self.package
+            return arguments, self.package
         targets = writes.targets(args, kwargs, (*self.outside, *arguments[self.given :]))
-        return lambda results: self.package(writes.apply(targets, results))
+        arguments = list(arguments)
+        originals = writes.originals(targets, arguments) if RECORDER.get() is None else {}
+        return arguments, lambda results: self.package(writes.apply(targets, originals, results))
 
     def remembered(self, route: remembered_calls.Route | None) -> remembered_calls.Route | None:
         """The route for later calls of a form. Raises `Converted` if each must be checked."""
@@ -103,13 +105,16 @@ class Function:
         if RECORDER.get() is not None:
             return self._call_traced(args, kwargs)
         compiled, arguments = self._select(args, kwargs, awaits=False)
-        package = compiled.package if compiled.writes is None else compiled.packager(args, kwargs, arguments)
+        package = compiled.package
+        if compiled.writes is not None:
+            arguments, package = compiled.prepared(args, kwargs, arguments)
         return package(compiled.executable.call(arguments))
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function under trio or asyncio, keeping the event loop live."""
         compiled, arguments = self._select(args, kwargs)
-        return compiled.packager(args, kwargs, arguments)(await compiled.executable.acall(arguments))
+        arguments, package = compiled.prepared(args, kwargs, arguments)
+        return package(await compiled.executable.acall(arguments))
 
     @asynccontextmanager
     async def start(self, /, *args: Any, **kwargs: Any) -> AsyncIterator[Call]:
@@ -119,7 +124,7 @@ class Function:
         function's writes reach its arguments.
         """
         compiled, arguments = self._select(args, kwargs)
-        package = compiled.packager(args, kwargs, arguments)
+        arguments, package = compiled.prepared(args, kwargs, arguments)
         # The caller may refill its buffers inside the block.
         arguments = [*map(_detached, arguments[: compiled.given]), *arguments[compiled.given :]]
         outlet = Outlet(nests.unflatten)
@@ -196,7 +201,8 @@ class Function:
     def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         compiled, arguments = self._fit(args, kwargs)
         checked = fitting.with_checked_sizes(compiled.trace, arguments)
-        return compiled.packager(args, kwargs, ())(ops.call(*checked, function=compiled.trace.graph))
+        _, package = compiled.prepared(args, kwargs, ())
+        return package(ops.call(*checked, function=compiled.trace.graph))
 
 
 def signature_of(function: Function) -> Signature:

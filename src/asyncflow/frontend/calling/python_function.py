@@ -55,24 +55,26 @@ class TracedFunction(Function):
             return self._call_traced(args, kwargs)
         traced: Any
         traced, arguments = self._select(args, kwargs, awaits=False)
-        package = traced.package if traced.writes is None else traced.packager(args, kwargs, arguments)
+        package = traced.package
+        if traced.writes is not None:
+            arguments, package = traced.prepared(args, kwargs, arguments)
         try:
             results = traced.executable.call(arguments)
         except OpError as error:
             with self._exactly(traced, error, args, kwargs) as (traced, arguments):
-                package = traced.packager(args, kwargs, arguments)
+                arguments, package = traced.prepared(args, kwargs, arguments)
                 results = traced.where(arguments).executable.call(arguments)
         return package(results)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         traced: Any
         traced, arguments = self._select(args, kwargs)
-        package = traced.packager(args, kwargs, arguments)
+        arguments, package = traced.prepared(args, kwargs, arguments)
         try:
             results = await traced.executable.acall(arguments)
         except OpError as error:
             with self._exactly(traced, error, args, kwargs) as (traced, arguments):
-                package = traced.packager(args, kwargs, arguments)
+                arguments, package = traced.prepared(args, kwargs, arguments)
                 results = await traced.where(arguments).executable.acall(arguments)
         return package(results)
 

@@ -2,8 +2,13 @@
 
 The graph changes nothing. What was written is among its results, under a "writes" node that says where each
 part goes, and is copied to the caller's objects once the call has succeeded.
+
+Meanwhile other threads and calls may write to the same objects. So a call runs on a copy of each array that
+it writes, and gives back only the elements that differ from that copy. If somebody else has changed one of
+those too, one of the two writes would be lost, and the call fails with nothing written.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +25,7 @@ from asyncflow.frontend.trace.locations import NeedsLooks, trace_error
 from asyncflow.frontend.trace.recording import AXISLESS
 from asyncflow.frontend.trace.tracer import Tracer, python_class, rank_of, weakened
 from asyncflow.frontend.varying.columns import is_data
-from asyncflow.ir import Container, Fixed, Leaf, Trace, Tree
+from asyncflow.ir import Array, Container, Fixed, Leaf, Trace, Tree
 from asyncflow.ir.program import count_leaves
 
 # How hard NumPy may try to show that two interleaved arrays have no element in common.
@@ -28,6 +33,9 @@ MAX_OVERLAP_WORK = 100_000
 
 # A call's arguments and all their parts, by path.
 Nodes = dict[str, Any]
+
+# Held from the search for lost writes until the last write is made.
+_APPLYING = threading.Lock()
 
 
 class Unwritable(SignatureError, TraceError, ValueError):
@@ -143,23 +151,66 @@ class Writes:
                         raise self._refusal(write.path, f"it can't share memory with {name}. Pass a copy")
         return nodes
 
+    def originals(self, nodes: Nodes, arguments: list[Any]) -> Nodes:
+        """What each target holds before the call. The arrays among `arguments` give way to those copies."""
+        found: Nodes = {
+            write.path: contents_of(nodes[write.path])
+            for write in self._writes
+            if type(write.contents) is not Leaf
+        }
+        start = 0
+        for each in self._parameters:
+            parts = nests.nodes_like(each.tree, nodes[each.name], each.name) if each.name in nodes else ()
+            for at, path in enumerate((path for path, tree, _ in parts if type(tree) is Leaf), start):
+                if path in self._dtypes:
+                    arguments[at] = found[path] = np.array(arguments[at])
+            start += count_leaves(each.tree)
+        return found
+
     def _refusal(self, path: str, problem: str) -> Unwritable:
         return Unwritable(f"'{self._name}' changes its argument '{path}', or moves it, so {problem}")
 
-    def apply(self, nodes: Nodes, results: Sequence[Any]) -> Sequence[Any]:
-        """Returns the function's own results."""
+    def apply(self, nodes: Nodes, originals: Nodes, results: Sequence[Any]) -> Sequence[Any]:
+        """Returns the function's own results. A call that is being traced has no `originals`."""
         rest = (x if isinstance(x, Tracer | list) else to_host(x) for x in results[self._count :])
-        for write, contents in [(write, _made(write.contents, rest, nodes)) for write in self._writes]:
-            target = nodes[write.path]
-            if type(write.contents) is Leaf:
-                target[...] = contents
-            elif isinstance(target, dict):
-                target.clear()
-                for key, value in contents.items():
-                    target[key] = value
-            else:
-                target[:] = contents
+        made = {write.path: _made(write.contents, rest, nodes) for write in self._writes}
+        changed = {path: _differing(made[path], x) for path, x in originals.items() if path in self._dtypes}
+        with _APPLYING:
+            for path, original in originals.items():
+                if _is_overtaken(nodes[path], original, changed.get(path)):
+                    raise self._refusal(
+                        path,
+                        "another thread or call can't change the same part meanwhile, as one has. Nothing "
+                        "was written. Make these calls one at a time, or give each its own part",
+                    )
+            for path, contents in made.items():
+                target = nodes[path]
+                if path in changed:
+                    np.copyto(target, contents, where=changed[path])
+                elif path in self._dtypes:
+                    target[...] = contents
+                elif isinstance(target, dict):
+                    target.clear()
+                    for key, value in contents.items():
+                        target[key] = value
+                else:
+                    target[:] = contents
         return results[: self._count]
+
+
+def _differing(a: Any, b: Array) -> Any:
+    """By their bits, so that a NaN equals itself and zeros have signs."""
+    a = np.asarray(a, b.dtype)
+    if b.dtype.kind == "c":
+        return _differing(a.real, b.real) | _differing(a.imag, b.imag)
+    return a.view(f"u{b.itemsize}") != b.view(f"u{b.itemsize}")
+
+
+def _is_overtaken(target: Any, original: Any, changed: Array | None) -> bool:
+    """Whether writing to `target` would undo another's write. A list or a dict is written whole."""
+    if changed is not None:
+        return bool((_differing(target, original) & changed).any())
+    return not are_same(contents_of(target), original)
 
 
 def _references(tree: Tree) -> Iterator[str]:
