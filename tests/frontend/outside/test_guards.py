@@ -15,6 +15,7 @@ import threading
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 from sklearn.preprocessing import StandardScaler
@@ -345,3 +346,27 @@ def test_tracing_leaves_the_hooks_of_profilers_and_debuggers_as_they_were():
         set_global(1.0)
     assert any(entry.code is set_global.__code__ for entry in profile.getstats())
     assert (sys.getprofile(), sys.gettrace()) == before
+
+
+def test_an_array_that_maps_a_file_follows_the_file(tmp_path):
+    np.save(tmp_path / "w.npy", np.ones((100, 100)))
+    weights = np.load(tmp_path / "w.npy", mmap_mode="r")
+    layer = af.function(lambda x: (x @ weights).sum())
+    assert layer(np.ones(100)) == 10_000
+    np.load(tmp_path / "w.npy", mmap_mode="r+")[...] = 2
+    assert layer(np.ones(100)) == 20_000
+
+
+def test_an_extension_that_hides_its_state_is_asked_again():
+    message, traces = onnx.TensorProto(name="a"), []
+
+    @af.function(jit=False)
+    def padded(x):
+        traces.append(None)
+        return x + message.ByteSize()
+
+    assert padded(0) == 3
+    count = len(traces)
+    assert padded(1) == 4 and len(traces) == count
+    message.name = "longer"
+    assert padded(0) == 8

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import mmap
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -92,14 +93,17 @@ def _memory(array: Any) -> Any:
 
 
 def mutable(array: Array, _: None = None) -> bool:
-    """Whether the memory can be written, through this array or one that it is a view of."""
+    """Whether the memory can be written, through this array or one that it is a view of, or its file."""
     owner: Any = array
     while isinstance(owner, np.ndarray):
         if owner.flags.writeable:
             return True
         owner = owner.base
+    if owner is None:
+        return False
     try:
-        return owner is not None and not memoryview(owner).readonly
+        with memoryview(owner) as memory:
+            return not memory.readonly or isinstance(memory.obj, mmap.mmap)
     except TypeError:
         return True
 

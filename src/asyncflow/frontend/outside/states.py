@@ -10,6 +10,7 @@ import math
 import numbers
 import os
 import re
+import struct
 import threading
 import weakref
 from collections import deque
@@ -20,6 +21,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -39,6 +41,12 @@ _STATELESS = (
     np.lib.npyio.NpzFile, os.PathLike, type(functools.cache(len)), numbers.Number, re.Pattern, range, slice,
     datetime.date, datetime.timedelta, type(...), type(threading.Lock()), type(threading.RLock()),
 )  # fmt: skip
+# These packages' native objects show all that they hold, or never change.
+_TRANSPARENT = {
+    "builtins", "types", "collections", "functools", "operator", "array", "datetime", "zoneinfo", "re",
+    "_struct", "_thread", "numpy",
+}  # fmt: skip
+_IS_HEAP_TYPE = 1 << 9
 
 
 def is_stateless(x: Any) -> bool:
@@ -53,6 +61,25 @@ def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.
             noted.pinned.add(id(x))
             noted.walked[id(x)] = x
             waiting += _note_own_state(noted, x)
+
+
+def hides_state(x: Any) -> bool:
+    """Whether it is an extension's object, or a pointer to one, whose own memory `note_state` can't see."""
+    package = type(x).__module__.partition(".")[0]
+    if package == "ctypes":
+        return True
+    native = next(kind for kind in type(x).__mro__ if _is_native(kind))
+    is_transparent = native.__module__.partition(".")[0] in _TRANSPARENT or hasattr(type(x), "__array__")
+    return not is_transparent
+
+
+def _is_native(kind: type) -> bool:
+    """A class that Python code defines has a size that its base and its slots account for."""
+    if kind.__base__ is None or not kind.__flags__ & _IS_HEAP_TYPE:
+        return True
+    slots = sum(type(member) is MemberDescriptorType for member in vars(kind).values())
+    extras = {"__dict__", "__weakref__"} & vars(kind).keys()
+    return kind.__basicsize__ - kind.__base__.__basicsize__ > struct.calcsize("P") * (slots + len(extras))
 
 
 def _referents(owner: Any, _: None) -> Snapshot:

@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from asyncflow.errors import Error, TraceError
 from asyncflow.frontend.numpy import scipy_special
 from asyncflow.frontend.numpy.calls import Arguments, call
 from asyncflow.frontend.outside import reads, watch
-from asyncflow.frontend.outside.states import note_state
+from asyncflow.frontend.outside.states import hides_state, note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import rules, sources
 from asyncflow.frontend.rebinding.session import SESSION, Session, originals
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.hooks import unhooked
 from asyncflow.frontend.trace.locations import REBOUND, trace_error, uncatchable_errors
+from asyncflow.frontend.trace.tracer import Tracer
 
 # Other functions look at the clock too, to time themselves.
 _ABOUT_TIME = re.compile(r"now|today|time|date|clock")
@@ -37,7 +40,8 @@ def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any
         if not arguments.traced:
             if hasattr(real, "cache_info"):
                 return _cached(functools.partial(real, *arguments.args, **arguments.kwargs), handed)
-            return unwatched(name, lambda: arguments.pass_to(real), handed, [*args, *kwargs.values()])
+            plain = functools.partial(real, *arguments.args, **arguments.kwargs)
+            return unwatched(name, lambda: arguments.pass_to(real), handed, [*args, *kwargs.values()], plain)
         if name in scipy_special.FUNCTIONS:
             return call(name, real, scipy_special.FUNCTIONS[name], "new", args, kwargs)
         with _blaming(name):
@@ -47,8 +51,17 @@ def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any
     return function
 
 
-def unwatched(name: str, function: Callable[[], Any], handed: list[Any], given: list[Any]) -> Any:
-    """Calls code whose reads can't be seen. Its result depends on the whole state of what it is `handed`."""
+def unwatched(
+    name: str,
+    function: Callable[[], Any],
+    handed: list[Any],
+    given: list[Any],
+    plain: Callable[[], Any] | None = None,
+) -> Any:
+    """Calls code whose reads can't be seen. Its result depends on the whole state of what it is `handed`.
+
+    Where an extension hides some of that, each call asks again. `plain` is `function` for use after tracing.
+    """
     session = SESSION.get()
     if session is None:
         return function()
@@ -65,6 +78,12 @@ def unwatched(name: str, function: Callable[[], Any], handed: list[Any], given: 
         used.add(f"is given over {MAX_OBJECTS:,} objects, too many to check on each call")
     elif next(before.changed(), None) is not None:
         used.add("changes what it is given")
+    elif not used and (answer := _as_data(result)) is not None and _is_hidden(session, before):
+        ask = functools.partial(_asked, plain or function)
+        if reads.same(unhooked(ask), answer):
+            session.reads.note(reads.called, ask, ask, answer)
+        else:
+            used.add("gives another answer each time")
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
         texts.logged(given)
@@ -73,6 +92,26 @@ def unwatched(name: str, function: Callable[[], Any], handed: list[Any], given: 
     elif session.is_rehearsal:
         return Unknown()
     return result
+
+
+def _is_hidden(session: Session, state: reads.Reads) -> bool:
+    """What the function has made itself is the same on every run."""
+    return session.made.keys().isdisjoint(state.walked) and any(map(hides_state, state.walked.values()))
+
+
+def _asked(function: Callable[[], Any]) -> Any:
+    return _as_data(function())
+
+
+def _as_data(result: Any) -> Any:
+    """A form that `reads.same` compares by value, or None if it has none."""
+    result = result.known if isinstance(result, Tracer) else result
+    if type(result) is np.ndarray:
+        return reads.Snapshot((reads.array_type(result, None), reads.contents(result, None)))
+    if isinstance(result, list | tuple | dict):
+        items = [*map(_as_data, result.items() if isinstance(result, dict) else result)]
+        return None if None in items else reads.Snapshot(items)
+    return result if isinstance(result, int | float | complex | str | bytes | np.generic) else None
 
 
 def _state_of(session: Session, handed: list[Any]) -> reads.Reads | None:

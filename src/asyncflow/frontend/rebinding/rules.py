@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.outside import reads
-from asyncflow.frontend.outside.states import note_state
+from asyncflow.frontend.outside.states import hides_state, note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import (
     containers,
@@ -112,7 +112,8 @@ def _stand_in(x: Any, session: Session) -> Any:
     if named:
         return libraries.library_function(x, x)
     in_python = hasattr(x, "__dict__") or hasattr(x, "__slots__") or isinstance(x, _HOLDERS)
-    if isinstance(x, _LEFT_ALONE) or not in_python:
+    is_opaque = origin is Origin.LIBRARY and hides_state(x) and not callable(x) and id(x) not in session.made
+    if isinstance(x, _LEFT_ALONE) or not (in_python or is_opaque):
         return _as_it_is(x, session)
     session.reads.replaceable.add(id(x))
     return proxies.proxy_of(x)
