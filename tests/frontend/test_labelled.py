@@ -104,3 +104,17 @@ def test_a_loaded_function_takes_series(tmp_path):
     spec = af.Spec(["n"], "float64")
     loaded = reloaded(af.function(lambda a, b: a * b).trace(spec, spec), tmp_path)
     assert_same(loaded(NAMED, NAMED), NAMED**2)
+
+
+def test_a_loaded_function_refuses_labels_that_would_change_its_answer(tmp_path):
+    series = pd.Series([1.0, 2.0, 4.0])
+    difference, first = af.function(lambda a, b: a - b), af.function(lambda a: a[0])
+    difference(series, series), first(series)
+    difference, first = reloaded(difference, tmp_path), reloaded(first, tmp_path)
+    backwards = series[::-1]
+    assert difference(backwards, 2 * backwards).tolist() == [-4, -2, -1]
+    with pytest.raises(af.SignatureError, match="b should have the index of a"):
+        difference(series, backwards)
+    assert first(series) == 1
+    with pytest.raises(af.SignatureError, match="takes a label for a position"):
+        first(backwards)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncflow.frontend import nests
-from asyncflow.frontend.labelled import COLUMNS, Labels, labels_of
+from asyncflow.frontend.labelled import COLUMNS, INDEX, POSITIONS, Labels, labels_of
 from asyncflow.frontend.trace.recording import AXISLESS, TEXT
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak
 from asyncflow.ir import Container, Graph, Leaf, Parameter, Tree
@@ -35,6 +35,7 @@ _REFUSED = {
     SAME: "it tests with `is` whether two arguments are one array",
     PLACES: "it has the columns by position",
     COLUMNS: "it uses the frame as a whole",
+    INDEX: "it takes a label for a position",
 }
 
 # By aspect and node.
@@ -112,6 +113,7 @@ def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
         if isinstance(tree, Leaf):
             labels = labels_of(value, indexes)
             facts[LABELS, path] = labels and labels[:2]
+            facts[INDEX, path] = labels and ("0, 1, 2..." if labels.rows == POSITIONS else "other labels")
             facts[CLASS, path] = type(value) if isinstance(value, enum.Enum) else None
             facts[LAYOUT, path] = "another order" if _is_permuted(value) else "C order"
             facts[SAME, path] = firsts.setdefault(id(value), path) if isinstance(value, np.ndarray) else path
@@ -164,6 +166,8 @@ def expectations(graph: Graph) -> list[tuple[str, str, str]]:
 def agreement(expected: Iterable[tuple[str, str, str]], found: Facts) -> int:
     """How well a call suits a stored trace. Raises ValueError if the trace would give it a wrong answer."""
     score = 0
+    # For each token of row labels in the trace: the first argument that had it, and its token now.
+    rows: dict[str, tuple[str, Any]] = {}
     for aspect, path, fact in expected:
         given = found.get((aspect, path))
         score += 1 if _spelled(given) == fact else -1
@@ -171,4 +175,11 @@ def agreement(expected: Iterable[tuple[str, str, str]], found: Facts) -> int:
             raise ValueError(
                 f"{path} should have the {aspect} {fact}, not {_spelled(given)}, as {_REFUSED[aspect]}"
             )
+        if aspect == LABELS and given is not None:
+            first, token = rows.setdefault(fact.rpartition(" ")[2], (path, given[1]))
+            if token != given[1]:
+                raise ValueError(
+                    f"{path} should have the index of {first}, as it has their rows by position. "
+                    "Align them, or use .to_numpy()"
+                )
     return score

@@ -5,6 +5,14 @@ is refused otherwise. Labels themselves aren't traced: a token says which values
 """
 
 from asyncflow.frontend.labelled import meanings  # noqa: F401
-from asyncflow.frontend.labelled.values import COLUMNS, Labelled, Labels, frame_of_columns, labels_of
+from asyncflow.frontend.labelled.values import (
+    COLUMNS,
+    INDEX,
+    POSITIONS,
+    Labelled,
+    Labels,
+    frame_of_columns,
+    labels_of,
+)
 
-__all__ = ["COLUMNS", "Labelled", "Labels", "frame_of_columns", "labels_of"]
+__all__ = ["COLUMNS", "INDEX", "POSITIONS", "Labelled", "Labels", "frame_of_columns", "labels_of"]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.labelled.values import (
+    INDEX,
     MEMBERS,
     POSITIONS,
     Labelled,
@@ -191,6 +192,7 @@ def _indexed(x: Any, plain: Sequence[Any], found: Sequence[Labels | None]) -> An
             labels.kind, tuple(key), False, {name: _column(x, whole, labels, name) for name in key}
         )
     elif labels.columns is None and labels.rows == POSITIONS and type(key) is int and key >= 0:
+        whole.home.asked.add(INDEX)
         return whole[key]
     raise refusal("this indexing", labels)
 

@@ -14,6 +14,8 @@ from asyncflow.ir import Value
 POSITIONS = "positions"
 # What a trace is told when the code sees which columns a frame has, or their order.
 COLUMNS = "columns"
+# The same, when it finds a row by its label.
+INDEX = "index"
 
 
 # What pandas or np.matrix has and an array hasn't. `meanings` fills this.
