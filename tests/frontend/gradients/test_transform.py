@@ -236,3 +236,17 @@ def test_through_an_imported_model(tmp_path):
     (tmp_path / "model.onnx").write_bytes(helper.make_model(graph).SerializeToString())
     model = af.load(tmp_path / "model.onnx")["main"]
     check_gradient(lambda x: model(x=x)["y"], floats(2, 3))
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_custom_gradient_cannot_use_its_argument_by_another_way_too(by_keyword):
+    def loss(w):
+        @af.custom_gradient
+        def scaled(x, *, factor=None):
+            factor = w if factor is None else factor
+            return x * factor, lambda g: g * factor
+
+        return (scaled(w, factor=w) if by_keyword else scaled(w)).sum()
+
+    with pytest.raises(af.TraceError, match="not a positional argument"):
+        af.grad(loss)(np.float64([3]))

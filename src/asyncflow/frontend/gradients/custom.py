@@ -26,14 +26,22 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         tracing = current_tracing()
+        given, tree = nests.split(args)
+        own = list(map(_apart, given))
+        if any(a is not b for a, b in zip(own, given)):
+            args = nests.unflatten(tree, iter(own))
+        versions = [getattr(leaf, "version", None) for leaf in own]
         start = len(tracing.builder.ops) if tracing else 0
         # As they are now: the function may update them in place.
-        inputs = list(map(snapshot, nests.split(args)[0]))
+        inputs = list(map(snapshot, own))
         traced = [at for at, leaf in enumerate(inputs) if isinstance(leaf, Tracer)]
         declared = [inputs[at] for at in traced]
         returned = rebound(function)(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise trace_error(f"'{name}' has a custom gradient, so it must return (result, backward)")
+        for leaf, copy, version in zip(given, own, versions):
+            if copy is not leaf and copy.version != version:
+                leaf[...] = copy
         result, backward = returned
         if tracing is None:
             return result
@@ -51,6 +59,15 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         return nests.unflatten(result_tree, (without_gradient(leaf, hidden, reason) for leaf in marked))
 
     return call
+
+
+def _apart(leaf: Any) -> Any:
+    """The same as a value of its own, so that a use of it by a closure or a keyword can be told from this."""
+    if type(leaf) is not Tracer or leaf.known is not None or not is_differentiable(leaf.type):
+        return leaf
+    (copy,) = _marked([leaf], [], {})
+    copy.is_array, copy.layout = leaf.is_array, leaf.layout
+    return copy
 
 
 def stop_gradient(value: Any) -> Any:
