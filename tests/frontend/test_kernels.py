@@ -189,3 +189,29 @@ def test_a_declaration_that_cannot_work_is_refused(options, message):
 
 def test_outside_a_function_a_kernel_is_the_plain_function():
     assert af.op(returns=PAIR, name="plain")(lambda x: x + 1)(1) == 2
+
+
+def test_a_function_whose_kernel_has_lost_its_name_cannot_be_saved(tmp_path):
+    def times(factor):
+        kernel = af.op(lambda x: x * factor, returns=lambda x: x, name="times")
+        return af.function(lambda x: kernel(x)).trace(af.Spec([], "float64"))
+
+    double, triple = times(2), times(3)
+    with pytest.raises(af.Error, match="another kernel has since been named 'times'"):
+        af.save(tmp_path / "f.afb", double)
+    af.save(tmp_path / "f.afb", triple)
+    assert (double(1.0), af.load(tmp_path / "f.afb")["main"](1.0)) == (2, 3)
+
+
+def test_a_kernel_that_emits_fails():
+    def report(x):
+        af.emit(x)
+        return x
+
+    @af.op(returns=lambda x: x)
+    async def reporting(x):
+        return report(x)
+
+    assert report(1) == 1
+    with pytest.raises(af.OpError, match="'reporting' can't call"):
+        af.function(lambda x: reporting(x))(np.ones(1))

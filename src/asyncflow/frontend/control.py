@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.errors import OpError
+from asyncflow.errors import Error, OpError
 from asyncflow.frontend import nests
+from asyncflow.frontend.kernels import running_kernel
 from asyncflow.frontend.numpy.dispatch import astype, result_type
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.recording import Tracing, current_location, current_tracing, trace_error
@@ -65,6 +66,8 @@ def emit(value: Any) -> Any:
     Returns a chain, for `af.after`.
     """
     if current_tracing() is None:
+        if (kernel := running_kernel()) is not None:
+            raise Error(f"the kernel '{kernel}' can't call af.emit. Return the value, for its caller to emit")
         return None
     leaves, tree = nests.split(value)
     return emission.emit(*leaves, form=emission.form_of(nests.as_columns(tree)))

@@ -2,7 +2,10 @@
 
 import functools
 import inspect
+import traceback
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from types import CodeType
 from typing import Any, Literal
 
 from asyncflow import ops
@@ -16,6 +19,8 @@ from asyncflow.ir.types import map_dims
 from asyncflow.runtime.waiting.kernel_scope import register
 from asyncflow.runtime.waiting.kernels import KernelName, RegisteredKernel
 from asyncflow.runtime.waiting.limits import Limit
+
+_KERNELS_CODE: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 def op(
@@ -56,6 +61,9 @@ def op(
                 f"@af.op {kernel_name!r}: needs takes the factory itself, as in needs=store, not store()"
             )
         cap = None if limit is None and runs_on != "thread" else Limit(limit)
+        for each in (inspect.unwrap(function), type(function).__call__):
+            if (code := getattr(getattr(each, "func", each), "__code__", None)) is not None:
+                _KERNELS_CODE.add(code)
         splitter = functools.partial(_splitter, returns)
         known = register(
             RegisteredKernel(
@@ -82,6 +90,12 @@ def op(
         return call
 
     return decorate if function is None else decorate(function)
+
+
+def running_kernel() -> str | None:
+    """The name of the kernel's function that this is called from, at any depth."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((code.co_name for code in codes if code in _KERNELS_CODE), None)
 
 
 def _placement(function: Any, blocking: bool, loop: Any) -> Any:

@@ -18,7 +18,7 @@ from functools import cached_property, partial
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from asyncflow.errors import UnsupportedError
+from asyncflow.errors import Error, UnsupportedError
 from asyncflow.ir import Graph, Op
 from asyncflow.runtime.waiting.kernels import KernelName, RegisteredKernel, python_ops
 from asyncflow.runtime.waiting.limits import Limit
@@ -131,6 +131,18 @@ def register(kernel: RegisteredKernel) -> KernelName:
     kept = {at: each for at, each in others.items() if each.function is not kernel.function}
     scope.defined[kernel.name] = {**kept, origin: kernel}
     return KernelName.of(kernel, scope)
+
+
+def require_current(ops: Sequence[Op]) -> None:
+    """A file stores only names, so a kernel that another has replaced would come back as that one."""
+    for name in (op.attributes["kernel"] for op in ops):
+        if isinstance(name, KernelName) and isinstance(name.scope, KernelScope):
+            functions = [each.function for each in name.scope.candidates(str(name)).values()]
+            if functions and name.kernel.function not in functions:
+                raise Error(
+                    f"another kernel has since been named {str(name)!r}, and a file would call that one. "
+                    "Give each its own name with @af.op(name=...), or trace the function again"
+                )
 
 
 def _running_module() -> dict[str, Any]:
