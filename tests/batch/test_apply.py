@@ -54,3 +54,20 @@ def test_anything_else_is_refused():
         batch.apply(double, COLUMNS)
     with pytest.raises(af.Error, match=r"no column 'user'.*'id', 'a'"):
         batch.apply(double, pd.DataFrame(COLUMNS))
+
+
+@pytest.mark.parametrize("last", [[0.0, 4.0], [4.0], [0.0, 0.0]])
+def test_what_fills_a_short_batch_never_reaches_a_result(last):
+    table, four = pa.table({"x": [1.0, 2.0, 3.0, 4.0, *last]}), af.Spec([4], "float64")
+    doubled = batch.apply(af.function(lambda x: x * 2).trace(four), table, batch_size=4)
+    assert doubled["output"].to_pylist()[4:] == [x * 2 for x in last]
+    with pytest.raises(batch.JobError, match=r"row 5: .* depend on what fills it up"):
+        batch.apply(af.function(lambda x: x - x.sum()).trace(four), table, batch_size=4)
+
+
+def test_a_short_batch_repeats_no_effect():
+    total = af.Variable(0.0)
+    add = af.function(lambda x: x + total.assign_add(x.sum())).trace(af.Spec([4], "float64"))
+    with pytest.raises(batch.JobError, match=r"row 5: .* repeat its effects"):
+        batch.apply(add, pa.table({"x": np.ones(6)}), batch_size=4)
+    assert total.read() == 4

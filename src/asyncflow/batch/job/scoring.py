@@ -66,7 +66,10 @@ class Scorer:
             raise JobError(f"{self._place(chunk, error.at)}: {error}") from None
         work = _Work(chunk, calls)
         results = [
-            each for group in groups for batch in self._batches(group) for each in self._results(work, batch)
+            each
+            for group in groups
+            for batch in self._batches(group)
+            for each in self._unaffected(work, batch)
         ]
         malformed = [chunk.reject(at, reason) for at, reason in chunk.rows.problems.items()]
         table = self._table(chunk, results) if results else self.empty_table
@@ -87,6 +90,43 @@ class Scorer:
         firsts = np.arange(group.positions[0] // size * size + size, group.positions[-1] + 1, size)
         cuts = [0, *np.searchsorted(group.positions, firsts).tolist(), len(group)]
         return (group[start:stop] for start, stop in itertools.pairwise(cuts) if start < stop)
+
+    def _unaffected(self, work: _Work, batch: Group) -> list[Group]:
+        """`_results`, but the rows of a short batch are bad if what fills it up makes a difference."""
+        count = self.job.calling.fixed_rows
+        if count is None:
+            return self._results(work, batch)
+        if len(batch) < count and self._interface.has_effects:
+            why = "copies of a row would repeat its effects"
+        else:
+            results = self._results(work, batch)
+            batch = batch[np.isin(batch.positions, [at for each in results for at in each.positions])]
+            if len(batch) in (0, count) or not self._depends_on_filling(work, batch, results[0]):
+                return results
+            why = "their results depend on what fills it up"
+        reason = (
+            f"its batch has only {len(batch):,} of {count:,} rows, and {why}. "
+            "Export the model with a free first size, or give it whole batches"
+        )
+        work.failed += [work.chunk.reject(at, reason) for at in batch.positions.tolist()]
+        work.recovered = [at for at in work.recovered if at not in batch.positions]
+        return []
+
+    def _depends_on_filling(self, work: _Work, batch: Group, result: Group) -> bool:
+        """Tries another of its rows in place of the last, which the function is sure to take; or zeros."""
+        if self._interface.has_effects:
+            return False  # A bad row made it short, so its rows have been run again anyway.
+        last = batch[-1:].arrays
+        others = (batch[at : at + 1].arrays for at in range(len(batch) - 1))
+        filling = next((row for row in others if not _are_equal(row, last)), None) or {
+            name: _unlike(x) if name in self.job.calling.batched else x for name, x in last.items()
+        }
+        try:
+            with observing_recoveries((replaced := list[Exception]()).append):
+                other = self._called(batch, work.calls, filling)
+        except _ROW_FAILURES:
+            return False
+        return not replaced and not _are_equal(other.arrays, result.arrays)
 
     def _results(self, work: _Work, batch: Group) -> list[Group]:
         if self._has_given_up(work):
@@ -173,13 +213,13 @@ class Scorer:
         except _ROW_FAILURES as error:
             return _Attempt(None, error)
 
-    def _called(self, batch: Group, calls: Calls) -> Group:
+    def _called(self, batch: Group, calls: Calls, filling: Mapping[str, Array] | None = None) -> Group:
         calling = self.job.calling
         count = calling.fixed_rows or len(batch)
-        filled = batch if count == len(batch) else batch[np.minimum(np.arange(count), len(batch) - 1)]
-        inputs = {
-            name: array if name in calling.batched else array[0, ...] for name, array in filled.arrays.items()
-        }
+        inputs = {name: x if name in calling.batched else x[0, ...] for name, x in batch.arrays.items()}
+        for name in calling.batched if count > len(batch) else ():
+            row = (filling or batch.arrays)[name][-1:]
+            inputs[name] = np.concatenate([inputs[name], row.repeat(count - len(batch), axis=0)])
         outputs = calls.call(self._interface, inputs)
         rows = {name: self._rows_of(name, outputs, count)[: len(batch)] for name in self._outputs}
         return Group(batch.positions, rows)
@@ -242,6 +282,14 @@ class Scorer:
             raise JobError(
                 f"output '{port.name}' has a string that is not UTF-8. Give --binary-strings"
             ) from None
+
+
+def _are_equal(a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
+    return all(np.array_equal(x, b[name], equal_nan=x.dtype != STRING) for name, x in a.items())
+
+
+def _unlike(row: Array) -> Array:
+    return np.full_like(row, b"") if row.dtype == STRING else np.full_like(row, not row.any())
 
 
 def _table_of(columns: Mapping[str, Any]) -> Any:
