@@ -41,3 +41,22 @@ async def test_the_caller_gets_the_error_itself():
                 await app.call("m", **inputs)
         with pytest.raises(af.Error, match="no model 'absent'"):
             await app.call("absent")
+
+
+@under_asyncio
+async def test_requests_never_undo_each_others_updates_of_a_variable():
+    total = af.Variable(np.int64(0))
+
+    @af.op(returns=lambda x: x, loop="asyncio")
+    async def later(x):
+        await asyncio.sleep(0.001)
+        return x
+
+    one = af.Spec([], "int64")
+    signatures = {
+        "set": af.function(lambda x: total.assign(later(total.read()) + x)).trace(one),
+        "add": af.function(lambda x: total.assign_add(x)).trace(one),
+    }
+    async with App({"m": signatures}) as app:
+        await asyncio.gather(*(app.call("m", signature_name=name, x=1) for name in [*signatures] * 10))
+    assert total.read() == 20
