@@ -86,3 +86,27 @@ def test_a_variable_that_is_unassigned_or_none_fails_the_call_only_if_it_is_used
         f(np.array([2.0, 1.0]), 0)
     with pytest.raises(af.OpError, match="'best' is None"):
         f(np.array([1.0, 1.0]), 2)
+
+
+def latest_by_branch(times):
+    latest = -np.inf
+    for each in times:
+        if each > latest:
+            latest = each
+    return latest
+
+
+@pytest.mark.parametrize("latest", [latest_by_branch, lambda times: max(-np.inf, times[0], times[1])])
+def test_an_integer_that_is_chosen_over_a_float_never_loses_digits(latest):
+    function = af.function(latest, jit=False)
+    assert function(np.int64([5, 2**53])) == 2**53
+    with pytest.raises(af.OpError, match="would lose digits"):
+        function(np.int64([2**53 + 1, 5]))
+
+
+@pytest.mark.parametrize("choose", [min, max])
+@pytest.mark.parametrize(
+    ("x", "number"), [(np.float16(1), 100_000), (np.float32(1), -1e300), (np.uint8(3), -1)]
+)
+def test_min_and_max_keep_a_number_that_the_dtype_cannot_hold(choose, x, number):
+    assert af.function(lambda x: choose(x, number), jit=False)(x).item() == choose(x.item(), number)

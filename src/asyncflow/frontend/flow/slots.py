@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.frontend.numpy.dispatch import astype, check_digits_kept
 from asyncflow.frontend.trace.aliasing import is_scalar, layout_of, sharing
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, snapshot, type_of
@@ -110,7 +110,10 @@ class Slot:
     def value_on(self, at: int, outer: Tracing) -> Any:
         """For the graph of that side, which must be active. Where it has no value, any will do."""
         if type(held := self.sides[at]) is Held:
-            return held.contents if self.is_sequence else astype(held.contents, self.dtype)
+            if self.is_sequence:
+                return held.contents
+            check_digits_kept(held.contents, self.dtype)
+            return astype(held.contents, self.dtype)
         if self.is_sequence:
             return sequences.sequence(item=tensor(self.shape, self.dtype), optional=False)
         sizes = [0 if size is None else outer.size(size) for size in self.shape or ()]

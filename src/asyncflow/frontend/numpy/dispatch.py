@@ -89,6 +89,17 @@ def _check_range(number: Tracer, dtype: DType) -> None:
     check((number >= limits.min) & (number <= min(limits.max, 2**63 - 1)), message)
 
 
+def check_digits_kept(x: Any, dtype: DType, is_unchosen: Any = False) -> None:
+    """For an integer that a branch, `min` or `max` chose over a float. Python would keep it as it is."""
+    if isinstance(x, Tracer) and x.dtype in (np.int64, np.uint64) and dtype == np.float64 and not is_size(x):
+        fits = (x <= 2**53) if x.dtype.kind == "u" else (x >= -(2**53)) & (x <= 2**53)
+        message = (
+            "an integer over 2**53 would lose digits, as its alternative is a float. "
+            "Make both integers, or use float() on it"
+        )
+        check(fits if is_unchosen is False else fits | is_unchosen, message)
+
+
 def check(condition: Any, message: str) -> None:
     """Raises ValueError if the condition is known to be false; fails the call if it turns out to be."""
     if isinstance(condition, Tracer):

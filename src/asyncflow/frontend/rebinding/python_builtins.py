@@ -12,7 +12,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import call
-from asyncflow.frontend.numpy.dispatch import as_python_int, astype, promoted, result_type
+from asyncflow.frontend.numpy.dispatch import as_python_int, astype, check_digits_kept, promoted, result_type
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
@@ -136,14 +136,28 @@ def _is_long_vector(x: Any) -> bool:
     return is_traced(x) and isinstance(x, Tracer) and x.ndim == 1 and x.dtype.kind in "biuf"
 
 
+def _widened(x: Any, dtype: Any, beats: np.ufunc) -> Any:
+    """A Python number that overflows `dtype` gets its own, unless it is a float's start that can't win."""
+    if type(x) not in (int, float) or dtype.kind not in "iuf" or abs(x) == np.inf:
+        return x
+    if dtype.kind == "f":
+        return np.float64(x) if abs(x) > float(np.finfo(dtype).max) and beats(float(x), 0) else x
+    is_outside = type(x) is int and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+    return np.int64(x) if is_outside and dtype.itemsize < 8 else x
+
+
 def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> Callable[..., Any]:
     def of_numbers(*items: Any) -> Any:
-        best, *others = promoted(*items)
+        dtype = result_type(*(x for x in items if isinstance(x, Tracer) or not is_weak(x)))
+        best, *others = converted = promoted(*(_widened(x, dtype, beats) for x in items))
         for other in others:
             if best.dtype.kind in "iu":
                 best = reduce(best, other)
             else:
                 best = ops.where(beats(other, best), other, best)  # Python keeps the first beside a NaN.
+        for item, rounded in zip(items, converted):
+            if isinstance(item, Tracer) and item.dtype.kind in "iu" and best.dtype.kind == "f":
+                check_digits_kept(item, best.dtype, rounded != best)
         return weakened(best) if all(map(is_weak, items)) else best
 
     def extreme(*args: Any, **kwargs: Any) -> Any:
