@@ -10,13 +10,11 @@ from typing import Any
 from asyncflow import bytecode
 from asyncflow.errors import Error, FormatError, needs_extra
 from asyncflow.frontend.calling.compiled_function import Function
-from asyncflow.frontend.module import Module, program_of
+from asyncflow.frontend.module import Module, program_to_save
 from asyncflow.ir import Program
 from asyncflow.ops.registry import RECORDER
 from asyncflow.passes.precision import narrowed_program, round_in_place
 from asyncflow.runtime import Options
-from asyncflow.runtime.waiting.kernel_scope import require_current
-from asyncflow.runtime.waiting.kernels import python_ops
 from asyncflow.scopes import setting
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -119,6 +117,4 @@ def save(path: str | os.PathLike[str], functions: Mapping[str, Function] | Funct
     """
     if not isinstance(functions, Mapping):
         functions = {"main": functions}
-    program = program_of(functions)
-    require_current(python_ops(program.graphs()))
-    bytecode.write(Path(path), program)
+    bytecode.write(Path(path), program_to_save(functions))

@@ -10,6 +10,7 @@ from asyncflow.errors import Error, SignatureError, UnsupportedError
 from asyncflow.frontend.calling.compiled_function import Function, signature_of
 from asyncflow.ir import Program
 from asyncflow.runtime import Executable, Options
+from asyncflow.runtime.waiting.kernel_scope import require_current
 from asyncflow.runtime.waiting.kernels import python_ops, require_distinct_names
 
 # A signature's attribute: the name of each other one of its model that could not be imported, and why.
@@ -91,6 +92,12 @@ def program_of(functions: Mapping[str, Function]) -> Program:
             raise SignatureError(f"'{name}' has no trace yet: call it, or use .trace(af.Spec(...), ...)")
     program = Program(signatures)
     require_distinct_names(python_ops(program.graphs()))
+    return program
+
+
+def program_to_save(functions: Mapping[str, Function]) -> Program:
+    program = program_of(functions)
+    require_current(python_ops(program.graphs()))
     return program
 
 

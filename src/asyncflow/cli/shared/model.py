@@ -14,7 +14,7 @@ from asyncflow.cli.shared.imports import import_ops, import_source, ops_option
 from asyncflow.frontend.calling.compiled_function import signature_of
 from asyncflow.frontend.calling.python_function import TracedFunction
 from asyncflow.frontend.interface import default_signature
-from asyncflow.frontend.module import program_of
+from asyncflow.frontend.module import program_to_save
 from asyncflow.ir import Program
 from asyncflow.passes.precision import BITS, narrowed_program
 from asyncflow.runtime import Options
@@ -92,7 +92,7 @@ class Model:
             import_ops(self.ops)
             return narrowed_program(bytecode.read(self.source), self.precision)
         # Without the JIT, loading leaves the weights as they are stored.
-        return program_of(replace(self, no_jit=True).open())
+        return program_to_save(replace(self, no_jit=True).open())
 
     def _configured(self, name: str, function: af.Function) -> af.Function:
         """With these options over its own. Once it has traces, it accepts just what its file would."""
