@@ -35,9 +35,9 @@ def rows_logged(x):
     return x
 
 
-def proof(f, *specs, **options):
+def proof(f, *specs):
     (trace,) = signature_of(af.function(f).trace(*specs or [ROWS])).traces
-    return prove_rows(trace, **options)
+    return prove_rows(trace)
 
 
 def count(x):
@@ -214,11 +214,9 @@ def test_a_signature_without_rows(shape, reason):
     assert reason in str(proof(lambda x: -x, af.Spec(shape, "float64")).obstacle)
 
 
-def test_the_caller_may_say_which_arguments_have_rows_and_their_ranks():
+def test_every_argument_whose_first_size_varies_is_taken_to_have_rows():
     specs = ROWS, af.Spec(["items", 4], "float64")
     assert not proof(lambda x, items: x @ items.T, *specs).independent
-    assert proof(lambda x, items: x @ items.T, *specs, batched=[True, False]).independent
-    assert proof(lambda x: -x, af.Spec(None, "float64"), types=[tensor([None], np.dtype(float))]).independent
 
 
 def flat_indices(rng, x, width):

@@ -53,6 +53,8 @@ def write(key: str, code: bytes) -> None:
 @contextmanager
 def _private_folder() -> Iterator[int]:
     """The open folder. Its entries get executed, so nobody else may be able to write there."""
+    if os.name != "posix":
+        raise OSError("only POSIX modes can show that a folder is private")
     descriptor = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY)
     try:
         status = os.fstat(descriptor)

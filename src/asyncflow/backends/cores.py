@@ -19,11 +19,9 @@ def _quotas(root: Path) -> Iterator[float]:
             quota, period = (group / "cpu.max").read_text().split()
             yield int(quota) / int(period)
         with suppress(OSError, ValueError, ZeroDivisionError):
-            share = int((group / "cpu.cfs_quota_us").read_text()) / int(
-                (group / "cpu.cfs_period_us").read_text()
-            )
-            if share > 0:
-                yield share
+            quota, period = ((group / f"cpu.cfs_{name}_us").read_text() for name in ("quota", "period"))
+            if int(quota) > 0:
+                yield int(quota) / int(period)
 
 
 def _groups(root: Path) -> Iterator[Path]:

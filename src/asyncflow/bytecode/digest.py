@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow.bytecode.container import pack
-from asyncflow.bytecode.writer import Table, type_record
+from asyncflow.bytecode.writer import Table, tree_record, type_record
 from asyncflow.errors import Error
-from asyncflow.ir import Attributes, Fixed, Graph, Leaf, Program, Resource, Trace, Tree
+from asyncflow.ir import Attributes, Graph, Program, Resource, Trace, Tree
 from asyncflow.ir.dtypes import dtype_name
 from asyncflow.ir.encoded import Encoded
-from asyncflow.ir.stored import TensorPool, stored_attribute
+from asyncflow.ir.stored import TensorPool, registers_of, stored_attribute
 
 
 def fingerprint(program: Program) -> str:
@@ -57,21 +57,14 @@ class _Digest:
         return self.function(trace.graph), parameters, self.tree(trace.results)
 
     def tree(self, tree: Tree) -> Any:
-        if isinstance(tree, Leaf):
-            return ("weak",) if tree.weak else ("leaf",)
-        if isinstance(tree, Fixed):
-            return "fixed", self.attribute(tree.value)
-        return tree.kind, [self.tree(child) for child in tree.children], tree.keys
+        return tree_record(tree, self.attribute)
 
     def function(self, graph: Graph) -> bytes:
         if graph not in self.functions:
-            registers = {value: number for number, value in enumerate(graph.parameters)}
-            attributes, ops = self.attributes(graph.attributes), []
+            registers, attributes, ops = registers_of(graph), self.attributes(graph.attributes), []
             for op in graph.ops:
                 operands = [registers[operand] for operand in op.operands]
                 ops.append((op.name, operands, self.attributes(op.attributes), len(op.results), op.device))
-                for result in op.results:
-                    registers[result] = len(registers)
             parameters = [type_record(parameter.type) for parameter in graph.parameters]
             results = [registers[result] for result in graph.results]
             self.functions[graph] = _hash((attributes, parameters, ops, results))

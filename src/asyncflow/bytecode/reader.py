@@ -98,7 +98,7 @@ class _Reader:
 
     def program(self) -> Program:
         self.strings = self.section("strings", lambda text: _a(str, text))
-        self.kernels = self.section("kernels", lambda name: _a(str, name))
+        self.op_names = self.section("kernels", lambda name: _a(str, name))
         self.types = self.section("types", _type)
         parts = iter(self.data.parts(self.section("tensors", self.span)))
         self.tensors = self.section(
@@ -187,7 +187,7 @@ class _Reader:
     def op(self, record: Any, registers: list[Value]) -> Op:
         kernel, operands, attributes, results, location, device = record
         op = Op(
-            _at(self.kernels, kernel, "kernel"),
+            _at(self.op_names, kernel, "kernel"),
             _each(registers, operands, "value yet in register"),
             _a(dict, attributes),
             tuple([Value(type) for type in _each(self.types, results, "type")]),

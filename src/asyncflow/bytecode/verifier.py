@@ -1,6 +1,11 @@
-"""Checks a program by building it again, so that what comes out holds inferred types only."""
+"""Checks a program by building it again, so that what comes out holds inferred types only.
 
-from collections.abc import Iterator, Mapping
+A file is trusted in nothing. First its calls are measured, which refuses cycles and bounds all the work that
+follows. Then each function, callees first, goes op by op through the builder that tracing uses. So a loaded
+graph is one that could have been traced, and passes and code generators may rely on its types and attributes.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 from asyncflow.bytecode.attributes import check_attributes
@@ -16,21 +21,19 @@ from asyncflow.ir.stored import (
     stored_attribute,
     stored_type,
 )
+from asyncflow.ir.text.parser import Places
 from asyncflow.ir.types import conflicts, loosened
 from asyncflow.ops.builder import Builder
 from asyncflow.ops.registry import definition_of, lookup
 from asyncflow.ops.rules import require
 
-# Where in a text file an op, function, resource or trace was written.
-Places = Mapping[object, str]
 
-
-def verified(program: Program, places: Places | None = None) -> Program:
+def verified(program: Program, places: Places = lambda part: "") -> Program:
     """An equal program that is safe to run, with a snapshot of each resource.
 
     Raises FormatError, or UnsupportedError with every op that is unknown.
     """
-    return _Verifier(places or {}).program(program)
+    return _Verifier(places).program(program)
 
 
 def _callees(attributes: Attributes) -> Iterator[Graph]:
@@ -67,8 +70,8 @@ class _Verifier:
         self.resources: dict[Resource, Resource] = {}
 
     def fault(self, part: object, where: str, reason: object) -> FormatError:
-        place = f"{self.places[part]}: " if part in self.places else ""
-        return FormatError(f"{place}{where}: {reason}")
+        place = self.places(part)
+        return FormatError(f"{place and f'{place}: '}{where}: {reason}")
 
     def program(self, program: Program) -> Program:
         roots = list(program.initialisers)
@@ -104,7 +107,7 @@ class _Verifier:
     def require_known_ops(self) -> None:
         first_uses = {op.name: op for graph in reversed(self.extents) for op in reversed(graph.ops)}
         unknown = [
-            f"{name!r:.80}" + (f" ({self.places[op]})" if op in self.places else "")
+            f"{name!r:.80}" + (f" ({place})" if (place := self.places(op)) else "")
             for name, op in sorted(first_uses.items())
             if lookup(name) is None
         ]

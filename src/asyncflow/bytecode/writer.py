@@ -1,7 +1,7 @@
 """Turns a program into the sections of an `.afb` file. bytecode/README.md specifies them."""
 
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import msgpack
@@ -22,7 +22,7 @@ from asyncflow.ir import (
     Type,
 )
 from asyncflow.ir.dtypes import dtype_name
-from asyncflow.ir.stored import TensorPool, functions_of, stored_size, tensor_bytes
+from asyncflow.ir.stored import TensorPool, functions_of, registers_of, stored_size, tensor_bytes
 
 
 class Reference(enum.IntEnum):
@@ -51,12 +51,12 @@ def type_record(type: Type) -> tuple[Any, ...]:
     return ("chain",)
 
 
-def tree_record(tree: Tree) -> tuple[Any, ...]:
+def tree_record(tree: Tree, fixed: Callable[[Any], Any] = lambda value: value) -> tuple[Any, ...]:
     if isinstance(tree, Leaf):
         return ("weak",) if tree.weak else ("leaf",)
     if isinstance(tree, Fixed):
-        return "fixed", tree.value
-    return tree.kind, tuple(map(tree_record, tree.children)), tree.keys
+        return "fixed", fixed(tree.value)
+    return tree.kind, [tree_record(child, fixed) for child in tree.children], tree.keys
 
 
 def file_pieces(program: Program) -> Iterator[bytes | memoryview]:
@@ -68,7 +68,7 @@ class _Writer:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.functions = {graph: index for index, graph in enumerate(functions_of(program))}
-        self.strings, self.types, self.kernels = Table(), Table(), Table()
+        self.strings, self.types, self.op_names = Table(), Table(), Table()
         self.locations, self.resources = Table(), Table()
         self.tensors = TensorPool()
 
@@ -86,7 +86,7 @@ class _Writer:
         add("locations", ((self.string(file), line, name) for file, line, name in self.locations))
         tensors, data = self.tensor_data()
         add("tensors", tensors)
-        add("kernels", self.kernels)
+        add("kernels", self.op_names)
         add("types", self.types)
         add("strings", self.strings)
         return pieces([(name, True, content) for name, content in reversed(sections.items())], data)
@@ -125,19 +125,15 @@ class _Writer:
         return None if arrays is None else [self.tensors.index(array) for array in arrays]
 
     def function(self, graph: Graph) -> Any:
-        registers = {value: number for number, value in enumerate(graph.parameters)}
-        ops = []
-        for op in graph.ops:
-            ops.append(self.op(op, [registers[operand] for operand in op.operands]))
-            for result in op.results:
-                registers[result] = len(registers)
+        registers = registers_of(graph)
+        ops = [self.op(op, [registers[operand] for operand in op.operands]) for op in graph.ops]
         parameters = [self.type(parameter.type) for parameter in graph.parameters]
         results = [registers[result] for result in graph.results]
         return graph.name, dict(graph.attributes), len(registers), parameters, ops, results
 
     def op(self, op: Op, operands: list[int]) -> Any:
         return (
-            self.kernels.index(op.name),
+            self.op_names.index(op.name),
             operands,
             dict(op.attributes),
             [self.type(result.type) for result in op.results],

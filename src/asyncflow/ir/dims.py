@@ -167,7 +167,11 @@ def broadcast(*sizes: Size) -> Size:
 
 
 def is_nonnegative(size: Size, splits: int = MAX_CASE_SPLITS) -> bool:
-    """Whether `size >= 0` can be proved."""
+    """Whether `size >= 0` can be proved.
+
+    A sum of terms that can't be negative needs no proof. Otherwise one `relu` is split into its cases, or one
+    quotient is replaced by a bound, and what remains is proved in turn. False means only that this gave up.
+    """
     if not isinstance(size, Dim):
         return size >= 0
     if all(count > 0 and all(map(_is_nonnegative_atom, atoms)) for atoms, count in size.terms):
@@ -180,9 +184,8 @@ def is_nonnegative(size: Size, splits: int = MAX_CASE_SPLITS) -> bool:
                 cases = (without, without + _collect([(others, count)]) * atom.args[0])
                 # A relu is the larger of its two cases, and always one of them.
                 return (any if count > 0 else all)(is_nonnegative(case, splits - 1) for case in cases)
-    return (
-        splits > 0 and (bound := _without_a_quotient(size)) is not None and is_nonnegative(bound, splits - 1)
-    )
+    bound = _without_a_quotient(size) if splits else None
+    return bound is not None and is_nonnegative(bound, splits - 1)
 
 
 def _without_a_quotient(size: Dim) -> Size | None:

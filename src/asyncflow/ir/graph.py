@@ -82,7 +82,7 @@ class Op:
     @property
     def graphs(self) -> tuple[Graph, ...]:
         """The functions that this op calls."""
-        return tuple(item for item in flat_attributes(self.attributes.values()) if isinstance(item, Graph))
+        return graphs_in(self.attributes)
 
     def with_graphs(self, graphs: Iterable[Graph], **changes: Any) -> Op:
         """A copy that calls these in place of its own `graphs`."""
@@ -187,6 +187,10 @@ def flat_attributes(attributes: Iterable[Any]) -> Iterator[Any]:
             yield attribute
 
 
+def graphs_in(attributes: Attributes) -> tuple[Graph, ...]:
+    return tuple(item for item in flat_attributes(attributes.values()) if isinstance(item, Graph))
+
+
 def reachable(roots: Iterable[Graph]) -> list[Graph]:
     """The roots and every function that they refer to, each after those that it needs."""
     order: dict[Graph, None] = {}
@@ -194,9 +198,8 @@ def reachable(roots: Iterable[Graph]) -> list[Graph]:
     def visit(graph: Graph) -> None:
         if graph not in order:
             for attributes in (graph.attributes, *(op.attributes for op in graph.ops)):
-                for item in flat_attributes(attributes.values()):
-                    if isinstance(item, Graph):
-                        visit(item)
+                for callee in graphs_in(attributes):
+                    visit(callee)
             order[graph] = None
 
     for root in roots:

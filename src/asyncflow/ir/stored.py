@@ -11,7 +11,7 @@ from asyncflow.errors import FormatError
 from asyncflow.ir.dims import Dim, Size, symbol
 from asyncflow.ir.dtypes import BOOL, DTYPES, STRING, Array, DType, as_array, as_dtype, dtype_name, frozen
 from asyncflow.ir.encoded import Encoded
-from asyncflow.ir.graph import Graph, Resource, flat_attributes, reachable
+from asyncflow.ir.graph import Graph, Resource, Value, graphs_in, reachable
 from asyncflow.ir.program import Program
 from asyncflow.ir.types import MAX_RANK, ChainType, SequenceType, TensorType, Type, map_dims
 
@@ -179,9 +179,11 @@ class TensorPool:
 
 def functions_of(program: Program) -> list[Graph]:
     """Every function that a file holds, callees first."""
-    attributes = [
-        value for signature in program.signatures.values() for value in signature.attributes.values()
-    ]
-    return reachable(
-        [*program.graphs(), *(item for item in flat_attributes(attributes) if isinstance(item, Graph))]
-    )
+    named = (graph for each in program.signatures.values() for graph in graphs_in(each.attributes))
+    return reachable([*program.graphs(), *named])
+
+
+def registers_of(graph: Graph) -> dict[Value, int]:
+    """A file numbers a function's values in order: its parameters, and then its ops' results."""
+    values = (*graph.parameters, *(result for op in graph.ops for result in op.results))
+    return {value: number for number, value in enumerate(values)}

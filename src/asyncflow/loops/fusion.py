@@ -158,19 +158,17 @@ def _merge(producer: Group, group: Group) -> bool:
         return False
     if (producer.has_product or group.has_product) and producer.rows is not None and group.rows is not None:
         return False
+    # The rows become those of the narrower grid. One that a reduction or a product has fixed can't be cut.
     narrow, wide = producer, group
-    if wide.rows is not None or (
-        narrow.rows is None and exact_quotient(wide.columns, narrow.columns) is None
-    ):
-        narrow, wide = wide, narrow
+    divides = exact_quotient(group.columns, producer.columns) is not None
+    if group.rows is not None or (producer.rows is None and not divides):
+        narrow, wide = group, producer
     if wide.columns != narrow.columns:
-        too_short = (
-            isinstance(narrow.columns, int) and narrow.columns < MIN_COLUMNS and not narrow.has_product
-        )
+        too_short = isinstance(narrow.columns, int) and narrow.columns < MIN_COLUMNS
         small = isinstance(group.count, int) and group.count <= MIN_COLUMNS**2
         if wide.rows is not None or exact_quotient(wide.columns, narrow.columns) is None:
             return False
-        if too_short and not small and wide is producer:
+        if too_short and not (small or narrow.has_product) and wide is producer:
             return False
     elif None not in (wide.rows, narrow.rows) and wide.rows != narrow.rows:
         return False

@@ -1,5 +1,9 @@
 """The state of a lowering, and the table of rules.
 
+Each op's rule takes its operands as views, and gives its results as views: other strides where it only moves
+elements, and otherwise a new buffer that the nodes it adds will fill. Sizes stay symbols. Where a rule needs
+more of them than the types prove, it supposes so and adds a condition, which each call checks first.
+
 Types are inferred afresh from the inputs' sizes, which are checked at run time. A rule requires whatever
 its op's NumPy kernel would, so every view stays inside its buffer.
 """

@@ -21,20 +21,16 @@ def overwriting(
     merged: dict[Buffer | None, Buffer] = {}
 
     def moved(view: Source) -> Source:
-        return (
-            view._replace(buffer=merged[view.buffer])
-            if isinstance(view, View) and view.buffer in merged
-            else view
-        )
+        if isinstance(view, View) and view.buffer in merged:
+            return view._replace(buffer=merged[view.buffer])
+        return view
 
     kept = []
     for node in nodes:
         source = node.views[0] if type(node) is Map and node.op == "copy" else None
         if source is not None and source.is_whole and node.target.is_whole and source.buffer in homes:
-            home, is_free = (
-                homes[source.buffer],
-                last_read[source.buffer] is node and source.buffer not in outputs,
-            )
+            home = homes[source.buffer]
+            is_free = last_read[source.buffer] is node and source.buffer not in outputs
             if is_free and (node.written not in outputs or state[home] is node.written):
                 homes[node.written] = merged[node.written] = home
                 continue

@@ -108,7 +108,10 @@ class View(NamedTuple):
         )
 
     def reshaped(self, shape: Shape) -> View | None:
-        """The same elements in another shape of equal count, or None if that takes a copy."""
+        """The same elements in another shape of equal count, or None if that takes a copy.
+
+        Each new axis, from the innermost, is cut from the end of a run. It can't span two.
+        """
         if self.is_contiguous:
             return self.laid_out(shape, strides_of(shape))
         runs, strides = list(self.runs), list[Size]()

@@ -2,6 +2,9 @@
 
 It only chooses ops that try to. Whether one may is decided as it runs (`ops/flow/ownership.py`), so a choice
 that is wrong here costs a copy, and never changes a result.
+
+A loop's state is followed back from each result of its body, through branches and inner loops. If that ends
+at the state again, the updates on the way become `write`s and the concatenations `append`s.
 """
 
 from collections import Counter

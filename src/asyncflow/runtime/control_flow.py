@@ -1,4 +1,10 @@
-"""Branches, loops and recoveries in flight. Each begins when its first input arrives; the rest may follow."""
+"""Branches, loops and recoveries in flight. Each begins when its first input arrives; the rest may follow.
+
+A branch or an iteration is a frame of its own. Values may be ready before the frame that takes them exists,
+so they go through a relay. Each iteration sends its results to the relay of the next, which is connected to a
+new frame if the condition is true, and to the loop's results if it is false. So each piece of state moves on
+by itself, and iterations overlap as far as their data allow. Every result is resolved exactly once.
+"""
 
 from __future__ import annotations
 

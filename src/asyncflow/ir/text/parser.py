@@ -1,7 +1,7 @@
 """Reads text into a program that has yet to be verified."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,28 +26,14 @@ from asyncflow.ir.text.tokens import Tokens, unquoted
 from asyncflow.ir.types import Type
 
 T = TypeVar("T")
+# The line and column of an op, a function, a resource or a trace; or nothing, if that isn't known.
+Places = Callable[[object], str]
 
 
-def parse(text: str) -> tuple[Program, Mapping[object, str]]:
-    """The program, and the line and column of each of its ops, functions, resources and traces."""
-    parser = _Parser(Tokens(text))
-    return parser.program(), _Places(parser.tokens, parser.starts)
-
-
-class _Places(Mapping[object, str]):
-    """Counts lines only when asked, which is when there is an error."""
-
-    def __init__(self, tokens: Tokens, starts: dict[object, int]) -> None:
-        self.tokens, self.starts = tokens, starts
-
-    def __getitem__(self, part: object) -> str:
-        return self.tokens.place(self.starts[part])
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(self.starts)
-
-    def __len__(self) -> int:
-        return len(self.starts)
+def parse(text: str) -> tuple[Program, Places]:
+    """Lines are counted only when a place is asked for, which is when there is an error."""
+    parser = _Parser(tokens := Tokens(text))
+    return parser.program(), lambda part: tokens.place(parser.starts[part]) if part in parser.starts else ""
 
 
 def _is_label(token: str, sigils: str) -> bool:
@@ -214,9 +200,8 @@ class _Parser:
             raise tokens.error(f"there are {len(targets)} results, but {len(types)} types", start)
         results = tuple(self.assign(registers, at, Value(type)) for at, type in zip(targets, types))
         device = tokens.string() if tokens.accept("on") else None
-        op = Op(
-            name, operands, attributes, results, self.location() if tokens.accept("loc") else None, device
-        )
+        location = self.location() if tokens.accept("loc") else None
+        op = Op(name, operands, attributes, results, location, device)
         self.starts[op] = start
         return op
 
@@ -307,9 +292,8 @@ class _Parser:
             return signature
         parameters = tuple(map(Parameter, self.parameter_names[signature]))
         count = len(signature.results)
-        return Signature(
-            (Trace(signature, parameters, Leaf() if count == 1 else Container("tuple", (Leaf(),) * count)),)
-        )
+        results = Leaf() if count == 1 else Container("tuple", (Leaf(),) * count)
+        return Signature((Trace(signature, parameters, results),))
 
     def parameter(self) -> Parameter:
         tokens = self.tokens
@@ -339,9 +323,8 @@ class _Parser:
         named = tokens.accept("namedtuple")
 
         def entry() -> tuple[str | int, Tree]:
-            key = (
-                tokens.string() if tokens.peek().startswith('"') else read_integer(tokens, "a key in quotes")
-            )
+            is_text = tokens.peek().startswith('"')
+            key = tokens.string() if is_text else read_integer(tokens, "a key in quotes")
             tokens.expect(":")
             return key, self.tree()
 

@@ -17,10 +17,8 @@ def stacked(lowering: Lowering, a: View, b: View) -> tuple[View, View]:
     stack = lowering.common_shape(a.shape[:-2], b.shape[:-2])
     # A pipeline knows the rows that it passes on by their length, so `a` keeps its own spelling of that.
     depth = b.shape[-2] if isinstance(b.shape[-2], int) or a.shape[-1] == 1 else a.shape[-1]
-    a, b = (
-        a.laid_out((*a.shape[:-1], depth), a.strides),
-        b.laid_out((*b.shape[:-2], depth, b.shape[-1]), b.strides),
-    )
+    a = a.laid_out((*a.shape[:-1], depth), a.strides)
+    b = b.laid_out((*b.shape[:-2], depth, b.shape[-1]), b.strides)
     return a, lowering.broadcast(lowering.in_memory(b), (*stack, *b.shape[-2:]))
 
 

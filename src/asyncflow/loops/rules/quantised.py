@@ -63,6 +63,7 @@ def centred(lowering: Lowering, x: View, zero: Value, dtype: DType) -> View:
 
 @rule("quantise")
 def _quantise(lowering: Lowering, op: Op) -> View:
+    """Clamps before it rounds, so that `_ROUNDER` can. The comparisons send a NaN to the lowest code."""
     (x, scale, zero), dtype = op.operands, op.result.dtype
     steps, limits = lowering.view(x), np.iinfo(dtype)
     if not _is_just(scale, 1):

@@ -17,7 +17,11 @@ MIN_ROW = 64
 
 
 def reduced(lowering: Lowering, x: View, combine: str, axes: Collection[int]) -> View:
-    """The reduction, with its axes kept."""
+    """The reduction, with its axes kept.
+
+    Those of the axes that are innermost in memory are reduced as rows, by vectors along each. If there are
+    none, the axes are folded instead, by vectors across the results. What is left of them is reduced next.
+    """
     rank = len(x.shape)
     axes = {axis for axis in axes if x.shape[axis] != 1}
     if not axes:
@@ -28,9 +32,8 @@ def reduced(lowering: Lowering, x: View, combine: str, axes: Collection[int]) ->
         inner -= 1
     if inner == 0 and len(order) > 1:
         count, row = x.count, x.shape[order[-1]]
-        if not (isinstance(count, int) and count < MIN_SHARED_COUNT) and not (
-            isinstance(row, int) and row < MIN_ROW
-        ):
+        is_small = isinstance(count, int) and count < MIN_SHARED_COUNT
+        if not is_small and not (isinstance(row, int) and row < MIN_ROW):
             inner = len(order) - 1
 
     gone = order[inner:] or [axis for axis in order if axis in axes]
@@ -81,10 +84,8 @@ def _search(lowering: Lowering, op: Op) -> View:
         found = lowering.apply("logical_or", BOOL, found, lowering.apply("isnan", BOOL, x))
     positions = View(None, INT64, x.shape, tuple(int(at == axis) for at in range(len(x.shape))))
     # Vectors of int64 have no minimum before AVX-512.
-    lowering.conditions.require_at_most(x.shape[axis], 2**31 - 1)
-    candidates = lowering.apply(
-        "where", INT32, found, lowering.cast(positions, INT32), scalar(2**31 - 1, INT32)
-    )
+    lowering.conditions.require_at_most(x.shape[axis], last := 2**31 - 1)
+    candidates = lowering.apply("where", INT32, found, lowering.cast(positions, INT32), scalar(last, INT32))
     first = lowering.cast(reduced(lowering, candidates, "minimum", [axis]), INT64)
     return _without(first, [axis], op.attributes["keepdims"])
 

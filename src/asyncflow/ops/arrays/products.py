@@ -40,8 +40,8 @@ def _matmul(a: Array, b: Array) -> Array:
     return np.asarray(result, dtype)
 
 
-def _matmul_cost(op: Op) -> Size:
-    depth = (op.operands[0].tensor.shape or (1,))[-1]
+def product_cost(op: Op, depth: Size) -> Size:
+    """For an op that adds up that many products for each element of its result."""
     return dims.product(op.result.tensor.shape or (dims.symbol(),)) * (depth // MULTIPLY_ADDS_PER_STEP + 1)
 
 
@@ -65,7 +65,7 @@ matmul = define(
     "matmul",
     _matmul_type,
     _matmul,
-    cost=_matmul_cost,
+    cost=lambda op: product_cost(op, (op.operands[0].tensor.shape or (1,))[-1]),
     rows=_matmul_rows,
     gradient=_matmul_gradient,
     traits=Trait.SIMPLE,

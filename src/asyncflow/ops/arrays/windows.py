@@ -9,21 +9,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncflow.ir import STRING, Array, Op, Size, TensorType, Value, dims, tensor
+from asyncflow.ir import Array, Op, Size, TensorType, Value, dims, tensor
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.arrays.indexing import concatenate, pad, slice_axis
-from asyncflow.ops.arrays.products import MULTIPLY_ADDS_PER_STEP, matmul
+from asyncflow.ops.arrays.products import matmul, product_cost
 from asyncflow.ops.arrays.reductions import argmax
 from asyncflow.ops.arrays.shapes import reshape
 from asyncflow.ops.registry import Trait, define
-from asyncflow.ops.rules import ints, leading_rows, require, same_dtype, same_size
+from asyncflow.ops.rules import ints, leading_rows, require, require_numbers, same_dtype, same_size
 
 Steps = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
 
 def _check_geometry(x: Value, window: Sequence[Size], strides: Steps, dilations: Steps) -> None:
-    require(x.dtype != STRING, "expected numbers, not strings")
+    require_numbers(x)
     require(
         0 < x.ndim - 2 == len(window) == len(strides) == len(dilations),
         f"window {tuple(window)}, strides {strides} and dilations {dilations} don't fit {x.type}",
@@ -105,8 +105,7 @@ def _conv(
 
 
 def _conv_cost(op: Op) -> Size:
-    depth = dims.product(op.operands[1].shape[:-1])
-    return dims.product(op.result.shape) * (depth // MULTIPLY_ADDS_PER_STEP + 1)
+    return product_cost(op, dims.product(op.operands[1].shape[:-1]))
 
 
 def _padded(x: Any, padding: Padding, fill: float) -> Any:

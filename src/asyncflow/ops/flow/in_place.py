@@ -48,9 +48,7 @@ write = define_internal(
 
 
 def _append(x: Array, *parts: Array, axis: int, op: str) -> Array:
-    if any(
-        part.shape[:axis] + part.shape[axis + 1 :] != x.shape[:axis] + x.shape[axis + 1 :] for part in parts
-    ):
+    if len({part.shape[:axis] + part.shape[axis + 1 :] for part in (x, *parts)}) > 1:
         return np.concatenate((x, *parts), axis)  # For its error.
     end = x.shape[axis]
     store = ownership.claimed_store(x, axis, end + sum(part.shape[axis] for part in parts))

@@ -57,12 +57,10 @@ def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
             tag, at = _varint(data, at)
             if tag & 7 == _DELIMITED:
                 size, at = _varint(data, at)
+            elif tag & 7 == _VARINT:
+                size = _varint(data, at)[1] - at
             else:
-                size = (
-                    _varint(data, at)[1] - at
-                    if tag & 7 == _VARINT
-                    else {_FIXED32: 4, _FIXED64: 8}.get(tag & 7, end)
-                )
+                size = {_FIXED32: 4, _FIXED64: 8}.get(tag & 7, end)
         if at + size > end or tag < 8:
             raise IndexError
         yield tag, data[at : at + size]
@@ -271,10 +269,8 @@ def _dense(column: Column, key: bytes, kind: int, shape: tuple[int, ...], defaul
         step, lists = math.prod(shape[1:]), [row or () for row in rows]
         require(not any(len(row) % step for row in lists), f"the feature {key!r} doesn't fill rows of {step}")
         size = max(map(len, lists), default=0)
-        rows, shape = (
-            [[*row, *[default.item()] * (size - len(row))] for row in lists],
-            (size // step, *shape[1:]),
-        )
+        rows = [[*row, *[default.item()] * (size - len(row))] for row in lists]
+        shape = (size // step, *shape[1:])
     filled = []
     for row in rows:
         if row is None:

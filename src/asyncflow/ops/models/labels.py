@@ -3,6 +3,7 @@
 import heapq
 import math
 import operator
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -135,14 +136,9 @@ def _beams(scores: Array, lengths: Array, *, width: int, paths: int, merge: bool
             beam = _advanced(beam, step, width)
         require(len(beam) >= paths, f"a sequence has fewer than {paths} paths")
         for path, prefix in enumerate(heapq.nlargest(paths, beam, key=beam.__getitem__)):
-            kept = [
-                label for at, label in enumerate(prefix) if not (merge and prefix[at - 1 : at] == (label,))
-            ]
-            labels[row, path, : len(kept)], counts[row, path], totals[row, path] = (
-                kept,
-                len(kept),
-                beam[prefix][0],
-            )
+            kept = [label for label, _ in groupby(prefix)] if merge else prefix
+            labels[row, path, : len(kept)] = kept
+            counts[row, path], totals[row, path] = len(kept), beam[prefix][0]
     return labels, counts, totals
 
 

@@ -48,8 +48,8 @@ def text_type(x: Value, dtype: DType = STRING) -> TensorType:
     return TensorType(x.tensor.shape, dtype)
 
 
-def lists_types(x: Value, dtype: DType = STRING) -> list[TensorType]:
-    return [tensor([None], dtype), text_type(x, INT64)]
+def lists_types(x: Value) -> list[TensorType]:
+    return [tensor([None], STRING), text_type(x, INT64)]
 
 
 def define_on_each(name: str, infer: Callable[..., TensorType], convert: Callable[..., bytes]) -> OpDef:
@@ -181,9 +181,8 @@ def _join_groups(x: Array, groups: Array, count: Array, *, separator: bytes) -> 
     result = np.full((int(count), *x.shape[1:]), b"", object)
     for group, row in zip(groups.tolist(), x):
         before = result[group, ...]
-        before[...] = np.where(before == b"", before, before + np.array(separator, object)) + np.asarray(
-            row, object
-        )
+        separated = np.where(before == b"", before, before + np.array(separator, object))
+        before[...] = separated + np.asarray(row, object)
     return result
 
 

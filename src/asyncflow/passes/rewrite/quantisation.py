@@ -100,14 +100,10 @@ def _multiply_integers(rewriter: Rewriter, op: Op, left: Op) -> Any:
     if right is None or (weights := right.operands[0].constant) is None or not weights.size:
         return None
     (x, scale, zero), (stored, steps, offset) = left.operands, right.operands
-    if not (
-        x.ranked and _is_uniform(left) and stored.shape == right.result.shape and _sums_fit(op.name, weights)
-    ):
+    are_bytes = all(is_integer_within(each.dtype, 1) for each in (x, stored))
+    if not (are_bytes and x.ranked and _is_uniform(left) and stored.shape == right.result.shape):
         return None
-    if not (
-        all(is_integer_within(each.dtype, 1) for each in (x, stored))
-        and all(map(_is_ordinary, (scale, steps)))
-    ):
+    if not (_sums_fit(op.name, weights) and _is_ordinary(scale) and _is_ordinary(steps)):
         return None
     if (units := _by_column(steps)) is None or (offsets := _by_column(offset)) is None:
         return None
@@ -128,11 +124,8 @@ def _add_bias(rewriter: Rewriter, op: Op, source: Op) -> Any:
     largest = _depth(product.name.removeprefix("integer_"), weights) * BYTE_REACH**2
     if largest + np.abs(steps, dtype=np.int64).max(initial=0) > np.iinfo(INT32).max:
         return None
-    if (
-        units.shape not in ((), steps.shape)
-        or steps.shape != weights.shape[-1:]
-        or (units != scale.constant).any()
-    ):
+    is_by_column = steps.shape == weights.shape[-1:] and units.shape in ((), steps.shape)
+    if not is_by_column or (units != scale.constant).any():
         return None
     return ops.dequantise(ops.UFUNCS[np.add](sums, bias.operands[0]), scale, zero)
 
@@ -145,9 +138,8 @@ def _requantise(rewriter: Rewriter, op: Op, source: Op) -> Any:
         return x
     if x.dtype != INT32:
         return None
-    return ops.quantise(
-        ops.dequantise(x, ops.UFUNCS[np.divide](scale, new_scale), zero), np.float32(1), new_zero
-    )
+    steps = ops.dequantise(x, ops.UFUNCS[np.divide](scale, new_scale), zero)
+    return ops.quantise(steps, np.float32(1), new_zero)
 
 
 def _requantise_sum(rewriter: Rewriter, op: Op, total: Op) -> Any:
@@ -191,23 +183,17 @@ def _as_bytes(rewriter: Rewriter, x: Value) -> tuple[Value, Value | None] | None
     if op.name != "subtract":
         return ops.definition_of(op)(found[0], *others, **op.attributes), found[1]
     number = others[0]
-    if (
-        found[1] is not None
-        or not (first.ranked and number.ranked)
-        or number.ndim > first.ndim
-        or set(number.shape) - {1}
-    ):
+    is_lone = first.ranked and number.ranked and number.ndim <= first.ndim and set(number.shape) <= {1}
+    if found[1] is not None or not is_lone:
         return None
     if number.constant is not None:
         limits, zero = np.iinfo(found[0].dtype), number.constant.item()
         fits = zero in range(limits.min, limits.max + 1)
         return (found[0], ops.cast(ops.reshape(number), dtype=found[0].dtype)) if fits else None
     given = _as_bytes(rewriter, number)
-    return (
-        (found[0], ops.reshape(given[0]))
-        if given and given[1] is None and given[0].dtype == found[0].dtype
-        else None
-    )
+    if given is None or given[1] is not None or given[0].dtype != found[0].dtype:
+        return None
+    return found[0], ops.reshape(given[0])
 
 
 def _find_bytes(rewriter: Rewriter, op: Op) -> Any:

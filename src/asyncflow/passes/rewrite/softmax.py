@@ -11,15 +11,11 @@ from asyncflow.passes.rewrite.rewriter import Rewrite, Rewriter
 
 
 def _by_reciprocal(rewriter: Rewriter, divide: Op, exp: Op, subtract: Op) -> Any:
-    total, peak = (
-        rewriter.maker(divide.operands[1], "reduce_sum"),
-        rewriter.maker(subtract.operands[1], "reduce_max"),
-    )
-    if not (total and peak and divide.result.dtype == FLOAT32 and total.attributes == peak.attributes):
+    total = rewriter.maker(divide.operands[1], "reduce_sum")
+    peak = rewriter.maker(subtract.operands[1], "reduce_max")
+    if not (total and peak and total.attributes == peak.attributes and peak.attributes["keepdims"]):
         return None
-    if (*total.operands, *peak.operands) != (exp.result, subtract.operands[0]) or not peak.attributes[
-        "keepdims"
-    ]:
+    if (*total.operands, *peak.operands) != (exp.result, subtract.operands[0]) or exp.result.dtype != FLOAT32:
         return None
     return ops.UFUNCS[np.multiply](exp.result, ops.UFUNCS[np.reciprocal](total.result))
 

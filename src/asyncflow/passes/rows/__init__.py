@@ -47,23 +47,17 @@ class RowProof:
         return self.obstacle is None
 
 
-def prove_rows(
-    trace: Trace, batched: Sequence[bool] | None = None, types: Sequence[Type] | None = None
-) -> RowProof:
-    """By default the batched parameters are those whose first size varies, whatever it is called.
-
-    `types` may say more than the trace's own parameter types, such as a rank that it leaves open.
-    """
-    graph = trace.graph
-    types = [value.type for value in graph.parameters] if types is None else types
-    chosen = tuple(isinstance(_first_size(t), Dim) for t in types) if batched is None else tuple(batched)
+def prove_rows(trace: Trace) -> RowProof:
+    """The batched parameters are those whose first size varies, whatever it is called."""
+    types = [value.type for value in trace.graph.parameters]
+    batched = tuple(isinstance(_first_size(type), Dim) for type in types)
     names = [parameter.name for parameter in trace.parameters for _ in range(count_leaves(parameter.tree))]
     try:
-        _prove(graph, _parameter_facts(names, types, chosen))
+        _prove(trace.graph, _parameter_facts(names, types, batched))
     except Unproved as failure:
         name, location = (failure.op.name, failure.op.location) if failure.op else (None, None)
-        return RowProof(chosen, Obstacle(failure.reason, name, location))
-    return RowProof(chosen, None)
+        return RowProof(batched, Obstacle(failure.reason, name, location))
+    return RowProof(batched, None)
 
 
 def optimistic_form(trace: Trace) -> Trace | None:
@@ -81,15 +75,10 @@ def _first_size(type: Type) -> object:
 
 
 def _parameter_facts(names: Sequence[str], types: Sequence[Type], batched: Sequence[bool]) -> list[Fact]:
-    counts = {}
-    for name, type, has_rows in zip(names, types, batched, strict=True):
-        first = _first_size(type)
+    for name, type in zip(names, types, strict=True):
         if isinstance(type, TensorType) and type.shape is None:
             raise Unproved(f"the rank of argument '{name}' is unknown")
-        if has_rows and not isinstance(first, Dim):
-            raise Unproved(f"argument '{name}' is {type}, so it can't take any number of rows")
-        if has_rows and isinstance(first, Dim):
-            counts[first] = BATCH
+    counts = {size: BATCH for size in map(_first_size, types) if isinstance(size, Dim)}
     if not counts:
         raise Unproved("no argument has a first size that varies")
     facts = []
@@ -108,11 +97,9 @@ def _prove(graph: Graph, parameters: list[Fact]) -> None:
     for op in (op for op in flat.ops if op.name == "after" and op.operands[0] in makers):
         makers[op.result] = makers[op.operands[0]]
     for result, fact in zip(flat.results, Walk().graph(flat, parameters)):
+        maker = makers.get(result)
         if fact.role is Role.GRID:
-            raise Unproved(
-                "gives a result that is padded to the longest row in the batch", makers.get(result)
-            )
+            raise Unproved("gives a result that is padded to the longest row in the batch", maker)
         if not (fact.kind is Kind.ROWS and fact.axis == 0 and _first_size(fact.value.type) == BATCH):
-            maker = makers.get(result)
             subject = "gives a result that" if maker else "a result"
             raise Unproved(f"{subject} doesn't have one row for each row of the arguments", maker)

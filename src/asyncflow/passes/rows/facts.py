@@ -30,6 +30,14 @@ _LISTS = itertools.count()
 Span = tuple[Size | None, Size | None]
 
 
+# The commonest reasons to give up.
+MIXES = "mixes the rows of the batch"
+COUNTS = "uses the number of rows as a number"
+NUMBERS = "uses the position of a row in the batch"
+ONE_SIZE = "fits only batches of one size"
+NO_RULE = "is not known to keep the rows of the batch apart"
+
+
 class Unproved(Exception):
     """`reason` follows the name of `op`, if there is one."""
 
@@ -50,9 +58,7 @@ class Kind(enum.Enum):
     LEAST = enum.auto()
     MIXED = enum.auto()  # An integer computed from those, of which only the `span` may be known.
     GROUPS = enum.auto()  # Which group each row of `source` is in.
-    GROUPED = (
-        enum.auto()
-    )  # A sequence of results for the groups that `source` gives; together they are `item`.
+    GROUPED = enum.auto()  # A sequence of results for the groups of `source`; together they are `item`.
     RAGGED = enum.auto()  # It holds what its `role` says.
 
 
@@ -173,6 +179,11 @@ def sizes_fact(value: Value, varying: Array) -> Fact:
     return Fact(value, Kind.SIZES, varying=varying) if varying.any() else Fact(value)
 
 
+def size_fact(like: Value, size: Size) -> Fact:
+    """For an integer scalar that is known to be this size, which differs between batches."""
+    return Fact(Value(like.type, sizes=np.array(size, object)), Kind.SIZES, varying=np.array(True))
+
+
 def varying_of(fact: Fact) -> Array:
     return np.zeros(ints(fact.value.shape), bool) if fact.varying is None else fact.varying
 
@@ -207,7 +218,7 @@ def joined(a: Fact, b: Fact, free: set[Dim], ragged: set[Dim]) -> Fact:
     if type == a.value.type and _same_contents(a, b):
         return a
     if a.kind is Kind.SIZES:
-        raise Unproved("uses the number of rows as a number")
+        raise Unproved(COUNTS)
     return replace(a, value=Value(type))
 
 

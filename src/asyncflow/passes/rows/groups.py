@@ -11,10 +11,9 @@ from dataclasses import replace
 from asyncflow.ir import INT64, Graph, Op, TensorType, Value, dims, tensor
 from asyncflow.ir.graph import makers_of, symbols_in
 from asyncflow.ops.rules import scalar_of
-from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Unproved
+from asyncflow.passes.rows.facts import BATCH, MIXES, Fact, Kind, Unproved
 
 GROUP_OPS = ("group_tokens", "ungroup")
-_MIXES = "mixes the rows of the batch"
 
 
 def group_fact(op: Op, operands: Sequence[Fact]) -> Fact:
@@ -24,7 +23,7 @@ def group_fact(op: Op, operands: Sequence[Fact]) -> Fact:
     if first.kind is Kind.GROUPED and first.item is not None and first.source is operands[1].value:
         shape = (operands[1].value.shape[0], *first.item.value.shape[1:])
         return Fact(Value(tensor(shape, op.result.dtype)), Kind.ROWS, outer=operands[1].outer, exposed=True)
-    raise Unproved(_MIXES)
+    raise Unproved(MIXES)
 
 
 def group_loop(
@@ -41,7 +40,7 @@ def group_loop(
         return None
     steps = [makers.get(result) for result in body.results[1:]]
     if groups.source is not rows.value or not _visits_each_group(op, go, arguments, taking, steps):
-        raise Unproved(_MIXES)
+        raise Unproved(MIXES)
 
     kept = [step.operands[2] for step in steps[1:] if step is not None]
     outside = [each for each in body.parameters[carried:] if given[each].kind is Kind.SHARED]
@@ -52,7 +51,7 @@ def group_loop(
             raise Unproved("uses the rows of the whole batch inside Tokenizer.map's function", inner)
         seen.update(inner.results)
     if not seen.issuperset(kept):
-        raise Unproved(_MIXES)
+        raise Unproved(MIXES)
 
     type, settled = tensor([BATCH, dims.symbol()], INT64), symbols_in(*(fact.value for fact in arguments))
     known = facts_of(

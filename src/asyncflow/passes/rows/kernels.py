@@ -13,7 +13,12 @@ from asyncflow.ops.registry import definition_of
 from asyncflow.ops.rules import broadcast_rows, contents, ints, is_tracked, scalar_of, with_axis
 from asyncflow.passes.rows.facts import (
     BATCH,
+    COUNTS,
     CURSOR,
+    MIXES,
+    NO_RULE,
+    NUMBERS,
+    ONE_SIZE,
     Fact,
     Kind,
     Unproved,
@@ -22,7 +27,7 @@ from asyncflow.passes.rows.facts import (
     varies,
     varying_of,
 )
-from asyncflow.passes.rows.positions import NUMBERS, ONE_SIZE, indexed_by_position, moved_positions
+from asyncflow.passes.rows.positions import indexed_by_position, moved_positions
 from asyncflow.passes.rows.spans import keeps_integers
 from asyncflow.passes.rows.summaries import summary_fact
 
@@ -30,9 +35,6 @@ from asyncflow.passes.rows.summaries import summary_fact
 _MOVES = ops.having(ops.Trait.VIEW)
 _RESHAPES = ops.having(ops.Trait.RESHAPE) - {ops.ensure_shape}
 _TAKE_SIZES = _MOVES - {ops.transpose} | {reductions.sum_to}
-
-_MIXES = "mixes the rows of the batch"
-_COUNTS = "uses the number of rows as a number"
 
 
 def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
@@ -72,7 +74,7 @@ def kernel_facts(op: Op, operands: Sequence[Fact]) -> list[Fact]:
         raise Unproved("takes a size or a bound from the rows")
     for fact in found:
         if per_row(fact.row_size) is None or any(map(varies, with_axis(fact.value.shape, fact.axis))):
-            raise Unproved(_MIXES)
+            raise Unproved(MIXES)
     return found
 
 
@@ -109,15 +111,15 @@ def _check_sizes(op: Op, operands: Sequence[Fact]) -> None:
     if definition is ops.iota:
         raise Unproved("counts up to a number that depends on the whole batch")
     if definition not in _TAKE_SIZES or x.kind is Kind.SIZES:
-        raise Unproved(_COUNTS)
+        raise Unproved(COUNTS)
     if not (x.has_rows or definition is ops.broadcast_to):
-        raise Unproved(_COUNTS)
+        raise Unproved(COUNTS)
     if definition is ops.slice_axis and op.attributes["axis"] % x.value.ndim != x.axis:
-        raise Unproved(_COUNTS)
+        raise Unproved(COUNTS)
     for fact in sizes:
         known = contents(fact.value)
         if fact.kind is Kind.SIZES and (known is None or None in map(per_row, known[varying_of(fact)])):
-            raise Unproved(_COUNTS)
+            raise Unproved(COUNTS)
 
 
 def _repeated(op: Op) -> Fact:
@@ -125,7 +127,7 @@ def _repeated(op: Op) -> Fact:
     x, shape = op.operands[0], op.result.shape
     axis = next((axis for axis, size in enumerate(shape) if varies(size)), None)
     if axis is None:
-        raise Unproved(_COUNTS)
+        raise Unproved(COUNTS)
     own = axis - (len(shape) - x.ndim)
     if own >= 0 and x.shape[own] != 1:
         raise Unproved(ONE_SIZE)
@@ -138,10 +140,9 @@ def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
     axis = next((axis for axis, size in enumerate(new) if varies(size)), None)
     had, has = per_row(x.row_size), None if axis is None else per_row(new[axis])
     if axis is None or had is None or has is None:
-        raise Unproved(_MIXES)
-    if definition_of(op) in (ops.reshape, ops.reshape_to) and all(
-        f.kind is Kind.SHARED for f in operands[1:]
-    ):
+        raise Unproved(MIXES)
+    has_shared_sizes = all(fact.kind is Kind.SHARED for fact in operands[1:])
+    if definition_of(op) in (ops.reshape, ops.reshape_to) and has_shared_sizes:
         given = [contents(value) for value in op.operands[1:]]
         if not any(sizes is not None and -1 in sizes.ravel().tolist() for sizes in given):
             raise Unproved(ONE_SIZE)
@@ -151,7 +152,7 @@ def _reshaped(op: Op, operands: Sequence[Fact]) -> Fact:
         inner = _quotient(after, dims.product(new[axis + 1 :]))
         outer = None if inner is None else _quotient(has, inner)
     if outer is None or _quotient(has, outer) is None:
-        raise Unproved(_MIXES)
+        raise Unproved(MIXES)
     return Fact(op.result, x.kind, axis, outer, extent=x.extent, slack=x.slack)
 
 
@@ -163,7 +164,7 @@ def _quotient(a: Size, b: Size) -> Size | None:
 def by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     definition = definition_of(op)
     if definition.rows is None:
-        raise Unproved("is not known to keep the rows of the batch apart")
+        raise Unproved(NO_RULE)
     kind = operands[0].kind if keeps_integers(op) and operands[0].has_rows else Kind.ROWS
     if kind is Kind.ROWS and any(fact.kind is Kind.POSITIONS for fact in operands):
         raise Unproved(NUMBERS)
@@ -174,7 +175,7 @@ def by_rule(op: Op, operands: Sequence[Fact]) -> list[Fact]:
     }
     (axis, outer, size), *others = places
     if axis is None or others:
-        raise Unproved(_MIXES)
+        raise Unproved(MIXES)
     for index, fact in enumerate(operands):
         for own, length in enumerate(() if fact.has_rows else fact.value.shape):
             if length != 1 and definition.rows(op, index, own) == axis:
@@ -197,7 +198,7 @@ def _check_ensured(op: Op, operands: Sequence[Fact], row_axis: int) -> None:
 def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
     """The rule promises a slice for each of the operand's, even if the type leaves their number open."""
     if not 0 <= axis < result.ndim:
-        raise Unproved(_MIXES)
+        raise Unproved(MIXES)
     own = result.shape[axis]
     if own == size:
         return result
@@ -209,9 +210,7 @@ def _with_row_size(op: Op, result: Value, axis: int, size: Size) -> Value:
 
 def _index_tuples(op: Op, operands: Sequence[Fact]) -> Fact:
     """Exporters stack the indices of `x[np.arange(n), columns]` along a last axis."""
-    if not _is_along_last_axis(op) or any(
-        fact.value.shape[-1] != 1 or not fact.has_rows for fact in operands
-    ):
+    if not (_is_along_last_axis(op) and all(x.value.shape[-1] == 1 and x.has_rows for x in operands)):
         raise Unproved(NUMBERS)
     extent, *others = {fact.extent for fact in operands if fact.kind is Kind.POSITIONS}
     if others:

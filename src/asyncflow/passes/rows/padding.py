@@ -10,9 +10,8 @@ import numpy as np
 
 from asyncflow.ir import Op, Value
 from asyncflow.ops.registry import Trait, definition_of
-from asyncflow.ops.registry import having as ops_having
 from asyncflow.passes.rows.facts import BATCH, Fact, Kind, Role, is_longest_row, items_of_longest, longest_row
-from asyncflow.passes.rows.ragged import having, is_per_item, is_row_number, numbers, rule
+from asyncflow.passes.rows.ragged import in_role, is_per_item, is_row_number, numbers, rule
 from asyncflow.passes.rows.spans import at_most, span_of
 
 
@@ -37,31 +36,28 @@ def _columns(columns: Fact, of: Fact) -> tuple[Value | None] | None:
 def _inside(op: Op, columns: Fact, lengths: Fact) -> Fact | None:
     if lengths.role is not Role.LENGTHS or (chosen := _columns(columns, lengths)) is None:
         return None
-    inside = having(Role.INSIDE, op, lengths, source=chosen[0])
+    inside = in_role(Role.INSIDE, op, lengths, source=chosen[0])
     return inside if chosen[0] is None else replace(inside, kind=Kind.ROWS)
 
 
 @rule("add")
 def _cells(op: Op, a: Fact, b: Fact) -> Fact | None:
     if a.role is Role.STARTS and (chosen := _columns(b, a)) is not None:
-        return having(Role.CELLS, op, a, source=chosen[0])
+        return in_role(Role.CELLS, op, a, source=chosen[0])
     if (a.role, b.role, a.items, a.value.shape) == (Role.ROW_ORDER, Role.PLACES, b.items, b.value.shape):
-        return having(Role.ORDER, op, a)
+        return in_role(Role.ORDER, op, a)
     return None
 
 
 @rule("where")
 def _cells_or_padding(op: Op, inside: Fact, cells: Fact, outside: Fact) -> Fact | None:
-    if (inside.role, inside.items, inside.source, inside.value.ndim) != (
-        Role.INSIDE,
-        cells.items,
-        cells.source,
-        2,
-    ):
+    if (inside.role, inside.value.ndim) != (Role.INSIDE, 2):
         return None
-    if cells.role is not Role.CELLS or numbers(outside) not in ((-1,), (cells.items,)):
+    if (cells.role, cells.items, cells.source) != (Role.CELLS, inside.items, inside.source):
         return None
-    return having(Role.CELLS_OR_END, op, cells, source=cells.source, shift=-(numbers(outside) == (-1,)))
+    if numbers(outside) not in ((-1,), (cells.items,)):
+        return None
+    return in_role(Role.CELLS_OR_END, op, cells, source=cells.source, shift=-(numbers(outside) == (-1,)))
 
 
 @rule("take")
@@ -69,40 +65,37 @@ def _laid_out(op: Op, x: Fact, index: Fact) -> Fact | None:
     if op.attributes["axis"] % x.value.ndim or x.items != index.items:
         return None
     if (x.role, index.role, x.value.ndim) == (Role.ROW_GRID, Role.TRUE_CELLS, 1):
-        return having(Role.OWNERS, op, x)
+        return in_role(Role.OWNERS, op, x)
     if (x.role, index.role) != (Role.EXTENDED, Role.CELLS_OR_END) or x.fill is None:
         return None
     if index.source is not None:
         return Fact(op.result, Kind.ROWS)
-    return having(Role.GRID, op, x, fill=x.fill[None, [index.shift]])
+    return in_role(Role.GRID, op, x, fill=x.fill[None, [index.shift]])
 
 
 @rule("scatter")
 def _scattered(op: Op, x: Fact, updates: Fact, *indices: Fact) -> Fact | None:
-    if [x.role, *(index.role for index in indices)] != [
-        Role.FILLED,
-        Role.OWNERS,
-        Role.PLACES,
-    ] or x.fill is None:
+    roles = [x.role, *(index.role for index in indices)]
+    if roles != [Role.FILLED, Role.OWNERS, Role.PLACES] or x.fill is None:
         return None
     owners, places = indices
     fits = x.value.shape == (BATCH, longest_row(owners)) and (owners.shift, owners.value.ndim) == (0, 1)
     if not (fits and is_per_item(updates, 1, owners) and is_per_item(places, 1, owners)):
         return None
-    return having(Role.GRID, op, owners, fill=x.fill[None, None])
+    return in_role(Role.GRID, op, owners, fill=x.fill[None, None])
 
 
 # TensorFlow checks that a sparse tensor's cells are in order: `row * width + place` must rise.
 @rule("multiply")
 def _row_order(op: Op, owners: Fact, width: Fact) -> Fact | None:
     fits = owners.role is Role.OWNERS and numbers(width) == (longest_row(owners),)
-    return having(Role.ROW_ORDER, op, owners) if fits else None
+    return in_role(Role.ROW_ORDER, op, owners) if fits else None
 
 
 @rule("greater")
 def _rises(op: Op, later: Fact, earlier: Fact) -> Fact | None:
     fits = later.role is earlier.role is Role.ORDER_BUT_ONE and (later.shift, earlier.shift) == (1, 0)
-    return having(Role.TRUE, op, later) if fits and later.items == earlier.items else None
+    return in_role(Role.TRUE, op, later) if fits and later.items == earlier.items else None
 
 
 # It finds each item's row by filling a grid with row numbers, and keeping the cells that are inside a row.
@@ -120,16 +113,16 @@ def _flattened(op: Op, x: Fact, *sizes: Fact) -> Fact | None:
     if x.kind is not Kind.RAGGED or x.role not in (Role.ROW_GRID, Role.INSIDE):
         return None
     cells = BATCH * longest_row(x)
-    return having(x.role, op, x, (cells,)) if numbers(*sizes) in ((-1,), (cells,)) else None
+    return in_role(x.role, op, x, (cells,)) if numbers(*sizes) in ((-1,), (cells,)) else None
 
 
 @rule("argwhere")
 def _true_cells(op: Op, x: Fact) -> Fact | None:
     fits = (x.kind, x.role, x.value.ndim) == (Kind.RAGGED, Role.INSIDE, 1)
-    return having(Role.TRUE_CELLS, op, x, (x.items, 1)) if fits else None
+    return in_role(Role.TRUE_CELLS, op, x, (x.items, 1)) if fits else None
 
 
-@rule("take", "expand_dims", *(definition.name for definition in ops_having(Trait.ELEMENTWISE)))
+@rule("take", "expand_dims", Trait.ELEMENTWISE)
 def _on_each_cell(op: Op, *operands: Fact) -> Fact | None:
     """The op is tried on the padding, which must not make it fail."""
     grids = [fact for fact in operands if fact.role is Role.GRID]
@@ -146,7 +139,7 @@ def _on_each_cell(op: Op, *operands: Fact) -> Fact | None:
     except Exception:
         return None
     fits = fill.shape[:2] == (1, 1) and op.result.shape[:2] == grids[0].value.shape[:2]
-    return having(Role.GRID, op, grids[0], fill=fill) if fits else None
+    return in_role(Role.GRID, op, grids[0], fill=fill) if fits else None
 
 
 @rule("reduce_sum", "reduce_any")

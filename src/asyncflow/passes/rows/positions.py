@@ -11,11 +11,8 @@ from dataclasses import replace
 from asyncflow import ops
 from asyncflow.ir import Op
 from asyncflow.ops.registry import definition_of
-from asyncflow.passes.rows.facts import Fact, Kind, Unproved
+from asyncflow.passes.rows.facts import NUMBERS, ONE_SIZE, Fact, Kind, Unproved
 from asyncflow.passes.rows.spans import at_most, only_size, span_of
-
-NUMBERS = "uses the position of a row in the batch"
-ONE_SIZE = "fits only batches of one size"
 
 
 def moved_positions(op: Op, operands: Sequence[Fact]) -> Fact:
@@ -25,9 +22,8 @@ def moved_positions(op: Op, operands: Sequence[Fact]) -> Fact:
     if op.name == "multiply" and other.kind is Kind.SHARED:
         scale = only_size(other.value)
         if scale is not None and at_most(0, scale):
-            return replace(
-                positions, extent=positions.extent * scale, slack=(positions.slack + 1) * scale - 1
-            )
+            extent, slack = positions.extent * scale, (positions.slack + 1) * scale - 1
+            return replace(positions, extent=extent, slack=slack)
     stays = at_most(0, low) and at_most(high, positions.slack)
     if op.name == "add" and other.kind in (Kind.SHARED, Kind.ROWS) and stays and high is not None:
         return replace(positions, slack=positions.slack - high)

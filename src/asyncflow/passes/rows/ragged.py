@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from asyncflow import ops
 from asyncflow.ir import INT64, Array, Op, Shape, Size, Value, tensor
 from asyncflow.ir.graph import symbols_in
+from asyncflow.ops.rules import with_axis
 from asyncflow.passes.rows.facts import (
     BATCH,
     Fact,
@@ -25,36 +24,37 @@ from asyncflow.passes.rows.facts import (
     is_longest_row,
     longest_row,
     new_items,
+    size_fact,
     varies,
 )
-from asyncflow.passes.rows.spans import at_most, keeps_integers, only_size
+from asyncflow.passes.rows.spans import at_most, keeps_integers, number_of
 
 Rule = Callable[..., Fact | None]
 # An op's results that hold items are followed by one that holds each row's count of them.
 LIST_MAKERS = ("text_split", "text_split_any", "text_tokens", "decode_text", "parse_examples", "text_ngrams")
 ITEM_ROLES = (Role.ITEMS, Role.PLACES)
-RULES: dict[str, list[Rule]] = {}
+RULES: dict[str | ops.Trait, list[Rule]] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*kinds: str | ops.Trait) -> Callable[[Rule], Rule]:
     """It takes the op and its operands' facts, and gives None if it doesn't apply."""
 
     def register(function: Rule) -> Rule:
-        for name in names:
-            RULES.setdefault(name, []).append(function)
+        for kind in kinds:
+            RULES.setdefault(kind, []).append(function)
         return function
 
     return register
 
 
-def having(role: Role, op: Op, of: Fact, shape: Shape | None = None, **more: Any) -> Fact:
+def in_role(role: Role, op: Op, of: Fact, shape: Shape | None = None, **more: Any) -> Fact:
     """The op's result in a role, for the list that `of` belongs to."""
     value = op.result if shape is None else Value(tensor(shape, op.result.dtype))
     return Fact(value, Kind.ROWS if role is Role.LENGTHS else Kind.RAGGED, role=role, items=of.items, **more)
 
 
 def numbers(*facts: Fact) -> tuple[Size | None, ...]:
-    return tuple(only_size(fact.value) if fact.value.tensor.shape == () else None for fact in facts)
+    return tuple(number_of(fact.value) for fact in facts)
 
 
 def is_row_number(fact: Fact) -> bool:
@@ -83,9 +83,8 @@ def made_lists(op: Op, operands: Sequence[Fact]) -> list[Fact] | None:
     for result in op.results:
         if result.ndim == 1 and result.shape[0] != BATCH and not (items and result is op.results[-1]):
             items = items or new_items()
-            found.append(
-                Fact(Value(tensor([items], result.dtype)), Kind.RAGGED, role=Role.ITEMS, items=items)
-            )
+            value = Value(tensor([items], result.dtype))
+            found.append(Fact(value, Kind.RAGGED, role=Role.ITEMS, items=items))
         elif items is not None:
             found.append(Fact(Value(tensor(rows, INT64)), Kind.ROWS, role=Role.LENGTHS, items=items))
             items = None
@@ -118,12 +117,12 @@ def _same_elements(op: Op, x: Fact, *sizes: Fact) -> Fact | None:
 
 @rule("ragged_indices")
 def _pairs(op: Op, lengths: Fact) -> Fact | None:
-    return having(Role.PAIRS, op, lengths, (lengths.items, 2)) if lengths.role is Role.LENGTHS else None
+    return in_role(Role.PAIRS, op, lengths, (lengths.items, 2)) if lengths.role is Role.LENGTHS else None
 
 
 @rule("cumsum")
 def _ends(op: Op, lengths: Fact) -> Fact | None:
-    return having(Role.ENDS, op, lengths) if (lengths.role, op.result.ndim) == (Role.LENGTHS, 1) else None
+    return in_role(Role.ENDS, op, lengths) if (lengths.role, op.result.ndim) == (Role.LENGTHS, 1) else None
 
 
 @rule("pad")
@@ -132,12 +131,12 @@ def _one_more(op: Op, x: Fact, fill: Fact, *widths: Fact) -> Fact | None:
         return None
     before, (value,) = numbers(*widths) == (1, 0), numbers(fill)
     if x.role is Role.ENDS and before and value == 0:
-        return having(Role.SPLITS, op, x)
+        return in_role(Role.SPLITS, op, x)
     if x.role is Role.LENGTHS and at_most(value, 0):
-        return having(Role.SPARE_LENGTHS, op, x, shift=int(before))
+        return in_role(Role.SPARE_LENGTHS, op, x, shift=int(before))
     if x.role is Role.ITEMS and fill.kind is Kind.SHARED and op.result.dtype.kind in "iu":
         return Fact(op.result, Kind.PADDED)
-    return having(Role.OTHER, op, x) if x.role is Role.OWNERS and fill.kind is Kind.SHARED else None
+    return in_role(Role.OTHER, op, x) if x.role is Role.OWNERS and fill.kind is Kind.SHARED else None
 
 
 @rule("concatenate")
@@ -146,73 +145,63 @@ def _extended(op: Op, *parts: Fact) -> Fact | None:
         return None
     first, last = (part.value.constant for part in parts)
     if parts[1].role is Role.ENDS and first is not None and first.tolist() == [0]:
-        return having(Role.SPLITS, op, parts[1])
+        return in_role(Role.SPLITS, op, parts[1])
     if parts[0].role is Role.ITEMS and last is not None and len(last):
-        return having(Role.EXTENDED, op, parts[0], fill=last)
+        return in_role(Role.EXTENDED, op, parts[0], fill=last)
     return None
 
 
 @rule("slice")
 def _all_but_one(op: Op, x: Fact, start: Fact, stop: Fact) -> Fact | None:
-    if (
-        x.kind is not Kind.RAGGED
-        or op.attributes["step"] != 1
-        or op.attributes["axis"] % x.value.ndim != x.axis
-    ):
+    step, axis = op.attributes["step"], op.attributes["axis"] % x.value.ndim
+    if (x.kind, step, axis) != (Kind.RAGGED, 1, x.axis):
         return None
     shift = {(1, ops.END): 1, (0, -1): 0}.get(numbers(start, stop))  # type: ignore[arg-type]
     if x.role in (Role.SPLITS, Role.ORDER) and shift is not None and x.value.ndim == 1:
         if x.role is Role.ORDER:
-            return having(Role.ORDER_BUT_ONE, op, x, shift=shift)
-        return having(Role.ENDS if shift else Role.STARTS, op, x, (BATCH,))
-    if x.role in (Role.SPARE, Role.SPARE_LENGTHS) and x.shift == (
-        0 if numbers(start, stop) == (0, BATCH) else shift
-    ):
-        shape = tuple(BATCH if at == x.axis else size for at, size in enumerate(x.value.shape))
-        rows = having(Role.LENGTHS, op, x, shape, axis=x.axis)
+            return in_role(Role.ORDER_BUT_ONE, op, x, shift=shift)
+        return in_role(Role.ENDS if shift else Role.STARTS, op, x, (BATCH,))
+    dropped = 0 if numbers(start, stop) == (0, BATCH) else shift
+    if x.role in (Role.SPARE, Role.SPARE_LENGTHS) and x.shift == dropped:
+        shape = with_axis(x.value.shape, x.axis, BATCH)
+        rows = in_role(Role.LENGTHS, op, x, shape, axis=x.axis)
         return rows if x.role is Role.SPARE_LENGTHS else Fact(rows.value, Kind.ROWS, x.axis)
     return None
 
 
 @rule("subtract")
 def _difference(op: Op, a: Fact, b: Fact) -> Fact | None:
-    role = {(Role.ENDS, Role.STARTS): Role.LENGTHS, (Role.ENDS, Role.LENGTHS): Role.STARTS}.get(
-        (a.role, b.role)
-    )
-    return having(role, op, a) if role and a.items == b.items and a.value.shape == b.value.shape else None
+    role = {Role.STARTS: Role.LENGTHS, Role.LENGTHS: Role.STARTS}.get(b.role)
+    fits = (a.role, a.items, a.value.shape) == (Role.ENDS, b.items, b.value.shape)
+    return in_role(role, op, a) if role and fits else None
 
 
 @rule("add")
 def _next_owner(op: Op, a: Fact, b: Fact) -> Fact | None:
-    return (
-        having(Role.OWNERS, op, a, shift=1) if (a.role, a.shift, *numbers(b)) == (Role.OWNERS, 0, 1) else None
-    )
+    fits = (a.role, a.shift, *numbers(b)) == (Role.OWNERS, 0, 1)
+    return in_role(Role.OWNERS, op, a, shift=1) if fits else None
 
 
 @rule("take")
 def _taken(op: Op, x: Fact, index: Fact) -> Fact | None:
     axis, (number,) = op.attributes["axis"] % x.value.ndim, numbers(index)
     if x.role is Role.PAIRS and axis == 1 and number in (0, 1):
-        return having(Role.PLACES if number else Role.OWNERS, op, x)
+        return in_role(Role.PLACES if number else Role.OWNERS, op, x)
     if (x.kind, x.axis, axis, index.role, index.shift) == (Kind.ROWS, 0, 0, Role.OWNERS, 0):
-        return having(Role.ITEMS, op, index) if x.row_size == BATCH else None
+        return in_role(Role.ITEMS, op, index) if x.row_size == BATCH else None
     if x.value.ndim != 1:
         return None
     if x.role is Role.SPLITS and number == -1 and op.result.dtype.kind == "i":
-        return size_fact(op, x.items)
+        return size_fact(op.result, x.items)
     role = {(Role.SPLITS, 0): Role.STARTS, (Role.SPARE_LENGTHS, 0): Role.LENGTHS}.get((x.role, x.shift))
-    return having(role, op, x) if role and is_row_number(index) else None
+    return in_role(role, op, x) if role and is_row_number(index) else None
 
 
 @rule("reduce_max")
 def _greatest(op: Op, x: Fact) -> Fact | None:
     if op.result.shape != () or x.role not in (Role.SPARE_LENGTHS, Role.LENGTHS, Role.OTHER):
         return None
-    return Fact(op.result, Kind.MIXED) if x.role is Role.OTHER else size_fact(op, longest_row(x))
-
-
-def size_fact(op: Op, size: Size) -> Fact:
-    return Fact(Value(op.result.type, sizes=np.array(size, object)), Kind.SIZES, varying=np.array(True))
+    return Fact(op.result, Kind.MIXED) if x.role is Role.OTHER else size_fact(op.result, longest_row(x))
 
 
 @rule("broadcast_to")
@@ -238,20 +227,21 @@ def _gathered_by_row(op: Op, x: Fact, updates: Fact, *indices: Fact) -> Fact | N
     if axis is None or indices[axis].value.ndim != 1:
         return None
     owners, size = indices[axis], x.value.shape[axis]
-    others = [(index, 1) for index in indices if index is not owners] + [
-        (updates, x.value.ndim - len(indices) + 1)
-    ]
+    others = [(index, 1) for index in indices if index is not owners]
+    others.append((updates, x.value.ndim - len(indices) + 1))
     if not all(is_per_item(fact, rank, owners) for fact, rank in others):
         return None
-    if any(varies(other) for at, other in enumerate(x.value.shape) if at != axis):
+    if any(map(varies, rest := with_axis(x.value.shape, axis))):
         return None
     counts = op.attributes["combine"] == "add" and numbers(updates) == (1,) and _is_zero(x.fill)
-    counts = counts and all(each == 1 for at, each in enumerate(x.value.shape) if at != axis)
+    counts = counts and all(each == 1 for each in rest)
     if x.role is Role.FILLED and size == BATCH + 1:
-        return having(Role.SPARE_LENGTHS if counts else Role.SPARE, op, owners, axis=axis, shift=owners.shift)
+        return in_role(
+            Role.SPARE_LENGTHS if counts else Role.SPARE, op, owners, axis=axis, shift=owners.shift
+        )
     if (x.kind, x.axis, size, owners.shift) != (Kind.ROWS, axis, BATCH, 0):
         return None
-    return having(Role.LENGTHS, op, owners, axis=axis) if counts else Fact(op.result, Kind.ROWS, axis)
+    return in_role(Role.LENGTHS, op, owners, axis=axis) if counts else Fact(op.result, Kind.ROWS, axis)
 
 
 def is_per_item(fact: Fact, rank: int, of: Fact) -> bool:

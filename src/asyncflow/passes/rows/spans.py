@@ -38,6 +38,11 @@ def only_size(value: Value) -> Size | None:
     return None if known is None or known.size != 1 else known.item()
 
 
+def number_of(value: Value) -> Size | None:
+    """The same, for a scalar alone."""
+    return only_size(value) if value.tensor.shape == () else None
+
+
 def at_most(a: Size | None, b: Size | None) -> bool:
     return a is not None and b is not None and dims.is_nonnegative(b - a)
 
@@ -95,8 +100,5 @@ def _clamped(op: Op, operands: Sequence[Fact], spans: Sequence[Span]) -> Fact | 
             return operands[kept]
     floor = next((low for low, _ in spans if low is not None and varies(low)), None)
     is_summary = Kind.MIXED in (fact.kind for fact in operands) and op.result.tensor.shape == ()
-    return (
-        Fact(op.result, Kind.MIXED, span=(floor, None))
-        if op.name == "maximum" and is_summary and floor
-        else None
-    )
+    is_floored = op.name == "maximum" and is_summary and floor
+    return Fact(op.result, Kind.MIXED, span=(floor, None)) if is_floored else None

@@ -1,10 +1,15 @@
-"""Follows the rows through a graph without calls, inferring its types again on the way."""
+"""Follows the rows through a graph without calls, inferring its types again on the way.
+
+The arguments' first size is replaced by `BATCH`, so each type then shows how it depends on the batch. Every
+op gets the first rule that knows it, from the most particular to its own `rows`, and one that none knows ends
+the proof. A branch or a loop must be steered by values that all rows share. A branch's facts are `joined`,
+and a loop's body is walked again until its state's facts stop changing: `joined` only ever forgets, so they
+do. Two loops are known by their form instead: `af.map` over the rows, and that of `Tokenizer.map`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-
-import numpy as np
 
 from asyncflow import ops
 from asyncflow.ir import INT64, Dim, Graph, Op, SequenceType, Size, TensorType, Value, dims, tensor
@@ -14,12 +19,23 @@ from asyncflow.ops.builder import RULE_ERRORS, infer_results
 from asyncflow.ops.flow import sequences
 from asyncflow.ops.flow.control import chosen_branch
 from asyncflow.ops.registry import Form, definition_of, effects_of
-from asyncflow.ops.rules import contents
-from asyncflow.passes.rows.facts import BATCH, CURSOR, Fact, Kind, Role, Unproved, joined, sizes_fact
+from asyncflow.passes.rows.facts import (
+    BATCH,
+    COUNTS,
+    CURSOR,
+    MIXES,
+    NO_RULE,
+    Fact,
+    Kind,
+    Role,
+    Unproved,
+    joined,
+    size_fact,
+)
 from asyncflow.passes.rows.groups import GROUP_OPS, group_fact, group_loop
 from asyncflow.passes.rows.kernels import kernel_facts, takes_one_row
 from asyncflow.passes.rows.lists import list_facts
-from asyncflow.passes.rows.spans import settled_fact, with_span
+from asyncflow.passes.rows.spans import number_of, settled_fact, with_span
 
 # These fail with their other operands, or if those are false, and hand on only this many.
 _WAITS = {"join": 0, "check": 0, "check_reporting": 0, "after": 1, "ensure": 1}
@@ -63,7 +79,7 @@ class Walk:
         if form is Form.PYTHON and not (op.attributes["per_row"] or once_per_row):
             raise Unproved(f"calls the kernel '{op.attributes['kernel']}', which is not declared per_row")
         if form not in (Form.KERNEL, Form.PYTHON):
-            raise Unproved("is not known to keep the rows of the batch apart")
+            raise Unproved(NO_RULE)
         op = _retyped(op, operands)
         harmless = definition_of(op) in (ops.dim, ops.shape) or takes_one_row(op, operands)
         exposed = any(fact.exposed or (fact.has_rows and not harmless) for fact in operands)
@@ -79,13 +95,13 @@ class Walk:
         if op.name in GROUP_OPS and any(fact.kind is not Kind.SHARED for fact in operands):
             return [group_fact(op, operands)]
         if any(fact.kind in (Kind.GROUPS, Kind.GROUPED) for fact in operands):
-            raise Unproved("mixes the rows of the batch")
+            raise Unproved(MIXES)
         if (found := self._sequence(op, operands)) is not None:
             return [found]
         if all(fact.kind is Kind.SHARED for fact in operands):
             return [Fact(result) for result in op.results]
         if not all(isinstance(value.type, TensorType) for value in (*op.operands, *op.results)):
-            raise Unproved("is not known to keep the rows of the batch apart")
+            raise Unproved(NO_RULE)
         if (settled := settled_fact(op, operands)) is not None:
             return [settled]
         return list_facts(op, operands) or kernel_facts(op, operands)
@@ -119,7 +135,7 @@ class Walk:
             return Fact(sequence, empty=True)
         item = reduce(lambda a, b: joined(a, b, self._ragged, self._ragged), items).plain
         if item.kind not in (Kind.SHARED, Kind.ROWS):
-            raise Unproved("uses the number of rows as a number")
+            raise Unproved(COUNTS)
         return Fact(sequence, item.kind, item=item)
 
     def _one_of(self, item: Fact) -> Fact:
@@ -158,17 +174,16 @@ class Walk:
         if op.attributes["carried"] != 1 or test is None or test.name != "less" or self._in_row_loop:
             return None
         first, limit = arguments[0].value, test.operands[1]
-        starts = first.type == TensorType((), INT64) and (_scalar(go.value), _scalar(first)) == (1, 0)
-        if not starts or _scalar(limit) != BATCH:
+        starts = first.type == TensorType((), INT64) and (number_of(go.value), number_of(first)) == (1, 0)
+        if not starts or number_of(limit) != BATCH:
             return None
-        counter = sizes_fact(Value(first.type, sizes=np.array(CURSOR, object)), np.array(True))
         self._in_row_loop = True
-        known = self._facts(body, [counter, *arguments[1:]])
+        known = self._facts(body, [size_fact(first, CURSOR), *arguments[1:]])
         self._in_row_loop = False
-        if any(_scalar(known[value].value) != CURSOR + 1 for value in (test.operands[0], body.results[1])):
+        if any(number_of(known[value].value) != CURSOR + 1 for value in (test.operands[0], body.results[1])):
             raise Unproved("decides for the whole batch how often to repeat")
         settled = symbols_in(*(fact.value for fact in arguments))
-        found = [sizes_fact(Value(first.type, sizes=np.array(BATCH, object)), np.array(True))]
+        found = [size_fact(first, BATCH)]
         for row in (known[value] for value in body.results[2:]):
             _require_shared(row, "gives each row something of the others")
             if not row.value.ranked or not symbols_in(row.value) <= settled:
@@ -202,11 +217,6 @@ def _require_shared(fact: Fact, reason: str) -> None:
         raise Unproved(reason)
 
 
-def _scalar(value: Value) -> Size | None:
-    known = contents(value)
-    return None if known is None or known.shape != () else known.item()
-
-
 def _renamed(fact: Fact, free: set[Dim]) -> Fact:
     """A loop's last state. The sizes that varied are not those of any one iteration."""
     if isinstance(fact.value.type, SequenceType) or free.isdisjoint(symbols_in(fact.value)):
@@ -216,7 +226,7 @@ def _renamed(fact: Fact, free: set[Dim]) -> Fact:
 
 def _stacked(item: Fact, count: Size) -> Fact:
     if item.kind not in (Kind.SHARED, Kind.ROWS):
-        raise Unproved("uses the number of rows as a number")
+        raise Unproved(COUNTS)
     shape = item.value.tensor.shape
     value = Value(tensor(None if shape is None else [count, *shape], item.value.dtype))
     return Fact(value, item.kind, item.axis + item.has_rows, item.outer, exposed=item.exposed)

@@ -1,4 +1,9 @@
-"""A run of synchronous ops, executed in order over a list of registers."""
+"""A run of synchronous ops, executed in order over a list of registers.
+
+A register is cleared at its value's last use, so an array is freed as soon as it can be, and an update that
+gets the only reference to one may overwrite it. Errors are values too, but no instruction looks for them
+until one has failed: up to then, most are a bare call of their NumPy kernel.
+"""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 from collections import deque
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -76,6 +77,12 @@ def test_another_entrys_contents_are_not_trusted():
 def test_a_folder_that_cannot_be_made_costs_only_a_recompile(tmp_path):
     (tmp_path / "asyncflow").write_text("in the way")
     assert compiles() and compiles()
+
+
+def test_windows_does_without_the_cache(monkeypatch):
+    monkeypatch.setattr(cache, "os", SimpleNamespace(name="nt", environ=os.environ))
+    cache.write("ab" * 32, b"code")
+    assert cache.read("ab" * 32) is None
 
 
 def test_the_least_recently_used_entries_make_room(monkeypatch):
