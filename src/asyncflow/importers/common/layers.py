@@ -11,6 +11,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.operands import astype, product
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
@@ -129,8 +130,7 @@ def top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Any, An
 
 def one_hot(indices: Any, depth: Any, on: Any, off: Any, axis: int = -1) -> Any:
     """An index outside `[0, depth)` gives all `off`. `on` and `off` share a dtype."""
-    rank = indices.ndim + 1
-    classes = ops.expand_dims(ops.iota(depth), axes=tuple(at for at in range(rank) if at != axis % rank))
+    classes = positions(depth, axis, indices.ndim + 1)
     return ops.where(ops.expand_dims(astype(indices, np.int64), axes=(axis,)) == classes, on, off)
 
 

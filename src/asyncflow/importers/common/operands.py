@@ -63,6 +63,12 @@ def zero(dtype: DType) -> Array:
     return np.array(b"", object) if dtype == STRING else np.zeros((), dtype)
 
 
+def blank(type: TensorType) -> Array:
+    """Zeros of this type that take no memory. A size that isn't fixed is 0."""
+    sizes = [size if isinstance(size, int) else 0 for size in type.shape or ()]
+    return np.broadcast_to(zero(type.dtype), sizes)
+
+
 def scalar(x: Any) -> Any:
     """The one element of `x`."""
     return x if symbolic_shape(x) == () else ops.reshape(x)

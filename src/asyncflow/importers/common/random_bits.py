@@ -7,9 +7,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast
 from asyncflow.ir import DType
+from asyncflow.ir.dtypes import UINT64
 from asyncflow.ops.maths.random_bits import philox
-
-UINT64 = np.dtype(np.uint64)
 
 
 class Stream(NamedTuple):

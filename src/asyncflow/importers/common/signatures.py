@@ -1,6 +1,6 @@
 """How a model's entry points are called, and what becomes of those that can't be imported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from asyncflow.errors import Error
@@ -8,6 +8,17 @@ from asyncflow.frontend.module import REFUSED
 from asyncflow.importers.common.folding import stored
 from asyncflow.importers.common.tied_weights import tie_weights
 from asyncflow.ir import Array, Parameter, Program, Signature
+
+
+def distinct_names(names: Iterable[str], stem: str) -> list[str]:
+    """For inputs or outputs whose names repeat, or were stripped from a file."""
+    distinct: dict[str, None] = {}
+    for at, name in enumerate(names):
+        name = name or f"{stem}_{at}"
+        while name in distinct:
+            name += f"_{at}"
+        distinct[name] = None
+    return list(distinct)
 
 
 def parameters_of(defaults: Mapping[str, Array | None], is_ordered: bool) -> tuple[Parameter, ...]:

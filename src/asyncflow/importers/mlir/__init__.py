@@ -6,15 +6,14 @@ from pathlib import Path
 from asyncflow.errors import FormatError, UnsupportedError
 from asyncflow.importers.common.files import read_file, text_of
 from asyncflow.importers.common.folding import importing
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.mlir.entries import entries_of
 from asyncflow.importers.mlir.lowering import Library
 from asyncflow.importers.mlir_syntax.parser import Parser
 from asyncflow.importers.stablehlo.opening import BYTECODE_MAGIC, opened
 from asyncflow.importers.stablehlo.program import program_of
-from asyncflow.importers.stablehlo.registry import Refusal
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.program import build_program
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Program
 
 _TENSORFLOW_OP = re.compile(r'"tf\.\w+"\(|tf_executor\.graph')
@@ -31,7 +30,7 @@ def read(path: Path) -> Program:
             raise FormatError(f"{path}: not sound MLIR: {error}") from None
         except RecursionError:
             raise FormatError(f"{path}: its brackets or its calls are nested too deeply") from None
-        except (Unsupported, Refusal) as error:
+        except Unsupported as error:
             raise UnsupportedError(f"{path}: {error}") from None
 
 

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from asyncflow.importers.common.operands import zero
+from asyncflow.importers.common.operands import blank
+from asyncflow.importers.common.registry import Unsupported
+from asyncflow.importers.common.signatures import distinct_names
 from asyncflow.importers.mlir.lowering import Body, Library
 from asyncflow.importers.mlir_syntax.attributes import Type
 from asyncflow.importers.mlir_syntax.parser import Operation
 from asyncflow.importers.mlir_syntax.scanner import Malformed
 from asyncflow.importers.tensorflow.dataflow_loops import SWITCHES
 from asyncflow.importers.tensorflow.model import Edge, Entry
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tensorflow.schedule import needed, sources
-from asyncflow.ir import Array, TensorType, tensor
+from asyncflow.ir import TensorType, tensor
 from asyncflow.ir.dtypes import DTYPES
 
 
@@ -50,21 +49,11 @@ def _names(definition: Operation, side: str, fallbacks: Sequence[str]) -> list[s
     declared = definition.attributes.get("tf.entry_function")
     listed = _text(declared.get(side)) if isinstance(declared, dict) else ""
     if not listed:
-        return _distinct(fallbacks, side)
+        return distinct_names(fallbacks, side[:-1])
     names = listed.split(",")
     if len(names) != len(fallbacks):
         raise Malformed(definition.line, f"tf.entry_function names {len(names)} {side}, not {len(fallbacks)}")
-    return _distinct(names, side)
-
-
-def _distinct(names: Sequence[str], side: str) -> list[str]:
-    distinct: list[str] = []
-    for at, name in enumerate(names):
-        name = name or f"{side[:-1]}_{at}"
-        while name in distinct:
-            name += f"_{at}"
-        distinct.append(name)
-    return distinct
+    return distinct_names(names, side[:-1])
 
 
 def _input_type(name: str, type: Type) -> TensorType:
@@ -103,19 +92,13 @@ def _graph_entry(body: Body) -> Entry:
         )
 
     def names(edges: list[Edge], side: str) -> list[str]:
-        locations = (nodes[edge.node].location for edge in edges)
-        labels = [location.name if location else "" for location in locations]
-        return _distinct([label and f"{label}:{edge.position}" for label, edge in zip(labels, edges)], side)
+        places = (nodes[edge.node].location for edge in edges)
+        labels = [f"{at.name}:{edge.position}" if at and at.name else "" for at, edge in zip(places, edges)]
+        return distinct_names(labels, side)
 
-    types = {key: _input_type(key, body.types[edge]) for key, edge in zip(names(feeds, "inputs"), feeds)}
+    types = {key: _input_type(key, body.types[edge]) for key, edge in zip(names(feeds, "input"), feeds)}
     function = replace(body.function(), parameters=tuple(feeds), results=tuple(fetches))
     reached = needed(nodes, (edge.node for edge in fetches), frozenset())
-    unused = {key: _blank(types[key]) for key, edge in zip(types, feeds) if edge.node not in reached}
-    return Entry(function, types, tuple(names(fetches, "outputs")), unused, is_ordered=False)
-
-
-def _blank(type: TensorType) -> Array:
-    """The default of a placeholder that no result needs."""
-    return np.broadcast_to(
-        zero(type.dtype), [size if isinstance(size, int) else 0 for size in type.shape or ()]
-    )
+    # A placeholder that no result needs has a default.
+    unused = {key: blank(types[key]) for key, edge in zip(types, feeds) if edge.node not in reached}
+    return Entry(function, types, tuple(names(fetches, "output")), unused, is_ordered=False)

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from asyncflow.errors import Location
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.mlir.derived import derived_attributes, element_of
 from asyncflow.importers.mlir_syntax.attributes import Opaque, Shape, Symbol, Type
 from asyncflow.importers.mlir_syntax.parser import Block, Operation, Parser
 from asyncflow.importers.mlir_syntax.scanner import Malformed
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
-from asyncflow.importers.tensorflow.registry import Unsupported
 
 # A value is an edge, or a control token: the names of the nodes that it stands for.
 Token = frozenset[str]

@@ -11,16 +11,12 @@ from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.frontend import control
 from asyncflow.frontend.trace.tracer import Tracer, type_of
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.folding import stored, untraced
 from asyncflow.importers.common.limits import MAX_ELEMENTS, bounded, spend_steps
-from asyncflow.importers.common.operands import (
-    astype,
-    integer,
-    is_unranked,
-    same,
-)
+from asyncflow.importers.common.operands import astype, integer, is_unranked, same
 from asyncflow.ir import STRING, Array, DType, Resource, TensorType, Type
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.dtypes import INT64, is_float
 from asyncflow.ir.types import join, loosened
 from asyncflow.ops.flow import sequences
 from asyncflow.ops.rules import require
@@ -80,14 +76,9 @@ def elements(vector: Any, what: str) -> list[Any]:
     return [ops.take(vector, index, axis=0) for index in range(length)]
 
 
-def along(vector: Any, axis: int, rank: int) -> Any:
-    """A vector, shaped to broadcast along one axis of an array."""
-    return ops.expand_dims(vector, axes=tuple(at for at in range(rank) if at != axis % rank))
-
-
-def positions(x: Any, axis: int) -> Any:
+def indices_along(x: Any, axis: int) -> Any:
     """Each element's index along an axis, shaped to broadcast against `x`."""
-    return along(ops.iota(x.shape[axis]), axis, x.ndim)
+    return positions(x.shape[axis], axis, x.ndim)
 
 
 def filled(value: Any, dtype: DType, sizes: Sequence[Any]) -> Any:
@@ -131,4 +122,4 @@ def looked_up(x: Any, keys: Array, values: Array, default: Any) -> Any:
 def _float_key(x: Any) -> Any:
     """The same integer for equal floats, and for every NaN."""
     wide = astype(x, np.float64)
-    return np.where(np.isnan(wide), -1, np.where(wide == 0, 0, ops.bitcast(wide, dtype=np.dtype(np.int64))))
+    return np.where(np.isnan(wide), -1, np.where(wide == 0, 0, ops.bitcast(wide, dtype=INT64)))

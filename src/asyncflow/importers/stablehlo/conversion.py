@@ -12,8 +12,9 @@ from asyncflow.errors import TraceError
 from asyncflow.frontend.trace.recording import current_tracing, located
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.importers.common.limits import spend_steps
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.stablehlo.module import Block, Module, Operation
-from asyncflow.importers.stablehlo.registry import Converter, Refusal, Unsupported, all_converters, dtype_of
+from asyncflow.importers.stablehlo.registry import Converter, all_converters, dtype_of
 from asyncflow.importers.stablehlo.values import Value, agree, broadcast, elementwise
 
 # Calls are inlined, by recursion.
@@ -21,6 +22,10 @@ MAX_CALL_DEPTH = 60
 
 # The values of one call of a function, by name. Its regions see them too.
 Scope = dict[str, Value]
+
+
+class _Refusal(Unsupported):
+    """It says already which operation it is about."""
 
 
 @dataclass(frozen=True)
@@ -93,17 +98,20 @@ class Conversion:
 
     def convert(self, operation: Operation, operands: Sequence[Value], scope: Scope) -> list[Value]:
         if operation.name not in all_converters():
-            raise Refusal(self._missing_ops())
+            raise _Refusal(self._missing_ops())
         with located(operation.location), np.errstate(all="ignore"):
             spend_steps(1, len(operands))
             try:
                 return self._converted(operation, tuple(map(self.local, operands)), scope)
+            except _Refusal:
+                raise
             except (Unsupported, TraceError, ValueError, TypeError, LookupError, ArithmeticError) as error:
                 # jaxlib has verified the module, so this is no sign of damage.
                 reason = error.__cause__ if isinstance(error, TraceError) and error.__cause__ else error
                 place = operation.location
                 at = f"line {place.line}" if place.line else f"'{place.name}'"
-                raise Refusal(f"StableHLO's {operation.name} at {at} can't be converted: {reason}") from error
+                message = f"StableHLO's {operation.name} at {at} can't be converted: {reason}"
+                raise _Refusal(message) from error
 
     def _converted(self, operation: Operation, operands: tuple[Value, ...], scope: Scope) -> list[Value]:
         converter = all_converters()[operation.name]

@@ -12,9 +12,10 @@ import sys
 from pathlib import Path
 
 from asyncflow.errors import needs_extra
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.mlir_syntax.parser import Parser
 from asyncflow.importers.stablehlo.module import Module
-from asyncflow.importers.stablehlo.registry import Unsupported, all_converters
+from asyncflow.importers.stablehlo.registry import all_converters
 
 BYTECODE_MAGIC = b"ML\xefR"
 _SCRIPT = Path(__file__).with_name("generic_form.py")

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 
 from asyncflow.frontend.trace.recording import Tracing
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.common.signatures import imported_program
 from asyncflow.importers.stablehlo.conversion import Conversion
 from asyncflow.importers.stablehlo.module import Function, Module, Port
-from asyncflow.importers.stablehlo.registry import Unsupported, dtype_of
+from asyncflow.importers.stablehlo.registry import dtype_of
 from asyncflow.importers.stablehlo.values import Value, leaves_of
 from asyncflow.ir import Container, Leaf, Parameter, Program, Signature, Trace, tensor
 

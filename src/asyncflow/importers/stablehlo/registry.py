@@ -1,12 +1,11 @@
 """The table from StableHLO's ops to the functions that trace them."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar
 
+from asyncflow.importers.common.registry import Unsupported, import_converters, keywords_of
 from asyncflow.importers.mlir_syntax.attributes import Type
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import DTYPES
@@ -18,23 +17,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 Takes = Literal["arrays", "elements", "values"]
 
 
-class Refusal(Exception):
-    """The module is sound, but can't be converted."""
-
-
-class Unsupported(Refusal):
-    """A refusal that is yet to be told which operation it is about."""
-
-
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]
     takes: Takes
-
-    @property
-    def keywords(self) -> tuple[str, ...]:
-        code = self.function.__code__
-        return code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    keywords: tuple[str, ...]
 
 
 _CONVERTERS: dict[str, Converter] = {}
@@ -50,7 +37,7 @@ def converts(*names: str, takes: Takes = "arrays") -> Callable[[F], F]:
     """
 
     def register(function: F) -> F:
-        _CONVERTERS.update(dict.fromkeys(names, Converter(function, takes)))
+        _CONVERTERS.update(dict.fromkeys(names, Converter(function, takes, keywords_of(function))))
         return function
 
     return register
@@ -58,9 +45,7 @@ def converts(*names: str, takes: Takes = "arrays") -> Callable[[F], F]:
 
 @cache
 def all_converters() -> dict[str, Converter]:
-    package = importlib.import_module("asyncflow.importers.stablehlo.converters")
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+    import_converters("asyncflow.importers.stablehlo.converters")
     return _CONVERTERS
 
 

@@ -23,8 +23,8 @@ from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import metered
 from asyncflow.importers.common.limits import MAX_ELEMENTS, bounded
 from asyncflow.importers.common.operands import integer, is_constant, same
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.stablehlo.module import Operation
-from asyncflow.importers.stablehlo.registry import Unsupported
 from asyncflow.ir import DType, Size, dims
 
 
@@ -193,11 +193,6 @@ def transposed(x: Any, order: Sequence[int]) -> Any:
 def restored(x: Any, order: Sequence[int]) -> Any:
     """Undoes `transposed(x, order)`."""
     return transposed(x, sorted(range(len(order)), key=order.__getitem__))
-
-
-def positions(count: Any, axis: int, rank: int) -> Any:
-    """0, 1, ... along one axis of an array whose others have size 1."""
-    return with_axes(ops.iota(count), [at for at in range(rank) if at != axis])
 
 
 def repeated(count: Any, step: Callable[..., Sequence[Any]], *state: Any) -> list[Any]:

@@ -14,12 +14,13 @@ from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import metered
 from asyncflow.importers.common.limits import spend_steps
 from asyncflow.importers.common.operands import is_unranked
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
 from asyncflow.importers.tensorflow.embedding_bags import with_embedding_bags
 from asyncflow.importers.tensorflow.model import Edge, Function, Node, Tensor
 from asyncflow.importers.tensorflow.operands import UNKNOWN_RANK
-from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
+from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import in_order, needed, roots
 from asyncflow.ir import Location, Op, Value

@@ -10,9 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.dataflow_loops import MERGES, SWITCHES
 from asyncflow.importers.tensorflow.model import Edge, Function, Node
-from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
+from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tensorflow.schedule import FORWARD, in_order, needed, roots, sources
 
 # Predicates, each with the side of its Switch: 0 for false and 1 for true.

@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any
 
 from asyncflow.importers.common.limits import bounded, spend_bytes, spend_steps
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.messages import messages
 from asyncflow.importers.tensorflow.model import CAPTURES, GRADIENT, HAS_GRADIENT, Edge, Function, Node
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Attributes
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.protos import Message

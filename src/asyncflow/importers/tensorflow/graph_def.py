@@ -13,6 +13,7 @@ from asyncflow.errors import Error, FormatError
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer, type_of
 from asyncflow.importers.common.folding import importing
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.dataflow_loops import ENTERS, EXITS, MERGES, SWITCHES
 from asyncflow.importers.tensorflow.decoding import Library, edge_of
@@ -20,7 +21,6 @@ from asyncflow.importers.tensorflow.initialisation import defer
 from asyncflow.importers.tensorflow.messages import read_message
 from asyncflow.importers.tensorflow.model import Edge, Entry, Function, Node
 from asyncflow.importers.tensorflow.program import build_program
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import in_order, needed, roots, sources
 from asyncflow.ir import Array, DType, Program, TensorType, Value, tensor

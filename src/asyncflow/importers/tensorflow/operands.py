@@ -17,16 +17,14 @@ from asyncflow.importers.common.operands import (
     same,
     symbolic_shape,
 )
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.registry import Unsupported
-from asyncflow.ir import Array, DType, Op
+from asyncflow.ir import Array, Op
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.rules import axis_of
 
-INT32: DType = np.dtype(np.int32)
-FLOAT32: DType = np.dtype(np.float32)
 UNKNOWN_RANK = "an input's rank is unknown; export the model with a shape for each of its inputs"
 
 

@@ -8,10 +8,11 @@ from asyncflow.errors import Error, UnsupportedError
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.importers.common.limits import bounded
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.common.signatures import imported_program, parameters_of
 from asyncflow.importers.tensorflow.conversion import BadNode, Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Entry, Function
-from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
+from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import needed, roots
 from asyncflow.ir import Container, Leaf, Program, Signature, Trace

@@ -1,11 +1,11 @@
 """The table from TensorFlow's ops to the functions that trace them."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar
+
+from asyncflow.importers.common.registry import import_converters, keywords_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -13,19 +13,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 Access = Literal["read", "write", "forward"]
 
 
-class Unsupported(Exception):
-    """A converter can't handle this use of its op. The message completes "Op: ..."."""
-
-
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]
     access: Access | None
-
-    @property
-    def keywords(self) -> tuple[str, ...]:
-        code = self.function.__code__
-        return code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    keywords: tuple[str, ...]
 
 
 _CONVERTERS: dict[str, Converter] = {}
@@ -46,7 +38,7 @@ def converts(*names: str, access: Access | None = None) -> Callable[[F], F]:
         for name in names:
             if name in _CONVERTERS:
                 raise ValueError(f"the op '{name}' has two converters")
-            _CONVERTERS[name] = Converter(function, access)
+            _CONVERTERS[name] = Converter(function, access, keywords_of(function))
         return function
 
     return register
@@ -54,7 +46,5 @@ def converts(*names: str, access: Access | None = None) -> Callable[[F], F]:
 
 @cache
 def all_converters() -> dict[str, Converter]:
-    package = importlib.import_module("asyncflow.importers.tensorflow.converters")
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+    import_converters("asyncflow.importers.tensorflow.converters")
     return _CONVERTERS

@@ -10,9 +10,9 @@ from asyncflow import ops
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.frontend.trace.tracer import type_of
 from asyncflow.importers.common.folding import stored, untraced
-from asyncflow.importers.common.operands import zero
+from asyncflow.importers.common.operands import blank
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import Array, Resource, TensorType, tensor
 from asyncflow.ir.dtypes import contents_key, frozen
 from asyncflow.ir.types import conflicts
@@ -78,8 +78,7 @@ class Handle:
 
 class Variable(Handle):
     def __init__(self, name: str, type: TensorType, is_reference: bool) -> None:
-        sizes = [size if isinstance(size, int) else 0 for size in type.shape or ()]
-        super().__init__(Resource("variable", (type,), (np.broadcast_to(zero(type.dtype), sizes),), name))
+        super().__init__(Resource("variable", (type,), (blank(type),), name))
         # TensorFlow 1's kind, which any op may take in place of its value.
         self.is_reference = is_reference
 

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from asyncflow.errors import Error, FormatError, UnsupportedError
 from asyncflow.importers.common.folding import importing
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.checkpoint import Checkpoint
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.decoding import Library, constant_of, edge_of
@@ -18,7 +19,6 @@ from asyncflow.importers.tensorflow.initialisation import defer
 from asyncflow.importers.tensorflow.messages import messages, read_message
 from asyncflow.importers.tensorflow.model import Edge, Entry, Function, Node, Tensor
 from asyncflow.importers.tensorflow.program import build_program
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.ir import INT64, Program, TensorType, tensor
 from asyncflow.protos import Message
 from asyncflow.protos.tensorflow import data_type_name, data_type_of, dtype_of, shape_of

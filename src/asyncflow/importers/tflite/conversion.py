@@ -15,8 +15,8 @@ from asyncflow.frontend.trace.recording import Tracing, located
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import Constant, metered, stored, untraced
 from asyncflow.importers.common.limits import spend_steps
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.common.signatures import imported_program, parameters_of
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.flatbuffer import Damage
 from asyncflow.importers.tflite.flex import flex_builtin

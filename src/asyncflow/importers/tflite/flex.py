@@ -3,8 +3,9 @@
 from typing import Any
 
 from asyncflow.errors import needs_extra
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import Conversion
-from asyncflow.importers.tensorflow.registry import Unsupported, all_converters
+from asyncflow.importers.tensorflow.registry import all_converters
 from asyncflow.importers.tflite.flatbuffer import Damage
 from asyncflow.importers.tflite.registry import Builtin, Invocation
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
+from asyncflow.importers.common.signatures import distinct_names
 from asyncflow.importers.tflite import flatbuffer, schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.importers.tflite.tensors import Tensor, read_tensor, with_block_scales
@@ -195,11 +196,6 @@ def _entry(table: Table, subgraphs: tuple[Subgraph, ...]) -> Entry:
 
 
 def _by_name(tensors: Sequence[Tensor], stem: str) -> dict[str, Tensor]:
-    """Names may repeat, or be stripped from a file. A lone tensor keeps even an empty one, as in LiteRT."""
-    named: dict[str, Tensor] = {}
-    for at, tensor in enumerate(tensors):
-        name = tensor.name if tensor.name or len(tensors) == 1 else f"{stem}_{at}"
-        while name in named:
-            name += f"_{at}"
-        named[name] = tensor
-    return named
+    """A lone tensor keeps even an empty name, as in LiteRT."""
+    names = [tensor.name for tensor in tensors]
+    return dict(zip(names if len(names) == 1 else distinct_names(names, stem), tensors))

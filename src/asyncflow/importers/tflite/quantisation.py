@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tflite.tensors import Tensor
 from asyncflow.ir import Array
 from asyncflow.ops.arrays.quantised import is_integer_within

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
-from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.flatbuffer import Damage, Table
 from asyncflow.ir import STRING, Array, DType, TensorType, tensor

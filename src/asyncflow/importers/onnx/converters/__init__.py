@@ -1,7 +1,5 @@
 """What each op means, by family. Importing this package registers them all."""
 
-import importlib
-import pkgutil
+from asyncflow.importers.common.registry import import_converters
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+import_converters(__name__)

@@ -10,7 +10,7 @@ from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.shapes import flatten
 from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
-from asyncflow.importers.onnx.values import positions
+from asyncflow.importers.onnx.values import indices_along
 
 converts("Sigmoid")(layers.sigmoid)
 converts("Softplus")(layers.softplus)
@@ -81,7 +81,7 @@ def _softmax(x: Any, axis: int) -> Any:
 
 
 def _hardmax(x: Any, axis: int) -> Any:
-    return astype(positions(x, axis) == ops.argmax(x, axis=axis, keepdims=True), x.dtype)
+    return astype(indices_along(x, axis) == ops.argmax(x, axis=axis, keepdims=True), x.dtype)
 
 
 def _along_an_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:

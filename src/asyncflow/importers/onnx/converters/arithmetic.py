@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.common.operands import astype, is_constant, is_nonnegative, scalar
+from asyncflow.importers.common.arrays import truncated_quotient
+from asyncflow.importers.common.operands import astype, is_constant, scalar
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.ir.dtypes import is_float
 
@@ -49,12 +50,7 @@ def mean(*inputs: Any) -> Any:
 
 @converts("Div")
 def divide(a: Any, b: Any) -> Any:
-    if is_float(a.dtype):
-        return ops.UFUNCS[np.divide](a, b)
-    if is_nonnegative(a) and is_nonnegative(b):
-        return a // b
-    # Integers round towards zero.
-    return (a - np.fmod(a, b)) // b
+    return ops.UFUNCS[np.divide](a, b) if is_float(a.dtype) else truncated_quotient(a, b)
 
 
 @converts("Mod")

@@ -9,10 +9,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.common.operands import astype, same
 from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import along, moved, part
+from asyncflow.importers.onnx.values import moved, part
 from asyncflow.ops.rules import require
 
 

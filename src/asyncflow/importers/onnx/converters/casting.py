@@ -11,7 +11,7 @@ from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
 from asyncflow.ir import BOOL, STRING, DType
-from asyncflow.ir.dtypes import DTYPES, dtype_name, is_float
+from asyncflow.ir.dtypes import DTYPES, FLOAT64, INT32, UINT8, dtype_name, is_float
 from asyncflow.ops.strings.number_text import format_number, parse_number
 
 _POWER_OF_TWO = DTYPES["float8_e8m0fnu"]
@@ -39,7 +39,7 @@ def converted(x: Any, dtype: DType, saturate: bool = True, round_mode: str = "up
 
 def _as_power_of_two(x: Any, saturate: bool, rounding: int) -> Any:
     x = np.abs(astype(x, np.float32))
-    exponent = (ops.bitcast(x, dtype=np.dtype(np.int32)) + np.int64(rounding)) >> _MANTISSA_BITS
+    exponent = (ops.bitcast(x, dtype=INT32) + np.int64(rounding)) >> _MANTISSA_BITS
     # The smallest power is a subnormal float32, and the largest code is NaN.
     exponent = np.where(x <= 2.0**-127, 0, exponent)
     exponent = (
@@ -60,7 +60,7 @@ def _as_text(x: Any) -> Any:
 
 
 def _parsed(x: Any, dtype: DType) -> Any:
-    return parse_number(x, dtype=dtype if dtype.kind in "iu" else np.dtype(np.float64))
+    return parse_number(x, dtype=dtype if dtype.kind in "iu" else FLOAT64)
 
 
 @converts("Cast", since=6)
@@ -77,4 +77,4 @@ def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -
 def bit_cast(x: Any, *, to: int) -> Any:
     dtype = dtype_of(to)
     x = astype(x, np.uint8) if x.dtype == BOOL else x
-    return astype(ops.bitcast(x, dtype=np.dtype(np.uint8) if dtype == BOOL else dtype), dtype)
+    return astype(ops.bitcast(x, dtype=UINT8 if dtype == BOOL else dtype), dtype)

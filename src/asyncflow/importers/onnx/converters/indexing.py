@@ -7,12 +7,13 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import along, positions, reversed_sequences, true_positions
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, integer, is_constant, product, same
 from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
-from asyncflow.importers.onnx.values import along, filled, part, positions, static
+from asyncflow.importers.onnx.values import filled, indices_along, part, static
 from asyncflow.ir import INT64
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.dtypes import FLOAT64, is_float
 from asyncflow.ir.types import MAX_RANK
 from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.rules import axis_of, require
@@ -45,7 +46,7 @@ def _coordinates(indices: Any) -> list[Any]:
 
 @converts("GatherND")
 def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
-    batch = [along(ops.iota(indices.shape[axis]), axis, indices.ndim - 1) for axis in range(batch_dims)]
+    batch = [positions(indices.shape[axis], axis, indices.ndim - 1) for axis in range(batch_dims)]
     picks = [*batch, *_coordinates(indices)]
     if len(picks) > batch_dims:
         return ops.gather(x, *picks)
@@ -55,7 +56,7 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none") -> Any:
-    picks = [indices if at == axis_of(axis, x.ndim) else positions(indices, at) for at in range(x.ndim)]
+    picks = [indices if at == axis_of(axis, x.ndim) else indices_along(indices, at) for at in range(x.ndim)]
     return _scattered(x, updates, picks, reduction)
 
 
@@ -72,11 +73,7 @@ def _scattered(x: Any, updates: Any, picks: list[Any], reduction: str) -> Any:
     if reduction != "mean":
         return ops.scatter(x, updates, *picks, combine=chosen(_COMBINES, reduction, "reduction"))
     # Sums are kept wide, because only the mean has to fit the dtype.
-    wide = (
-        np.dtype(np.float64)
-        if is_float(x.dtype)
-        else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
-    )
+    wide = FLOAT64 if is_float(x.dtype) else np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
     totals = ops.scatter(astype(x, wide), astype(updates, wide), *picks, combine="add")
     counts = ops.scatter(filled(1, wide, x.shape), np.ones((), wide), *picks, combine="add")
     return astype(totals / counts if is_float(wide) else totals // counts, x.dtype)
@@ -87,7 +84,7 @@ def tensor_scatter(
     cache: Any, update: Any, starts: Any = None, *, axis: int = -2, mode: str = "linear"
 ) -> Any:
     axis = axis_of(axis, cache.ndim)
-    picks = [along(ops.iota(update.shape[at]), at, axis + 1) for at in range(axis + 1)]
+    picks = [positions(update.shape[at], at, axis + 1) for at in range(axis + 1)]
     if starts is not None:
         picks[axis] = picks[axis] + along(starts, 0, axis + 1)
     if chosen({"linear": False, "circular": True}, mode, "mode"):
@@ -105,7 +102,7 @@ def nonzero(x: Any) -> Any:
 def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
     x = ops.reshape(x, -1) if axis is None else x
     condition = part(condition, 0, ops.dim(x, axis=axis or 0))
-    return ops.take(x, ops.reshape(ops.argwhere(condition), -1), axis=axis or 0)
+    return ops.take(x, true_positions(condition), axis=axis or 0)
 
 
 @converts("OneHot")
@@ -133,8 +130,7 @@ def top_k(x: Any, given: Any = None, *, axis: int = -1, k: int = 0, largest: int
 
 @converts("ReverseSequence")
 def reverse_sequence(x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
-    steps, ends = positions(x, time_axis), along(astype(lengths, INT64), batch_axis, x.ndim)
-    return ops.take_along_axis(x, np.where(steps < ends, ends - 1 - steps, steps), axis=time_axis)
+    return reversed_sequences(x, astype(lengths, INT64), batch_axis, time_axis)
 
 
 @converts("Unique")
@@ -157,7 +153,7 @@ def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
     ordered, places = ops.take(rows, order, axis=0), ops.iota(count)
     changes = ordered != ops.take(ordered, places - 1, axis=0)
     is_first = ops.reduce_any(changes, axes=(1,), keepdims=False) | (places == 0)
-    starts = ops.reshape(ops.argwhere(is_first), -1)
+    starts = true_positions(is_first)
     firsts = ops.take(order, starts, axis=0)
     counts = part(ops.pad(starts, astype(count, INT64), 0, 1, mode="constant"), 1, ops.END) - starts
     inverse = ops.take(ops.cumsum(astype(is_first, INT64), axis=0) - 1, ops.argsort(order, axis=0), axis=0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers, quantisation
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.common.narrow_weights import in_bytes
 from asyncflow.importers.common.operands import astype, same, scalar
 from asyncflow.importers.onnx.converters.casting import converted
@@ -13,8 +14,8 @@ from asyncflow.importers.onnx.converters.products import matmul, with_vectors
 from asyncflow.importers.onnx.converters.windows import channels_last_conv
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import along, moved
-from asyncflow.ir.dtypes import is_float
+from asyncflow.importers.onnx.values import moved
+from asyncflow.ir.dtypes import FLOAT32, UINT8, is_float
 
 
 def spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
@@ -41,10 +42,10 @@ def quantise(
     precision: int = 0,
     saturate: int = 1,
 ) -> Any:
-    dtype = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8) if zero is None else zero.dtype
+    dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
     working = dtype_of(precision) if precision else scale.dtype
     if not is_float(working) or working.itemsize == 1:
-        working = np.dtype(np.float32)
+        working = FLOAT32
     scale = astype(spread(scale, x, axis, block_size), working)
     zero = np.zeros((), dtype) if zero is None else spread(zero, x, axis, block_size)
     if not is_float(dtype):
@@ -70,7 +71,7 @@ def quantise_by_range(x: Any) -> Any:
     values = ops.pad(ops.reshape(x, -1), np.zeros((), x.dtype), 0, 1, mode="constant")
     low, high = (op(values, axes=None, keepdims=False) for op in (ops.reduce_min, ops.reduce_max))
     scale = np.where(high == low, 1, (high - low) / 255)
-    zero = quantisation.quantise(-low, scale, 0, np.dtype(np.uint8))
+    zero = quantisation.quantise(-low, scale, 0, UINT8)
     return quantisation.quantise(x, scale, zero, zero.dtype), scale, zero
 
 

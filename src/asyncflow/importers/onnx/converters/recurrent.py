@@ -11,12 +11,13 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.common.operands import astype, is_constant
 from asyncflow.importers.onnx.converters import activations as functions
 from asyncflow.importers.onnx.converters.indexing import reverse_sequence
 from asyncflow.importers.onnx.converters.withdrawn import affine, scaled_tanh
 from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.onnx.values import along, filled, moved, part
+from asyncflow.importers.onnx.values import filled, moved, part
 from asyncflow.ops.rules import require
 
 Activation = Callable[[Any], Any]

@@ -7,9 +7,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers, resampling
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.common.operands import astype, integer, is_constant, same
 from asyncflow.importers.onnx.registry import chosen, converts
-from asyncflow.importers.onnx.values import along, elements, integers, is_empty
+from asyncflow.importers.onnx.values import elements, integers, is_empty
 from asyncflow.ir.dtypes import is_float
 from asyncflow.ops.rules import axes_of, require
 

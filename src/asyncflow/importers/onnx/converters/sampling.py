@@ -11,11 +11,12 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers.common import layers, resampling
+from asyncflow.importers.common.arrays import along, positions
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, product, scalar
 from asyncflow.importers.onnx.converters.windows import geometry, window_of
 from asyncflow.importers.onnx.registry import MICROSOFT, NodeUse, chosen, converts
-from asyncflow.importers.onnx.values import along, elements, filled, integers, moved, part
+from asyncflow.importers.onnx.values import elements, filled, integers, moved, part
 from asyncflow.ir import INT64
 from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.models import selection
@@ -83,7 +84,7 @@ def grid_sample(
             astype(size, layers.widened(grid).dtype),
         )
         taps.append(_taps(unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2, kernel))
-    batch = along(ops.iota(x.shape[0]), 0, x.ndim - 1)
+    batch = positions(x.shape[0], 0, x.ndim - 1)
     return moved(astype(_total(_sampled(moved(x, 1, -1), [batch], taps, edge)), x.dtype), -1, 1)
 
 
@@ -127,7 +128,7 @@ def deformable_conv(
         plain = along(starts, 3 + axis, 3 + rank) + along(in_window * shape.dilations[axis], 2, 3 + rank)
         taps.append(_taps(astype(plain, x.dtype) + ops.take(offsets, axis, axis=3), resampling.LINEAR))
     image = moved(ops.reshape(x, batch, offset_group, channels // offset_group, *spatial), 2, -1)
-    leading = along(ops.iota(batch), 0, 3 + rank), along(ops.iota(offset_group), 1, 3 + rank)
+    leading = positions(batch, 0, 3 + rank), positions(offset_group, 1, 3 + rank)
     # [batch, offset group, tap, *counts, channel]
     patches = _total(_sampled(image, leading, taps, None))
     if mask is not None:

@@ -7,6 +7,7 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.trace.tracer import Tracer, type_of
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import squeezed
 from asyncflow.importers.common.operands import (
     astype,
     is_constant,
@@ -22,7 +23,7 @@ from asyncflow.importers.common.operands import (
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.registry import chosen, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import integers, is_empty, moved, part, positions, transposed
+from asyncflow.importers.onnx.values import indices_along, integers, is_empty, moved, part, transposed
 from asyncflow.ir import INT64, STRING, Value
 from asyncflow.ir.dtypes import as_array, is_float
 from asyncflow.ops.arrays.indexing import END
@@ -70,7 +71,7 @@ def arange(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
 
 @converts("EyeLike")
 def eye_like(x: Any, *, dtype: int | None = None, k: int = 0) -> Any:
-    return astype(positions(x, 0) + k == positions(x, 1), dtype_of(dtype) if dtype else x.dtype)
+    return astype(indices_along(x, 0) + k == indices_along(x, 1), dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Shape")
@@ -116,10 +117,7 @@ def squeeze(x: Any, given: Any = None, *, axes: Any = None) -> Any:
         return ops.squeeze(x, axes=tuple(dict.fromkeys(integers(axes, "the axes"))))
     if axes is not None and not is_empty(axes):
         return with_axes(axes, x.ndim, lambda axes: ops.squeeze(x, axes=axes))
-    if not is_unranked(x) and is_constant(*x.shape):
-        return ops.reshape(x, *(size for size in x.shape if size != 1))
-    sizes = ops.shape(x)
-    return ops.reshape_to(x, ops.take(sizes, ops.reshape(ops.argwhere(sizes != 1), -1), axis=0))
+    return squeezed(x)
 
 
 @converts("Unsqueeze")
@@ -183,6 +181,6 @@ def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 
 @converts("Trilu")
 def triangle(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
-    offset = positions(x, -1) - positions(x, -2)
+    offset = indices_along(x, -1) - indices_along(x, -2)
     kept = offset >= scalar(k) if upper else offset <= scalar(k)
     return ops.where(kept, x, zero(x.dtype))

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.arrays import along, positions
 from asyncflow.importers.common.operands import astype, integer, same, scalar
 from asyncflow.importers.onnx.cases import with_axes
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import NodeUse, converts
 from asyncflow.importers.onnx.tensors import dtype_of
-from asyncflow.importers.onnx.values import along, moved, part
+from asyncflow.importers.onnx.values import moved, part
 from asyncflow.ops.arrays.elementwise import from_parts
 from asyncflow.ops.maths import signals
 
@@ -97,6 +98,6 @@ def mel_weights(
     hertz = 700 * np.expm1(low + ops.iota(bands + 2) * ((high - low) / (bands + 2)))
     corners = np.floor((length + 1) * hertz / integer(rate))
     left, centre, right = (part(corners, at, at + bands) for at in range(3))
-    bins = along(ops.iota(length // 2 + 1), 0, 2)
+    bins = positions(length // 2 + 1, 0, 2)
     slopes = np.where(bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre))
     return astype(np.where(bins == centre, 1, np.maximum(slopes, 0)), dtype_of(output_datatype))

@@ -7,14 +7,15 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import positions, true_positions
 from asyncflow.importers.common.folding import untraced
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.importers.common.operands import astype
 from asyncflow.importers.onnx.converters.ml.scores import strings_or_ints
 from asyncflow.importers.onnx.registry import MICROSOFT, chosen, converts
-from asyncflow.importers.onnx.values import along, filled, looked_up, part
+from asyncflow.importers.onnx.values import filled, looked_up, part
 from asyncflow.ir import INT64, STRING, Array
-from asyncflow.ir.dtypes import as_array
+from asyncflow.ir.dtypes import FLOAT32, as_array
 from asyncflow.ops.arrays.indexing import END
 from asyncflow.ops.rules import require
 from asyncflow.ops.strings import text
@@ -103,7 +104,7 @@ def normalise(
         seen = words if is_case_sensitive else _in_case(words, False)
         with untraced():
             listed = listed if is_case_sensitive else _in_case(listed, False)
-        kept = ops.reshape(ops.argwhere(looked_up(seen, listed, np.zeros(len(listed), bool), True)), -1)
+        kept = true_positions(looked_up(seen, listed, np.zeros(len(listed), bool), True))
         # With every word gone, one empty string stands in.
         words = ops.pad(
             ops.take(words, kept, axis=0), b"", 0, np.maximum(1 - kept.shape[0], 0), mode="constant"
@@ -168,8 +169,8 @@ def count_ngrams(
             states = looked_up(trie.key(part(states, 0, following.shape[1]), following), *edges, -1)
             found += [states] * (length >= min_gram_length)
     columns = ops.take(trie.columns, ops.concatenate(*found, axis=1), axis=0)
-    zeros = filled(0, np.dtype(np.float32), [rows.shape[0], width + 1])
-    counts = ops.scatter(zeros, np.float32(1), along(ops.iota(rows.shape[0]), 0, 2), columns, combine="add")
+    zeros = filled(0, FLOAT32, [rows.shape[0], width + 1])
+    counts = ops.scatter(zeros, np.float32(1), positions(rows.shape[0], 0, 2), columns, combine="add")
     counts = part(counts, 0, width)
 
     is_capped, is_weighted = chosen({"TF": (0, 0), "IDF": (1, 1), "TFIDF": (0, 1)}, mode, "mode")

@@ -9,11 +9,12 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import astype, product
 from asyncflow.importers.onnx.converters.slicing import padded
 from asyncflow.importers.onnx.registry import NodeUse, chosen, converts
-from asyncflow.importers.onnx.values import along, filled, integers, moved, positions, static
+from asyncflow.importers.onnx.values import filled, indices_along, integers, moved, static
 from asyncflow.ops.rules import require
 
 Ints = tuple[int, ...]
@@ -136,7 +137,7 @@ def _places_of(maxima: Any, x: Any, shape: Geometry, column_major: int) -> Any:
     spatial = range(2, x.ndim)
     places: Any = 0
     for axis in (0, 1, *(reversed(spatial) if column_major else spatial)):
-        places = places * x.shape[axis] + positions(x, axis)
+        places = places * x.shape[axis] + indices_along(x, axis)
     befores, afters = ([0, 0, *side] for side in zip(*shape.reach))
     places, x = padded(places, befores, afters, -1), padded(x, befores, afters, layers.lowest(x.dtype))
     found = filled(-1, places.dtype, maxima.shape)

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.onnx.converters.slicing import slice_axes
 from asyncflow.importers.onnx.registry import NodeUse, converts
-from asyncflow.importers.onnx.values import along, part
+from asyncflow.importers.onnx.values import part
 
 converts("DynamicSlice")(slice_axes)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.arrays import truncated_quotient
 from asyncflow.importers.common.layers import batch_norm, moments, sigmoid, widened
 from asyncflow.importers.common.operands import cast, is_constant, is_nonnegative
 from asyncflow.importers.stablehlo.registry import converts
@@ -43,7 +44,7 @@ def _is_positive(x: Any) -> bool:
 def _divide(a: Any, b: Any) -> Any:
     if a.dtype.kind not in "iu":
         return a / b
-    quotient = a // b if is_nonnegative(a) and is_nonnegative(b) else (a - np.fmod(a, b)) // b
+    quotient = truncated_quotient(a, b)
     return quotient if _is_positive(b) else np.where(b == 0, ~np.zeros((), a.dtype), quotient)
 
 

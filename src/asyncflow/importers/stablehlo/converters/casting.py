@@ -8,8 +8,9 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.layers import widened
 from asyncflow.importers.common.operands import cast
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.stablehlo.converters.arithmetic import unsigned
-from asyncflow.importers.stablehlo.registry import Unsupported, converts
+from asyncflow.importers.stablehlo.registry import converts
 from asyncflow.importers.stablehlo.values import Value, elementwise
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float, is_integer, portable

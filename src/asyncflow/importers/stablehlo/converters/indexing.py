@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.operands import cast, is_constant, product, same, zero
 from asyncflow.importers.stablehlo.conversion import Region
 from asyncflow.importers.stablehlo.converters.slicing import as_index, clamped
@@ -21,7 +22,6 @@ from asyncflow.importers.stablehlo.values import (
     Value,
     broadcast,
     equal_sizes,
-    positions,
     repeated,
     restored,
     sizes_in,

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.layers import widened
 from asyncflow.importers.common.operands import cast, integer
-from asyncflow.importers.stablehlo.registry import Unsupported, converts
-from asyncflow.importers.stablehlo.values import Value, broadcast, positions, repeated
+from asyncflow.importers.common.registry import Unsupported
+from asyncflow.importers.stablehlo.registry import converts
+from asyncflow.importers.stablehlo.values import Value, broadcast, repeated
 from asyncflow.ir import DType
+from asyncflow.ir.dtypes import INT32
 from asyncflow.ops.maths import linalg
-
-INT32 = np.dtype(np.int32)
 
 
 def _lapack(real: str, complex: str = "") -> list[str]:

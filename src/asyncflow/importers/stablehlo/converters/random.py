@@ -4,10 +4,12 @@ from typing import Any
 
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, product, vector
-from asyncflow.importers.common.random_bits import UINT64, Stream
+from asyncflow.importers.common.random_bits import Stream
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.stablehlo.module import Operation
-from asyncflow.importers.stablehlo.registry import Unsupported, converts, dtype_of
+from asyncflow.importers.stablehlo.registry import converts, dtype_of
 from asyncflow.importers.stablehlo.values import Value, sizes_in
+from asyncflow.ir.dtypes import UINT64
 
 
 @converts("rng_bit_generator", "@stablehlo.dynamic_rng_bit_generator", takes="values")

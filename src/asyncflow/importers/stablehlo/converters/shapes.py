@@ -7,18 +7,13 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.layers import flipped
 from asyncflow.importers.common.operands import cast, integer, same
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.mlir_syntax.attributes import Opaque
-from asyncflow.importers.stablehlo.registry import Unsupported, converts
-from asyncflow.importers.stablehlo.values import (
-    Value,
-    has_shape,
-    positions,
-    sizes_in,
-    transposed,
-    with_axes,
-)
+from asyncflow.importers.stablehlo.registry import converts
+from asyncflow.importers.stablehlo.values import Value, has_shape, sizes_in, transposed, with_axes
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import is_float
 

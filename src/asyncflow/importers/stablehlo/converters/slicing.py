@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.operands import cast, integer, is_constant, same
 from asyncflow.importers.stablehlo.idioms import is_within, matches
 from asyncflow.importers.stablehlo.registry import converts
@@ -17,7 +18,6 @@ from asyncflow.importers.stablehlo.values import (
     equal_sizes,
     integers,
     known_size,
-    positions,
     restored,
     sizes_in,
     transposed,
@@ -105,7 +105,7 @@ def pad(
 ) -> Any:
     """A negative width crops."""
     for axis, gap in enumerate(interior_padding):
-        x = x if same(gap, 0) else _spaced(x, fill, axis, gap)
+        x = x if same(gap, 0) else spaced(x, fill, axis, gap)
     pairs = list(zip(edge_padding_low, edge_padding_high))
     sizes = [at_least_zero(size + low + high) for size, (low, high) in zip(x.shape, pairs)]
     widths = [width if _is_margin(*pair) else at_least_zero(width) for pair in pairs for width in pair]
@@ -129,7 +129,7 @@ def _is_margin(low: Any, high: Any) -> bool:
     return all(map(dims.is_nonnegative, [total] if total // 2 in (before, after) else [before, after]))
 
 
-def _spaced(x: Any, fill: Any, axis: int, gap: Any) -> Any:
+def spaced(x: Any, fill: Any, axis: int, gap: Any) -> Any:
     """With `gap` fills between neighbours along an axis."""
     shape, widths = list(x.shape), [0] * (2 * x.ndim + 2)
     shape[axis], widths[2 * axis + 3] = shape[axis] * (gap + 1), gap

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.layers import top_k
 from asyncflow.importers.common.operands import cast, integer, is_constant
 from asyncflow.importers.stablehlo.conversion import Region
@@ -14,7 +15,7 @@ from asyncflow.importers.stablehlo.converters.choices import comparable
 from asyncflow.importers.stablehlo.idioms import counts_along, matches
 from asyncflow.importers.stablehlo.module import Operation
 from asyncflow.importers.stablehlo.registry import converts, dtype_of
-from asyncflow.importers.stablehlo.values import Value, broadcast, positions, with_axes
+from asyncflow.importers.stablehlo.values import Value, broadcast, with_axes
 
 
 @converts("sort", takes="values")

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend import control
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.layers import flipped, pool, widened
 from asyncflow.importers.common.operands import cast, is_constant, same, zero
 from asyncflow.importers.stablehlo.conversion import Region
@@ -21,7 +22,6 @@ from asyncflow.importers.stablehlo.values import (
     broadcast,
     equal_sizes,
     integers,
-    positions,
     restored,
     transposed,
     with_axes,

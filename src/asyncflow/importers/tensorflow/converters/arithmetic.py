@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from asyncflow import ops
+from asyncflow.importers.common.arrays import truncated_quotient
 from asyncflow.importers.common.layers import widened
-from asyncflow.importers.common.operands import cast, is_nonnegative, symbolic_shape
+from asyncflow.importers.common.operands import cast, symbolic_shape
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import checked, is_ranked, like, rank_of, with_shape
 from asyncflow.importers.tensorflow.registry import converts
@@ -93,11 +94,7 @@ def _divisor(y: Tensor) -> Tensor:
 
 @converts("Div", "RealDiv")
 def divide(x: Tensor, y: Tensor) -> Tensor:
-    """Integers round towards zero."""
-    if x.dtype.kind not in "iu":
-        return x / y
-    y = _divisor(y)
-    return x // y if is_nonnegative(x) and is_nonnegative(y) else (x - np.fmod(x, y)) // y
+    return truncated_quotient(x, _divisor(y)) if x.dtype.kind in "iu" else x / y
 
 
 @converts("TruncateDiv")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from asyncflow import ops
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
     checked,
@@ -16,7 +17,7 @@ from asyncflow.importers.tensorflow.operands import (
     sliced,
     with_rank,
 )
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 
 
 def _in_format(move: Callable[[Tensor, int], Tensor], x: Tensor, block_size: int, data_format: str) -> Tensor:

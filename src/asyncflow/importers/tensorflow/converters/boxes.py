@@ -7,10 +7,12 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import true_positions
 from asyncflow.importers.common.operands import cast, integer, scalar
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, checked, nonnegative, with_rank
+from asyncflow.importers.tensorflow.operands import checked, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts
+from asyncflow.ir.dtypes import FLOAT32, INT32
 from asyncflow.ops.models.selection import select_boxes, select_unlike
 
 
@@ -109,7 +111,7 @@ def best_of_all_classes(
         return filled_up(ops.take(own, indices, axis=0), per_class), filled_up(kept, per_class), is_real
 
     found, kept, is_real = control.map_rows(one_class, ops.iota(classes))
-    real = ops.reshape(ops.argwhere(ops.reshape(is_real, -1)), -1)
+    real = true_positions(ops.reshape(is_real, -1))
     best_scores, order = layers.top_k(ops.take(ops.reshape(kept, -1), real, axis=0), total)
     best = ops.take(real, order, axis=0)
     columns = ops.take(ops.reshape(found, -1, 4), best, axis=0), best_scores, cast(best // per_class, FLOAT32)

@@ -12,12 +12,13 @@ from asyncflow.frontend import control
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer, type_of
 from asyncflow.importers.common.operands import cast, integer, is_constant, zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import BadNode, Conversion
 from asyncflow.importers.tensorflow.converters.shapes import size
 from asyncflow.importers.tensorflow.lists import UNKNOWN_SHAPE, Slots, TensorList, covering
 from asyncflow.importers.tensorflow.model import Function, Node, Tensor
 from asyncflow.importers.tensorflow.operands import is_array, is_ranked, rank_of
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import passed_parameter
 from asyncflow.ir import BOOL, INT64

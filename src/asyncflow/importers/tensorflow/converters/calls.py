@@ -13,6 +13,7 @@ from asyncflow.frontend.gradients.custom import without_gradient
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.importers.common.operands import is_constant, zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.shapes import fill
 from asyncflow.importers.tensorflow.lists import Stacked, TensorList
@@ -26,7 +27,7 @@ from asyncflow.importers.tensorflow.model import (
     Tensor,
 )
 from asyncflow.importers.tensorflow.operands import checked, filled, is_array
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import dereferenced
 from asyncflow.importers.tensorflow.schedule import FORWARD
 from asyncflow.ir import STRING, DType

@@ -8,11 +8,12 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import cast, product
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.converters.resizing import resize_bilinear
 from asyncflow.importers.tensorflow.converters.shapes import mirror_pad
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import constant_ints, rank_of, with_rank, with_shape
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 
 Ints = Sequence[int]
 

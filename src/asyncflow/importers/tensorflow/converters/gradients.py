@@ -9,13 +9,14 @@ from asyncflow import ops
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import cast, vector, zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.converters.activations import SELU_ALPHA, SELU_SCALE, per_channel
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.converters.indexing import positions_of, strided_update
 from asyncflow.importers.tensorflow.converters.reductions import total
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import conjugate, filled, integers, like, rank_of, with_rank
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 
 
 def _only(condition: Tensor, g: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, integer, product
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.converters.ragged import lengths_of, splits_of
 from asyncflow.importers.tensorflow.converters.segments import counted
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
@@ -24,7 +25,7 @@ from asyncflow.importers.tensorflow.operands import (
     with_rank,
     with_shape,
 )
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, STRING, DType
 from asyncflow.ir.dtypes import UINT8, UINT64, as_array
 from asyncflow.ops.arrays.ragged import ragged_indices

@@ -16,6 +16,7 @@ from asyncflow.importers.common.operands import (
     symbolic_shape,
     zero,
 )
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
     checked,
@@ -30,7 +31,7 @@ from asyncflow.importers.tensorflow.operands import (
     with_rank,
     with_shape,
 )
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64
 from asyncflow.ops.arrays.indexing import BEFORE_START, END, Combine
 from asyncflow.ops.rules import axis_of

@@ -16,16 +16,10 @@ from asyncflow.importers.tensorflow.lists import (
     static_shape,
 )
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
-from asyncflow.importers.tensorflow.operands import (
-    INT32,
-    checked,
-    nonnegative,
-    producer,
-    size_along,
-    with_shape,
-)
+from asyncflow.importers.tensorflow.operands import checked, nonnegative, producer, size_along, with_shape
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import STRING, DType
+from asyncflow.ir.dtypes import INT32, INT64
 from asyncflow.ops.flow import slots
 
 
@@ -82,7 +76,7 @@ def stack(items: TensorList, shape: Tensor, *, num_elements: int = -1) -> Tensor
 
 @converts("TensorListPopBack")
 def pop(items: TensorList, shape: Tensor) -> dict[str, Tensor]:
-    last = cast(items.length() - 1, np.dtype(np.int64))
+    last = cast(items.length() - 1, INT64)
     return {"output_handle": items.general().resized(last), "tensor": items.get(last, shape)}
 
 

@@ -8,6 +8,7 @@ from asyncflow.frontend import control
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.importers.common.operands import is_constant, same, symbolic_shape
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.converters.branches import truth
 from asyncflow.importers.tensorflow.lists import (
@@ -21,7 +22,7 @@ from asyncflow.importers.tensorflow.lists import (
 )
 from asyncflow.importers.tensorflow.model import Function, Tensor
 from asyncflow.importers.tensorflow.operands import is_array, producer
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Handle, dereferenced
 from asyncflow.importers.tensorflow.schedule import passed_parameter
 from asyncflow.ir import dims

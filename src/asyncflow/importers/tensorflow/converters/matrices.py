@@ -7,9 +7,9 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import cast, integer, product, same, zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    FLOAT32,
     conjugate,
     constant_ints,
     last_two_merged,
@@ -18,8 +18,9 @@ from asyncflow.importers.tensorflow.operands import (
     with_rank,
     with_shape,
 )
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import DType
+from asyncflow.ir.dtypes import FLOAT32
 from asyncflow.ops.maths import linalg
 
 

@@ -6,10 +6,11 @@ from asyncflow import ops
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import cast, is_constant, product, zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import last_two_merged, with_rank
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
 
 

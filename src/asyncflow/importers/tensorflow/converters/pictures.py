@@ -4,9 +4,10 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, integer, scalar
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import checked, sliced
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import DType
 from asyncflow.ir.dtypes import UINT8
 from asyncflow.ops.models import pictures

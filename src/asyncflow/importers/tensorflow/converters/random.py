@@ -9,16 +9,16 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.folding import untraced
 from asyncflow.importers.common.operands import cast, integer, product, vector
-from asyncflow.importers.common.random_bits import UINT64, Stream
+from asyncflow.importers.common.random_bits import Stream
 from asyncflow.importers.tensorflow.conversion import Conversion
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, like, with_rank
+from asyncflow.importers.tensorflow.operands import checked, integers, like, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Variable
 from asyncflow.ir import INT64, DType, TensorType
+from asyncflow.ir.dtypes import FLOAT32, FLOAT64, UINT64
 from asyncflow.ops.maths.random_bits import entropy
 
-FLOAT64 = np.dtype(np.float64)
 _PHILOX, _AUTOMATIC = 1, 3
 _SEED_MIXING_KEY = 0x02461E29_3EC8F720
 # A stateful op sets aside this many steps of the counter for each number that it draws.

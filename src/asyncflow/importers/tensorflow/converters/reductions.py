@@ -12,7 +12,6 @@ from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import positions_of
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import (
-    INT32,
     checked,
     constant_axis,
     constant_ints,
@@ -27,7 +26,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.dtypes import INT32, is_float
 from asyncflow.ops.rules import axes_of
 
 Axes = tuple[int, ...]

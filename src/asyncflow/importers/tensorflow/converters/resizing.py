@@ -10,9 +10,10 @@ from asyncflow.importers.common import resampling
 from asyncflow.importers.common.operands import cast
 from asyncflow.importers.common.resampling import Filter
 from asyncflow.importers.tensorflow.model import Tensor
-from asyncflow.importers.tensorflow.operands import FLOAT32, checked, integers, nonnegative, with_rank
+from asyncflow.importers.tensorflow.operands import checked, integers, nonnegative, with_rank
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64
+from asyncflow.ir.dtypes import FLOAT32
 
 # TensorFlow looks bicubic weights up in a table with this many entries for each pixel.
 _CUBIC_TABLE_SIZE = 1024

@@ -13,7 +13,6 @@ from asyncflow.importers.tensorflow.converters.arithmetic import divide
 from asyncflow.importers.tensorflow.converters.indexing import count_of, merged_rows, positions_of
 from asyncflow.importers.tensorflow.model import Node, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    INT32,
     checked,
     constant_ints,
     filled,
@@ -28,7 +27,7 @@ from asyncflow.importers.tensorflow.operands import (
 )
 from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
-from asyncflow.ir.dtypes import is_float
+from asyncflow.ir.dtypes import FLOAT32, INT32, is_float
 from asyncflow.ops.arrays.indexing import Combine
 from asyncflow.ops.arrays.ragged import distinct_rows, ragged_indices
 from asyncflow.ops.arrays.searching import searchsorted
@@ -213,7 +212,7 @@ def list_difference(x: Tensor, y: Tensor, *, out_idx: DType = INT32) -> dict[str
 @converts("Bucketize")
 def bucketize(x: Tensor, *, boundaries: Sequence[float]) -> Tensor:
     """Integers are compared as float32, as the boundaries are. NaN goes in the last bucket."""
-    x = x if x.dtype == np.float64 else cast(x, np.dtype(np.float32))
+    x = x if x.dtype == np.float64 else cast(x, FLOAT32)
     edges = np.array(boundaries, x.dtype)
     if len(edges) > _FEW_BOUNDARIES:
         return cast(searchsorted(edges, x, side="right"), INT32)

@@ -15,8 +15,9 @@ from asyncflow.importers.tensorflow.converters.sparse import (
     sparse_parts,
 )
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, checked, rank_of, sliced, with_rank
+from asyncflow.importers.tensorflow.operands import checked, rank_of, sliced, with_rank
 from asyncflow.importers.tensorflow.registry import converts
+from asyncflow.ir.dtypes import FLOAT32, INT32
 from asyncflow.ops.models.labels import combine_sets, edit_distances
 
 # Each label's row, the labels, and the sizes of the axes that the rows stand for.

@@ -8,6 +8,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import reversed_sequences, squeezed
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import (
     cast,
@@ -21,9 +22,9 @@ from asyncflow.importers.common.operands import (
     vector,
     zero,
 )
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.model import StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import (
-    INT32,
     checked,
     conjugate,
     constant_axis,
@@ -40,8 +41,9 @@ from asyncflow.importers.tensorflow.operands import (
     with_rank,
     with_shape,
 )
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, Array, DType
+from asyncflow.ir.dtypes import INT32
 from asyncflow.ops.rules import axis_of
 
 
@@ -112,10 +114,7 @@ def squeeze(x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> Tensor:
     if squeeze_dims:
         axes = {axis_of(axis, x.ndim) if is_ranked(x) else axis for axis in squeeze_dims}
         return ops.squeeze(x, axes=tuple(sorted(axes)))
-    if length_is_known(x):
-        return ops.squeeze(x, axes=tuple(axis for axis, size in enumerate(x.shape) if size == 1))
-    sizes = ops.shape(x)
-    return ops.reshape_to(x, ops.take(sizes, ops.reshape(ops.argwhere(sizes != 1), -1), axis=0))
+    return squeezed(x)
 
 
 @converts("Transpose")
@@ -288,14 +287,10 @@ converts("Reverse")(lambda x, chosen: reverse(x, np.flatnonzero(constant_ints(ch
 
 @converts("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int = 0) -> Tensor:
-    def along(values: Tensor, axis: int) -> Tensor:
-        return ops.expand_dims(values, axes=tuple(other for other in range(rank_of(x)) if other != axis))
-
-    steps = size_along(x, seq_dim)
+    steps = x.shape[axis_of(seq_dim, rank_of(x))]
     lengths = with_shape(cast(lengths, INT64), [size_along(x, batch_dim)])
     lengths = checked(lengths, (lengths >= 0) & (lengths <= steps), "a length is out of range")
-    step, length = along(ops.iota(steps), seq_dim), along(lengths, batch_dim)
-    return ops.take_along_axis(x, ops.where(step < length, length - 1 - step, step), axis=seq_dim)
+    return reversed_sequences(x, lengths, batch_dim, seq_dim)
 
 
 @converts("Roll")

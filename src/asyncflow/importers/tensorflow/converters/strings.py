@@ -9,14 +9,15 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, integer, is_constant, product
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.converters.indexing import merged_rows
 from asyncflow.importers.tensorflow.converters.ragged import splits_of
 from asyncflow.importers.tensorflow.converters.sparse import from_rows
 from asyncflow.importers.tensorflow.model import Node, Tensor
-from asyncflow.importers.tensorflow.operands import FLOAT32, INT32, constant_ints, rank_of, with_rank
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.operands import constant_ints, rank_of, with_rank
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.ir import INT64, DType
-from asyncflow.ir.dtypes import as_array
+from asyncflow.ir.dtypes import FLOAT32, INT32, as_array
 from asyncflow.ops.rules import axes_of
 from asyncflow.ops.strings import encodings, regex, text
 from asyncflow.ops.strings.number_text import format_array, format_number, parse_number

@@ -12,10 +12,11 @@ from asyncflow.importers.common.files import read_file
 from asyncflow.importers.common.folding import untraced
 from asyncflow.importers.common.limits import spend_bytes
 from asyncflow.importers.common.operands import is_constant
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
 from asyncflow.importers.tensorflow.operands import constant, size_along
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Table, dereferenced, identity_of
 from asyncflow.ir import STRING, Array, DType, tensor
 from asyncflow.ops.flow.state import table_entries, table_insert, table_remove

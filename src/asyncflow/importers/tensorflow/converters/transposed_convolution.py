@@ -6,10 +6,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.operands import is_constant, zero
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.converters.convolution import Ints, Layout
 from asyncflow.importers.tensorflow.model import Tensor
 from asyncflow.importers.tensorflow.operands import integers, sliced, with_rank, with_shape
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.registry import converts
 
 
 def _transposed(

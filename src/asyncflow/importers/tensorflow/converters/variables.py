@@ -8,14 +8,16 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.importers.common.operands import product
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.conversion import Conversion, MissingOp
 from asyncflow.importers.tensorflow.converters import indexing, shapes
 from asyncflow.importers.tensorflow.initialisation import Lazy
 from asyncflow.importers.tensorflow.model import Node, StaticShape, Tensor
-from asyncflow.importers.tensorflow.operands import INT32, nonnegative
-from asyncflow.importers.tensorflow.registry import Unsupported, converts
+from asyncflow.importers.tensorflow.operands import nonnegative
+from asyncflow.importers.tensorflow.registry import converts
 from asyncflow.importers.tensorflow.resources import Variable, dereferenced, identity_of
 from asyncflow.ir import DType, tensor
+from asyncflow.ir.dtypes import INT32
 from asyncflow.ops.flow.state import ScatterUpdate, Update, variable_scatter
 
 

@@ -1,7 +1,5 @@
 """The converters, by family. Importing this package registers them."""
 
-import importlib
-import pkgutil
+from asyncflow.importers.common.registry import import_converters
 
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+import_converters(__name__)

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers
-from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tflite.quantisation import (
     centred,
     clamp_of,

@@ -1,7 +1,5 @@
 """Builtins that work element by element."""
 
-import operator
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,7 +26,12 @@ _UFUNCS: dict[str, np.ufunc] = {
 }  # fmt: skip
 _FUSING: dict[str, np.ufunc] = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}
 
-same_as_tensorflow({"FLOOR_MOD": "FloorMod", "RIGHT_SHIFT": "RightShift", "SELECT": "Select"})
+same_as_tensorflow(
+    {
+        "ADD_N": "AddN", "FLOOR_MOD": "FloorMod", "IMAG": "Imag", "REAL": "Real", "RIGHT_SHIFT": "RightShift",
+        "SELECT": "Select", "SELECT_V2": "SelectV2",
+    }
+)  # fmt: skip
 
 
 @builtin(*_UFUNCS)
@@ -123,13 +126,3 @@ def floor_divide(node: Invocation, a: Any, b: Any) -> Any:
 @builtin("RSQRT")
 def reciprocal_root(node: Invocation, x: Any) -> Any:
     return np.reciprocal(np.sqrt(x))
-
-
-@builtin("ADD_N")
-def add_all(node: Invocation, *operands: Any) -> Any:
-    return reduce(operator.add, operands)
-
-
-@builtin("SELECT_V2")
-def where(node: Invocation, condition: Any, yes: Any, no: Any) -> Any:
-    return ops.where(condition, yes, no)

@@ -6,6 +6,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, length_is_known, scalar, zero
+from asyncflow.importers.stablehlo.converters.slicing import spaced
 from asyncflow.importers.tensorflow.operands import integers, is_ranked
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import dequantise, quantise
@@ -14,12 +15,12 @@ from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, built
 same_as_tensorflow(
     {
         "BROADCAST_ARGS": "BroadcastArgs", "BROADCAST_TO": "BroadcastTo", "EXPAND_DIMS": "ExpandDims",
-        "FILL": "Fill", "RANGE": "Range", "RANK": "Rank", "REVERSE_V2": "ReverseV2", "TILE": "Tile",
-        "TRANSPOSE": "Transpose", "ZEROS_LIKE": "ZerosLike",
+        "FILL": "Fill", "MATRIX_DIAG": "MatrixDiag", "MATRIX_SET_DIAG": "MatrixSetDiag", "RANGE": "Range",
+        "RANK": "Rank", "REVERSE_V2": "ReverseV2", "TILE": "Tile", "TRANSPOSE": "Transpose",
+        "ZEROS_LIKE": "ZerosLike",
     },
     stored=True,
 )  # fmt: skip
-same_as_tensorflow({"MATRIX_DIAG": "MatrixDiag", "MATRIX_SET_DIAG": "MatrixSetDiag"}, stored=True)
 
 
 @builtin("SHAPE", stored=True)
@@ -39,8 +40,7 @@ def reshape(node: Invocation, x: Any, shape: Any = None) -> Any:
 
 @builtin("SQUEEZE", stored=True)
 def squeeze(node: Invocation, x: Any) -> Any:
-    axes = {axis % x.ndim if is_ranked(x) else axis for axis in node.options.axes}
-    return as_tensorflow("Squeeze", x, squeeze_dims=tuple(sorted(axes)))
+    return as_tensorflow("Squeeze", x, squeeze_dims=node.options.axes)
 
 
 def _in_output_steps(node: Invocation, operands: tuple[Any, ...]) -> list[Any]:
@@ -65,8 +65,7 @@ def concatenate(node: Invocation, *operands: Any) -> Any:
 
 @builtin("PACK", stored=True)
 def pack(node: Invocation, *operands: Any) -> Any:
-    axis = node.options.axis
-    return ops.concatenate(*(ops.expand_dims(x, axes=(axis,)) for x in operands), axis=axis)
+    return as_tensorflow("Pack", *operands, axis=node.options.axis)
 
 
 @builtin("UNPACK", stored=True)
@@ -109,9 +108,5 @@ def one_hot(node: Invocation, *operands: Any) -> Any:
 @builtin("DILATE", stored=True)
 def dilate(node: Invocation, x: Any, dilations: Any, fill: Any) -> Any:
     for axis, gap in enumerate(integers(dilations)):
-        sizes, widths = list(x.shape), [0] * (2 * x.ndim + 2)
-        widths[2 * axis + 3] = gap - 1
-        spread = ops.pad(ops.expand_dims(x, axes=(axis + 1,)), scalar(fill), *widths, mode="constant")
-        sizes[axis] = sizes[axis] * gap
-        x = ops.slice_axis(ops.reshape(spread, *sizes), 0, sizes[axis] - gap + 1, axis=axis, step=1)
+        x = spaced(x, scalar(fill), axis, gap - 1)
     return x

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow import ops
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import cast
 from asyncflow.importers.tflite.quantisation import centred, quantise, rescale, round_away, saturate
@@ -52,16 +51,6 @@ def fake_quantise(node: Invocation, x: Any) -> Any:
     zero_point = np.clip(round_away(lowest - np.float32(options.min) / scale), lowest, highest)
     low, high = (lowest - zero_point) * scale, (highest - zero_point) * scale
     return round_away((np.clip(x, low, high) - low) / scale) * scale + low
-
-
-@builtin("REAL")
-def real(node: Invocation, x: Any) -> Any:
-    return ops.real(x)
-
-
-@builtin("IMAG")
-def imaginary(node: Invocation, x: Any) -> Any:
-    return ops.imag(x)
 
 
 @builtin("BUCKETIZE")

@@ -9,6 +9,7 @@ from asyncflow.importers.common.operands import cast, is_constant, scalar, vecto
 from asyncflow.importers.tensorflow.operands import integers, nonnegative
 from asyncflow.importers.tflite.quantisation import dequantise_blocks
 from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin, same_as_tensorflow
+from asyncflow.ir.dtypes import FLOAT32
 
 same_as_tensorflow(
     {
@@ -67,7 +68,7 @@ def embedding_lookup(node: Invocation, indices: Any, table: Any) -> Any:
         )
     scales = tensor.scales.reshape(-1, *[1] * (table.ndim - 1))
     scales = scales[0] if scales.size == 1 else ops.take(scales, indices, axis=0)
-    return cast(rows, np.dtype(np.float32)) * scales
+    return cast(rows, FLOAT32) * scales
 
 
 @builtin("REVERSE_SEQUENCE", stored=True)

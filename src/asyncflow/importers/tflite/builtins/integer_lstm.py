@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.folding import metered
-from asyncflow.importers.tensorflow.registry import Unsupported
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tflite.builtins.gates import CELL, FORGET, INPUT, OUTPUT, GateWeights
 from asyncflow.importers.tflite.builtins.products import by_rows, integer_sums, with_bias
 from asyncflow.importers.tflite.builtins.recurrent import clipped, layer_input, recur

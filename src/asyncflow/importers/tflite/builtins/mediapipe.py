@@ -9,10 +9,11 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import positions
 from asyncflow.importers.common.limits import bounded
 from asyncflow.importers.common.operands import vector
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.operands import rank_of, sliced, with_rank
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.registry import Invocation, as_tensorflow, builtin
@@ -77,23 +78,19 @@ def max_unpool(node: Invocation, x: Any, places: Any) -> Any:
     batch, height, width, channels = x.shape
     offsets, spots, sizes = np.divmod(places.astype(np.int64), window[1]), [], []
     for axis, (count, size, stride, offset) in enumerate(zip((height, width), window, strides, offsets), 1):
-        spot = _positions(count, axis) * stride - np.maximum((count - 1) * (stride - size), 0) // 2 + offset
+        spot = positions(count, axis, 4) * stride - np.maximum((count - 1) * (stride - size), 0) // 2 + offset
         # What falls outside goes to one more row or column, which is dropped.
         spots.append(np.where((spot < 0) | (spot >= count * size), count * size, spot))
         sizes.append(count * size)
     zeros = ops.broadcast_to(np.zeros((), x.dtype), batch, sizes[0] + 1, sizes[1] + 1, channels)
-    spread = ops.scatter(zeros, x, _positions(batch, 0), *spots, _positions(channels, 3), combine="set")
+    spread = ops.scatter(zeros, x, positions(batch, 0, 4), *spots, positions(channels, 3, 4), combine="set")
     return sliced(sliced(spread, 1, 0, sizes[0]), 2, 0, sizes[1])
-
-
-def _positions(count: Any, axis: int, rank: int = 4) -> Any:
-    return ops.expand_dims(ops.iota(count), axes=tuple(at for at in range(rank) if at != axis))
 
 
 def _sampled(image: Any, xs: Any, ys: Any) -> Any:
     """Bilinear, with zeros outside. The coordinates are `[batch, height, width]`."""
     batch, height, width, channels = image.shape
-    pixels, firsts = ops.reshape(image, -1, channels), _positions(batch, 0, 3) * (height * width)
+    pixels, firsts = ops.reshape(image, -1, channels), positions(batch, 0, 3) * (height * width)
 
     def taps(at: Any, size: Any) -> Any:
         for corner in (np.floor(at), np.floor(at) + 1):
@@ -123,7 +120,7 @@ def _transformed(matrix: Any, xs: Any, ys: Any, rank: int) -> list[Any]:
 def transform_image(node: Invocation, image: Any, matrix: Any) -> Any:
     options, image = node.custom_options(), with_rank(image, 4)
     centres = (
-        _positions(bounded(options[name], name), axis, 3).astype(np.float32) + 0.5
+        positions(bounded(options[name], name), axis, 3).astype(np.float32) + 0.5
         for name, axis in (("output_width", 2), ("output_height", 1))
     )
     xs, ys = (each - 0.5 for each in _transformed(matrix, next(centres), next(centres), 3))

@@ -8,8 +8,8 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.importers.common.operands import cast, is_unranked
 from asyncflow.importers.common.quantisation import are_bytes
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.operands import rank_of, with_rank
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.quantisation import (

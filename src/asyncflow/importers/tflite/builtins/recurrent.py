@@ -9,8 +9,8 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.importers.common import layers
 from asyncflow.importers.common.operands import is_constant
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.operands import sliced, with_rank
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.builtins.activations import activate
 from asyncflow.importers.tflite.builtins.products import by_rows, integer_sums, real_sums, with_bias
 from asyncflow.importers.tflite.fixed_point import SHORT

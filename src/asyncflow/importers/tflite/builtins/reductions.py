@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.importers.common import layers
-from asyncflow.importers.common.operands import cast, integer, is_constant, product
+from asyncflow.importers.common.operands import cast, is_constant, product
 from asyncflow.importers.tensorflow.operands import (
     checked,
     constant_int,
@@ -67,11 +66,8 @@ def cumulative_sum(node: Invocation, x: Any, axis: Any) -> Any:
 
 
 @builtin("TOPK_V2", stored=True)
-def top_k(node: Invocation, x: Any, k: Any) -> list[Any]:
-    k = integer(k)
-    x = checked(x, (k >= 0) & (k <= size_along(x, -1)), "k must lie between 0 and the size of the last axis")
-    values, indices = layers.top_k(x, k)
-    return [values, cast(indices, node.operator.outputs[1].dtype)]
+def top_k(node: Invocation, x: Any, k: Any) -> Any:
+    return as_tensorflow("TopKV2", x, k, index_type=node.operator.outputs[1].dtype)
 
 
 @builtin("UNIQUE", stored=True)

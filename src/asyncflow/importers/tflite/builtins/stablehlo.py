@@ -7,13 +7,12 @@ from typing import Any
 
 from asyncflow.errors import Location
 from asyncflow.frontend.trace.locations import current_location
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.mlir_syntax.attributes import Type
 from asyncflow.importers.mlir_syntax.parser import Parser
 from asyncflow.importers.stablehlo.conversion import Conversion
 from asyncflow.importers.stablehlo.module import Block, Module, Operation
-from asyncflow.importers.stablehlo.registry import Refusal
 from asyncflow.importers.stablehlo.values import Value
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite.model import Operator, Subgraph
 from asyncflow.importers.tflite.registry import Invocation, builtin
 from asyncflow.importers.tflite.tensors import Tensor
@@ -68,10 +67,5 @@ def convert(node: Invocation, *operands: Any) -> list[Any]:
     operator, place = node.operator, current_location() or Location(node.conversion.path.name)
     regions = tuple(_body(node.conversion.model.subgraphs[index], place) for index in operator.callees)
     operation = _operation(operator.name.removeprefix(_PREFIX).lower(), operator, place, regions)
-    try:
-        results = Conversion(Module(Parser(""), place.file)).convert(
-            operation, list(map(Value, operands)), {}
-        )
-    except Refusal as error:
-        raise Unsupported(str(error)) from error
-    return [result.array for result in results]
+    conversion = Conversion(Module(Parser(""), place.file))
+    return [result.array for result in conversion.convert(operation, list(map(Value, operands)), {})]

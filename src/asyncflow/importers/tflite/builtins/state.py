@@ -7,9 +7,9 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.importers.common.folding import stored
-from asyncflow.importers.common.operands import zero
+from asyncflow.importers.common.operands import blank
+from asyncflow.importers.common.registry import Unsupported
 from asyncflow.importers.tensorflow.operands import constant
-from asyncflow.importers.tensorflow.registry import Unsupported
 from asyncflow.importers.tflite import schema
 from asyncflow.importers.tflite.registry import Invocation, builtin
 from asyncflow.importers.tflite.tensors import Tensor
@@ -23,9 +23,7 @@ def variable_handle(node: Invocation) -> Resource:
     key, resources = ("variable", node.options.container, node.options.name), node.conversion.resources
     if key not in resources:
         type = _variable_type(node)
-        sizes = [size if isinstance(size, int) else 0 for size in type.shape or ()]
-        blank = np.broadcast_to(zero(type.dtype), sizes)
-        resources[key] = Resource("variable", (type,), (blank,), node.options.name)
+        resources[key] = Resource("variable", (type,), (blank(type),), node.options.name)
     return resources[key]
 
 

@@ -8,11 +8,12 @@ import numpy as np
 from asyncflow import ops
 from asyncflow.errors import UnsupportedError
 from asyncflow.importers.common import layers
+from asyncflow.importers.common.arrays import along
 from asyncflow.importers.common.operands import astype, product, same
 from asyncflow.importers.onnx.converters.attention import as_heads, merged_heads, rotated
 from asyncflow.importers.onnx.converters.microsoft.quantised import scaled_matmul
 from asyncflow.importers.onnx.registry import MICROSOFT, converts
-from asyncflow.importers.onnx.values import along, moved, part
+from asyncflow.importers.onnx.values import moved, part
 from asyncflow.ir import INT64
 
 _MASKED = -10000.0

@@ -12,7 +12,7 @@ from asyncflow.importers.onnx.converters.shapes import flatten
 from asyncflow.importers.onnx.registry import ML, chosen, converts
 from asyncflow.importers.onnx.values import Entries, filled, looked_up, part
 from asyncflow.ir import INT64, STRING, Array
-from asyncflow.ir.dtypes import as_array, is_float
+from asyncflow.ir.dtypes import FLOAT32, as_array, is_float
 from asyncflow.ops.rules import require
 
 _NORMS = {
@@ -144,7 +144,7 @@ def vectorise_map(entries: Entries, *, int64_vocabulary: Any = (), string_vocabu
 def cast_map(
     entries: Entries, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Any:
-    dtypes = {"TO_FLOAT": np.dtype(np.float32), "TO_STRING": STRING, "TO_INT64": INT64}
+    dtypes = {"TO_FLOAT": FLOAT32, "TO_STRING": STRING, "TO_INT64": INT64}
     keys, values = entries.keys, converted(entries.values, chosen(dtypes, cast_to, "cast_to"))
     if chosen({"DENSE": True, "SPARSE": False}, map_form, "map_form"):
         return ops.expand_dims(ops.take(values, ops.argsort(keys, axis=0), axis=0), axes=(0,))
