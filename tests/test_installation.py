@@ -133,6 +133,14 @@ def test_the_images_extra_works_alone(wheel, tmp_path):
 
 
 @pytest.mark.installation
+def test_the_tracing_extra_works_alone(wheel, tmp_path, monkeypatch):
+    python = installed(tmp_path, sys.executable, f"{wheel}[tracing]")
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "console")
+    run(tmp_path, python, "-c", MAKE_MODEL)
+    assert "request double" in run(tmp_path, python, *JOBS["serve"]).stdout
+
+
+@pytest.mark.installation
 def test_the_torch_extra_works_alone(wheel, tmp_path):
     run(tmp_path, installed(tmp_path, sys.executable, f"{wheel}[torch]", "torch==2.13.0"), "-c", FROM_TORCH)
 
@@ -153,8 +161,9 @@ def test_the_lowest_versions_that_are_declared_do_every_job(wheel, tmp_path):
 
 
 @pytest.mark.installation
-def test_the_cuda_extra_installs_alone_and_says_when_there_is_no_gpu(wheel, tmp_path, monkeypatch):
-    python = installed(tmp_path, sys.executable, f"{wheel}[cuda]")
+@pytest.mark.parametrize("extra", ["cuda", "cuda12"])
+def test_a_cuda_extra_installs_alone_and_says_when_there_is_no_gpu(extra, wheel, tmp_path, monkeypatch):
+    python = installed(tmp_path, sys.executable, f"{wheel}[{extra}]")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run(tmp_path, python, "-c", MAKE_MODEL + "assert af.devices() == ['cpu']")
     (message,) = run(tmp_path, python, *ON_A_GPU, exits=2).stderr.splitlines()
