@@ -62,3 +62,12 @@ def test_a_module_for_a_tpu_runs_too(in_process, tmp_path):
     text = filled.trace(np.ones(2, "float32")).lower(lowering_platforms=("tpu",)).as_text()
     assert "@AllocateBuffer" in text
     assert load(tmp_path / "model.mlir", text.encode())([1.0, 2.0])["output_0"].tolist() == [[1, 2], [-1, -2]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is set on Linux")
+def test_a_number_in_the_file_cant_make_jaxlib_take_all_memory(tmp_path):
+    text = """func.func @main(%a: tensor<1x1x1xf32>) {
+        %0 = stablehlo.convolution(%a, %a) dim_numbers = [b, 1000000000, f]x[o, 0, i]->[b, 0, f]
+    }"""
+    with pytest.raises(af.FormatError, match="jaxlib ran out of memory"):
+        load(tmp_path / "model.mlir", text.encode())

@@ -10,6 +10,8 @@ from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,shape-legalize-to-stablehlo))"
+# Printing doubles a constant, in several copies, and an op is far longer than in bytecode.
+_BASE_BYTES, _BYTES_PER_BYTE = 2 << 30, 32
 
 
 def generic_form(source: bytes, expand: bool) -> str:
@@ -34,8 +36,24 @@ def generic_form(source: bytes, expand: bool) -> str:
         return str(module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
 
 
+def _allow_more_memory(size: int) -> None:
+    """jaxlib's parser allocates by numbers in the file, such as those of a convolution's axes."""
+    if sys.platform == "linux":
+        import resource
+
+        with open("/proc/self/statm") as pages:
+            wanted = int(pages.read().split()[5]) * resource.getpagesize() + size
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or wanted < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
+
+
 if __name__ == "__main__":
+    given = sys.stdin.buffer.read()
+    _allow_more_memory(_BASE_BYTES + _BYTES_PER_BYTE * len(given))
     try:
-        sys.stdout.buffer.write(generic_form(sys.stdin.buffer.read(), "expand" in sys.argv).encode())
+        sys.stdout.buffer.write(generic_form(given, "expand" in sys.argv).encode())
+    except MemoryError:
+        sys.exit("jaxlib ran out of memory in reading it")
     except ValueError as refusal:
         sys.exit(str(refusal))
