@@ -239,3 +239,30 @@ def test_an_array_with_a_damaged_header_is_refused(score, damage):
     )
     with pytest.raises(af.Error, match=r"rows\.npy"):
         score(double, "rows.npy")
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_an_arrow_file_cant_point_beyond_its_buffers(score, new):
+    table = pa.table({"user": [1, 2], "name": ["abc", "defg"]})
+    with new("rows.arrow", table.schema) as writer:
+        writer.write(table)
+    sound, astray = (np.int32([0, middle, 7]).tobytes() for middle in (3, 4000))
+    Path("rows.arrow").write_bytes(Path("rows.arrow").read_bytes().replace(sound, astray))
+    with pytest.raises(af.Error, match=r"can't read rows\.arrow.*[Oo]ffset"):
+        score(double, "rows.arrow", keep="name")
+
+
+def test_an_array_that_is_cut_short_is_refused_before_any_row_is_scored():
+    np.save("rows.npy", np.arange(100))
+    Path("rows.npy").write_bytes(Path("rows.npy").read_bytes()[:-1])
+    with pytest.raises(af.Error, match="ends before the 100 rows"):
+        batch.run(double, "rows.npy", "out.parquet")
+    assert [each.name for each in Path().iterdir()] == ["rows.npy"]
+
+
+def test_a_kept_value_that_parquet_cant_hold_is_named(score):
+    table = pa.table({"user": [1], "when": pa.array([2**60], pa.timestamp("s"))})
+    with pa.ipc.new_file("rows.arrow", table.schema) as writer:
+        writer.write(table)
+    with pytest.raises(af.Error, match=r"can't hold a kept value.*Write \.arrow"):
+        batch.run(double, "rows.arrow", "out.parquet", keep="when")

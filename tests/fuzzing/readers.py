@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import pyarrow as pa
 import trio
 
 import asyncflow as af
@@ -64,7 +65,8 @@ class Reader:
 def ran_out_of_memory(error):
     while error is not None and not isinstance(error, MemoryError):
         error = error.__cause__ or error.__context__
-    return error is not None
+    # pyarrow reserves whatever length a damaged file claims, but fills only as much as the file has.
+    return error is not None and not isinstance(error, pa.ArrowMemoryError)
 
 
 def asks_for_much(module):
@@ -152,7 +154,12 @@ def stablehlo(data, folder):
     """jaxlib reads it in this process, as a child for each input would take most of the time."""
     from asyncflow.importers.stablehlo.generic_form import generic_form
 
-    with mock.patch("asyncflow.importers.stablehlo.opening._printed", generic_form):
+    def printed(source, expand):
+        with suppress(MemoryError):
+            return generic_form(source, expand)
+        raise ValueError("the child would have met its limit")
+
+    with mock.patch("asyncflow.importers.stablehlo.opening._printed", printed):
         return as_file("model.mlir")(data, folder)
 
 

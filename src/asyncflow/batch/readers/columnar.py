@@ -110,9 +110,20 @@ def _record_batches(stream: Any, first: int) -> tuple[pa.Schema, Iterator[Any]]:
     stream.seek(0)
     if has_index:
         reader = pa.ipc.open_file(stream)
-        return reader.schema, map(reader.get_batch, range(first, reader.num_record_batches))
-    reader = pa.ipc.open_stream(stream)
-    return reader.schema, itertools.islice(reader, first, None)
+        batches: Iterator[Any] = map(reader.get_batch, range(first, reader.num_record_batches))
+    else:
+        reader = pa.ipc.open_stream(stream)
+        batches = itertools.islice(reader, first, None)
+    return reader.schema, map(_checked, batches)
+
+
+def _checked(batch: Any) -> Any:
+    """pyarrow trusts a file's lengths and offsets, and would read the memory beyond a buffer."""
+    batch.validate()
+    for column in batch.columns:
+        # The full check would refuse a date with a time of day, which some writers store.
+        column.validate(full=not pa.types.is_primitive(column.type))
+    return batch
 
 
 @contextmanager

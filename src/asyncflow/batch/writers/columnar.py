@@ -47,7 +47,10 @@ class _GroupingWriter(Writer):
             self._writer.close()
 
     def _write_group(self) -> None:
-        self._writer.write_batch(pa.concat_batches(self._held))
+        try:
+            self._writer.write_batch(pa.concat_batches(self._held))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise Error(f"the output can't hold a kept value ({error}). Write .arrow, or keep less") from None
         self._held, self._held_rows, self._held_bytes = [], 0, 0
 
 
