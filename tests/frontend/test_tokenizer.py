@@ -181,3 +181,16 @@ def test_an_id_that_would_exhaust_memory_is_refused(make):
     model = definition()["model"]
     with pytest.raises(af.FormatError, match="id must be under"):
         make(model=model | {"vocab": model["vocab"] | {"rare": 2**31 - 1}})
+
+
+def test_a_loaded_tokenizer_is_parsed_before_any_kernel_starts_its_timeout(make, tmp_path, monkeypatch):
+    tokenizer, parsed = make(), {}
+
+    @af.op(returns=lambda texts: af.Spec(texts.shape, "string"), timeout=60)
+    async def lookup(texts):
+        assert parsed
+        return texts
+
+    af.save(tmp_path / "f.afb", af.function(lambda texts: tokenizer.encode(lookup(texts))).trace(TEXTS))
+    monkeypatch.setattr("asyncflow.ops.strings.tokenizers._LOADED", parsed)
+    assert af.load(tmp_path / "f.afb")["main"](["tea"])["input_ids"].tolist() == [[1, 4, 2]]

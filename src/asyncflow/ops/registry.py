@@ -119,6 +119,9 @@ class OpDef:
     # (a list of the operands, **attributes) -> the result, which may be in the first operand's memory if
     # nothing but that list refers to it.
     in_place: Callable[..., Any] | None = None
+    # (**attributes) -> anything. The kernel's one-off work that holds the GIL, which in a first call would
+    # use up the timeouts of the Python kernels in flight.
+    warm_up: Callable[..., Any] | None = None
     form: Form = Form.KERNEL
     traits: Trait = Trait.NONE
     # From this operand on, it takes sizes and bounds, which stay on the host.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from asyncflow.ir import Graph
 from asyncflow.ir.graph import reachable
 from asyncflow.ops.flow.checks import CHECKS_FIRST
 from asyncflow.ops.flow.emission import emits
+from asyncflow.ops.registry import definition_of
 from asyncflow.passes.lower import lower
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
@@ -55,6 +56,8 @@ class Executable:
         with self._lock:
             if not self._prepared:
                 kernels = self.options.scope.bind(python_ops(reachable([self.lowered])))
+                if kernels:
+                    _warm_up(self.lowered)
                 self._emits, self._calls_python = emits(self.lowered), bool(kernels)
                 self._needs_trio = any(kernel.runs_on != "asyncio" for kernel in kernels)
                 if not any(kernel.needs_event_loop for kernel in kernels):
@@ -139,6 +142,13 @@ class Executable:
             checked = first_failure(results[-1:]) if self.graph.attributes.get(CHECKS_FIRST) else None
             raise checked or error
         return exported_all(results, self._types, arguments)
+
+
+def _warm_up(graph: Graph) -> None:
+    for op in (op for each in reachable([graph]) for op in each.ops):
+        if (warm_up := definition_of(op).warm_up) is not None:
+            with suppress(Exception):  # The op fails in the same way when it runs.
+                warm_up(**op.attributes)
 
 
 def _claim_pending(arguments: Sequence[Any]) -> frozenset[int]:

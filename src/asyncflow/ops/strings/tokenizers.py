@@ -107,7 +107,9 @@ def _tokenize(*texts: Array, definition: Array) -> Array:
 
 
 # A row of tokens for each text or pair, as the definition says: with its special tokens and its truncation.
-tokenize = define("tokenize", _tokenize_type, _tokenize, rows=broadcast_rows, cost=_takes_a_thread)
+tokenize = define(
+    "tokenize", _tokenize_type, _tokenize, rows=broadcast_rows, cost=_takes_a_thread, warm_up=loaded
+)
 
 
 def _detokenize_type(ids: Value, *, definition: Array) -> TensorType:
@@ -128,7 +130,9 @@ def _detokenize(ids: Array, *, definition: Array) -> Array:
 
 
 # The text of the ids along the last axis, without special tokens.
-detokenize = define("detokenize", _detokenize_type, _detokenize, rows=rows_of_first, cost=_takes_a_thread)
+detokenize = define(
+    "detokenize", _detokenize_type, _detokenize, rows=rows_of_first, cost=_takes_a_thread, warm_up=loaded
+)
 
 
 def lengths_of(rows: Array) -> Array:
