@@ -241,3 +241,18 @@ def test_a_web_servers_failure_is_named(score, web, manner, message):
     with pytest.raises(af.Error, match=message):
         score(double, f"{web}/{manner}/in.csv")
     assert os.listdir() == ["in.csv"]
+
+
+@pytest.mark.parametrize("manner", ["whole", "404", "503", "cut"])
+def test_a_links_secrets_are_in_no_message_and_no_reject(score, web, manner):
+    Path("in.csv").write_text("user\n1\nbad\n")
+    link = f"{web.replace('//', '//me:hush@')}/{manner}/in.csv?part=2&X-Amz-Signature=hush&sig=hush"
+    try:
+        score(double, link, rejects="rejects.jsonl")
+        said = Path("rejects.jsonl").read_text()
+    except af.Error as error:
+        said = str(error)
+    assert "in.csv?part=2&X-Amz-Signature=" in said and "hush" not in said, said
+    if manner == "404":  # As when the file goes while the job runs.
+        with pytest.raises(FileNotFoundError, match=r"sig=\*\*\*$"):
+            place_of(link).read()

@@ -25,6 +25,10 @@ REQUESTS_AT_ONCE = 16
 # What fsspec's file systems call a file's version, the most telling first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated", "created")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
+# As in a signed link. Other parameters stay, since they may be all that tells two inputs apart.
+_SECRET_PARAMETER = re.compile(
+    r"""(?i)([?&][\w.-]*(?:sig|token|key|secret|cred|pass|auth)[\w.-]*=)[^&\s'"]+"""
+)
 # SFTP and FTP have one connection, which threads can't share.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -35,7 +39,7 @@ class StorePlace(Place):
 
     @classmethod
     def of(cls, url: str) -> Self:
-        name = _PASSWORD.sub(r"\1:***@", url)
+        name = without_secrets(url)
         try:
             kind = fsspec.get_filesystem_class(re.split("://|::", url)[0])
             # Other processes write to the checkpoint, so a remembered listing would be wrong. The file
@@ -43,7 +47,7 @@ class StorePlace(Place):
             options = {"use_listings_cache": False} if kind.async_impl else {}
             system, path = fsspec.core.url_to_fs(url, **options)
         except Exception as error:
-            raise Error(f"can't open {name}: {error}") from error
+            raise Error(f"can't open {name}: {without_secrets(error)}") from error
         return cls(path if name.startswith("http") else path.rstrip("/") or path, name, system)
 
     @property
@@ -59,10 +63,13 @@ class StorePlace(Place):
                 return method(*arguments, **options)
             except NotImplementedError as error:
                 raise io.UnsupportedOperation("its file system is read-only") from error
-            except OSError:
+            except OSError as error:
+                error.args = tuple(
+                    without_secrets(arg) if isinstance(arg, str) else arg for arg in error.args
+                )
                 raise
             except Exception as error:
-                raise OSError(f"{type(error).__name__}: {error}") from error
+                raise failure(error) from error
 
     def status(self) -> Status:
         return status_of(self.ask(self.system.info, self.path))
@@ -133,6 +140,15 @@ class StorePlace(Place):
     def _remove_file(self) -> None:
         with suppress(FileNotFoundError):
             self.ask(self.system.rm_file, self.path)
+
+
+def without_secrets(text: object) -> str:
+    """Names and messages reach logs, the rejects file and the checkpoint."""
+    return _SECRET_PARAMETER.sub(r"\1***", _PASSWORD.sub(r"\1:***@", str(text)))
+
+
+def failure(error: BaseException) -> OSError:
+    return OSError(f"{type(error).__name__}: {without_secrets(error)}")
 
 
 def status_of(info: Mapping[str, Any]) -> Status:

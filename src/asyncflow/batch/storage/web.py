@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from asyncflow.batch.storage.places import Status
-from asyncflow.batch.storage.stores import StorePlace, status_of
+from asyncflow.batch.storage.stores import StorePlace, failure, status_of
 
 
 class _Download:
@@ -54,7 +54,7 @@ class WebPlace(StorePlace):
             # fsspec calls every failure that.
             cause = error.__cause__
             if cause is not None and getattr(cause, "status", None) != 404:
-                raise OSError(f"{type(cause).__name__}: {cause}") from cause
+                raise failure(cause) from cause
             raise
         if info["size"] is None:  # The reply is chunked or compressed.
             return Status("file", os.path.getsize(self._download.fetch(self)), str(self._download.digest))
