@@ -1,4 +1,4 @@
-"""The folder in which finished rows wait until the output is whole. docs/batch.md specifies its format.
+"""The folder in which finished rows wait until the output is whole: see docs/reference/checkpoint.md.
 
 Every later release must open it: add keys if need be, and never change what one means.
 """
