@@ -118,12 +118,9 @@ class GrowingCluster(Cluster):
 
     def run(self, inputs: Sequence[Any], poll: Callable[[], None]) -> Sequence[Any] | None:
         given = self._growth.arguments(inputs[: self._count])
-        results = None if given is None else self.run_arrays(given[0])
-        return (
-            None
-            if given is None or results is None
-            else self._growth.outputs(inputs, *given, results) + self._chains
-        )
+        if given is None or (results := self.run_arrays(given[0])) is None:
+            return None
+        return self._growth.outputs(inputs, *given, results) + self._chains
 
     def _graph(self) -> Graph:
         return self._growth.graph

@@ -169,11 +169,13 @@ def compile_loop(loop: Op, threads: int | None, ones: Assumed) -> NativeCode:
 
     It takes the state, the captured operands that aren't constants, and `[0, limit]`. It overwrites the
     state, and the 0 with the number of iterations. It returns the last condition first, and the stacks last.
+
+    A body of scalars becomes one kernel that keeps the state in registers. Any other is the usual launches,
+    which the machine repeats. Those write a state's next value over its last where `overwriting` allows, and
+    otherwise to an output, which is copied back after each step.
     """
-    body, operands = (
-        rewritten(with_state_in_place(loop, smallest=2, appends=False), REWRITES),
-        arrays(loop.operands[1:]),
-    )
+    body = rewritten(with_state_in_place(loop, smallest=2, appends=False), REWRITES)
+    operands = arrays(loop.operands[1:])
     carried = len(arrays(loop.results[: loop.attributes["carried"]]))
     state = [Value(operand.type) for operand in operands[:carried]]
     captured = [operand for operand in operands[carried:] if operand.constant is None]

@@ -8,10 +8,11 @@ from functools import singledispatch
 from typing import NamedTuple
 
 from asyncflow.backends.cpu.llvm.emit import Recipe
-from asyncflow.backends.cpu.machine.assembler import Address, Amount, Assembler, aligned
+from asyncflow.backends.cpu.machine.assembler import Address, Amount, Assembler, aligned, ceil_divide
 from asyncflow.backends.cpu.machine.memory import Packer
 from asyncflow.backends.cpu.processor import Processor
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
+from asyncflow.backends.cpu.rows.body import Share
 from asyncflow.ir import Dim, Size
 from asyncflow.loops.conditions import Declined
 from asyncflow.loops.fusion import Group
@@ -21,6 +22,8 @@ from asyncflow.loops.terms import Access, Argument, Number, TermBuilder, schedul
 from asyncflow.loops.views import Buffer, View, count_of
 
 RULES = rules_for({name: operation.kinds for name, operation in OPERATIONS.items()})
+# Enough for threads to end at about the same time.
+TASKS_PER_THREAD = 4
 
 
 class Launch(NamedTuple):
@@ -101,6 +104,10 @@ class LaunchBuilder(TermBuilder):
     def code(self, recipe: Recipe) -> Argument:
         """The address of a routine that the kernel calls."""
         return self.argument(self.site.load(recipe))
+
+    def share(self, rows: Amount, per_task: Amount) -> tuple[Share, Amount]:
+        """Also the number of tasks."""
+        return Share(self.argument(rows), self.argument(per_task)), ceil_divide(rows, per_task)
 
     def launching(self, recipe: Recipe, tasks: Amount, work: Amount, scratch_bytes: Amount = 0) -> Launch:
         return Launch(recipe, self.arguments, tasks, work, aligned(scratch_bytes))

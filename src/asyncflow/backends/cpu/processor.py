@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from asyncflow.scopes import setting
 
+# Of the cache.
+LINE_BYTES = 64
+
 
 class Processor(NamedTuple):
     triple: str

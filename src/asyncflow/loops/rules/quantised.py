@@ -14,7 +14,7 @@ from asyncflow.loops.views import View, count_of
 from asyncflow.ops.arrays.quantised import BYTE_REACH, EXACT_IN_FLOAT32, kept_axes, zero_fits
 
 # A float32 of this size has no fraction, so adding it rounds a small number, and leaves it in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def literal(number: int, dtype: DType) -> Literal:
@@ -52,7 +52,7 @@ def _follows_last_product(lowering: Lowering, x: View) -> bool:
 def centred(lowering: Lowering, x: View, zero: Value, dtype: DType) -> View:
     rounded = lowering.forms.get(("rounded", x, lowering.view(zero)))
     if rounded is not None and dtype == FLOAT32 and _follows_last_product(lowering, x):
-        return lowering.apply("subtract", dtype, rounded, scalar(_ROUNDER, dtype))
+        return lowering.apply("subtract", dtype, rounded, scalar(ROUNDER, dtype))
     if ("unsigned", x) in lowering.forms and zero.constant is not None:
         # Then only one of the two is stored.
         x, shifted = unsigned(lowering, x), constant(np.asarray(zero.constant.astype(dtype) + 128))
@@ -76,7 +76,7 @@ def _quantise(lowering: Lowering, op: Op) -> View:
         else:
             bound = constant(np.asarray(limit - zero.constant.astype(FLOAT32)))
         steps = lowering.apply("where", FLOAT32, lowering.apply(is_within, BOOL, steps, bound), steps, bound)
-    rounded = lowering.apply("add", FLOAT32, steps, scalar(_ROUNDER, FLOAT32))
+    rounded = lowering.apply("add", FLOAT32, steps, scalar(ROUNDER, FLOAT32))
     stored = lowering.cast(lowering.apply("bitcast", INT32, rounded), dtype)
     stored = stored if _is_just(zero, 0) else lowering.apply("add", dtype, stored, lowering.view(zero))
     lowering.forms["rounded", stored, lowering.view(zero)] = rounded

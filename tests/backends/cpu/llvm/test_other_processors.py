@@ -8,6 +8,7 @@ import pytest
 import asyncflow as af
 from asyncflow import ops
 from asyncflow.backends.cpu.llvm import compiler
+from asyncflow.backends.cpu.llvm.generation import Job
 from asyncflow.backends.cpu.machine.interpreter import Machine
 from asyncflow.backends.cpu.processor import compiling_for, processor_for
 from asyncflow.ops.arrays.searching import top_indices
@@ -71,6 +72,7 @@ def test_every_kind_of_kernel_compiles(name):
 
     with compiling_for(target), mock.patch.object(compiler, "load", record):
         assert not any("fallback" in line for line in native.kernels)
+    compiler._initialise()
     kinds = {
         "Machine",
         "Tiles",
@@ -92,4 +94,5 @@ def test_every_kind_of_kernel_compiles(name):
     }
     assert {type(recipe).__name__ for recipe in recipes} == kinds
     for recipe in recipes:
-        assert compiler.object_code(compiler.source_of(recipe, target), target)[place] == machine
+        (job := Job(compiler.source_of(recipe, target), target)).run()
+        assert job.result()[place] == machine

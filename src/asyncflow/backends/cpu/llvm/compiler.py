@@ -110,14 +110,6 @@ def source_of(recipe: Recipe, cpu: Processor) -> str:
     return str(module)
 
 
-def object_code(source: str, cpu: Processor) -> bytes:
-    """For any processor, and with no cache."""
-    with lock:
-        _initialise()
-        (job := Job(source, cpu)).run()
-        return job.result()
-
-
 def release_memory() -> None:
     """Gives back what LLVM has read and freed, which running the code doesn't need."""
     with lock:

@@ -165,6 +165,11 @@ class Function:
         """Returns from the function."""
         self._lines += [f"ret {self.integer(result)}", f"{self._label()}:"]
 
+    def fail_if(self, condition: Val) -> None:
+        """A kernel or a nest that returns 1 has given up, and NumPy runs its ops instead."""
+        with self.when(condition):
+            self.give(1)
+
     @contextmanager
     def when(self, condition: Val) -> Iterator[None]:
         inside, after = self._label(), self._label()

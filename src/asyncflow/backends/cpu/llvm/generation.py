@@ -51,11 +51,8 @@ class Job:
             if not self._buffer:
                 raise RuntimeError(f"LLVM made no code: {self._error}")
             self._resources.callback(ffi.lib.LLVMPY_DisposeMemoryBuffer, self._buffer)
-            start, size = (
-                ffi.lib.LLVMPY_GetBufferStart(self._buffer),
-                ffi.lib.LLVMPY_GetBufferSize(self._buffer),
-            )
-            return ctypes.string_at(start, size)
+            start = ffi.lib.LLVMPY_GetBufferStart(self._buffer)
+            return ctypes.string_at(start, ffi.lib.LLVMPY_GetBufferSize(self._buffer))
 
 
 class Crew:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from asyncflow.backends.cpu.processor import Processor
@@ -90,16 +90,22 @@ class Val:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return self.function.value(self.dtype, len(picks), f"shufflevector {self}, {other}, {mask}")
 
-    def _paired(self, other: Operand) -> tuple[Val, Val]:
-        second = self.like(other)
-        lanes = max(self.lanes, second.lanes)
-        return self.spread(lanes), second.spread(lanes)
+    def by_register(self, step: Callable[..., Val], *others: Val) -> Val:
+        """`step(self, *others)`, for an instruction that takes one register. This may fill several."""
+        operands = [self, *(other.spread(self.lanes) for other in others)]
+        if self.lanes * self.dtype.itemsize <= self.function.cpu.vector_bytes:
+            return step(*operands)
+        halves = (
+            [x.shuffle(range(at, at + self.lanes // 2)) for x in operands] for at in (0, self.lanes // 2)
+        )
+        low, high = (first.by_register(step, *rest) for first, *rest in halves)
+        return low.shuffle(range(self.lanes), high)
 
     def binary(self, instruction: str, other: Operand, dtype: DType | None = None) -> Val:
-        a, b = self._paired(other)
-        return self.function.value(
-            self.dtype if dtype is None else dtype, a.lanes, f"{instruction} {a}, {b.text}"
-        )
+        second = self.like(other)
+        lanes = max(self.lanes, second.lanes)
+        text = f"{instruction} {self.spread(lanes)}, {second.spread(lanes).text}"
+        return self.function.value(self.dtype if dtype is None else dtype, lanes, text)
 
     def _by_kind(self, floats: str, signed: str, unsigned: str) -> str:
         return floats if self.dtype.kind == "f" else signed if self.dtype.kind == "i" else unsigned
@@ -136,11 +142,9 @@ class Val:
         return self.binary("urem", other)
 
     def __neg__(self) -> Val:
-        return (
-            self.function.value(self.dtype, self.lanes, f"fneg {self}")
-            if self.dtype.kind == "f"
-            else 0 - self
-        )
+        if self.dtype.kind != "f":
+            return 0 - self
+        return self.function.value(self.dtype, self.lanes, f"fneg {self}")
 
     def __and__(self, other: Operand) -> Val:
         return self.binary("and", other)
@@ -301,7 +305,8 @@ class Pointer:
                 f"llvm.masked.store.{value.suffix}.p0", value, f"ptr align 1 {self.text}", mask
             )
 
-    def gather(self, indices: Val, mask: Val) -> Val:
+    def gather(self, indices: Val, mask: Val | None = None) -> Val:
+        mask = self.function.literal(True, BOOL, indices.lanes) if mask is None else mask
         return self._read("gather", f"v{indices.lanes}p0", self._each(indices), mask)
 
     def scatter(self, indices: Val, value: Val, mask: Val) -> None:

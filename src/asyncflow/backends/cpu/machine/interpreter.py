@@ -17,6 +17,7 @@ from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.machine import pool
 from asyncflow.backends.cpu.machine.assembler import MAX_ARGUMENTS, Header, Instruction
+from asyncflow.backends.cpu.machine.cpython import DATA, DTYPE, FLAGS, RANK, SIZES, TYPE, addresses_of, field
 from asyncflow.backends.cpu.processor import host_processor
 from asyncflow.backends.cpu.rows.arithmetic import floor_divide
 from asyncflow.ir import INT64, Array
@@ -31,8 +32,7 @@ MIN_SHARED_WORK = 60_000
 # A loop returns to Python this often, so that it can be cancelled.
 SLICE_NANOSECONDS = 4_000_000
 
-# NumPy's array struct after the object header, in words, and its C API. Both are stable in NumPy 2.
-_DATA, _RANK, _SIZES, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
+# From NumPy's C API and Python's.
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _NEW_FROM_DESCR = 94
 _METH_FASTCALL = 0x80
@@ -46,18 +46,15 @@ _PYTHON_FUNCTIONS = (
 class Machine(NamedTuple):
     """The recipe: `entry(program, (inputs, arena), 2)`, a CPython function."""
 
-    object_bytes: int = object.__basicsize__
-
     def emit(self, module: Module) -> None:
         pool.emit_pool(module)
-        _Interpreter(module.function(ENTRY, 3), self.object_bytes).emit()
+        _Interpreter(module.function(ENTRY, 3)).emit()
 
 
 class _Interpreter:
-    def __init__(self, f: Function, object_bytes: int) -> None:
+    def __init__(self, f: Function) -> None:
         self.f = f
-        self.object_bytes = object_bytes
-        program = self.field(f.parameters[0], _DATA).pointer()
+        program = field(f.parameters[0], DATA).pointer()
         self.inputs, self.given_arena = f.parameters[1].pointer()[0], f.parameters[1].pointer()[1]
         size, outputs, self.threads, self.cores = (program[at] for at in range(len(Header._fields)))
         self.registers = f.array(size)
@@ -73,9 +70,6 @@ class _Interpreter:
         self.work_done = f.variable(0)
         self.deadline = f.variable(0)
         self.answer = f.variable(0)
-
-    def field(self, array: Val, index: int) -> Val:
-        return (array + self.object_bytes).pointer()[index]
 
     def word(self) -> Val:
         word = self.counter.value.pointer()[0]
@@ -134,14 +128,13 @@ class _Interpreter:
         array = f.call("PySequence_GetItem", self.inputs, index, returns=INT64)
         self.answer_if(array.equals(0), 0)
         f.call("Py_DecRef", array)  # The caller's list keeps it alive.
-        # An object's header ends with its type.
-        self.answer_if(self.field(array, -1).differs(f.address_of("ndarray")), f.address_of("NotImplemented"))
-        plain = (self.field(array, _FLAGS) & _CONTIGUOUS_AND_ALIGNED).equals(_CONTIGUOUS_AND_ALIGNED)
-        self.leave_if(~plain | self.field(array, _DTYPE).differs(dtype))
-        self.give_up_if(self.field(array, _RANK).to(INT32).to(INT64).differs(rank))
-        self.registers[place] = self.field(array, _DATA)
+        self.answer_if(field(array, TYPE).differs(f.address_of("ndarray")), f.address_of("NotImplemented"))
+        plain = (field(array, FLAGS) & _CONTIGUOUS_AND_ALIGNED).equals(_CONTIGUOUS_AND_ALIGNED)
+        self.leave_if(~plain | field(array, DTYPE).differs(dtype))
+        self.give_up_if(field(array, RANK).to(INT32).to(INT64).differs(rank))
+        self.registers[place] = field(array, DATA)
         with f.loop(0, rank) as axis:
-            self.registers[place + 1 + axis] = self.field(array, _SIZES).pointer()[axis]
+            self.registers[place + 1 + axis] = field(array, SIZES).pointer()[axis]
 
     def read(self) -> None:
         place, address, index, width = self.word(), self.operand(), self.word(), self.word()
@@ -153,10 +146,10 @@ class _Interpreter:
         place, needed = self.word(), self.operand()
         self.registers[place] = f.array(STACK_BYTES, UINT8).address
         with f.when(needed > STACK_BYTES):
-            with f.when(self.field(self.given_arena, _SIZES).pointer()[0] < needed):
+            with f.when(field(self.given_arena, SIZES).pointer()[0] < needed):
                 request = f.call("PyLong_FromLongLong", needed, returns=INT64)
                 self.answer_if(needed > 0, request)
-            self.registers[place] = self.field(self.given_arena, _DATA)
+            self.registers[place] = field(self.given_arena, DATA)
 
     def output(self) -> None:
         f = self.f
@@ -169,7 +162,7 @@ class _Interpreter:
         array = f.call("PyArray_NewFromDescr", *arguments, returns=INT64)
         self.answer_if(array.equals(0), 0)
         f.call("PyTuple_SetItem", self.results, index, array, returns=INT32)
-        self.registers[place] = self.field(array, _DATA)
+        self.registers[place] = field(array, DATA)
 
     def launch(self) -> None:
         f = self.f
@@ -232,10 +225,7 @@ def _method() -> _MethodDef:
     state = (ctypes.c_int64 * (pool.STATE_WORDS + pool.LINE))()
     line_bytes = pool.LINE * 8
     imports = {
-        **{
-            name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
-            for name in _PYTHON_FUNCTIONS
-        },
+        **addresses_of(_PYTHON_FUNCTIONS),
         "PyArray_NewFromDescr": ctypes.c_int64.from_address(numpy_api + 8 * _NEW_FROM_DESCR).value,
         "ndarray": id(np.ndarray),
         "None": id(None),

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from asyncflow.backends.cpu.llvm.emit import Function
+from asyncflow.backends.cpu.llvm.spans import Span, lanes_to_hold, spans
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
-from asyncflow.backends.cpu.rows.body import Span, mask_of, spans
 from asyncflow.ir import INT64, STRING, DType, Value
 
 Amount: TypeAlias = int | Val
+Sizes: TypeAlias = Sequence[Amount]
 # An index for each axis. With a span of several lanes, the last is that of the first lane.
 Place: TypeAlias = Sequence[Amount]
 
@@ -31,11 +32,11 @@ def times(a: Amount, b: Amount) -> Amount:
     return 0 if is_(a, 0) or is_(b, 0) else b if is_(a, 1) else a if is_(b, 1) else a * b
 
 
-def count_of(shape: Sequence[Amount]) -> Amount:
+def count_of(shape: Sizes) -> Amount:
     return times(shape[0], count_of(shape[1:])) if shape else 1
 
 
-def strides_for(shape: Sequence[Amount]) -> tuple[Amount, ...]:
+def strides_for(shape: Sizes) -> tuple[Amount, ...]:
     return tuple(count_of(shape[at + 1 :]) for at in range(len(shape)))
 
 
@@ -68,13 +69,7 @@ class Stored:
     def width(self) -> int:
         return self.dtype.itemsize
 
-    def viewed(
-        self,
-        shape: Sequence[Amount],
-        strides: Sequence[Amount],
-        offset: Amount = 0,
-        is_contiguous: bool = False,
-    ) -> Stored:
+    def viewed(self, shape: Sizes, strides: Sizes, offset: Amount = 0, is_contiguous: bool = False) -> Stored:
         is_dense = all(is_(size, 1) for size in shape[:-1]) and (not shape or is_(strides[-1], 1))
         data = self.data if is_(offset, 0) else self.data + offset
         return Stored(data, tuple(shape), tuple(strides), self.owner, is_dense or is_contiguous, is_view=True)
@@ -92,7 +87,7 @@ class Stored:
         is_contiguous = self.is_contiguous and (axis, step) == (0, 1)
         return self.viewed(shape, strides, times(start, self.strides[axis]), is_contiguous)
 
-    def reshaped(self, shape: Sequence[Amount]) -> Stored:
+    def reshaped(self, shape: Sizes) -> Stored:
         assert self.is_contiguous
         return replace(self, shape=tuple(shape), strides=strides_for(shape))
 
@@ -101,23 +96,14 @@ class Stored:
         offsets = [each for each in offsets if not is_(each, 0)]
         return self.data + sum(offsets[1:], offsets[0]) if offsets else self.data
 
-    def _lane_offsets(self, span: Span) -> Val:
-        return self.data.function.lane_numbers(span.lanes) * self.strides[-1]
-
     def element(self, at: Place, span: Span | None = None) -> Val:
-        if span is None or span.lanes == 1 or not self.shape or is_(self.strides[-1], 0):
-            return self._start(at).load()
-        if is_(self.strides[-1], 1):
-            return self._start(at).load(span.lanes, span.mask)
-        return self._start(at).gather(self._lane_offsets(span), mask_of(span))
+        return span.load(self._start(at), self.strides[-1]) if span and self.shape else self._start(at).load()
 
     def store(self, at: Place, span: Span | None, value: Val) -> None:
-        if span is None or span.lanes == 1:
+        if span is None:
             self._start(at).store(value)
-        elif is_(self.strides[-1], 1):
-            self._start(at).store(value.spread(span.lanes), span.mask)
         else:
-            self._start(at).scatter(self._lane_offsets(span), value.spread(span.lanes), mask_of(span))
+            span.store(self._start(at), value, self.strides[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +123,7 @@ class Computed:
 Item: TypeAlias = Stored | Computed
 
 
-def filled(value: Val, shape: Sequence[Amount] = ()) -> Computed:
+def filled(value: Val, shape: Sizes = ()) -> Computed:
     """With no shape, a scalar."""
     return Computed(
         value.dtype, tuple(shape), lambda at, span: value, width=value.dtype.itemsize, is_free=True
@@ -148,17 +134,17 @@ def scalar_of(item: Item) -> Val:
     return item.element([0] * len(item.shape), None)
 
 
-def computed_from(sources: Sequence[Item], dtype: DType, shape: Sequence[Amount], element: Any) -> Computed:
+def computed_from(sources: Sequence[Item], dtype: DType, shape: Sizes, element: Any) -> Computed:
     owners = frozenset[Owner]().union(*(source.owners for source in sources))
     return Computed(dtype, tuple(shape), element, owners, max(dtype.itemsize, *(x.width for x in sources)))
 
 
 def lanes_for(f: Function, size: Amount, width: int) -> int:
     lanes = f.cpu.vector_bytes // max(width, 4)
-    return min(lanes, 1 << max(size - 1, 0).bit_length()) if isinstance(size, int) else lanes
+    return min(lanes, lanes_to_hold(size)) if isinstance(size, int) else lanes
 
 
-def each_place(f: Function, shape: Sequence[Amount], lanes: int = 1) -> Iterator[tuple[Place, Span | None]]:
+def each_place(f: Function, shape: Sizes, lanes: int = 1) -> Iterator[tuple[Place, Span | None]]:
     """The body of a `for` over this is emitted inside the loops over a shape, once or twice."""
     with ExitStack() as loops:
         outer = shape if lanes == 1 else shape[:-1]

@@ -12,6 +12,7 @@ import numpy as np
 
 from asyncflow.backends.cpu.llvm import compiler
 from asyncflow.backends.cpu.llvm.emit import Module
+from asyncflow.backends.cpu.machine.cpython import addresses_of
 from asyncflow.backends.cpu.nests import context, control
 from asyncflow.backends.cpu.nests.preparing import prepared
 from asyncflow.backends.cpu.nests.rules import constants_in, rule_for
@@ -59,9 +60,7 @@ class NestCode:
         self._exchange = nest.exchange
         self._start = array("q", [0] * context.INPUTS + list(map(id, self._constants)))
         self._rest = array("q", [0] * nest.exchanged)
-        functions = {name: ctypes.pythonapi[name] for name in context.PYTHON_FUNCTIONS}
-        imports = {name: ctypes.cast(each, ctypes.c_void_p).value or 0 for name, each in functions.items()}
-        self._code = compiler.load(_Source(str(module)), module.cpu, imports)
+        self._code = compiler.load(_Source(str(module)), module.cpu, addresses_of(context.PYTHON_FUNCTIONS))
         self._entry = _Entry(self._code.address)
         self.lines = ["nest of loops"]
         self.lines += [f"  on NumPy: {tally(op.name for op in nest.requests)}"] * bool(nest.requests)

@@ -9,7 +9,6 @@ from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.machine import pool
 from asyncflow.ir import INT64
-from asyncflow.ir.dtypes import INT32
 
 # The words of a block's header, and then the rest of the context's. The inputs follow.
 REFERENCES, END, NEXT, PREVIOUS, CALLBACK, THREAD, REQUEST, DEADLINE, INPUTS = range(9)
@@ -20,22 +19,10 @@ POLL_NANOSECONDS = 20_000_000
 PYTHON_FUNCTIONS = ("PyEval_RestoreThread", "PyEval_SaveThread", "PyObject_CallNoArgs", "Py_DecRef")
 
 _HEADER_BYTES, _ALIGNMENT = 32, 64
-# In NumPy's array struct, after the object's header.
-_DATA, _RANK, _SIZES = range(3)
 
 
 def data_of(block: Val) -> Val:
     return (block + (_HEADER_BYTES + _ALIGNMENT - 1)) & -_ALIGNMENT
-
-
-def array_parts(array: Val, rank: int) -> tuple[Val, Val, list[Val]]:
-    """Of the NumPy array at an address: whether it has that rank, its data, and where its sizes are."""
-    fields = (array + object.__basicsize__).pointer()
-    return (
-        fields[_RANK].to(INT32).equals(rank),
-        fields[_DATA],
-        [fields[_SIZES] + 8 * at for at in range(rank)],
-    )
 
 
 def emit_routines(module: Module) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from asyncflow.backends.cpu.llvm.spans import Span
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.nests.arrays import (
     Item,
@@ -15,12 +16,12 @@ from asyncflow.backends.cpu.nests.arrays import (
     held_as,
     is_,
     lanes_for,
+    scalar_of,
 )
 from asyncflow.backends.cpu.nests.movement import with_new_axes
 from asyncflow.backends.cpu.nests.scopes import Scope
 from asyncflow.backends.cpu.rows import arithmetic
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import Span, mask_of
 from asyncflow.ir import INT64, DType, Op
 from asyncflow.loops.nodes import identity
 from asyncflow.ops.registry import definition_of
@@ -117,18 +118,14 @@ def reduced(scope: Scope, x: Item, combine: str, axes: Sequence[int]) -> Item:
     is_along_rows, last = rank - 1 in axes, x.shape[-1]
     lanes = lanes_for(f, last, x.width)
     lanes *= (4 if last >= MIN_LONG_ROW else 1) if isinstance(last, int) else 2 if is_along_rows else 1
-    target, start = (
-        scope.new(x.dtype, kept_shape) if kept else None,
-        f.literal(identity(combine, x.dtype), x.dtype, lanes),
-    )
+    target = scope.new(x.dtype, kept_shape) if kept else None
+    start = f.literal(identity(combine, x.dtype), x.dtype, lanes)
     for outer, own in each_place(f, kept_shape, 1 if is_along_rows else lanes):
         total = f.variable(start)
         for inner, span in each_place(f, gone_shape, lanes if is_along_rows else 1):
             at = dict(zip((*kept, *axes), (*outer, *inner)))
             value = x.element([at[axis] for axis in range(rank)], span or own).spread(lanes)
-            total.value = step(
-                total.value, value if span is None or span.mask is None else span.mask.choose(value, start)
-            )
+            total.value = step(total.value, value if span is None else span.active.choose(value, start))
         result = arithmetic.across_lanes(combine, total.value) if is_along_rows else total.value
         if target is not None:
             target.store(outer, own, result)
@@ -156,9 +153,7 @@ def search(scope: Scope, op: Op, given: Item) -> Item:
             positions = f.lane_numbers(lanes) + column.value
             span = Span(column.value, lanes, positions < size)
             value = rows.element([*at, span.column], span)
-            hits = (value.equals(wanted) | value.differs(value) | (positions + 1).equals(size)) & mask_of(
-                span
-            )
+            hits = (value.equals(wanted) | value.differs(value) | (positions + 1).equals(size)) & span.active
             leave_if(hits.any())
             column.value += lanes
         first = arithmetic.across_lanes("minimum", hits.choose(positions, 2**62))
@@ -188,17 +183,11 @@ def _lies_across(x: Item) -> bool:
     return isinstance(x, Stored) and len(x.shape) == 2 and is_(x.strides[0], 1) and not is_(x.strides[1], 1)
 
 
-def _require_all(scope: Scope, condition: Item) -> None:
-    scope.nest.require(
-        reduced(scope, condition, "logical_and", range(len(condition.shape))).element((), None)
-    )
-
-
 def check(scope: Scope, op: Op, condition: Item) -> list[Item]:
-    _require_all(scope, condition)
+    scope.nest.require(scalar_of(reduced(scope, condition, "logical_and", range(len(condition.shape)))))
     return []
 
 
 def ensure(scope: Scope, op: Op, x: Item, condition: Item) -> Item:
-    _require_all(scope, condition)
+    check(scope, op, condition)
     return x

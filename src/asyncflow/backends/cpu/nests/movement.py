@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from asyncflow.backends.cpu.llvm.spans import Span
 from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.nests.arrays import (
     Amount,
@@ -20,7 +21,7 @@ from asyncflow.backends.cpu.nests.arrays import (
     times,
 )
 from asyncflow.backends.cpu.nests.scopes import Scope
-from asyncflow.backends.cpu.rows.body import Span, checked_index, mask_of
+from asyncflow.backends.cpu.rows.body import checked_index
 from asyncflow.ir import INT64, Op
 from asyncflow.ops.rules import axes_of
 
@@ -124,9 +125,7 @@ def sliced(scope: Scope, x: Item, start: Item, stop: Item, *, axis: int, step: i
 
 def checked(scope: Scope, given: Val, size: Amount, span: Span | None = None) -> Val:
     index, is_outside = checked_index(given, scope.f.integer(size))
-    scope.nest.require(
-        ~(is_outside if span is None or index.lanes == 1 else is_outside & mask_of(span)).any()
-    )
+    scope.f.fail_if(is_outside if span is None else span.any(is_outside))
     return index
 
 
@@ -145,10 +144,8 @@ def _picked(scope: Scope, table: Stored, axis: int, given: Sequence[Item]) -> It
         for index in given:
             table = table.picked(axis, checked(scope, scalar_of(index), table.shape[axis]))
         return table
-    indices, shape = (
-        [scope.broadcast(x, picks) for x in given],
-        (*table.shape[:axis], *picks, *table.shape[end:]),
-    )
+    indices = [scope.broadcast(x, picks) for x in given]
+    shape = (*table.shape[:axis], *picks, *table.shape[end:])
     # NumPy checks the indices even when it picks nothing.
     scope.nest.require((scope.f.integer(count_of(shape)) > 0) | scope.f.integer(count_of(picks)).equals(0))
 
@@ -161,7 +158,7 @@ def _picked(scope: Scope, table: Stored, axis: int, given: Sequence[Item]) -> It
         if lanes is None or all(index.lanes == 1 for index in found):
             return table.element(place, span if lanes is None else None)
         offset: Any = sum((times(*pair) for pair in zip(place, table.strides)), scope.f.literal(0))
-        return table.data.gather(offset.spread(lanes.lanes), mask_of(lanes))
+        return table.data.gather(offset.spread(lanes.lanes), lanes.active)
 
     return computed_from([table, *indices], table.dtype, shape, element)
 
@@ -179,8 +176,5 @@ def argwhere(scope: Scope, op: Op, given: Item) -> Item:
 
 def with_static_sizes(scope: Scope, op: Op, item: Item) -> Item:
     shape = scope.nest.typed(item.shape, op.result)
-    return (
-        item
-        if all(a is b or (isinstance(b, int) and is_(a, b)) for a, b in zip(item.shape, shape))
-        else replace(item, shape=shape)
-    )
+    is_same = all(a is b or (isinstance(b, int) and is_(a, b)) for a, b in zip(item.shape, shape))
+    return item if is_same else replace(item, shape=shape)

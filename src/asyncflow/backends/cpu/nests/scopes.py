@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from asyncflow.backends.cpu.llvm.emit import Function, Variable
 from asyncflow.backends.cpu.llvm.values import Val
+from asyncflow.backends.cpu.machine.cpython import DATA, RANK, SIZES, field
 from asyncflow.backends.cpu.nests import context
 from asyncflow.backends.cpu.nests.arrays import (
     Amount,
@@ -31,6 +32,7 @@ from asyncflow.backends.cpu.nests.arrays import (
     strides_for,
 )
 from asyncflow.ir import INT64, Array, DType, Graph, Op, Value
+from asyncflow.ir.dtypes import INT32
 from asyncflow.loops.lowering import arrays
 
 # Larger arrays are NumPy's to make, or to refuse.
@@ -48,17 +50,16 @@ class Nest:
     # The first word of the context that Python and the nest exchange arrays through, and how many they need.
     exchange: int
     exchanged: int = 0
-    # The ops that Python runs.
-    requests: list[Op] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        # The ops that Python runs.
+        self.requests: list[Op] = []
         # Counts elements and iterations since the clock was last read.
         self.ticks: Variable = self.f.variable(0)
 
     def require(self, condition: Val | bool) -> None:
         if isinstance(condition, Val):
-            with self.f.when(~condition):
-                self.f.give(1)
+            self.f.fail_if(~condition)
         elif not condition:
             self.f.give(1)
 
@@ -76,9 +77,9 @@ class Nest:
 
     def from_numpy(self, address: Val, value: Value) -> Item:
         """A contiguous NumPy array of the value's dtype."""
-        has_rank, data, sizes = context.array_parts(address, value.ndim)
-        self.require(has_rank)
-        shape = self.typed([size.pointer().load() for size in sizes], value)
+        self.require(field(address, RANK).to(INT32).equals(value.ndim))
+        shape = self.typed([field(address, SIZES).pointer()[axis] for axis in range(value.ndim)], value)
+        data = field(address, DATA)
         array = Stored(data.pointer(held_as(value)), shape, strides_for(shape), Owner(self.f.parameters[0]))
         return array if shape else filled(scalar_of(array))
 
@@ -157,40 +158,31 @@ class Scope:
         block = self.nest.allocate(self.nest.bytes_of(dtype, shape))
         return self.adopt(block, context.data_of(block), dtype, shape)
 
-    def copied(self, item: Item) -> Item:
-        if not item.shape:
-            return filled(scalar_of(item))
+    def stored_anew(self, item: Item) -> Stored:
         self.assign(target := self.new(item.dtype, item.shape), item)
         return target
+
+    def copied(self, item: Item) -> Item:
+        return self.stored_anew(item) if item.shape else filled(scalar_of(item))
 
     def stored(self, item: Item) -> Stored:
-        if isinstance(item, Stored):
-            return item
-        self.assign(target := self.new(item.dtype, item.shape), item)
-        return target
+        return item if isinstance(item, Stored) else self.stored_anew(item)
 
     def contiguous(self, item: Item) -> Stored:
-        return item if isinstance(item, Stored) and item.is_contiguous else self.stored(_unstored(item))
+        return item if isinstance(item, Stored) and item.is_contiguous else self.stored_anew(item)
 
     def assign(self, target: Stored, source: Item, combine: Callable[[Val, Val], Val] | None = None) -> None:
         """They have one shape, and no memory in common."""
         f, shape = self.f, target.shape
         if not all(is_(size, 1) for size in shape):
             self.nest.ticks.value += count_of(shape)
-            if (
-                combine is None
-                and isinstance(source, Stored)
-                and source.is_contiguous
-                and target.is_contiguous
-            ):
+            is_plain = combine is None and target.is_contiguous
+            if is_plain and isinstance(source, Stored) and source.is_contiguous:
                 f.call("memcpy", target.data, source.data, count_of(shape) * target.width, returns=INT64)
                 return
         # A scatter stores one lane at a time, and is no quicker than a loop.
-        lanes = (
-            lanes_for(f, shape[-1], max(source.width, target.width))
-            if shape and is_(target.strides[-1], 1)
-            else 1
-        )
+        has_rows = shape and is_(target.strides[-1], 1)
+        lanes = lanes_for(f, shape[-1], max(source.width, target.width)) if has_rows else 1
         for at, span in each_place(f, shape, lanes):
             value = source.element(at, span)
             target.store(at, span, value if combine is None else combine(target.element(at, span), value))
@@ -231,7 +223,3 @@ class Scope:
             return False
         self.live = {value: self.apart_from(item.owner, other) for value, other in self.live.items()}
         return True
-
-
-def _unstored(item: Item) -> Computed:
-    return Computed(item.dtype, item.shape, item.element, item.owners, item.width)

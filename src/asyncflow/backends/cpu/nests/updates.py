@@ -16,10 +16,8 @@ def _exclusive(scope: Scope, x: Stored, shape: Sequence[Amount] | None = None) -
     """An array that the scope has taken over, with no other reference; and with room for a longer shape."""
     f, nest, header = scope.f, scope.nest, x.owner.block.pointer()
     size, block, data = nest.bytes_of(x.dtype, x.shape), f.variable(x.owner.block), f.variable(x.data.address)
-    needed, must_move = (
-        size if shape is None else nest.bytes_of(x.dtype, shape),
-        header[context.REFERENCES].differs(1),
-    )
+    needed = size if shape is None else nest.bytes_of(x.dtype, shape)
+    must_move = header[context.REFERENCES].differs(1)
     with f.when(must_move if shape is None else must_move | (data.value + needed > header[context.END])):
         block.value = nest.allocate(needed if shape is None else needed * 2)
         data.value = context.data_of(block.value)
@@ -35,8 +33,7 @@ def write(scope: Scope, op: Op, x: Item, *others: Item) -> Item:
         operands = iter([scope.apart_from(x.owner, item) for item in others])
         whole = _exclusive(scope, x)
     else:
-        operands, whole = iter(others), scope.new(x.dtype, x.shape)
-        scope.assign(whole, x)
+        operands, whole = iter(others), scope.stored_anew(x)
     *views, update = op.attributes["path"]
     part: Stored = whole
     for definition, attributes, count in views:

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from asyncflow.backends.cpu.llvm import bfloat16
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module, Variable
+from asyncflow.backends.cpu.llvm.spans import spans
 from asyncflow.backends.cpu.llvm.values import Val
+from asyncflow.backends.cpu.processor import LINE_BYTES
 from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, multiply_add
-from asyncflow.backends.cpu.rows.body import spans
 from asyncflow.backends.cpu.rows.transposes import transposed
-from asyncflow.ir import BOOL, INT64, DType
+from asyncflow.ir import INT64, DType
 
 FEW_ROWS = 4
 # The lines that are read across all the columns before the next, so that a wide matrix is read in order.
 BAND = 8
 # How many of the matrix's stored rows are asked for ahead of their use.
 AHEAD = 32
-LINE_BYTES = 64
 
 
 class FewRows(NamedTuple):
@@ -101,10 +101,7 @@ class _Product:
                     self._add(totals, top + at, line)
             with f.loop(square, self.lines) as line:
                 offsets = (column + f.lane_numbers(lanes)).at_most(self.columns - 1) * self.stride
-                everywhere = f.literal(True, BOOL, lanes)
-                self._add(
-                    totals, line, self._line(line, lambda k: (self.matrix + k).gather(offsets, everywhere))
-                )
+                self._add(totals, line, self._line(line, lambda k: (self.matrix + k).gather(offsets)))
             for row, total in enumerate(totals):
                 (self.result + (column + row * MAX_COLUMNS)).store(total.value)
 

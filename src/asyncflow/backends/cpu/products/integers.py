@@ -214,7 +214,12 @@ def _integer_matmul(lowering: Lowering, op: Op) -> View:
 
 @RULES.rule("rescale")
 def _rescale(lowering: Lowering, op: Op) -> View:
-    """In lanes of 32 bits, for the multipliers and shifts that models have. No step can overflow."""
+    """In lanes of 32 bits, for the multipliers and shifts that models have. No step can overflow.
+
+    The op rounds the product at bit 31, and that at bit `count`. Adding the second half could overflow, so
+    the shift is by one bit less, and the half is then a 1. Taking 1 from a negative number first rounds its
+    halves away from zero.
+    """
     x, multiplier, shift = op.operands
     if multiplier.constant is None or shift.constant is None or multiplier.constant.min() < 0:
         return quantised.rescaled(lowering, op)

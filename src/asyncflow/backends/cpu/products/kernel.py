@@ -1,6 +1,8 @@
 """The kernel for matrix products and convolutions, with the ops that follow applied tile by tile.
 
-A task is a block of rows by a group of panels, for one matrix of a stack.
+A task is a block of rows by a group of panels, for one matrix of a stack. For each tile it lists its rows'
+addresses and calls the code for `Tiles`, which all products share. The sums come back on the stack, and the
+following ops are applied as they are read from there. So only this outer part is compiled for each layer.
 """
 
 import itertools
@@ -10,10 +12,11 @@ from typing import NamedTuple
 
 from asyncflow.backends.cpu.llvm import bfloat16
 from asyncflow.backends.cpu.llvm.emit import Function, Module
+from asyncflow.backends.cpu.llvm.spans import Span, last_span, spans
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.products.few_rows import FEW_ROWS, packed_line
 from asyncflow.backends.cpu.products.tiles import DEPTH_BLOCK, MAX_COLUMNS
-from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Span, kernel_entry, last_span, spans
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, kernel_entry
 from asyncflow.backends.cpu.rows.transposes import transposed
 from asyncflow.ir import BOOL, INT64
 from asyncflow.loops.terms import Access, Argument, Number, Term
@@ -231,7 +234,7 @@ class _Task:
             own = packed_line(line, depth, row) if rounds else row(line)
             (panels + ((span.column - first) * lines + line * width)).store(own)
 
-        if down == 1 and step != 1:
+        if down == 1 and step != 1:  # It is transposed, and is turned in registers a square at a time.
             lanes = f.cpu.vector_bytes // source.dtype.itemsize
             square = depth // per_line & -lanes
             with f.loop(first, whole, width) as column:
@@ -241,9 +244,8 @@ class _Task:
                         own = [(corner + arguments[step] * at).load(lanes * per_line) for at in range(lanes)]
                         for lane, part in itertools.product(range(lanes, 2 * lanes), range(per_line)):
                             (corner + (arguments[step] * lane + part * lanes)).prefetch(level=1)
-                        for at, line in enumerate(
-                            transposed([*map(bfloat16.paired, own)] if rounds else own)
-                        ):
+                        own = [*map(bfloat16.paired, own)] if rounds else own
+                        for at, line in enumerate(transposed(own)):
                             (panels + ((column - first) * lines + (k + at) * width + side)).store(line)
                 with f.loop(square, lines) as k:
                     copy(Span(column, width), k)

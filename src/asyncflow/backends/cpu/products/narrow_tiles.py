@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.processor import LINE_BYTES
 from asyncflow.backends.cpu.products.tiles import MAX_COLUMNS, QUADS, each_height, has_vnni, multiply_add
 from asyncflow.backends.cpu.rows.maths import from_half
-from asyncflow.ir import BOOL, DType
+from asyncflow.ir import DType
 from asyncflow.ir.dtypes import BFLOAT16, DTYPES, FLOAT32, INT16, INT32, UINT8
 from asyncflow.ops.arrays.narrow import STRIP
 
 # After a record's bytes come two words: their scale, and what takes the weights' zero out of the sums.
 RECORD_EXTRAS = 2
-LINE_BYTES = 64
 # A tile this low waits for memory, and so fetches its own weights, this many bytes before it needs them.
 MAX_STREAMING_HEIGHT = 2
 STREAMING_DISTANCE = 4096
@@ -112,12 +112,10 @@ class _Tile:
         """`words` and `places` are where each vector's codes start, and its entries in the tables."""
         f, form, extras, tables = self.f, self.form, self.form.block // 4, self.f.parameters[10:]
         zeros = [None if form.zeros is None else self._table(tables[1], form.zeros, at) for at in places]
-        if not form.takes_records:
-            firsts = [f.literal(0, FLOAT32) for _ in rows]
-        elif form.zeros is None and not self.is_signed:
-            firsts = [row.viewed(INT32)[extras + 1] for row in rows]
-        else:
-            firsts = [f.literal(0, INT32) for _ in rows]
+        # Unsigned codes with no zeros of their own are centred by starting from the record's last word.
+        is_centred = form.takes_records and form.zeros is None and not self.is_signed
+        nothing = f.literal(0, INT32 if form.takes_records else FLOAT32)
+        firsts = [row.viewed(INT32)[extras + 1] if is_centred else nothing for row in rows]
         sums = [[f.variable(first.spread(self.lanes)) for _ in words] for first in firsts]
 
         # How much of the depth one multiplication covers, and one pass of the loop.
@@ -195,7 +193,7 @@ class _Tile:
             halves = ((self.levels + at).load(8) for at in (8, 0))
             high, low = (f.call("llvm.x86.avx2.permps", x, codes, returns=FLOAT32, lanes=8) for x in halves)
             return (codes & 8).differs(0).choose(high, low)
-        return self.levels.gather((codes & 15).viewed(INT32), f.literal(True, BOOL, lanes))
+        return self.levels.gather((codes & 15).viewed(INT32))
 
     def _bytes(self, words: Val, part: int) -> Val:
         """Four codes of each word, a byte each. Nibbles come as the even ones, then the odd ones."""

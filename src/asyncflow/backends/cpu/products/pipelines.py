@@ -1,4 +1,9 @@
-"""The kernel that takes a block of rows through several other kernels, while the block is in the cache."""
+"""The kernel that takes a block of rows through several other kernels, while the block is in the cache.
+
+Each stage is an ordinary kernel, which is called with a copy of its arguments in which a few are changed: its
+rows become the block's, and an array that is passed on gets the address at which those rows of it fall in
+scratch space. So no stage knows that it is in a pipeline.
+"""
 
 from functools import reduce
 from typing import NamedTuple
@@ -76,9 +81,7 @@ class PipelineKernel(NamedTuple):
                 for place, value in zip(stage.division, (top, bottom, height)):
                     own[place] = value
             with f.loop(first, last) as part:
-                failed = f.call(arguments[stage.code], own.address, part, scratch, returns=INT64)
-                with f.when(failed.differs(0)):
-                    f.give(1)
+                f.fail_if(f.call(arguments[stage.code], own.address, part, scratch, returns=INT64).differs(0))
 
 
 def _works_in_place(recipe: Recipe, source: Buffer, target: Buffer) -> bool:
@@ -87,6 +90,12 @@ def _works_in_place(recipe: Recipe, source: Buffer, target: Buffer) -> bool:
         return False
     sweeps = schedule(recipe.terms).sweep
     return recipe.terms[-1].op == "store" and sweeps[-1] == max(sweeps)
+
+
+def _division(recipe: ProductKernel | RowKernel) -> tuple[int, ...]:
+    if isinstance(recipe, ProductKernel):
+        return (recipe.groups.slot,)
+    return recipe.first_row.slot, recipe.share.rows.slot, recipe.share.per_task.slot
 
 
 def pipeline_launch(site: Site, group: Group) -> Launch:
@@ -126,19 +135,15 @@ def pipeline_launch(site: Site, group: Group) -> Launch:
         )
         slots = range(len(whole.arguments), len(whole.arguments) + len(arguments))
         whole.arguments += arguments
-        shares = (
-            [recipe.groups]
-            if isinstance(recipe, ProductKernel)
-            else [recipe.first_row, recipe.rows, recipe.rows_per_task]
-        )
-        division = tuple(share.slot for share in shares)
         kept = None
         if isinstance(recipe, ProductKernel) and recipe.kept and (product := builder.group.leader):
             kept = recipe.kept[0].slot, recipe.kept[1].slot, whole.argument(scratch_bytes * keeps_panels)
             depth, columns = map(size, product.arrays[1].shape[-2:])
             panels = ceil_divide(depth, 1 + recipe.rounds) * ceil_divide(columns, recipe.width) * recipe.width
             scratch_bytes += aligned(panels * product.target.dtype.itemsize) * keeps_panels
-        stages.append(Stage(whole.code(recipe), slots, places, division, builder.group.has_product, kept))
+        stages.append(
+            Stage(whole.code(recipe), slots, places, _division(recipe), builder.group.has_product, kept)
+        )
     counts = map(whole.argument, (height, blocks, blocks_per_task))
     work: Amount = sum(launch.work for launch in launches)
     recipe = PipelineKernel(tuple(stages), *counts)

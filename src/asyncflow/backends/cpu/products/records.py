@@ -14,18 +14,18 @@ from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import ceil_divide
 from asyncflow.backends.cpu.products.narrow_tiles import RECORD_EXTRAS
 from asyncflow.backends.cpu.rows.arithmetic import across_lanes
-from asyncflow.backends.cpu.rows.body import kernel_entry
+from asyncflow.backends.cpu.rows.body import Share, kernel_entry
 from asyncflow.ir.dtypes import FLOAT32, INT32, UINT8
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Map, Routine
+from asyncflow.loops.rules.quantised import ROUNDER
 from asyncflow.loops.terms import Access, Argument
 from asyncflow.loops.views import View, count_of, new_view
 from asyncflow.ops.arrays.narrow import LEAST_PEAK
 
 LANES = 16
 TASK_ELEMENTS = 16384
-# Adding this rounds a small float to a whole number, which is then its low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER_BITS = 0x4B400000
 # A word of nibbles is multiplied as its even ones, then its odd ones.
 _NIBBLE_ORDER = [start + at for start in range(0, LANES, 8) for at in (0, 2, 4, 6, 1, 3, 5, 7)]
 # Products that share their rows, as attention's three do, come within this many nodes of each other.
@@ -40,7 +40,7 @@ class RecordForm(NamedTuple):
 
 
 class Records(Routine):
-    pass
+    """Its arrays are the rows, and perhaps the gains by which they are multiplied first."""
 
 
 def made_lately(lowering: Lowering, op: str, x: View, **attributes: object) -> View | None:
@@ -73,17 +73,15 @@ class RecordKernel(NamedTuple):
     form: RecordForm
     source: Access
     target: Argument
-    rows: Argument
+    share: Share
     blocks: Argument  # In a row.
-    rows_per_task: Argument
     gains: Argument | None
 
     def emit(self, module: Module) -> None:
         f, arguments = kernel_entry(module)
-        first, blocks = f.parameters[1] * arguments[self.rows_per_task], arguments[self.blocks]
-        last = (first + arguments[self.rows_per_task]).at_most(arguments[self.rows])
+        blocks = arguments[self.blocks]
         records, words = arguments[self.target].pointer(FLOAT32), self.form.block // 4 + RECORD_EXTRAS
-        with f.loop(first, last) as row:
+        with f.loop(*arguments.bounds(self.share)) as row:
             source = arguments.pointer(self.source, row)
             with f.loop(0, blocks) as block:
                 starts = [block * self.form.block + at for at in range(0, self.form.block, LANES)]
@@ -99,7 +97,7 @@ class RecordKernel(NamedTuple):
         magnitudes = reduce(Val.at_least, (part.viewed(INT32) & 0x7FFFFFFF for part in parts))
         peak = across_lanes("maximum", magnitudes).viewed(FLOAT32)
         inverse = 127 / peak.at_least(LEAST_PEAK)
-        codes = [(part * inverse + _ROUNDER).viewed(INT32) - _ROUNDER_BITS for part in parts]
+        codes = [(part * inverse + ROUNDER).viewed(INT32) - _ROUNDER_BITS for part in parts]
         for at, own in zip(range(0, block, LANES), codes):
             narrow = own.to(UINT8)
             (record.viewed(UINT8) + at).store(narrow.shuffle(_NIBBLE_ORDER) if bits == 4 else narrow)
@@ -112,8 +110,8 @@ class RecordKernel(NamedTuple):
 def _launch(node: Records, builder: LaunchBuilder) -> Launch:
     (x, *gains), form = node.arrays, node.attributes["form"]
     rows, depth = builder.size(count_of(x.shape[:-1])), builder.size(x.shape[-1])
-    rows_per_task = ceil_divide(TASK_ELEMENTS, depth)
     source, target = builder.access(x, len(x.shape) - 1, 1), builder.start(node.target)
-    counts = builder.argument(rows), builder.argument(depth // form.block), builder.argument(rows_per_task)
-    recipe = RecordKernel(form, source, target, *counts, builder.start(gains[0]) if gains else None)
-    return builder.launching(recipe, ceil_divide(rows, rows_per_task), work=rows * depth * 4)
+    share, tasks = builder.share(rows, ceil_divide(TASK_ELEMENTS, depth))
+    blocks = builder.argument(depth // form.block)
+    recipe = RecordKernel(form, source, target, share, blocks, builder.start(gains[0]) if gains else None)
+    return builder.launching(recipe, tasks, work=rows * depth * 4)

@@ -1,10 +1,15 @@
-"""Launches a stack of matrix products, as tasks that suit the caches and the threads."""
+"""Launches a stack of matrix products, as tasks that suit the caches and the threads.
+
+A row of the left factor may be several evenly long *segments*, as a convolution's window is. The right factor
+is panels: packed already, or packed once if it is constant, or else by each task in its scratch space. The
+sizes here may be registers, so choices that depend on them are made by arithmetic, and not by branches.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from asyncflow.backends.cpu.launches import Launch, LaunchBuilder, Site, launch_of
+from asyncflow.backends.cpu.launches import TASKS_PER_THREAD, Launch, LaunchBuilder, Site, launch_of
 from asyncflow.backends.cpu.llvm.emit import Recipe
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
 from asyncflow.backends.cpu.machine.memory import Arrangement
@@ -29,8 +34,6 @@ MIN_PIPELINE_ROWS = 32
 PIPELINE_TASK_ROWS = 768
 # Up to these, a row's elements are listed one by one.
 SHORT_RUN, SHORT_DEPTH = 8, 64
-# Enough tasks for threads to end at about the same time.
-TASKS_PER_THREAD = 4
 
 
 @dataclass(eq=False)
@@ -93,6 +96,7 @@ def product_launch(node: Node, builder: LaunchBuilder, blocks: Amount | None = N
     blocks = own_blocks if blocks is None else blocks
     scratch_bytes = panel_bytes * per_group if panels is None else 0
     if in_parts:
+        # Room for a block's sums so far, if there is more than one part.
         most_rows = most_block_rows(site.cpu, height, blocks)
         scratch_bytes += per_group * line * most_rows * smaller(depth // (DEPTH_BLOCK + 1), 1)
 
@@ -140,7 +144,7 @@ def _division(
     """The most panels in a group, and each matrix's blocks of rows and groups of panels."""
     (matrices, height, columns), cpu, threads = shape, site.cpu, site.threads
     panel_count = ceil_divide(columns, width)
-    # Tiles of one row work on four panels at a time.
+    # Tiles of one row work on four panels at a time. This is 4 for one row, and 1 for more.
     fewest = larger(1, 5 + -1 * smaller(height, 4) * smaller(height, 4))
     fitting = (GROUP_BYTES_WHEN_PACKING if packs else GROUP_BYTES) // panel_bytes
     per_group = smaller(larger(fitting, fewest), MAX_COLUMNS // width)

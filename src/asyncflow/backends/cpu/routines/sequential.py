@@ -4,12 +4,14 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
+from asyncflow.backends.cpu.launches import RULES, TASKS_PER_THREAD, Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import Function, Module
-from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.llvm.spans import spans
+from asyncflow.backends.cpu.llvm.values import Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger
+from asyncflow.backends.cpu.routines.ordering import Heap, key_dtype, ordered
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import Arguments, checked_index, kernel_entry, mask_of, spans
+from asyncflow.backends.cpu.rows.body import Share, checked_index, kernel_entry
 from asyncflow.ir import INT64, Attributes, DType, Op
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Routine
@@ -24,7 +26,6 @@ from asyncflow.ops.rules import scalar_of
 
 # The columns whose running totals one task takes down an array together.
 STRIP = 256
-TASKS_PER_THREAD = 4
 # In the machine's units of work: a scalar step that waits for the last, and an entry's way through a heap.
 STEP_WORK = 8
 HEAP_WORK = 1000
@@ -34,11 +35,6 @@ def _lanes(f: Function, dtype: DType, columns: Number) -> int:
     return 1 if columns == 1 else f.cpu.vector_bytes // max(dtype.itemsize, 4)
 
 
-def _share(arguments: Arguments, count: Val, per_task: Argument) -> tuple[Val, Val]:
-    first = arguments.f.parameters[1] * arguments[per_task]
-    return first, (first + arguments[per_task]).at_most(count)
-
-
 class ScanKernel(NamedTuple):
     """Running totals down each of a stack of contiguous matrices, in NumPy's order."""
 
@@ -46,9 +42,8 @@ class ScanKernel(NamedTuple):
     dtype: DType
     source: Argument
     target: Argument
-    matrices: Argument
+    strips: Share
     height: Argument
-    strips_per_task: Argument
     columns: Number
 
     def emit(self, module: Module) -> None:
@@ -56,7 +51,7 @@ class ScanKernel(NamedTuple):
         combine = OPERATIONS[self.combine].emit
         height, columns = arguments[self.height], arguments[self.columns]
         across, lanes = columns.ceil_divide(STRIP), _lanes(f, self.dtype, self.columns)
-        with f.loop(*_share(arguments, arguments[self.matrices] * across, self.strips_per_task)) as strip:
+        with f.loop(*arguments.bounds(self.strips)) as strip:
             corner, first = strip // across * height * columns, strip % across * STRIP
             source, target = (arguments[at].pointer(self.dtype) + corner for at in (self.source, self.target))
             for span in spans(f, first, (first + STRIP).at_most(columns), lanes):
@@ -86,8 +81,7 @@ class ScatterKernel(NamedTuple):
             target, step = arguments.pointer(self.target, pick), self.target.step
             for access, (size, stride) in zip(self.indices, self.axes):
                 index, is_outside = checked_index(arguments.pointer(access, pick).load(), arguments[size])
-                with f.when(is_outside):
-                    f.give(1)
+                f.fail_if(is_outside)
                 target += index * arguments[stride]
             updates = arguments.pointer(self.updates, pick)
             for span in spans(f, f.literal(0), columns, _lanes(f, dtype, self.columns)):
@@ -98,80 +92,46 @@ class ScatterKernel(NamedTuple):
 
 
 class TopKernel(NamedTuple):
-    """Where each row's best elements are. Scratch space is a heap of (key, index), the worst at its root."""
+    """Where each row's best elements are. It keeps a heap of (rank, index), with the worst at its root."""
 
     largest: bool
     source: Access
     target: Argument
-    rows: Argument
+    rows: Share
     columns: Argument
     kept: Argument
-    rows_per_task: Argument
 
     def emit(self, module: Module) -> None:
-        _emit_sink(module.function("sink", 4))
         f, arguments = kernel_entry(module)
-        heap = f.parameters[2].pointer()
-        columns, count = arguments[self.columns], arguments[self.kept]
-        with f.loop(*_share(arguments, arguments[self.rows], self.rows_per_task)) as row:
+        heap, columns, count = Heap(f, 2), arguments[self.columns], arguments[self.kept]
+        with f.loop(*arguments.bounds(self.rows)) as row:
             source = arguments.pointer(self.source, row)
-            # Every real entry beats these.
             with f.loop(0, count) as at:
-                heap[2 * at], heap[2 * at + 1] = -(2**63), columns
-            with f.loop(0, count) as at:
-                _sink(heap, count, self._key(source[at]).to(INT64), at)
+                heap[at] = self._rank(source[at]).to(INT64), at
+            heap.settle(count)
             # Few vectors hold anything better than the worst so far.
             for span in spans(f, count, columns, _lanes(f, self.source.dtype, self.columns)):
-                keys = self._key(arguments.load(source, 1, span))
+                ranks = self._rank(arguments.load(source, 1, span))
                 with (
-                    f.when(((keys > heap[0].to(keys.dtype)) & mask_of(span)).any()),
+                    f.when(span.any(ranks < heap[0][0].to(ranks.dtype))),
                     f.loop(span.column, (span.column + span.lanes).at_most(columns)) as at,
                 ):
-                    key = self._key(source[at]).to(INT64)
-                    with f.when(key > heap[0]):
-                        _sink(heap, count, key, at)
+                    rank = self._rank(source[at]).to(INT64)
+                    with f.when(rank < heap[0][0]):
+                        heap.sink(count, 0, (rank, at))
             target = arguments[self.target].pointer() + row * count
             with f.loop(0, count) as taken:
                 left = count - 1 - taken
-                target[left] = heap[1]
-                _sink(heap, left, heap[2 * left], heap[2 * left + 1])
+                target[left] = heap.pop(left)[1]
 
-    def _key(self, x: Val) -> Val:
-        """A signed integer that is larger for a better element."""
-        signed = np.dtype(f"i{x.dtype.itemsize}")
-        limits = np.iinfo(signed)
+    def _rank(self, x: Val) -> Val:
+        """A signed integer that is smaller for a better element. NaN is the largest number."""
+        limits = np.iinfo(signed := key_dtype(x.dtype))
         if x.dtype.kind == "f":
-            bits = (x + 0).viewed(signed)  # The sum has no negative zero.
-            key = x.differs(x).choose(int(limits.max), (bits < 0).choose(bits ^ int(limits.max), bits))
+            key = x.differs(x).choose(int(limits.max), ordered(x))
         else:
             key = x.to(signed) ^ (int(limits.min) if x.dtype.kind == "u" else 0)
-        return key if self.largest else ~key
-
-
-def _sink(heap: Pointer, size: Val, key: Val, index: Val) -> None:
-    """Replaces the root of the heap."""
-    heap.function.call("sink", heap.address, size, key, index, returns=INT64)
-
-
-def _emit_sink(f: Function) -> None:
-    address, size, key, index = f.parameters
-    heap, hole = address.pointer(), f.variable(0)
-
-    def entry(at: Val) -> tuple[Val, Val]:
-        return heap[2 * at], heap[2 * at + 1]
-
-    def is_worse(one: tuple[Val, Val], other: tuple[Val, Val]) -> Val:
-        return (one[0] < other[0]) | (one[0].equals(other[0]) & (one[1] > other[1]))
-
-    with f.repeat() as leave_if:
-        first = 2 * hole.value + 1
-        leave_if(first >= size)
-        second = (first + 1).at_most(size - 1)
-        child = is_worse(entry(second), entry(first)).choose(second, first)
-        leave_if(~is_worse(entry(child), (key, index)))
-        heap[2 * hole.value], heap[2 * hole.value + 1] = entry(child)
-        hole.value = child
-    heap[2 * hole.value], heap[2 * hole.value + 1] = key, index
+        return ~key if self.largest else key
 
 
 class Scan(Routine):
@@ -191,8 +151,8 @@ def _added(lowering: Lowering, node: Routine) -> View:
     return lowering.add(node)
 
 
-def _per_task(builder: LaunchBuilder, count: Amount) -> Amount:
-    return larger(ceil_divide(count, builder.site.threads * TASKS_PER_THREAD), 1)
+def _shared_evenly(builder: LaunchBuilder, count: Amount) -> tuple[Share, Amount]:
+    return builder.share(count, larger(ceil_divide(count, builder.site.threads * TASKS_PER_THREAD), 1))
 
 
 @RULES.rule("cumsum", "cumprod")
@@ -209,13 +169,10 @@ def _scan(lowering: Lowering, op: Op) -> View:
 def _launch_scan(node: Scan, builder: LaunchBuilder) -> Launch:
     (x,), target, axis = node.arrays, node.target, node.attributes["axis"]
     matrices, columns = builder.size(count_of(x.shape[:axis])), count_of(x.shape[axis + 1 :])
-    strips = matrices * ceil_divide(builder.size(columns), STRIP)
-    per_task, places = _per_task(builder, strips), (builder.start(x), builder.start(target))
-    height = builder.size(x.shape[axis])
-    sizes = builder.argument(matrices), builder.argument(height), builder.argument(per_task)
-    recipe = ScanKernel(node.attributes["combine"], x.dtype, *places, *sizes, builder.number(columns))
-    work = builder.size(x.count) * (STEP_WORK if columns == 1 else 2)
-    return builder.launching(recipe, ceil_divide(strips, per_task), work)
+    strips, tasks = _shared_evenly(builder, matrices * ceil_divide(builder.size(columns), STRIP))
+    sizes = strips, builder.argument(builder.size(x.shape[axis])), builder.number(columns)
+    recipe = ScanKernel(node.attributes["combine"], x.dtype, builder.start(x), builder.start(target), *sizes)
+    return builder.launching(recipe, tasks, builder.size(x.count) * (STEP_WORK if columns == 1 else 2))
 
 
 def _has_plain_updates(op: Op) -> bool:
@@ -297,12 +254,13 @@ def _top_indices(lowering: Lowering, op: Op) -> View:
 def _launch_top(node: Top, builder: LaunchBuilder) -> Launch:
     (x,), target, count, rank = node.arrays, node.target, node.shape[-1], len(node.shape) - 1
     rows, columns, kept = map(builder.size, (count_of(x.shape[:-1]), x.shape[-1], count))
-    per_task = _per_task(builder, rows)
+    share, tasks = _shared_evenly(builder, rows)
     places = builder.access(x.axes(range(rank)), rank, 1), builder.start(target)
-    sizes = [builder.argument(size) for size in (rows, columns, kept, per_task)]
     return builder.launching(
-        TopKernel(node.attributes["largest"], *places, *sizes),
-        tasks=ceil_divide(rows, per_task),
+        TopKernel(
+            node.attributes["largest"], *places, share, builder.argument(columns), builder.argument(kept)
+        ),
+        tasks=tasks,
         work=rows * (columns + kept * HEAP_WORK),
         scratch_bytes=kept * 2 * INT64.itemsize,
     )

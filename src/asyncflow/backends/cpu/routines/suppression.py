@@ -11,11 +11,13 @@ import numpy as np
 
 from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import Function, Module
+from asyncflow.backends.cpu.llvm.spans import spans
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.routines.ordering import Heap, ordered
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import ROW_SLACK, kernel_entry, mask_of, spans
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, kernel_entry
 from asyncflow.ir import INT64, Array, Graph, Op, TensorType, Value, dims, tensor
-from asyncflow.ir.dtypes import FLOAT32, INT32
+from asyncflow.ir.dtypes import FLOAT32
 from asyncflow.loops.lowering import Lowering
 from asyncflow.loops.nodes import Routine
 from asyncflow.loops.rules.movement import known_size
@@ -87,44 +89,35 @@ class SuppressionKernel(NamedTuple):
     limit: Argument
 
     def emit(self, module: Module) -> None:
-        _emit_sink(module.function("sink", 4))
         f, arguments = kernel_entry(module)
-        task, heap = f.parameters[1], f.parameters[2].pointer()
+        task, heap = f.parameters[1], Heap(f, 1)
         count, limit = arguments[self.count], arguments[self.limit]
         overlap, floor = (arguments[at].pointer(FLOAT32).load() for at in (self.overlap, self.floor))
         boxes = arguments[self.boxes].pointer(FLOAT32) + task // arguments[self.classes] * count * 4
         scores = arguments[self.scores].pointer(FLOAT32) + task * count
         row = arguments[self.target].pointer() + task * (limit + 1)
-        fields = [(heap + count).viewed(FLOAT32) + (limit + ROW_SLACK) * at for at in range(FIELDS)]
+        fields = [(heap.start + count).viewed(FLOAT32) + (limit + ROW_SLACK) * at for at in range(FIELDS)]
         waiting, taken, lanes = f.variable(0), f.variable(0), f.cpu.vector_bytes // FLOAT32.itemsize
 
         for span in spans(f, f.literal(0), count, lanes):
             with (
-                f.when(((arguments.load(scores, 1, span) > floor) & mask_of(span)).any()),
+                f.when(span.any(arguments.load(scores, 1, span) > floor)),
                 f.loop(span.column, (span.column + lanes).at_most(count)) as at,
             ):
-                heap[waiting.value] = _candidate(scores[at], at)
+                heap[waiting.value] = [ordered(scores[at]).to(INT64) << 32 | (~at & MAX_BOXES)]
                 waiting.value += (scores[at] > floor).to(INT64)
-        with f.loop(0, parents := waiting.value >> 1) as done:
-            parent = parents - 1 - done
-            f.call("sink", heap.address, waiting.value, parent, heap[parent], returns=INT64)
+        heap.settle(waiting.value)
 
         with f.repeat() as leave_if:
             leave_if(waiting.value.equals(0) | taken.value.equals(limit))
-            best = ~heap[0] & MAX_BOXES
             waiting.value -= 1
-            f.call("sink", heap.address, waiting.value, 0, heap[waiting.value], returns=INT64)
+            best = ~heap.pop(waiting.value)[0] & MAX_BOXES
             box = _with_area(boxes + best * 4)
             for field, value in zip(fields, box):
                 field[taken.value] = value
             row[1 + taken.value] = best
             taken.value += (~_clashes(f, box, fields, taken.value, overlap)).to(INT64)
         row[0] = taken.value
-
-
-def _candidate(score: Val, index: Val) -> Val:
-    bits = (score + 0).viewed(INT32)  # The sum has no negative zero.
-    return (bits < 0).choose(bits ^ 2**31 - 1, bits).to(INT64) << 32 | (~index & MAX_BOXES)
 
 
 def _with_area(corners: Pointer) -> list[Val]:
@@ -151,20 +144,6 @@ def _clashes(f: Function, box: list[Val], fields: list[Pointer], count: Val, ove
     return start.value < count
 
 
-def _emit_sink(f: Function) -> None:
-    """`sink(heap, size, hole, entry)` puts the entry in or below the hole. The largest is at the root."""
-    address, size, first_hole, entry = f.parameters
-    heap, hole = address.pointer(), f.variable(first_hole)
-    with f.repeat() as leave_if:
-        left = 2 * hole.value + 1
-        leave_if(left >= size)
-        child = left + (heap[(left + 1).at_most(size - 1)] > heap[left]).to(INT64)
-        leave_if(heap[child] <= entry)
-        heap[hole.value] = heap[child]
-        hole.value = child
-    heap[hole.value] = entry
-
-
 class Suppression(Routine):
     """Its arrays are the boxes, the scores and the two thresholds, all contiguous."""
 
@@ -174,23 +153,16 @@ def _lower(lowering: Lowering, op: Op) -> View:
     boxes, scores, _, *thresholds = op.operands
     lowering.conditions.require_at_most(scores.shape[-1], MAX_BOXES)
     target = new_view(INT64, (*scores.shape[:2], 1 + known_size(op.operands[2])))
-    return lowering.add(
-        Suppression("suppression", target, (), tuple(map(lowering.view, (boxes, scores, *thresholds))))
-    )
+    arrays = tuple(map(lowering.view, (boxes, scores, *thresholds)))
+    return lowering.add(Suppression("suppression", target, (), arrays))
 
 
 @launch_of.register
 def _launch(node: Suppression, builder: LaunchBuilder) -> Launch:
-    (images, classes, count), limit = (
-        map(builder.size, node.arrays[1].shape),
-        builder.size(node.shape[-1] - 1),
-    )
-    places, sizes = (
-        map(builder.start, (*node.arrays, node.target)),
-        map(builder.argument, (classes, count, limit)),
-    )
+    images, classes, count = map(builder.size, node.arrays[1].shape)
+    limit, places = builder.size(node.shape[-1] - 1), map(builder.start, (*node.arrays, node.target))
     return builder.launching(
-        SuppressionKernel(*places, *sizes),
+        SuppressionKernel(*places, *map(builder.argument, (classes, count, limit))),
         tasks=images * classes,
         work=images * classes * (count + limit * PICK_WORK),
         scratch_bytes=count * INT64.itemsize + (limit + ROW_SLACK) * (FIELDS * FLOAT32.itemsize),

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncflow.backends.cpu.launches import RULES, Launch, LaunchBuilder, launch_of
+from asyncflow.backends.cpu.launches import RULES, TASKS_PER_THREAD, Launch, LaunchBuilder, launch_of
 from asyncflow.backends.cpu.llvm.emit import Function, Module
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
+from asyncflow.backends.cpu.routines.ordering import key_dtype, ordered
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS
-from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, kernel_entry
-from asyncflow.ir import INT64, Array, DType, Op
+from asyncflow.backends.cpu.rows.body import ROW_SLACK, Arguments, Body, Share, kernel_entry
+from asyncflow.ir import INT64, Array, Op
 from asyncflow.ir.dtypes import FLOAT64
 from asyncflow.loops.lowering import Lowering, constant
 from asyncflow.loops.nodes import Producer, identity
@@ -32,19 +33,8 @@ LEAF_LANES = 4
 # A task takes each tree through all its rows, so their keys and totals should stay in the cache.
 BLOCK_BYTES = 64 * 1024
 MAX_BLOCK_ROWS = 256
-TASKS_PER_THREAD = 4
 # What one tree costs one row, in the machine's units of work.
 TREE_WORK = 50
-
-
-def key_dtype(dtype: DType) -> DType:
-    return np.dtype(f"i{dtype.itemsize}")
-
-
-def _ordered(bits: Any) -> Any:
-    """A float's bits, as an integer that compares as the float does."""
-    width = 8 * bits.dtype.itemsize
-    return bits ^ ((bits >> (width - 1)) & (2 ** (width - 1) - 1))
 
 
 class Tables(NamedTuple):
@@ -78,8 +68,7 @@ def tables_of(ensemble: Mapping[str, Any]) -> Tables:
     nodes = np.zeros((len(leaves) + branches, NODE_WORDS), words)
     ends, tests = nodes[: len(leaves)], nodes[len(leaves) :]
     ends[:, _LEFT:] = np.arange(-len(leaves), 0)[:, None] * NODE_WORDS  # A walk that has ended stays put.
-    # Adding zero gives both zeros one key.
-    tests[:, _THRESHOLD] = np.where(np.isnan(thresholds), limits.min, _ordered((thresholds + 0).view(words)))
+    tests[:, _THRESHOLD] = np.where(np.isnan(thresholds), limits.min, ordered(thresholds))
     tests[:, _KEY], tests[:, _LEFT:] = key_of, offset(ensemble["children"])
 
     order, bundles = np.argsort(columns, kind="stable"), []
@@ -97,8 +86,7 @@ class TreeKernel(NamedTuple):
     width: int
     combine: str
     x: Access  # Its window is the stride between features.
-    rows: Argument
-    rows_per_task: Argument
+    rows: Share
     keys: Argument
     key_count: Argument
     bundles: Argument
@@ -111,8 +99,8 @@ class TreeKernel(NamedTuple):
         f, arguments = kernel_entry(module)
         dtype = self.x.dtype
         body = Body(arguments, self.terms, self.width)
-        first = f.parameters[1] * arguments[self.rows_per_task]
-        count = (arguments[self.rows] - first).at_most(arguments[self.rows_per_task])
+        first, last = arguments.bounds(self.rows)
+        count = last - first
         key_count, pitch = arguments[self.key_count], self.width + LEAF_LANES - 1
         totals = f.parameters[2].pointer(FLOAT64)
         keys = (totals + count * pitch).viewed(key_dtype(dtype))
@@ -137,7 +125,7 @@ class TreeKernel(NamedTuple):
         with arguments.f.loop(0, arguments[self.key_count]) as at:
             entry = arguments[self.keys].pointer() + at * 2
             x = row[entry[0] * arguments[self.x.window[0]]]
-            keys[at] = x.differs(x).choose(entry[1].to(keys.dtype), _ordered((x + 0).viewed(keys.dtype)))
+            keys[at] = x.differs(x).choose(entry[1].to(keys.dtype), ordered(x))
 
     def _take_in(self, arguments: Arguments, reached: list[Val], totals: Pointer) -> None:
         combine, lanes = OPERATIONS[self.combine].emit, min(self.leaf_width, LEAF_LANES)
@@ -186,11 +174,11 @@ def _launch(node: Ensemble, builder: LaunchBuilder) -> Launch:
     row_bytes = (width + LEAF_LANES) * 8 + len(tables.keys) * itemsize
     block: Amount = min(BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)
     block = larger(smaller(block, ceil_divide(rows, builder.site.threads * TASKS_PER_THREAD)), 1)
+    share, tasks = builder.share(rows, block)
     keys, bundles, nodes, leaves = map(constant, tables)
     parts = {
         "x": builder.access(x, 1, 1),
-        "rows": builder.argument(rows),
-        "rows_per_task": builder.argument(block),
+        "rows": share,
         "keys": builder.start(keys),
         "key_count": builder.argument(len(tables.keys)),
         "bundles": builder.start(bundles),
@@ -201,7 +189,7 @@ def _launch(node: Ensemble, builder: LaunchBuilder) -> Launch:
     }
     return builder.launching(
         TreeKernel(builder.terms, width, node.attributes["combine"], **parts),
-        tasks=ceil_divide(rows, block),
+        tasks=tasks,
         work=rows * (len(tables.bundles) * ABREAST * (TREE_WORK + tables.leaves.shape[1]) + row_bytes),
         scratch_bytes=block * row_bytes + (width + ROW_SLACK) * itemsize,
     )

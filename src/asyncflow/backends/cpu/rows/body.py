@@ -2,7 +2,7 @@
 
 A term that is the same along a row is computed once for it. The others are computed in sweeps: a reduction's
 total is known only when a sweep ends, so what needs it waits for the next. Costly values that a later sweep
-needs are kept in scratch space. A row's last vector is masked, so nothing outside an array is touched.
+needs are kept in scratch space.
 """
 
 import itertools
@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncflow.backends.cpu.llvm.emit import ENTRY, Function, Module, Variable
+from asyncflow.backends.cpu.llvm.spans import Span, lanes_to_hold, last_span
 from asyncflow.backends.cpu.llvm.values import Pointer, Val
+from asyncflow.backends.cpu.processor import LINE_BYTES
 from asyncflow.backends.cpu.rows.arithmetic import OPERATIONS, across_lanes, cast
-from asyncflow.ir import BOOL, INT64
-from asyncflow.ir.dtypes import FLOAT64, INT32, UINT64
+from asyncflow.ir import INT64
+from asyncflow.ir.dtypes import FLOAT64, UINT64
 from asyncflow.loops.nodes import identity
 from asyncflow.loops.terms import Access, Argument, Number, Term, schedule
 
@@ -28,16 +30,13 @@ MAX_UNROLLED_WINDOW = 9
 ROW_SLACK = 64
 # The most rows that take a sweep in turn.
 MAX_BUNCH = 8
-LINE_BYTES = 64
 
 
-class Span(NamedTuple):
-    """The columns that one pass of a loop covers."""
+class Share(NamedTuple):
+    """How many rows a kernel has, and how many of them each task takes."""
 
-    column: Val
-    lanes: int
-    mask: Val | None = None  # At the end of a row: which lanes are inside it.
-    inside: int | None = None  # How many those are, if that is known now.
+    rows: Argument
+    per_task: Argument
 
 
 class Arguments:
@@ -62,26 +61,16 @@ class Arguments:
         start = self.redirected.get(access.start) or self[access.start].pointer(access.dtype)
         return start + self.offset(access, row)
 
+    def bounds(self, share: Share) -> tuple[Val, Val]:
+        """This task's first row, and the one after its last."""
+        first = self.f.parameters[1] * self[share.per_task]
+        return first, (first + self[share.per_task]).at_most(self[share.rows])
+
     def load(self, row: Pointer, step: Number, span: Span) -> Val:
-        if step == 0 or span.lanes == 1:
-            return row[span.column * self[step]]
-        if step == 1:
-            return (row + span.column).load(span.lanes, span.mask)
-        return (row + span.column * self[step]).gather(self.lane_offsets(step, span), mask_of(span))
+        return span.load(row + span.column * self[step], step if isinstance(step, int) else self[step])
 
     def store(self, row: Pointer, step: Number, span: Span, value: Val) -> None:
-        place, value = row + span.column * self[step], value.spread(span.lanes)
-        if span.lanes == 1:
-            place.store(value)
-        elif step != 1:
-            place.scatter(self.lane_offsets(step, span), value, mask_of(span))
-        elif span.inside is not None:
-            place.store(value.shuffle(range(span.inside)))  # Masked stores are slow on some processors.
-        else:
-            place.store(value, span.mask)
-
-    def lane_offsets(self, step: Number, span: Span) -> Val:
-        return self.f.lane_numbers(span.lanes) * self[step]
+        span.store(row + span.column * self[step], value, step if isinstance(step, int) else self[step])
 
 
 def kernel_entry(module: Module) -> tuple[Function, Arguments]:
@@ -90,43 +79,12 @@ def kernel_entry(module: Module) -> tuple[Function, Arguments]:
     return f, Arguments(f)
 
 
-def mask_of(span: Span) -> Val:
-    return span.column.function.literal(True, BOOL, span.lanes) if span.mask is None else span.mask
-
-
 def checked_index(given: Val, size: Val) -> tuple[Val, Val]:
     """The index, counted from the start, and whether it is out of range."""
     index = given.to(INT64)
     if given.dtype.kind == "i":
         index = (index < 0).choose(index + size, index)
     return index, index.to(UINT64) >= size.to(UINT64)
-
-
-def spans(f: Function, first: Val, last: Val, lanes: int) -> Iterator[Span]:
-    """The body of a `for` over this is emitted for whole vectors, and for the columns that are left."""
-    whole = last - (last - first) % lanes
-    with f.loop(first, whole, lanes) as column:
-        yield Span(column, lanes)
-    if lanes > 1:
-        with f.when(whole < last):
-            yield last_span(whole, last - whole, lanes)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
-def last_span(column: Val, inside: Val | int, lanes: int) -> Span:
-    """The span for the columns left over after a row's whole vectors."""
-    f = column.function
-    if isinstance(inside, Val):
-        return Span(column, lanes, f.lane_numbers(lanes, INT32) < inside.to(INT32))
-    lanes = _power_of_two(inside)
-    return (
-        Span(column, lanes)
-        if lanes == inside
-        else Span(column, lanes, f.lane_numbers(lanes) < inside, inside)
-    )
 
 
 class Body:
@@ -142,7 +100,7 @@ class Body:
         # Two registers of float32 at a time: one chain of dependent steps can't keep a core busy.
         self.lanes = min(f.cpu.vector_bytes // 2, cut_every)
         if isinstance(columns, int):
-            self.lanes = min(self.lanes, _power_of_two(columns))
+            self.lanes = min(self.lanes, lanes_to_hold(columns))
         self.values: dict[int, Val] = {}
         self.starts: dict[Access, Pointer] = {}
         self.row_number = self.place_in_bunch = f.literal(0)
@@ -318,35 +276,26 @@ class Body:
                 return operands[0]
             case "position", (access,):
                 start = arguments[access.start] + arguments.offset(access, self.row_number)
-                return (
-                    start + span.column * arguments[access.step] + arguments.lane_offsets(access.step, span)
-                )
+                return start + span.column * arguments[access.step] + span.offsets(arguments[access.step])
             case "product", _:
                 assert self.products is not None
                 return (self.products + span.column).load(span.lanes)
             case "index", _:
-                size, stride = term.sizes
-                return self._index(operands[0], arguments[size], arguments[stride], span)
+                size, stride = (arguments[each] for each in term.sizes)
+                index, is_outside = checked_index(operands[0], size)
+                self.f.fail_if(span.any(is_outside))
+                return index * stride
             case "pick", (access,):
                 if operands[0].lanes == 1:
                     return arguments.load(self.starts[access] + operands[0], access.step, span)
                 place = self.starts[access] + span.column * arguments[access.step]
-                return place.gather(operands[0] + arguments.lane_offsets(access.step, span), mask_of(span))
+                return place.gather(operands[0] + span.offsets(arguments[access.step]), span.active)
             case "require", _:
-                self._fail_if(~operands[0], span)
+                self.f.fail_if(span.any(~operands[0]))
                 return operands[0]
             case "fold", _:
                 return self._fold(term, span)
         return OPERATIONS[term.op].emit(*operands)
-
-    def _index(self, given: Val, size: Val, stride: Val, span: Span) -> Val:
-        index, is_outside = checked_index(given, size)
-        self._fail_if(is_outside, span)
-        return index * stride
-
-    def _fail_if(self, wrong: Val, span: Span) -> None:
-        with self.f.when((wrong & mask_of(span) if wrong.lanes > 1 else wrong).any()):
-            self.f.give(1)
 
     def _fold(self, term: Term, span: Span) -> Val:
         arguments = self.arguments

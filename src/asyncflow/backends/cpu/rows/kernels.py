@@ -6,7 +6,7 @@ from typing import NamedTuple
 from asyncflow.backends.cpu.launches import Launch, LaunchBuilder
 from asyncflow.backends.cpu.llvm.emit import Module
 from asyncflow.backends.cpu.machine.assembler import Amount, ceil_divide, larger, smaller
-from asyncflow.backends.cpu.rows.body import MAX_BUNCH, ROW_SLACK, Body, kernel_entry
+from asyncflow.backends.cpu.rows.body import MAX_BUNCH, ROW_SLACK, Body, Share, kernel_entry
 from asyncflow.ir import BOOL, DType
 from asyncflow.loops.terms import Argument, Number, Term, schedule
 from asyncflow.loops.views import View
@@ -31,8 +31,7 @@ class RowKernel(NamedTuple):
     terms: tuple[Term, ...]
     columns: Number
     first_row: Argument
-    rows: Argument
-    rows_per_task: Argument
+    share: Share
     pieces: Pieces | None
     bunch: Number  # Of rows, which take each sweep in turn.
 
@@ -44,8 +43,8 @@ class RowKernel(NamedTuple):
             first = task % arguments[self.pieces.per_row] * self.pieces.columns
             last = (first + self.pieces.columns).at_most(arguments[self.columns])
             task //= arguments[self.pieces.per_row]
-        start = arguments[self.first_row] + task * arguments[self.rows_per_task]
-        stop = (start + arguments[self.rows_per_task]).at_most(arguments[self.rows])
+        start = arguments[self.first_row] + task * arguments[self.share.per_task]
+        stop = (start + arguments[self.share.per_task]).at_most(arguments[self.share.rows])
         if self.bunch == 1:
             with f.loop(start, stop) as row:
                 body.row(row, first, last)
@@ -70,11 +69,11 @@ def row_launch(builder: LaunchBuilder) -> Launch:
         bunch = smaller(larger(BUNCH_ELEMENTS // larger(columns, 1), 1), MAX_BUNCH)
         rows_per_task = ceil_divide(rows_per_task, bunch) * bunch
     width = builder.number(group.columns)
-    shares = builder.argument(0), builder.argument(rows), builder.argument(rows_per_task)
+    first_row, (share, tasks) = builder.argument(0), builder.share(rows, rows_per_task)
     own_bunch = bunch if isinstance(bunch, int) else builder.argument(bunch)
     return builder.launching(
-        RowKernel(builder.terms, width, *shares, cut, own_bunch),
-        tasks=ceil_divide(rows, rows_per_task) * pieces,
+        RowKernel(builder.terms, width, first_row, share, cut, own_bunch),
+        tasks=tasks * pieces,
         work=rows * row_work,
         scratch_bytes=(columns + ROW_SLACK) * row_bytes * bunch if row_bytes else 0,
     )

@@ -73,8 +73,8 @@ def exp(x: Val) -> Val:
     x = x.at_least(-2 * bias * math.log(2)).at_most((bias + 2) * math.log(2))
     r, n, exponent = _reduce_exponent(x, 2 * bias)
     fractional = polynomial(r, [1, 1, *_EXP[x.dtype.itemsize]])
-    if x.function.cpu.has("avx512f") and x.lanes * x.dtype.itemsize >= 64:
-        return _times_power_of_two(fractional, n)
+    if x.function.cpu.has("avx512f") and x.lanes * x.dtype.itemsize >= x.function.cpu.vector_bytes == 64:
+        return fractional.by_register(_times_power_of_two, n)
     # 2ⁿ in two factors, so that results overflow and become subnormal just where they should.
     half = exponent >> 1
     first, second = ((part << fraction).viewed(x.dtype) for part in (half, exponent - half))
@@ -82,13 +82,6 @@ def exp(x: Val) -> Val:
 
 
 def _times_power_of_two(x: Val, n: Val) -> Val:
-    """By AVX-512's instruction, a register at a time."""
-    if x.lanes * x.dtype.itemsize > 64:
-        low, high = (
-            _times_power_of_two(x.shuffle(half), n.shuffle(half))
-            for half in (range(x.lanes // 2), range(x.lanes // 2, x.lanes))
-        )
-        return low.shuffle(range(x.lanes), high)
     name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype == FLOAT32 else 'pd'}.512"
     all_lanes, current_rounding = f"i{x.lanes} -1", "i32 4"
     return x.function.call(name, x, n, x, all_lanes, current_rounding, returns=x.dtype, lanes=x.lanes)

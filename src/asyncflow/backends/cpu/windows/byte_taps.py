@@ -5,7 +5,7 @@ in the rows below. So those rows are interleaved as they are loaded, and one ste
 A row of the padding is read from inside the image, and its weights are masked to zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,15 +69,6 @@ class Band(NamedTuple):
             total.value += pixels * weights
         else:
             lane = QUADS if self.per_lane == 4 else PAIRS
-            total.value = _by_register(multiply_add, pixels.to(lane), weights, total.value)
-
-
-def _by_register(step: Callable[..., Val], *operands: Val) -> Val:
-    lanes = operands[-1].lanes
-    if lanes * INT32.itemsize == operands[-1].function.cpu.vector_bytes:
-        return step(*(each.spread(lanes) for each in operands))
-    low, high = (
-        _by_register(step, *(each.spread(lanes).shuffle(range(at, at + lanes // 2)) for each in operands))
-        for at in (0, lanes // 2)
-    )
-    return low.shuffle(range(lanes), high)
+            total.value = total.value.by_register(
+                lambda sums, a, b: multiply_add(a, b, sums), pixels.to(lane), weights
+            )

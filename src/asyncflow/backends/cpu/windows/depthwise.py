@@ -59,6 +59,23 @@ class Image(NamedTuple):
     channels: int
 
 
+class _Reach(NamedTuple):
+    """Where a window starts along an axis, and which of its taps are inside the image."""
+
+    origin: Val
+    first: Val
+    stop: Val
+
+
+class _Windows(NamedTuple):
+    """Those of neighbouring results. Several are taken together only if no side of theirs is padding."""
+
+    image: Pointer
+    top: _Reach
+    left: _Reach  # Of the first.
+    pixels: int
+
+
 class DepthwiseKernel(NamedTuple):
     """A task is a run of strips. Its scratch space holds `ABREAST` results."""
 
@@ -93,22 +110,16 @@ class DepthwiseKernel(NamedTuple):
                 count = (is_inside & (column.value + ABREAST <= end)).choose(ABREAST, 1)
                 for pixels in f.cases(count, (1, ABREAST)):
                     combine = self._combine if self.zero is None else self._add_bytes
-                    combine(arguments, start, top, left, pixels, results)
+                    combine(arguments, _Windows(start, top, left, pixels), results)
                 with f.loop(0, count) as at:
                     body.row(line * width + column.value + at, products=results + at * image.channels)
                 column.value += count
                 leave_if(column.value >= end)
 
-    def _combine(
-        self,
-        arguments: Arguments,
-        start: Pointer,
-        top: "_Reach",
-        left: "_Reach",
-        pixels: int,
-        results: Pointer,
-    ) -> None:
+    def _combine(self, arguments: Arguments, windows: _Windows, results: Pointer) -> None:
+        start, top, left, pixels = windows
         f, (_, dtype, _, down, across, channels) = arguments.f, self.image
+        combine = OPERATIONS[self.combine].emit
         for channel, lanes in self._vectors(f, dtype, pixels):
             totals = [
                 f.variable(f.literal(identity(self.combine, dtype), dtype, lanes)) for _ in range(pixels)
@@ -125,22 +136,14 @@ class DepthwiseKernel(NamedTuple):
                         distance = tap * across.dilation + pixel * across.stride
                         x = (line + arguments[across.pitch] * distance).load(lanes)
                         total.value = (
-                            OPERATIONS[self.combine].emit(total.value, x)
-                            if weights is None
-                            else x.times_plus(weights, total.value)
+                            combine(total.value, x) if weights is None else x.times_plus(weights, total.value)
                         )
             for pixel, total in enumerate(totals):
                 (results + (channel + pixel * channels)).store(total.value)
 
-    def _add_bytes(
-        self,
-        arguments: Arguments,
-        start: Pointer,
-        top: "_Reach",
-        left: "_Reach",
-        pixels: int,
-        results: Pointer,
-    ) -> None:
+    def _add_bytes(self, arguments: Arguments, windows: _Windows, results: Pointer) -> None:
+        """Sums pixels by weights, less the zero point by the same weights: those inside the image."""
+        start, top, left, pixels = windows
         assert self.filters is not None and self.zero is not None
         f, (_, dtype, _, down, across, channels), per_lane = arguments.f, self.image, self.per_lane
         zero, pitch = arguments[self.zero].pointer(dtype).load(), arguments[across.pitch]
@@ -183,21 +186,13 @@ class DepthwiseKernel(NamedTuple):
             # The last vector overlaps the one before.
             yield at.at_most(channels - lanes) if channels % lanes else at, lanes
 
-    def _taps_across(self, f: Function, left: "_Reach", pixels: int) -> Iterator[Val | int]:
+    def _taps_across(self, f: Function, left: _Reach, pixels: int) -> Iterator[Val | int]:
         taps = self.image.across.taps
         if pixels > 1 and taps <= (MAX_UNROLLED_TAPS if self.zero is None else MAX_UNROLLED_BYTE_TAPS):
             yield from range(taps)
         else:
             with f.loop(left.first, left.stop) as tap:
                 yield tap
-
-
-class _Reach(NamedTuple):
-    """Where a window starts along an axis, and which of its taps are inside the image."""
-
-    origin: Val
-    first: Val
-    stop: Val
 
 
 def _reach(arguments: Arguments, axis: Axis, position: Val) -> _Reach:
@@ -229,10 +224,8 @@ def combined(lowering: Lowering, op: Op, x: View, *filters: View) -> View:
 def of_bytes(lowering: Lowering, op: Op, x: View, filters: Array, zero: View) -> View:
     """Convolves each channel of `x - zero` alone."""
     planes = filters.reshape(-1, *filters.shape[-3::2])
-    per_lane, x = (
-        rows_per_lane(current_processor(), planes),
-        lowering.with_adjacent_columns(unsigned(lowering, x)),
-    )
+    per_lane = rows_per_lane(current_processor(), planes)
+    x = lowering.with_adjacent_columns(unsigned(lowering, x))
     arrays = x, constant(interleaved_filters(planes, per_lane)), lowering.in_memory(unsigned(lowering, zero))
     attributes = {**op.attributes, "window": filters.shape[:-2], "per_lane": per_lane}
     target = new_view(INT32, (x.shape[0], *op.result.shape[1:-1], x.shape[-1]))

@@ -206,8 +206,7 @@ class Task:
             total.value += (a + b) + (c + d)
             for pixel, value in enumerate((a, b, c, d)):
                 (results + (at + pixel * CHUNK)).store(value)
-        with f.when((~(total.value.intrinsic("fabs") < math.inf)).any()):
-            f.give(1)
+        f.fail_if((~(total.value.intrinsic("fabs") < math.inf)).any())
 
         for place, row in self.rows(patch):
             self.body.row(row, first, last, results + (place * CHUNK - first))

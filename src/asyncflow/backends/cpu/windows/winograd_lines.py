@@ -10,7 +10,7 @@ are small powers of two, for which the rounding error is about twice that of a d
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,19 +80,16 @@ def _applied(matrix: Array, values: Sequence[Val]) -> list[Val]:
             total = total + values[at] if factor == 1 else values[at].times_plus(factor, total)
         return total
 
-    results = []
-    for row in matrix.tolist():
-        total = None
-        for terms in filter(
-            None, ([(at, x) for at, x in enumerate(row) if x and at % 2 == odd] for odd in (0, 1))
-        ):
-            sign = math.copysign(1, terms[-1][1])
-            own = half(tuple((at, factor * sign) for at, factor in terms))
-            own = own if sign > 0 else -own
-            total = own if total is None else total + own
-        assert total is not None
-        results.append(total)
-    return results
+    def signed_half(terms: list[tuple[int, float]]) -> Val:
+        if terms[-1][1] > 0:
+            return half(tuple(terms))
+        return -half(tuple((at, -factor) for at, factor in terms))
+
+    def total(row: list[float]) -> Val:
+        halves = ([(at, x) for at, x in enumerate(row) if x and at % 2 == odd] for odd in (0, 1))
+        return reduce(Val.__add__, map(signed_half, filter(None, halves)))
+
+    return [*map(total, matrix.tolist())]
 
 
 def _patches_in(width: Any, dilation: int, least: Any) -> Any:
