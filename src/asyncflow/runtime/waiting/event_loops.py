@@ -92,7 +92,7 @@ async def checkpoint() -> None:
     await (trio.lowlevel.checkpoint() if under_trio() else asyncio.sleep(0))
 
 
-class SharedLoopJob:
+class Job:
     """Async work on the shared trio loop, in a copy of the starter's context."""
 
     def __init__(self, work: Callable[[], Awaitable[Any]], caller: asyncio.AbstractEventLoop | None) -> None:
@@ -142,8 +142,8 @@ class SharedLoopJob:
         await outlast(self.done)
 
 
-def start_from_asyncio(work: Callable[[], Awaitable[Any]]) -> SharedLoopJob:
-    job = SharedLoopJob(work, asyncio.get_running_loop())
+def start_from_asyncio(work: Callable[[], Awaitable[Any]]) -> Job:
+    job = Job(work, asyncio.get_running_loop())
     job.start()
     return job
 
@@ -160,7 +160,7 @@ def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
             "a kernel on the event loop can't wait for a function that needs that loop: "
             "use `await f.acall(...)` in an async kernel, or declare this one blocking=True"
         )
-    job = SharedLoopJob(work, caller=None)
+    job = Job(work, caller=None)
     try:
         job.start()
         finished = job.done.result()
