@@ -13,8 +13,16 @@ SERIES = pd.Series([1.0, np.nan, 4.0, 9.0])
 NAMED = pd.Series([1.0, 2.0, 3.0, 5.0], index=list("dcba"))
 FRAME = pd.DataFrame({"a": [1.0, 3, np.nan], "b": [10.0, 30, 35]})
 MIXED = pd.DataFrame({"n": [1, 2, 7], "amount": [0.5, 1.5, 4], "name": list("xyz"), "day": pd.Timestamp(0)})
+LARGE = pd.DataFrame({"n": [2**53 + 1, 2], "amount": [0.5, 1.5]})
 MEANS = FRAME.mean()
 REDUCTIONS = "sum prod mean median min max std var argmin argmax any all cumsum cumprod count"
+
+
+def shifted(frame):
+    frame = frame[frame["n"] > 0]
+    frame += 0.5
+    return frame["n"]
+
 
 AGREE = [
     *[(lambda s, name=name: getattr(s * 2, name)(), SERIES) for name in REDUCTIONS.split()],
@@ -34,6 +42,8 @@ AGREE = [
         MIXED,
     ),
     (lambda d: d[d["n"] > 1]["amount"].sum(), MIXED),
+    (lambda d: ((d % 2)["n"], (d + d)["n"], d.copy()["n"], d.astype(np.int64)["n"], d / 2), LARGE),
+    (shifted, LARGE[1:]),
     (lambda m: (m * m, 2 * m + 1, m.T * np.exp(m), np.asarray(m) * m.A), np.matrix([[1.0, 2], [3, 4]])),
 ]
 
@@ -53,6 +63,7 @@ def test_it_gives_the_answer_of_the_class(f, argument):
         (lambda s: s - NAMED, (SERIES,)),
         (lambda s: s[0], (SERIES[::-1],)),
         (lambda s: s.argsort(), (SERIES,)),
+        (lambda s: np.flip(s) - s, (SERIES,)),
         (lambda s: s.rolling(2), (SERIES,)),
         (lambda s: np.add.reduce(s), (SERIES,)),
         (lambda d: np.sum(d), (FRAME,)),

@@ -236,6 +236,17 @@ def matches_a_traced_list(x):
     return 1
 
 
+def blocks_a_traced_list(x):
+    return np.block([x * each for each in x if each > 0])  # refused: use np.concatenate
+
+
+def indexes_a_string_under_except(x):
+    try:
+        return x.astype(str)[0][0]  # refused: too many indices
+    except IndexError:
+        return ""
+
+
 def counts_characters(x):
     return len(x.astype(str)[0])  # refused: use np.strings
 

@@ -60,13 +60,13 @@ def apply(name: str, native: Any, again: Callable[..., Any], args: Any, kwargs: 
     if name in ("np.matmul", ".dot"):
         return _product(again(*plain, **kwargs), found[0], found[1])
     if _is_elementwise(native):
-        return _elementwise(name, again, plain, found, kwargs)
+        return _elementwise(name, again, args, kwargs)
     if isinstance(getattr(native, "__self__", None), np.ufunc):
         raise refusal(name, labels)
     if found[0] is None:
         return again(*plain, **kwargs)
     if action in _KEEP_LABELS and (name.startswith(".") or action not in ("copy", "astype")):
-        return _elementwise(name, again, plain, found, kwargs)
+        return _elementwise(name, again, args, kwargs)
     if action in _REDUCTIONS and (name.startswith(".") or action != "median"):
         return _reduced(action, name.startswith("."), *args, **kwargs)
     if name.startswith(".") or action in _CALL_METHODS:
@@ -78,6 +78,7 @@ _WHOLE_DIVISIONS = {"np.floor_divide", "np.remainder", "np.divmod"}
 _KEEP_LABELS = {"astype", "copy", "clip", "round", "around"}
 # NumPy's functions of these names call pandas's methods.
 _CALL_METHODS = {
+    "flip",
     "transpose",
     "squeeze",
     "take",
@@ -97,7 +98,8 @@ def _is_elementwise(native: Any) -> bool:
     )
 
 
-def _elementwise(name: str, again: Any, plain: Any, found: Any, kwargs: dict[str, Any]) -> Any:
+def _elementwise(name: str, again: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    plain, found = zip(*map(_parts, args))
     labelled = [each for each in found if each is not None]
     labels = max(labelled, key=lambda each: each.columns is not None)
     for each in labelled:
@@ -107,15 +109,38 @@ def _elementwise(name: str, again: Any, plain: Any, found: Any, kwargs: dict[str
             lines_up = each[1:] == labels[1:]
         if not lines_up:
             raise refusal(f"{name}, which would line up labels that differ,", labels)
+    others = [x for x in args if not _is_mixed(x) and not isinstance(x, type)]
+    if any(map(_is_mixed, args)) and not any(map(np.ndim, others)) and not kwargs and name != "np.divmod":
+        return _column_by_column(again, args)
     if name in _WHOLE_DIVISIONS and all(dtype_of(x).kind in "iu" for x in plain):
         check(plain[1] != 0, "pandas gives floats for an integer over zero; use .to_numpy() or floats")
     if "out" in kwargs:
         (target,) = kwargs["out"]
         again(*plain, **kwargs | {"out": (_parts(target)[0],)})
+        _forget_columns(target)
         return target
     results = again(*plain, **kwargs)
     wrapped = [Labelled(each, labels) for each in (results if isinstance(results, tuple) else [results])]
     return tuple(wrapped) if isinstance(results, tuple) else wrapped[0]
+
+
+def _is_mixed(x: Any) -> bool:
+    return type(x) is Labelled and x.by_name is not None and x.plain.spoiled is None
+
+
+def _forget_columns(written: Any) -> None:
+    """Its one array now has the only current contents."""
+    if type(written) is Labelled:
+        written.by_name = None
+
+
+def _column_by_column(again: Any, args: Any) -> Any:
+    """Each column keeps its own dtype, where the frame as one array would make floats of the integers."""
+    frame = next(filter(_is_mixed, args))
+    columns = {name: again(*(x.by_name[name] if _is_mixed(x) else x for x in args)) for name in frame.by_name}
+    if len({each.dtype for each in columns.values()}) == 1:
+        return Labelled(np.stack([each.plain for each in columns.values()], axis=1), frame.labels)
+    return frame_of_columns(frame.labels.kind, frame.labels.columns, frame.is_whole, columns)
 
 
 def _product(result: Any, left: Labels | None, right: Labels | None) -> Any:
@@ -176,8 +201,9 @@ def _indexed(x: Any, plain: Sequence[Any], found: Sequence[Labels | None]) -> An
             return _rows(
                 x, labels, key, (labels.rows, key.value if isinstance(key, Tracer) else key.tobytes())
             )
-        if found[2] is None and rank_of(value[0]) == 0 and getattr(x, "by_name", None) is None:
+        if found[2] is None and rank_of(value[0]) == 0:
             whole[key] = value[0]
+            _forget_columns(x)
             return None
     elif value:
         pass

@@ -22,7 +22,7 @@ from asyncflow.ops.builder import RULE_ERRORS
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;
 # or it may return a view of its first argument, or views of all of them; or it writes to the first.
 Memory: TypeAlias = Literal["new", "ordered", "view", "views", "writes"]
-_JOINS = ("np.stack", "np.concatenate", "np.vstack", "np.hstack", "np.column_stack")
+_JOINS = ("np.stack", "np.concatenate", "np.vstack", "np.hstack", "np.column_stack", "np.block")
 
 
 class ArrayLike:
@@ -157,6 +157,7 @@ def _raise_as_numpy_would(native: Callable[..., Any], args: tuple[Any, ...], kwa
             return x.known.copy()
         if (
             x.weak
+            or (x.dtype.hasobject and not x.ndim)
             or (x.dtype.kind not in "fc" and x is not args[0])
             or not all(type(size) is int for size in x.shape)
         ):

@@ -76,8 +76,10 @@ class TracedList(ArrayLike):
 
     def joined(self, name: str, axis: Any = 0, **options: Any) -> Any:
         """`np.stack`, `np.concatenate` and their kin."""
-        if options or axis is None:
-            raise trace_error(f"{name} of a list whose length is traced takes no option but an axis")
+        if options or axis is None or name == "np.block":
+            raise trace_error(
+                f"{name} of a list whose length is traced: use np.concatenate, with only an axis"
+            )
         rows = self.rows
         check(self.length > 0, f"{name} needs at least one array")
         column = rows.columns[0] if type(rows.tree) is Leaf else self.as_array()
