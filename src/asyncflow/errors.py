@@ -37,6 +37,10 @@ class UnsupportedError(Error):
     """A model needs ops or kernels that are missing. The message lists them all."""
 
 
+class MissingExtra(Error):
+    """An optional dependency isn't installed."""
+
+
 class OpError(Error):
     """An op failed while running. The kernel's exception is `__cause__`."""
 
@@ -58,7 +62,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if (error.name or "").startswith("asyncflow"):
             raise
-        raise Error(
+        raise MissingExtra(
             f"{purpose} needs the package '{error.name}'. "
             f'In a clone of asyncflow, run: pip install ".[{extra}]"'
         ) from error

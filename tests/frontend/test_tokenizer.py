@@ -165,8 +165,9 @@ def test_bad_input_gets_a_clear_error(make, tmp_path, monkeypatch):
         af.Tokenizer(tmp_path / "missing.json")
     af.save(tmp_path / "f.afb", f)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(af.Error, match=r"\[text\]"):
+    with pytest.raises(af.Error, match=r"\[text\]") as raised:
         af.load(tmp_path / "f.afb")
+    assert not isinstance(raised.value, af.FormatError)
 
 
 def test_a_frozen_file_gives_the_same_answers():

@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncflow.bytecode.attributes import check_attributes
 from asyncflow.bytecode.traces import checked_trace
-from asyncflow.errors import FormatError, UnsupportedError
+from asyncflow.errors import FormatError, MissingExtra, UnsupportedError
 from asyncflow.ir import Attributes, Dim, Graph, Op, Program, Resource, Signature, TensorType, Type, Value
 from asyncflow.ir.dtypes import frozen
 from asyncflow.ir.stored import (
@@ -123,7 +123,7 @@ class _Verifier:
         for number, op in enumerate(graph.ops):
             try:
                 self.op(op, builder, values)
-            except FormatError:
+            except (FormatError, MissingExtra):
                 raise
             except Exception as error:  # A type rule may fail in any way on operands that no tracer gives it.
                 origin = f", from {op.location}" if op.location else ""

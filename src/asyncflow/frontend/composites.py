@@ -10,7 +10,7 @@ from asyncflow import ops
 from asyncflow.errors import TraceError
 from asyncflow.frontend import nests
 from asyncflow.frontend.rebinding import rebound
-from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, active_tracing, current_tracing, trace_error
 from asyncflow.frontend.trace.tracer import is_weak
 from asyncflow.ir import Graph, Type
 from asyncflow.ir.graph import reachable
@@ -44,8 +44,7 @@ def composite(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def call_composite(name: str, settings: Mapping[str, Any], body: Callable[..., Any], *args: Any) -> Any:
     """Records `body(*args)` as a call of a function that implements the op `name`."""
-    outer = current_tracing()
-    assert outer is not None
+    outer = active_tracing()
     leaves, tree = nests.split(args)
     tracing = Tracing(name, outer)
     with tracing.active():

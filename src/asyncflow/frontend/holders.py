@@ -1,6 +1,7 @@
 """What Python's containers hold, as one flat list that can be kept, compared and put back."""
 
 import operator
+from types import CellType
 from typing import Any
 
 
@@ -21,3 +22,10 @@ def refilled(container: Any, items: list[Any]) -> Any:
     else:
         (container.update if isinstance(container, set) else container.extend)(items)
     return container
+
+
+def held_by(cell: CellType, empty: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return empty

@@ -96,6 +96,10 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind == "rows":
         return _listed(tree.children[0], [next(leaves) for _ in range(count_leaves(tree))])
     children = [next(leaves) if type(child) is Leaf else unflatten(child, leaves) for child in tree.children]
+    return assembled(tree, children)
+
+
+def assembled(tree: Container, children: list[Any]) -> Any:
     if tree.kind == "choice":
         index, *options = children
         if isinstance(index, Tracer):
@@ -131,18 +135,29 @@ def _items(tree: Tree, columns: Iterator[Any], count: int) -> list[Any]:
     return list(rows if tree.kind == "tuple" else map(list, rows))
 
 
+def mapped(tree: Tree, change: Callable[[Any], Tree]) -> Tree:
+    """Changes each part, after its children."""
+    if isinstance(tree, Container):
+        tree = replace(tree, children=tuple(mapped(child, change) for child in tree.children))
+    return change(tree)
+
+
 def as_columns(tree: Tree) -> Tree:
     """With each list whose length is traced as one item, of whole columns."""
-    if not isinstance(tree, Container):
-        return tree
-    children = tuple(map(as_columns, tree.children))
-    return children[0] if tree.kind == "rows" else replace(tree, children=children)
+    return mapped(tree, lambda x: x.children[0] if isinstance(x, Container) and x.kind == "rows" else x)
+
+
+def _parts_of(tree: Tree) -> list[Tree]:
+    """Itself, and all that is below it."""
+    return [tree, *(part for child in getattr(tree, "children", ()) for part in _parts_of(child))]
 
 
 def leaves_in(tree: Tree) -> list[Leaf]:
-    if isinstance(tree, Container):
-        return [leaf for child in tree.children for leaf in leaves_in(child)]
-    return [tree] if isinstance(tree, Leaf) else []
+    return [part for part in _parts_of(tree) if isinstance(part, Leaf)]
+
+
+def containers_in(tree: Tree) -> list[Container]:
+    return [part for part in _parts_of(tree) if isinstance(part, Container)]
 
 
 def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:

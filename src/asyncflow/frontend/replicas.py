@@ -21,15 +21,17 @@ from asyncflow.frontend import control, nests
 from asyncflow.frontend.calling.compiled_function import Function
 from asyncflow.frontend.calling.python_function import function
 from asyncflow.frontend.placing import placed_on
-from asyncflow.frontend.trace.recording import Tracing, current_tracing, located, trace_error
+from asyncflow.frontend.trace.recording import Tracing, active_tracing, current_tracing, located, trace_error
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Graph, Op
+from asyncflow.ir.graph import op_names
 from asyncflow.ops.flow import devices as marks
 from asyncflow.ops.flow.checks import ensure
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.scopes import setting
 
 _REPLICATING: ContextVar[bool] = ContextVar("replicating", default=False)
+_COLLECTIVES = {marks.all_reduce.name, marks.all_gather.name}
 _COMBINE = {"sum": np.add, "mean": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 # For each replica, its values.
@@ -85,8 +87,7 @@ def _collective(name: str, record: Callable[[Any], Any], x: Any) -> Any:
 
 
 def _replicated(replica: Function, names: Sequence[str], arguments: Any) -> Any:
-    outer = current_tracing()
-    assert outer is not None
+    outer = active_tracing()
     leaves, tree = nests.split(arguments)
     graphs, captured = [], []
     for index in range(len(names)):
@@ -133,7 +134,7 @@ def _recording(graph: Graph, arguments: Sequence[Any], name: str) -> Recording:
     values = dict(zip(graph.parameters, arguments))
     for op in graph.ops:
         definition, operands = definition_of(op), [values[operand] for operand in op.operands]
-        if not _involves_others(op):
+        if _COLLECTIVES.isdisjoint({op.name}.union(*map(op_names, op.graphs))):
             with located(op.location), placed_on(op.device or name):
                 results = definition(*operands, **op.attributes)
             results = results if definition.multiple else [results]
@@ -143,12 +144,6 @@ def _recording(graph: Graph, arguments: Sequence[Any], name: str) -> Recording:
             results = yield op, operands
         values.update(zip(op.results, results))
     return [values[result] for result in graph.results]
-
-
-def _involves_others(op: Op) -> bool:
-    if op.name in (marks.all_reduce.name, marks.all_gather.name):
-        return True
-    return any(_involves_others(each) for graph in op.graphs for each in graph.ops)
 
 
 def _together(stops: Sequence[Op], operands: Each, names: Sequence[str]) -> Each:

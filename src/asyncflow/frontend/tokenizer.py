@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.errors import Error, FormatError, TraceError
+from asyncflow.errors import Error, FormatError
 from asyncflow.frontend import control, nests
 from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
@@ -46,7 +46,7 @@ class Tokenizer:
             self._pad_id = _pad_id(settings)
             settings |= {"padding": None, "truncation": _truncation(settings, max_length)}
             self._definition = np.frombuffer(json.dumps(settings, ensure_ascii=False).encode(), np.uint8)
-            specials = len(tokenizers.loaded(self._definition).encode("").ids)
+            specials = len(tokenizers.loaded(self._definition, settings).encode("").ids)
         except OSError as error:
             raise Error(f"{file}: {error.strerror}") from None
         except Exception as error:
@@ -128,14 +128,10 @@ def _strings(given: Any) -> Any:
     if texts.ndim == 2 and isinstance(texts.shape[1], int) and texts.shape[1] == 1:
         texts = texts[:, 0]
     if texts.dtype != STRING or texts.ndim > 1:
-        raise _mistake(
+        raise trace_error(
             f"a tokenizer takes a string or a vector of them, not {texts.ndim} axes of {texts.dtype}"
         )
     return control.constant(texts)
-
-
-def _mistake(message: str) -> TraceError:
-    return TraceError(message) if current_tracing() is None else trace_error(message)
 
 
 def _wanted_by(f: Callable[..., Any], arrays: dict[str, Any]) -> dict[str, Any]:

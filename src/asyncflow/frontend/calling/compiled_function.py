@@ -108,13 +108,25 @@ class Function:
         package = compiled.package
         if compiled.writes is not None:
             arguments, package = compiled.prepared(args, kwargs, arguments)
-        return package(compiled.executable.call(arguments))
+        try:
+            results = compiled.executable.call(arguments)
+        except OpError as error:
+            with self._second_chance(compiled, error, args, kwargs) as (compiled, arguments):
+                arguments, package = compiled.prepared(args, kwargs, arguments)
+                results = compiled.where(arguments).executable.call(arguments)
+        return package(results)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function under trio or asyncio, keeping the event loop live."""
         compiled, arguments = self._select(args, kwargs)
         arguments, package = compiled.prepared(args, kwargs, arguments)
-        return package(await compiled.executable.acall(arguments))
+        try:
+            results = await compiled.executable.acall(arguments)
+        except OpError as error:
+            with self._second_chance(compiled, error, args, kwargs) as (compiled, arguments):
+                arguments, package = compiled.prepared(args, kwargs, arguments)
+                results = await compiled.where(arguments).executable.acall(arguments)
+        return package(results)
 
     @asynccontextmanager
     async def start(self, /, *args: Any, **kwargs: Any) -> AsyncIterator[Call]:
@@ -190,6 +202,9 @@ class Function:
         if broken is not None:
             raise OtherSizes(broken.name, broken.location, broken.attributes["message"])
         raise SignatureError(f"{self.__name__}: {'; '.join(dict.fromkeys(reasons))}. {self._accepted()}")
+
+    def _second_chance(self, failed: Any, error: OpError, args: Any, kwargs: Any) -> Any:
+        raise error  # Only a Python function can be traced again.
 
     def _signature(self) -> Signature:
         return Signature(tuple(compiled.trace for compiled in self._compiled), self._attributes)

@@ -1,13 +1,12 @@
 """Results for callers that need each leaf on its own: a server, a batch job, and `.start()`."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from asyncflow.errors import SignatureError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling.writes import own_results
-from asyncflow.ir import Container, Graph, Leaf, Signature, Trace, Tree
+from asyncflow.ir import Container, Graph, Signature, Trace, Tree
 from asyncflow.ir.program import count_leaves
 from asyncflow.passes.simplify import without_dead_code
 
@@ -20,7 +19,7 @@ def with_flat_results(signature: Signature) -> Signature:
 
 def _flat(trace: Trace) -> Trace:
     graph, results = trace.graph, nests.as_columns(own_results(trace.results))
-    if _has_choice(results):
+    if any(each.kind == "choice" for each in nests.containers_in(results)):
         raise SignatureError(
             f"the form or dtype of what '{graph.name}' returns depends on its inputs' values, so it has no "
             "fixed outputs. Return the same arrays, in the same dtypes, on every path, and never None instead"
@@ -31,10 +30,6 @@ def _flat(trace: Trace) -> Trace:
         graph.name, graph.parameters, graph.ops, graph.results[: count_leaves(results)], graph.attributes
     )
     return Trace(without_dead_code(own), trace.parameters, results)
-
-
-def _has_choice(tree: Tree) -> bool:
-    return isinstance(tree, Container) and (tree.kind == "choice" or any(map(_has_choice, tree.children)))
 
 
 class _Gathered:
@@ -56,5 +51,4 @@ def awaitables(tree: Tree, values: Iterator[Any]) -> Any:
         return nests.unflatten(tree, values)
     if tree.kind in ("rows", "choice"):
         return _Gathered(tree, [next(values) for _ in range(count_leaves(tree))])
-    children = [awaitables(child, values) for child in tree.children]
-    return nests.unflatten(replace(tree, children=(Leaf(),) * len(children)), iter(children))
+    return nests.assembled(tree, [awaitables(child, values) for child in tree.children])

@@ -21,11 +21,11 @@ from asyncflow.frontend.calling.trace_sets import MAX_AUTOMATIC_TRACES, Fit, Tra
 from asyncflow.frontend.calling.traces import Traced
 from asyncflow.frontend.labelled import Labelled
 from asyncflow.frontend.rebinding import rebound
-from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.recording import active_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Signature
 from asyncflow.ir.graph import reachable, symbols_in
-from asyncflow.ops.registry import RECORDER, graph_effects
+from asyncflow.ops.registry import graph_effects
 from asyncflow.runtime import Options
 from asyncflow.runtime.waiting.kernels import python_ops
 
@@ -49,34 +49,6 @@ class TracedFunction(Function):
             raise TraceError(f"static names '{name}', but '{self.__name__}' has no such argument")
         # Failures that an exact trace had too.
         self._real_failures: deque[tuple[Any, ...]] = deque(maxlen=MAX_AUTOMATIC_TRACES)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if RECORDER.get() is not None:
-            return self._call_traced(args, kwargs)
-        traced: Any
-        traced, arguments = self._select(args, kwargs, awaits=False)
-        package = traced.package
-        if traced.writes is not None:
-            arguments, package = traced.prepared(args, kwargs, arguments)
-        try:
-            results = traced.executable.call(arguments)
-        except OpError as error:
-            with self._exactly(traced, error, args, kwargs) as (traced, arguments):
-                arguments, package = traced.prepared(args, kwargs, arguments)
-                results = traced.where(arguments).executable.call(arguments)
-        return package(results)
-
-    async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
-        traced: Any
-        traced, arguments = self._select(args, kwargs)
-        arguments, package = traced.prepared(args, kwargs, arguments)
-        try:
-            results = await traced.executable.acall(arguments)
-        except OpError as error:
-            with self._exactly(traced, error, args, kwargs) as (traced, arguments):
-                arguments, package = traced.prepared(args, kwargs, arguments)
-                results = await traced.where(arguments).executable.acall(arguments)
-        return package(results)
 
     def trace(self, /, *specs: Any, **named_specs: Any) -> Function:
         """Registers a trace for these specs (or example values), and returns this function."""
@@ -119,10 +91,10 @@ class TracedFunction(Function):
         return traced, arguments
 
     @contextmanager
-    def _exactly(
+    def _second_chance(
         self, failed: Traced, error: OpError, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Iterator[Fit]:
-        """A second chance, with a trace for just this call; or else raises the failure.
+        """Gives a trace for just this call; or else raises the failure.
 
         Python may do something else for one size or number, as `10**k` gives a float for a negative `k`.
         """
@@ -156,8 +128,7 @@ class TracedFunction(Function):
         return rebound(self._python)(*args, **kwargs) if results is NotImplemented else results
 
     def _record_call(self, arguments: Arguments, leaves: list[Any]) -> Any:
-        outer = current_tracing()
-        assert outer is not None
+        outer = active_tracing()
         values = [Tracer(outer, outer.value_of(leaf)) for leaf in leaves]
         request = self._traces.request(arguments, [value.type for value in values])
         return recorded_call(replace(request, trusts_looks=True), outer, values, self._options.precision)

@@ -16,9 +16,6 @@ from asyncflow.frontend.calling import looks
 from asyncflow.frontend.calling.lengths import LengthWatch
 from asyncflow.frontend.calling.parameters import OMITTED, Arguments
 from asyncflow.frontend.calling.writes import WriteWatch
-from asyncflow.frontend.flow import expressions
-from asyncflow.frontend.flow.regions import Converter
-from asyncflow.frontend.flow.syntax.expressions import FLOW
 from asyncflow.frontend.labelled import Labelled
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import Input, Path, Treatment
@@ -31,7 +28,7 @@ from asyncflow.frontend.trace.outlines import Outline, outline_of
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.size_guards import Guards, guarded_by
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, rank_of, weakened
-from asyncflow.ir import STRING, Container, Fixed, Graph, Tree, Type
+from asyncflow.ir import STRING, Fixed, Graph, Tree, Type
 from asyncflow.ops.flow.checks import CHECKS_FIRST
 from asyncflow.ops.registry import CHECKS, graph_effects
 from asyncflow.passes.precision import narrowed
@@ -75,12 +72,15 @@ class Run:
     def __init__(self, request: Request, treatment: Treatment, is_rehearsal: bool = False) -> None:
         self.request = request
         self.tracing = Tracing(request.name)
-        self.converter = Converter({FLOW: expressions}, request.unrolled) if request.converts else None
+        self.converter = None
+        if request.converts:
+            from asyncflow.frontend.flow import expressions, regions  # Most programs never load these.
+
+            self.converter = regions.Converter(expressions, request.unrolled)
+            self.tracing.on_op.append(self.converter.count_op)
         self.session = Session(request.python, self.tracing, treatment, is_rehearsal, self.converter)
-        self.tracing.on_op += [] if self.converter is None else [self.converter.count_op]
-        self.tracing.on_op += (
-            [] if is_rehearsal or request.max_ops is None else [LengthWatch(request.max_ops)]
-        )
+        if not is_rehearsal and request.max_ops is not None:
+            self.tracing.on_op.append(LengthWatch(request.max_ops))
         self.guards = Guards(request.types, request.arguments.samples) if request.tests_sizes else None
 
     def go(self, rearranged: Callable[[Any], Any] = lambda value: value) -> Run:
@@ -170,7 +170,7 @@ def _called(
                 else:
                     bound.arguments[name] = rearranged(nests.unflatten(_with_classes(tree, rebound), tracers))
             writes = WriteWatch(looks.nodes_of(arguments.varying, bound.arguments))
-            if isinstance(session.converter, Converter):
+            if session.converter is not None:
                 session.converter.arguments += writes.nodes.values()
             leaves, tree = nests.split(rebound(request.python)(*bound.args, **bound.kwargs))
             surprises.refuse_identity_tests(session.codes[reached:], arguments.has_flags)
@@ -216,8 +216,6 @@ def _parameter(request: Request, tracing: Tracing, type: Type, sample: looks.Sam
 
 def _with_classes(tree: Tree, change: Callable[[Any], Any]) -> Tree:
     """Swaps the classes of named tuples for their stand-ins, or back."""
-    if not isinstance(tree, Container):
-        return tree
-    children = tuple(_with_classes(child, change) for child in tree.children)
-    factory = change(tree.factory) if tree.kind == "namedtuple" else tree.factory
-    return replace(tree, children=children, factory=factory)
+    return nests.mapped(
+        tree, lambda x: replace(x, factory=change(x.factory)) if getattr(x, "kind", "") == "namedtuple" else x
+    )

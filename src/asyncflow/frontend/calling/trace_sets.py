@@ -1,4 +1,9 @@
-"""The traces of one Python function: which of them a call gets, and when another is made."""
+"""The traces of one Python function: which of them a call gets, and when another is made.
+
+A trace is used only if its types fit, the arguments look as its own did, and all that it read from outside
+still stands. Each miss teaches the next trace what varies: sizes that have differed become symbols, and
+places that have changed become inputs. So the number of traces settles, and the first pays for no generality.
+"""
 
 import enum
 import inspect
@@ -100,7 +105,7 @@ class TraceSet:
             # Another thread may have made the trace meanwhile.
             if (fitted := self._existing(args, kwargs, stale)) is not None:
                 return fitted
-            given = self._given(stale[0], args, kwargs) if stale else {}
+            given = fitting.bind_names(stale[0].trace.parameters, args, kwargs) if stale else {}
             outdated = [each for each in stale if self._note_changes(each, given)]
             registered = next((each for each in stale if each.is_registered), None)
             if registered is None:
@@ -155,15 +160,12 @@ class TraceSet:
             raise failures[0]
         return tuple(traces.values())
 
-    def _given(self, traced: Traced, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return fitting.bind_names(traced.trace.parameters, args, kwargs)
-
     def _existing(self, args: Sequence[Any], kwargs: dict[str, Any], stale: list[Traced]) -> Fit | None:
         """Only a registered trace converts its arguments: the others must give what NumPy would."""
         for exact in (True, False):
             candidates = [each for each in self.all if exact or (each.is_registered and each not in stale)]
             for traced, arguments in fits_of(candidates, args, kwargs, exact)[0]:
-                given = self._given(traced, args, kwargs)
+                given = fitting.bind_names(traced.trace.parameters, args, kwargs)
                 if traced.suits(given, arguments):
                     if (complete := traced.check(arguments, traced.statics(given))) is not None:
                         return traced, complete

@@ -16,7 +16,7 @@ from asyncflow.frontend.calling.runs import Request
 from asyncflow.frontend.outside.checker import checker, values_as_read
 from asyncflow.frontend.outside.reads import Treatment, array_type
 from asyncflow.frontend.trace.outlines import outline_of
-from asyncflow.ir import Container, Fixed, Trace, Tree
+from asyncflow.ir import Fixed, Trace, Tree
 from asyncflow.passes.precision import narrowed
 from asyncflow.runtime import Options
 
@@ -103,7 +103,7 @@ class Traced(Compiled):
         if expected:
             graph = replace(graph, attributes={**graph.attributes, looks.EXPECTS: expected})
         parameters = tuple(
-            replace(each, tree=_with_enums_as_text(each.tree)) for each in self.trace.parameters
+            replace(each, tree=nests.mapped(each.tree, _enum_as_text)) for each in self.trace.parameters
         )
         return Trace(graph, parameters, self.trace.results)
 
@@ -121,9 +121,7 @@ class Effect(enum.Enum):
     ANSWER = enum.auto()
 
 
-def _with_enums_as_text(tree: Tree) -> Tree:
-    if isinstance(tree, Container):
-        return replace(tree, children=tuple(map(_with_enums_as_text, tree.children)))
+def _enum_as_text(tree: Tree) -> Tree:
     is_enum = isinstance(tree, Fixed) and isinstance(tree.value, enum.Enum)
     return Fixed(nests.enum_text(tree.value)) if is_enum else tree  # type: ignore[union-attr]
 

@@ -19,7 +19,7 @@ from asyncflow.backends.driver import to_host
 from asyncflow.errors import SignatureError, TraceError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting, looks
-from asyncflow.frontend.holders import are_same, contents_of
+from asyncflow.frontend.holders import are_same, contents_of, refilled
 from asyncflow.frontend.trace.forwarding import METHODS
 from asyncflow.frontend.trace.locations import NeedsLooks, trace_error
 from asyncflow.frontend.trace.recording import AXISLESS
@@ -119,7 +119,8 @@ class Writes:
         self._name, self._parameters, self._count = trace.graph.name, trace.parameters, count_leaves(own)
         parts: list[Any] = [entry.children for entry in entries if isinstance(entry, Container)]
         self._writes = [_Write(path.value, order.value, contents) for path, order, contents in parts]
-        self._needed = [*(write.path for write in self._writes), *_references(trace.results)]
+        moved: Any = (x.children for x in nests.containers_in(trace.results) if x.kind == "argument")
+        self._needed = [*(write.path for write in self._writes), *(path.value for (path,) in moved)]
         values = iter(trace.graph.results[self._count :])
         # Of the arrays that are written in place.
         self._dtypes = {}
@@ -190,9 +191,7 @@ class Writes:
                 elif path in self._dtypes:
                     target[...] = contents
                 elif isinstance(target, dict):
-                    target.clear()
-                    for key, value in contents.items():
-                        target[key] = value
+                    refilled(target, contents_of(contents))
                 else:
                     target[:] = contents
         return results[: self._count]
@@ -213,13 +212,6 @@ def _is_overtaken(target: Any, original: Any, changed: Array | None) -> bool:
     return not are_same(contents_of(target), original)
 
 
-def _references(tree: Tree) -> Iterator[str]:
-    if isinstance(tree, Container):
-        for child in tree.children:
-            is_path = tree.kind == "argument" and isinstance(child, Fixed)
-            yield from [child.value] if is_path else _references(child)  # type: ignore[union-attr]
-
-
 def _made(tree: Tree, leaves: Iterator[Any], nodes: Nodes) -> Any:
     if isinstance(tree, Leaf):
         return weakened(next(leaves)) if tree.weak else next(leaves)
@@ -233,7 +225,7 @@ def _made(tree: Tree, leaves: Iterator[Any], nodes: Nodes) -> Any:
         return (
             item if isinstance(item, Tracer) else item[()] if tree.kind == "scalar" else item.item().decode()
         )
-    return nests.unflatten(Container(tree.kind, (Leaf(),) * len(items), tree.keys, tree.factory), iter(items))
+    return nests.assembled(tree, items)
 
 
 def _why_unwritable(target: Any, dtype: Any, needs_c_order: bool) -> str | None:

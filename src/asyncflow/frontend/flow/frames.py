@@ -1,4 +1,8 @@
-"""The variables of one call of a converted function, and where its jumps have got to."""
+"""The variables of one call of a converted function, and where its jumps have got to.
+
+How a block was left, and the result, are cells like any variable, so a jump on one side of a traced branch is
+merged into a traced number. A statement runs only where that number says that nothing has left.
+"""
 
 import weakref
 from collections.abc import Callable, Collection

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.holders import are_same, contents_of, refilled
+from asyncflow.frontend.holders import are_same, contents_of, held_by, refilled
 from asyncflow.frontend.outside.states import is_stateless
 from asyncflow.frontend.rebinding import Session, original, rebound
 from asyncflow.frontend.rebinding.dicts import WatchedDict
@@ -45,10 +45,7 @@ def _slots(kind: Any, /) -> list[str]:
 def items_of(holder: Any) -> list[Any]:
     """A dict's keys alternate with its values, and so do an object's names."""
     if type(holder) is CellType:
-        try:
-            return [holder.cell_contents]
-        except ValueError:
-            return [UNBOUND]
+        return [held_by(holder, UNBOUND)]
     if isinstance(holder, (*CONTAINERS, tuple)):
         return contents_of(holder)
     slots = {name: getattr(holder, name) for name in _slots(holder.__class__) if hasattr(holder, name)}

@@ -27,7 +27,7 @@ from asyncflow.frontend.numpy.dispatch import astype
 from asyncflow.frontend.trace import size_guards
 from asyncflow.frontend.trace.hooks import hooked, unhooked
 from asyncflow.frontend.trace.locations import current_location, trace_error
-from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.trace.recording import Tracing, active_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.frontend.varying.choices import UNUSED
 from asyncflow.ir import TensorType
@@ -215,8 +215,7 @@ class _Pass:
         self.jumps: frozenset[Way] = frozenset()
 
     def run(self) -> Any:
-        loop, frame, tracing = self.loop, self.loop.frame, current_tracing()
-        assert tracing is not None
+        loop, frame, tracing = self.loop, self.loop.frame, active_tracing()
         tracing.is_loop_body = True
         if self.merge is not None:
             self.position = tracing.parameter(TensorType((), np.dtype(np.int64)), weak=True)

@@ -1,4 +1,9 @@
-"""Runs the sides of a traced branch or loop, each from the same state, and in a graph of its own."""
+"""Runs the sides of a traced branch or loop, each from the same state, and in a graph of its own.
+
+After a side has run, what it changed is noted in its `Side` and taken back: holders by comparing the heap
+with what it was, and arrays from their journal. So between runs Python's state is always that from before the
+statement, until a `Merge` installs the one for after it. A change that can't be taken back is an error.
+"""
 
 import dis
 import linecache
@@ -9,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CellType, CodeType
+from types import CellType, CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,13 +23,14 @@ from asyncflow import ops
 from asyncflow.errors import Error, Location, TraceError
 from asyncflow.frontend.flow.heap import Changes, Heap, items_of
 from asyncflow.frontend.flow.syntax import conversion
+from asyncflow.frontend.flow.syntax.expressions import FLOW
 from asyncflow.frontend.holders import are_same
 from asyncflow.frontend.rebinding import SESSION
 from asyncflow.frontend.trace import handlers, texts
 from asyncflow.frontend.trace.aliasing import RootState
 from asyncflow.frontend.trace.hooks import hooked
 from asyncflow.frontend.trace.locations import REBOUND, located, trace_error
-from asyncflow.frontend.trace.recording import Tracing, current_tracing
+from asyncflow.frontend.trace.recording import Tracing, active_tracing, current_tracing
 from asyncflow.frontend.varying.choices import UNUSED
 from asyncflow.frontend.varying.columns import FROZEN, SHARED, Frozen
 from asyncflow.ops.flow.checks import check_reporting
@@ -37,8 +43,8 @@ MAX_DEPTH = 40
 class Converter:
     """What one run of converted code shares."""
 
-    def __init__(self, names: Mapping[str, Any], unrolled: frozenset[Location | None] | None) -> None:
-        self.names = names
+    def __init__(self, calls: ModuleType, unrolled: frozenset[Location | None] | None) -> None:
+        self.names: Mapping[str, Any] = {FLOW: calls}
         # The loops with real bounds that stay unrolled; None for all of them.
         self.unrolled = unrolled
         # Those that it tried to make into loops, with the likeliest cause of a failure last.
@@ -197,8 +203,7 @@ def _as_check(error: Exception, shown: list[tuple[Any, str]]) -> tuple[Location 
             ) from error
         if location is not None and not str(error):
             message += linecache.getline(location.file, location.line).strip()
-        message, tracing = message.removeprefix("AssertionError: "), current_tracing()
-        assert tracing is not None
+        message, tracing = message.removeprefix("AssertionError: "), active_tracing()
         text = _with_values(message, shown)
         if not isinstance(text, str):
             check_reporting(False, text)

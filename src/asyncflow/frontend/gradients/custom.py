@@ -9,7 +9,7 @@ from asyncflow.frontend import nests
 from asyncflow.frontend.gradients import cotangents
 from asyncflow.frontend.gradients.dependence import GRADIENT, NO_GRADIENT, is_differentiable
 from asyncflow.frontend.rebinding import rebound
-from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, active_tracing, current_tracing, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, snapshot, type_of
 from asyncflow.ir import Attributes, Op, TensorType, Value
 from asyncflow.ir.types import conflicts
@@ -80,8 +80,7 @@ def stop_gradient(value: Any) -> Any:
 
 def with_gradient(outputs: Sequence[Any], inputs: Sequence[Any], rule: Callable[..., Any]) -> list[Any]:
     """`outputs`, whose derivative is `rule(*their cotangents)`: a cotangent or None for each of `inputs`."""
-    outer = current_tracing()
-    assert outer is not None
+    outer = active_tracing()
     tracing = Tracing(f"{outer.builder.name}_gradient", outer)
     with tracing.active():
         found = rule(*(tracing.parameter(_type_in(outer, output)) for output in outputs))
@@ -103,8 +102,7 @@ def _type_in(tracing: Tracing, value: Any) -> Any:
 
 
 def _marked(values: Sequence[Any], others: Sequence[Any], attributes: Attributes) -> list[Any]:
-    outer = current_tracing()
-    assert outer is not None
+    outer = active_tracing()
     tracing = Tracing(f"{outer.builder.name}_identity", outer)
     parameters = [tracing.parameter(_type_in(outer, value)) for value in (*values, *others)]
     results = ops.call(*values, *others, function=tracing.finish(parameters[: len(values)], attributes))

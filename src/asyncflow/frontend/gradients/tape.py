@@ -23,7 +23,7 @@ from asyncflow.frontend.gradients.dependence import (
     op_sources,
     union,
 )
-from asyncflow.frontend.trace.recording import Tracing, current_tracing, trace_error
+from asyncflow.frontend.trace.recording import Tracing, active_tracing, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, type_of
 from asyncflow.ir import Graph, Op, Resource, TensorType, Value
 from asyncflow.ir.types import loosened
@@ -66,8 +66,7 @@ class Tape:
 
     def trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Slot]) -> list[Slot]:
         """Runs a Python function forwards. What it closes over is constant."""
-        outer = current_tracing()
-        assert outer is not None
+        outer = active_tracing()
         tracing = Tracing(outer.builder.name, outer)
         try:
             with tracing.active():

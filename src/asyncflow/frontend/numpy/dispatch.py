@@ -6,6 +6,7 @@ return one of them. It takes only the options that it honours, so any other is a
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -227,10 +228,7 @@ def smaller(a: Any, b: Any) -> Any:
 
 
 def product(sizes: Any) -> Any:
-    total, *others = sizes or (1,)
-    for size in others:
-        total = total * size
-    return total
+    return reduce(operator.mul, sizes or (1,))
 
 
 def one_of(name: str, value: Any, *allowed: Any) -> None:

@@ -104,11 +104,7 @@ def imag(val: Any) -> Any:
 
 
 def _weak_like(result: Any, x: Any) -> Any:
-    return (
-        Tracer(result.tracing, result.value, weak=True)
-        if is_weak(x) and isinstance(result, Tracer)
-        else result
-    )
+    return weakened(result) if is_weak(x) and isinstance(result, Tracer) else result
 
 
 hook("real")(np.real)

@@ -52,7 +52,7 @@ def apply_operator(name: str, *operands: Any) -> Any:
         return NotImplemented if is_scalar(x) else apply_function(np.full_like, x, name == "ne", bool)
     if len(operands) > 2:
         raise trace_error("pow with a modulus can't be traced; use ** and %")
-    if any(isinstance(x, (list, tuple, deque, METHODS["<list>"])) for x in operands):
+    if any(isinstance(x, list | tuple | deque) or type(x) is METHODS["<list>"] for x in operands):
         items, number = sorted(operands, key=lambda x: isinstance(x, Tracer))
         if name == "mul" and is_scalar(number) and number.dtype.kind in "iu":
             return items * operator.index(number)

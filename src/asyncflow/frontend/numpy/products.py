@@ -3,6 +3,7 @@
 import operator
 import string
 from collections import Counter
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,12 +112,7 @@ implements(np.vdot)(lambda a, b: dot(conjugated(flat(a)), flat(b)))
 implements(np.outer, np.linalg.outer, memory="ordered")(lambda a, b: expand_dims(flat(a), 1) * flat(b))
 
 
-@implements(np.linalg.multi_dot)
-def multi_dot(arrays: Any) -> Any:
-    result, *others = arrays
-    for other in others:
-        result = dot(result, other)
-    return result
+implements(np.linalg.multi_dot)(lambda arrays: reduce(dot, arrays))
 
 
 @implements(np.kron)

@@ -27,7 +27,7 @@ from asyncflow.frontend.numpy.dispatch import (
 )
 from asyncflow.frontend.trace.aliasing import is_contiguous, layout_of, view_of, view_or_copy
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, rank_of, snapshot, weakened
+from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, rank_of, snapshot
 
 implements(np.ndim)(lambda a: as_operand(a).ndim)
 implements(np.shape)(lambda a: as_operand(a).shape)
@@ -297,6 +297,4 @@ def resize(a: Any, new_shape: Any) -> Any:
     a, shape = flat(a), as_tuple(new_shape)
     # NumPy fills with zeros if there is nothing to repeat.
     padded = ops.concatenate(a, np.zeros(1, a.dtype), axis=0)
-    return reshape(
-        ops.take(padded, ops.iota(product(shape)) % weakened(np.maximum(a.size, 1)), axis=0), shape
-    )
+    return reshape(ops.take(padded, ops.iota(product(shape)) % larger(a.size, 1), axis=0), shape)

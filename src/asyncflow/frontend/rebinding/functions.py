@@ -5,6 +5,7 @@ import functools
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from asyncflow.frontend.holders import held_by
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import MISSING
 from asyncflow.frontend.rebinding import containers, libraries, python_builtins, rules
@@ -121,23 +122,16 @@ def copied(real: FunctionType, origin: Origin, session: Session) -> Any:
     return stand_in
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
 def _fill(own: CellType, real: CellType, name: str, session: Session) -> None:
-    before = value = _contents(real)
+    before = value = held_by(real, MISSING)
     if value is not MISSING:
         if name != "__class__":
             before = rules.seen(reads.attribute, real, "cell_contents", value)
         own.cell_contents = before
-    session.probe(lambda: [_contents(own)])
+    session.probe(lambda: [held_by(own, MISSING)])
 
     def write_back() -> None:
-        now = _contents(own)
+        now = held_by(own, MISSING)
         if now is not before and now is not MISSING:
             if replaces_number(now, before):
                 raise carried_state(name)

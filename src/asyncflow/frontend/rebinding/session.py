@@ -30,6 +30,7 @@ class Converter(Protocol):
 
     # The globals that such code needs.
     names: Mapping[str, Any]
+    arguments: list[Any]
 
     def converted(self, code: CodeType) -> CodeType: ...
 

@@ -1,4 +1,9 @@
-"""`try` and `except` in traced code, which run while tracing and so see none of a call's failures."""
+"""`try` and `except` in traced code, which run while tracing and so see none of a call's failures.
+
+A code object's exception table says whether a frame is under an `except`. The lines of ops recorded there are
+kept, so that a call which fails at one can say why nothing caught it. And an `except` must not hide a failure
+that only a tracer caused, or the trace would take a path that NumPy doesn't: a hook notes each, to raise it.
+"""
 
 import dis
 import sys

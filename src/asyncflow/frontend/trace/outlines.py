@@ -1,4 +1,8 @@
-"""A graph reduced to what it computes, so that two runs of a function can be compared."""
+"""A graph reduced to what it computes, so that two runs of a function can be compared.
+
+Each value gets a hash of its op, its attributes and its operands' hashes. The order in which pure ops were
+recorded then doesn't show, and that of effects does.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple

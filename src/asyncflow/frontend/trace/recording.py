@@ -23,7 +23,15 @@ from asyncflow.ops.registry import RECORDER, OpDef, Trait, constant_value, plain
 from asyncflow.passes.simplify import is_worth_folding, without_dead_code
 from asyncflow.scopes import setting
 
-__all__ = ["DEVICE", "Tracing", "current_location", "current_tracing", "located", "trace_error"]
+__all__ = [
+    "DEVICE",
+    "Tracing",
+    "active_tracing",
+    "current_location",
+    "current_tracing",
+    "located",
+    "trace_error",
+]
 
 DEVICE: ContextVar[str | None] = ContextVar("device", default=None)
 # Importers set this, to bound what a file can have them compute: (record, *its arguments) -> the results.
@@ -45,6 +53,13 @@ _ARGUMENT = (
 def current_tracing() -> Tracing | None:
     recorder = RECORDER.get()
     return recorder if isinstance(recorder, Tracing) else None
+
+
+def active_tracing() -> Tracing:
+    """For code that only runs inside a trace."""
+    tracing = current_tracing()
+    assert tracing is not None
+    return tracing
 
 
 class Tracing:

@@ -3,9 +3,10 @@
 The test gets the answer for that call's sizes, and the trace is then kept for sizes that give the same one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -70,9 +71,13 @@ def failed_test(graph: Graph, arguments: Sequence[Any]) -> Op | None:
     return next((op for op, formula in _stored_tests(graph) if _answer(formula, sizes) is False), None)
 
 
+def _is_test(op: Op) -> bool:
+    return op.name == ops.check.name and op.attributes["message"] == _BROKEN
+
+
 @once_per_graph
 def _has_tests(graph: Graph) -> bool:
-    return any(op.attributes.get("message") == _BROKEN or any(map(_has_tests, op.graphs)) for op in graph.ops)
+    return any(_is_test(op) or any(map(_has_tests, op.graphs)) for op in graph.ops)
 
 
 @once_per_graph
@@ -81,7 +86,7 @@ def _stored_tests(graph: Graph) -> list[tuple[Op, Formula]]:
 
 
 def _tests_in(
-    graph: Graph, outer: Sizes | None, formulas: dict[Value, Formula]
+    graph: Graph, outer: Sizes | None, formulas: dict[Value, Formula | None]
 ) -> Iterator[tuple[Op, Formula]]:
     """`outer` gives this graph's sizes in terms of the outermost one's."""
 
@@ -89,24 +94,16 @@ def _tests_in(
         return size if outer is None else dims.substitute(size, outer)
 
     for op in graph.ops:
-        found, definition = [formulas.get(operand) for operand in op.operands], ops.definition_of(op)
-        if op.name == ops.check.name and op.attributes["message"] == _BROKEN and found[0] is not None:
-            yield op, found[0]
+        if _is_test(op) and (found := formulas.get(op.operands[0])) is not None:
+            yield op, found
         for called in filter(_has_tests, op.graphs):
             operands = op.operands[len(op.operands) - len(called.parameters) :]
             bound = bind_sizes([x.type for x in called.parameters], [x.type for x in operands])
             sizes = {own: size for own, given in bound.items() if (size := outermost(given)) is not None}
             pairs = list(zip(called.parameters, operands))[op.attributes.get("carried", 0) :]
             yield from _tests_in(called, sizes, {own: formulas[x] for own, x in pairs if x in formulas})
-        if len(op.results) == 1 and definition.is_pure:
-            value = op.result
-            if value.constant is not None:
-                formulas[value] = value.constant
-            elif value.sizes is not None and value.sizes.ndim == 0 and isinstance(value.sizes.item(), Dim):
-                if (size := outermost(value.sizes.item())) is not None:
-                    formulas[value] = size if isinstance(size, Dim) else np.array(size, np.int64)
-            elif all(each is not None for each in found):
-                formulas[value] = Step(definition, tuple(x for x in found if x is not None), op.attributes)
+        if len(op.results) == 1 and ops.definition_of(op).is_pure:
+            formulas[op.result] = _formula(op.result, op, formulas.get, outermost)
 
 
 _GUARDS: ContextVar[Guards | None] = ContextVar("guards", default=None)
@@ -122,7 +119,7 @@ def decide(x: Tracer) -> bool | None:
     guards = _GUARDS.get()
     if guards is None or len(guards.answers) == MAX_GUARDS or rank_of(x) != 0:
         return None
-    formula = _formula(cast(Tracing, x.tracing), x.value)
+    formula = _traced_formula(cast(Tracing, x.tracing), x.value)
     answer = None if formula is None else _answer(formula, guards.example)
     if formula is None or answer is None:
         return None
@@ -132,18 +129,23 @@ def decide(x: Tracer) -> bool | None:
     return answer
 
 
-def _formula(tracing: Tracing, value: Value) -> Formula | None:
+def _formula(
+    value: Value, op: Op | None, of_operand: Callable[[Value], Any], outermost: Callable[[Size], Size | None]
+) -> Formula | None:
     if value.constant is not None:
         return value.constant
-    op = tracing.made_from_sizes.get(value)
     if value.sizes is not None and value.sizes.ndim == 0 and isinstance(value.sizes.item(), Dim):
-        size = _outermost(tracing, value.sizes.item())
-        return size if isinstance(size, Dim) else None
+        size = outermost(value.sizes.item())
+        return np.array(size, np.int64) if isinstance(size, int) else size
     if op is None or len(op.results) > 1:
         return None
-    operands = [_formula(tracing, operand) for operand in op.operands]
-    found = tuple(operand for operand in operands if operand is not None)
-    return Step(ops.definition_of(op), found, op.attributes) if len(found) == len(operands) else None
+    operands = tuple(map(of_operand, op.operands))
+    return None if any(x is None for x in operands) else Step(ops.definition_of(op), operands, op.attributes)
+
+
+def _traced_formula(tracing: Tracing, value: Value) -> Formula | None:
+    op = tracing.made_from_sizes.get(value)
+    return _formula(value, op, partial(_traced_formula, tracing), partial(_outermost, tracing))
 
 
 def _outermost(tracing: Tracing, size: Size | None) -> Size | None:

@@ -9,26 +9,21 @@ from types import CodeType
 import numpy as np
 
 from asyncflow.errors import Location, TraceError
+from asyncflow.frontend.nests import containers_in
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.texts import PLACEHOLDER
-from asyncflow.ir import STRING, Container, Graph, Tree
+from asyncflow.ir import STRING, Graph, Tree
 
 
 def refuse_placeholders(graph: Graph, results: Tree) -> None:
     """`f"{k}"` has to work, for logs and messages. But that text must not reach a result."""
-    for text in (*_keys(results), *_texts(graph)):
+    keys = (str(key) for each in containers_in(results) for key in each.keys)
+    for text in (*keys, *_texts(graph)):
         if PLACEHOLDER in text:
             raise trace_error(
                 f"'{graph.name}' uses the text {text!r}, made from a value that isn't known until it runs. "
                 "Use .astype(str) and np.strings, or name the argument in @af.function(static=...)"
             )
-
-
-def _keys(tree: Tree) -> Iterator[str]:
-    if isinstance(tree, Container):
-        yield from map(str, tree.keys)
-        for child in tree.children:
-            yield from _keys(child)
 
 
 def _texts(graph: Graph) -> Iterator[str]:

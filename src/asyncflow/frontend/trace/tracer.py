@@ -7,9 +7,11 @@ tracer holds a real array instead, and NumPy itself computes with it until it me
 from __future__ import annotations
 
 import enum
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import reduce
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -214,10 +216,7 @@ class Tracer(Forwarding):
 
     @property
     def size(self) -> Any:
-        total, *others = self.shape or (1,)
-        for size in others:
-            total = total * size
-        return total
+        return reduce(operator.mul, self.shape or (1,))
 
     @property
     def itemsize(self) -> int:

@@ -20,7 +20,7 @@ from asyncflow.frontend.nests import Rows
 from asyncflow.frontend.numpy.dispatch import astype, dtype_of
 from asyncflow.frontend.trace.aliasing import is_scalar, make_rivals, sharing
 from asyncflow.frontend.trace.locations import NeedsConversion, current_location, trace_error
-from asyncflow.frontend.trace.recording import current_tracing
+from asyncflow.frontend.trace.recording import active_tracing, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer, as_operand, rank_of, snapshot, type_of
 from asyncflow.ir import STRING, Container, DType, Leaf, SequenceType, Tree
 from asyncflow.ir.dtypes import dtype_name
@@ -114,8 +114,7 @@ def as_sequence(column: Any) -> Any:
 
 
 def _traced(column: Any) -> Tracer:
-    tracing = current_tracing()
-    assert tracing is not None
+    tracing = active_tracing()
     return Tracer(tracing, tracing.value_of(column))
 
 

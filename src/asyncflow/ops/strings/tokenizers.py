@@ -36,10 +36,11 @@ def library() -> Any:
     return tokenizers
 
 
-def loaded(definition: Array) -> Any:
+def loaded(definition: Array, parsed: dict[str, Any] | None = None) -> Any:
     """The package's tokenizer for the bytes of a `tokenizer.json`, kept for as long as they are."""
     if id(definition) not in _LOADED:
-        _require_bounded(json.loads(text := definition.tobytes().decode()))
+        text = definition.tobytes().decode()
+        _require_bounded(parsed or json.loads(text))
         with _without_panics():
             tokenizer = library().Tokenizer.from_str(text)
             # Since its release 1, a tokenizer is compiled before use.

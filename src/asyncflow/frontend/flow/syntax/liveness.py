@@ -1,4 +1,9 @@
-"""Which of a function's variables may still be read, at each statement. The others needn't be merged."""
+"""Which of a function's variables may still be read, at each statement. The others needn't be merged.
+
+It goes backwards through the syntax tree: a read makes a name live, and an assignment that is sure to happen
+ends that. A jump takes the names of its target. Whatever is in doubt counts as live, which only costs a slot;
+a name wrongly taken for dead would keep its old value.
+"""
 
 import ast
 from collections.abc import Iterator, Sequence
