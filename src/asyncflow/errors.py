@@ -1,8 +1,13 @@
 """The exceptions that users catch."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+_PASSWORD = re.compile(r"(://[^/:@]*:|https?://(?=[^/:]*@))[^/\s]*(?=@)")
+# As in a signed link. Other parameters stay, since they may be all that tells two inputs apart.
+_SECRET_PARAMETER = re.compile(r"""(?i)([?&][\w.-]*(sig|token|key|secret|cred|pass|auth)[\w.-]*=)[^&\s'"]+""")
 
 
 class Location(NamedTuple):
@@ -66,3 +71,8 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
             f"{purpose} needs the package '{error.name}'. "
             f'In a clone of asyncflow, run: pip install ".[{extra}]"'
         ) from error
+
+
+def without_secrets(text: object) -> str:
+    """A URL, or a message that quotes one, as it may be logged or stored."""
+    return _SECRET_PARAMETER.sub(r"\1***", _PASSWORD.sub(r"\1***", str(text)))

@@ -60,8 +60,8 @@ async def test_a_url_may_be_one_file(tmp_path):
 
 
 def test_a_missing_driver_is_reported_at_once():
-    with pytest.raises(af.Error, match="Protocol not known"):
-        App("nowhere://models")
+    with pytest.raises(af.Error, match=r"me:\*\*\*@models\?sig=\*\*\* .*Protocol not known"):
+        App("nowhere://me:hush@models?sig=hush")
 
 
 def test_model_base_path_in_an_s3_store(tmp_path, monkeypatch):

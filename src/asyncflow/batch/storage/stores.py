@@ -19,16 +19,11 @@ from typing import IO, Any, Self, cast
 import fsspec
 
 from asyncflow.batch.storage.places import TRIAL, Place, Status
-from asyncflow.errors import Error
+from asyncflow.errors import Error, without_secrets
 
 REQUESTS_AT_ONCE = 16
 # What fsspec's file systems call a file's version, the most telling first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated", "created")
-_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
-# As in a signed link. Other parameters stay, since they may be all that tells two inputs apart.
-_SECRET_PARAMETER = re.compile(
-    r"""(?i)([?&][\w.-]*(?:sig|token|key|secret|cred|pass|auth)[\w.-]*=)[^&\s'"]+"""
-)
 # SFTP and FTP have one connection, which threads can't share.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -64,9 +59,7 @@ class StorePlace(Place):
             except NotImplementedError as error:
                 raise io.UnsupportedOperation("its file system is read-only") from error
             except OSError as error:
-                error.args = tuple(
-                    without_secrets(arg) if isinstance(arg, str) else arg for arg in error.args
-                )
+                error.args = tuple(without_secrets(x) if isinstance(x, str) else x for x in error.args)
                 raise
             except Exception as error:
                 raise failure(error) from error
@@ -140,11 +133,6 @@ class StorePlace(Place):
     def _remove_file(self) -> None:
         with suppress(FileNotFoundError):
             self.ask(self.system.rm_file, self.path)
-
-
-def without_secrets(text: object) -> str:
-    """Names and messages reach logs, the rejects file and the checkpoint."""
-    return _SECRET_PARAMETER.sub(r"\1***", _PASSWORD.sub(r"\1:***@", str(text)))
 
 
 def failure(error: BaseException) -> OSError:

@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from asyncflow.errors import Error, needs_extra
+from asyncflow.errors import Error, needs_extra, without_secrets
 
 # What fsspec's file systems call the facts that change with a file's contents.
 _MARKS = {"size", "etag", "generation", "mtime", "lastmodified", "last_modified", "updated", "created"}
@@ -48,7 +48,7 @@ class Mirror:
         return Path(_scratch().name, hashlib.sha256(self.url.encode()).hexdigest()[:16], name)
 
     def require_driver(self) -> None:
-        with needs_extra("serve", f"Serving {self.url}"):
+        with needs_extra("serve", f"Serving {without_secrets(self.url)}"):
             import fsspec
         with self._explained():
             fsspec.get_filesystem_class(fsspec.utils.get_protocol(self.url))
@@ -117,8 +117,7 @@ class Mirror:
         try:
             yield
         except Exception as error:
-            shown = re.sub(r"://[^/]*@", "://", self.url)
-            raise Error(f"can't read {shown}: {type(error).__name__}: {error}") from None
+            raise Error(without_secrets(f"can't read {self.url}: {type(error).__name__}: {error}")) from None
 
 
 @cache
