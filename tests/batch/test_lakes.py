@@ -268,3 +268,32 @@ def test_a_resumed_job_keeps_its_version_of_a_delta_table(monkeypatch):
     with pytest.raises(af.Error, match=r"can't resume.*--overwrite"):
         run("b.parquet")
     assert run("b.parquet", overwrite=True) == [99]
+
+
+def test_a_part_that_a_spark_stream_hasnt_committed_stops_the_job(score):
+    Path("t/_spark_metadata").mkdir(parents=True)
+    for log, users in {"0": [0], "1.compact": [0, 1], "2": [2]}.items():
+        paths = [stored(f"t/day=1/part-0-{user}.parquet", user=[user]) for user in users]
+        entries = [json.dumps({"path": f"s3a://b/{path}", "size": 1, "action": "add"}) for path in paths]
+        Path("t/_spark_metadata", log).write_text("\n".join(["v1", *entries]))
+    assert rows_of(score(double, "t")) == [(0,), (2,), (4,)]
+    stored("t/day=1/part-0-retried.parquet", user=[2])
+    with pytest.raises(af.Error, match=r"part-0-retried\.parquet isn't among the parts"):
+        score(double, "t")
+    assert len(rows_of(score(double, "t/*/*.parquet"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("marker", "record"),
+    [("_started_8", ""), ("_committed_8", []), ("_committed_9", ["part-0-tid-8-b.parquet"])],
+)
+def test_a_part_that_databricks_disowns_stops_the_job(score, marker, record):
+    stored("t/part-0-tid-6-old.parquet", user=[1])
+    stored("t/part-0-tid-7-a.parquet", user=[2])
+    Path("t/_started_7").touch()
+    Path("t/_committed_7").write_text(json.dumps({"added": ["part-0-tid-7-a.parquet"], "removed": []}))
+    assert rows_of(score(double, "t")) == [(2,), (4,)]
+    stored("t/part-0-tid-8-b.parquet", user=[3])
+    Path("t", marker).write_text(json.dumps({"added": [], "removed": record}))
+    with pytest.raises(af.Error, match=r"tid-8-b\.parquet isn't among the parts"):
+        score(double, "t")

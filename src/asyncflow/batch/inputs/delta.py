@@ -94,7 +94,7 @@ def _files_of(table: Any, folder: Place, path: str) -> list[DataFile]:
     deleted = _deleted_rows(table, folder, path) if has_vectors else {}
     files = []
     for at, name in enumerate(map(unquote, actions["path"].to_pylist())):
-        if re.match(r"/|\w+:/", name) or ".." in name.split("/"):
+        if re.search(r"^/|^\w+:/|\0", name) or ".." in name.split("/"):
             raise Error(f"the Delta table {folder} has a file outside its folder: {name}. Make a deep clone")
         values = {key: actions["partition"][at][key].cast(schema.field(key).type) for key in keys}
         is_masked = has_vectors and actions["deletion_vector"][at].is_valid

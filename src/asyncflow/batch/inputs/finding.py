@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from asyncflow.batch.inputs.commits import disowned_parts, streamed_parts
 from asyncflow.batch.inputs.dataset import for_each_file
 from asyncflow.batch.inputs.delta import DELTA_LOG, DeltaTables
 from asyncflow.batch.readers import reading
@@ -117,6 +118,7 @@ class _Finder:
             return
         if self._format != "files" and children.keys() & {"metadata", ".hoodie"}:
             _refuse_other_tables(folder)
+        streamed, disowned = streamed_parts(folder, children), disowned_parts(folder, children)
         for name, status in sorted(children.items()):
             child = folder / name
             if not self._takes(child, status):
@@ -132,6 +134,12 @@ class _Finder:
                     raise Error(
                         f"{file.place} may hold rows, though Spark leaves out a name such as {name}. To "
                         "score it, name the files with a glob, such as 'FOLDER/**/*.csv'. If not, move it"
+                    )
+                if name in disowned or (streamed is not None and file.place.base not in streamed):
+                    raise Error(
+                        f"{file.place} isn't among the parts that Spark has committed to {folder}, so its "
+                        "rows may be stale or repeated. Wait for the write to end, or remove the file; or "
+                        "name the files to score with a glob"
                     )
                 yield file
 
