@@ -49,17 +49,35 @@ def op(
     """
     written = (effects,) if isinstance(effects, str) else tuple(dict.fromkeys(effects or ()))
 
+    def problems(name: str, runs_on: str) -> Iterable[str]:
+        if not isinstance(name, str) or not name:
+            yield "it needs a name"
+        if loop not in ("trio", "asyncio"):
+            yield f"loop must be 'trio' or 'asyncio', not {loop!r}"
+        if blocking and runs_on != "thread":
+            yield "an async kernel can't be blocking; drop one of the two"
+        if loop == "asyncio" and runs_on != "asyncio":
+            yield "loop='asyncio' needs an `async def` kernel"
+        if timeout is not None and runs_on == "caller":
+            yield "a plain function can't be interrupted; for a timeout, make it async or blocking=True"
+        if timeout is not None and not timeout > 0:
+            yield f"timeout must be a positive number of seconds, not {timeout!r}"
+        if limit is not None and not (isinstance(limit, int) and limit > 0):
+            yield f"limit must be a positive integer, not {limit!r}"
+        if not all(isinstance(resource, str) and resource for resource in written):
+            yield f"effects must be names, not {effects!r}"
+        if returns is None and not written:
+            yield "with no results or effects it would never run; give returns=af.Spec(...) or effects='name'"
+        if needs is not None and (not callable(needs) or _is_context_manager(needs)):
+            yield "needs takes the factory itself, as in needs=store, not store()"
+
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(function):
             raise Error("@af.op takes its options by keyword, as in @af.op(returns=af.Spec(...))")
         kernel_name = name or getattr(function, "__name__", "")
         runs_on = _placement(function, blocking, loop)
-        for problem in _problems(kernel_name, runs_on, blocking, loop, timeout, limit, returns, written):
+        for problem in problems(kernel_name, runs_on):
             raise Error(f"@af.op {kernel_name!r}: {problem}")
-        if needs is not None and (not callable(needs) or _is_context_manager(needs)):
-            raise Error(
-                f"@af.op {kernel_name!r}: needs takes the factory itself, as in needs=store, not store()"
-            )
         cap = None if limit is None and runs_on != "thread" else Limit(limit)
         for each in (inspect.unwrap(function), type(function).__call__):
             if (code := getattr(getattr(each, "func", each), "__code__", None)) is not None:
@@ -107,36 +125,6 @@ def _placement(function: Any, blocking: bool, loop: Any) -> Any:
 def _is_context_manager(value: Any) -> bool:
     """Those of `contextlib` can be called too, as decorators."""
     return hasattr(type(value), "__enter__") or hasattr(type(value), "__aenter__")
-
-
-def _problems(
-    name: str,
-    runs_on: str,
-    blocking: bool,
-    loop: str,
-    timeout: float | None,
-    limit: int | None,
-    returns: Any,
-    effects: tuple[str, ...],
-) -> Iterable[str]:
-    if not isinstance(name, str) or not name:
-        yield "it needs a name"
-    if loop not in ("trio", "asyncio"):
-        yield f"loop must be 'trio' or 'asyncio', not {loop!r}"
-    if blocking and runs_on != "thread":
-        yield "an async kernel can't be blocking; drop one of the two"
-    if loop == "asyncio" and runs_on != "asyncio":
-        yield "loop='asyncio' needs an `async def` kernel"
-    if timeout is not None and runs_on == "caller":
-        yield "a plain function can't be interrupted; for a timeout, make it async or blocking=True"
-    if timeout is not None and not timeout > 0:
-        yield f"timeout must be a positive number of seconds, not {timeout!r}"
-    if limit is not None and not (isinstance(limit, int) and limit > 0):
-        yield f"limit must be a positive integer, not {limit!r}"
-    if not all(isinstance(resource, str) and resource for resource in effects):
-        yield f"effects must be names, not {effects!r}"
-    if returns is None and not effects:
-        yield "with no results and no effects it would never run; give returns=af.Spec(...) or effects='name'"
 
 
 def _by_position(kernel: RegisteredKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:

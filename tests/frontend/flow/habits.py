@@ -663,3 +663,22 @@ def an_exception_ends_a_jump(x, k):
     except KeyError:
         pass
     return 2 if k else 3
+
+
+@habit
+def state_in_functions_and_classes(x, k):
+    class Shared:
+        totals = [0.0]  # noqa: RUF012
+
+    def count(*, calls=[0]):  # noqa: B006
+        calls[0] += 1
+        return calls[0]
+
+    count.last, best, kept = 0.0, None, [0.0]
+    insert = kept.insert
+    for each in x:
+        if each > 0.5:
+            Shared().totals[0] += each
+            count.last = best = each
+            insert(1, float(count()))
+    return Shared.totals, count.last, kept, (lambda is_none=best is None: is_none)()

@@ -1,9 +1,15 @@
 """What can't be converted is an error at its line, and never another answer."""
 
+import array
+import collections
 import dataclasses
+import hashlib
 import importlib
+import io
 import itertools
+import queue
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -247,6 +253,13 @@ def indexes_a_string_under_except(x):
         return ""
 
 
+def subtracts_from_a_set(x):
+    held = {"seen": {1}}
+    held["seen"].add(int(x[2]))
+    held["seen"] -= {3}  # refused: only add, discard
+    return len(held["seen"])
+
+
 def counts_characters(x):
     return len(x.astype(str)[0])  # refused: use np.strings
 
@@ -298,3 +311,49 @@ def test_a_sum_of_python_ints_does_not_wrap():
     assert total(np.array([2**61, -1, 2**61])) == 2**62
     with pytest.raises(af.OpError, match="overflows 64 bits"):
         total(np.full(3, 2**62))
+
+
+class Stack(list):
+    pass
+
+
+class Ticks:
+    count = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.count += 1
+
+
+def local_class():
+    class Local:
+        pass
+
+    return Local
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: array.array("d"), lambda each: each.append(1.0)),
+        (lambda: memoryview(bytearray(1)), lambda each: each.__setitem__(0, 1)),
+        (lambda: np.ma.zeros(1), lambda each: each.fill(1)),
+        (io.StringIO, lambda each: each.write("a")),
+        (hashlib.sha256, lambda each: each.update(b"a")),
+        (lambda: Ticks(), next),
+        *[(kind, lambda each: each.put(1)) for kind in (queue.SimpleQueue, queue.LifoQueue)],
+        *[(kind, lambda each: each.append(1)) for kind in (collections.UserList, Stack)],
+        *[(kind, lambda each: setattr(each, "seen", 1)) for kind in (threading.local, Stack, local_class)],
+    ],
+)
+def test_a_change_that_a_branch_cannot_take_back_is_refused(make, change):
+    def f(x):
+        made = make()
+        if x[0] < 0:
+            change(made)
+        return made is None
+
+    with pytest.raises(af.TraceError, match=r"takes from or changes|can't follow that"):
+        af.function(f, jit=False)(X)

@@ -27,7 +27,7 @@ from asyncflow.frontend.varying.reading import held, is_traced, read, without_ro
 from asyncflow.frontend.varying.sets import TracedSet
 
 __all__ = [
-    "Frame", "Table", "and_", "assigned", "both", "callee", "collected", "compare", "conditional",
+    "Frame", "Table", "Updated", "and_", "assigned", "both", "callee", "collected", "compare", "conditional",
     "container", "either", "exists", "extended", "formatted", "held", "iterating", "negation", "or_", "read",
     "returned", "searched", "spread", "truth", "without_rows",
 ]  # fmt: skip
@@ -74,6 +74,25 @@ def extended(receiver: Any, fill: Callable[[Callable[[Any], list[Any]]], Any]) -
     items = held(receiver) if type(receiver) in (list, TracedList, deque) else []
     fill(lambda item: read(items).append(item) or [])
     return None if items is held(receiver) else receiver.extend(read(items))
+
+
+class Updated:
+    """The `x` of `x.a += y` or `x[i] += y`, whose part is read as a variable would be."""
+
+    def __init__(self, real: Any) -> None:
+        object.__setattr__(self, "real", real)
+
+    def __getattribute__(self, name: str) -> Any:
+        return read(getattr(object.__getattribute__(self, "real"), name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(object.__getattribute__(self, "real"), name, held(value))
+
+    def __getitem__(self, key: Any) -> Any:
+        return read(object.__getattribute__(self, "real")[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        object.__getattribute__(self, "real")[key] = held(value)
 
 
 def searched(function: Any, found: Any) -> Any:

@@ -116,4 +116,6 @@ def callee(function: Any) -> Any:
     real = original(function)
     if real is min or real is max:
         return partial(_extreme, function, real is max)
+    if type(real) is BuiltinFunctionType and (owner := as_traced(real.__self__)) is not real.__self__:
+        return getattr(owner, real.__name__)  # It was taken from a list before that had a traced length.
     return _FORMS.get(real, function) if type(real) in (type, BuiltinFunctionType) else function

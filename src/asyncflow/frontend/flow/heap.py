@@ -6,31 +6,36 @@ items of each one that can be reached from the variables. Arrays keep their own 
 """
 
 import gc
-import operator
-import pickle
-import random
-import warnings
-from collections import Counter, deque
+from collections import Counter, UserList, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import lru_cache, partial
-from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
+from queue import Queue
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 
+from asyncflow.frontend.flow import watching
+from asyncflow.frontend.flow.watching import ATOMS
 from asyncflow.frontend.holders import are_same, contents_of, held_by, refilled
 from asyncflow.frontend.outside.states import is_stateless
 from asyncflow.frontend.rebinding import Session, original, rebound
 from asyncflow.frontend.rebinding.dicts import WatchedDict
 from asyncflow.frontend.rebinding.functions import Globals
+from asyncflow.frontend.rebinding.origins import Origin, origin_of
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.frontend.varying.choices import UNBOUND, Choice
 from asyncflow.frontend.varying.lists import TracedList
 from asyncflow.frontend.varying.sets import TracedSet
 
 CONTAINERS = (list, dict, set, deque)
-_ATOMS = {bool, int, float, complex, str, bytes, type(None)}
 
 # By the holder's id.
 Changes = dict[int, list[Any]]
@@ -75,6 +80,8 @@ class Heap:
         self.met: dict[int, Any] = {}
         self.before: Changes = {}
         self.references: Counter[int] = Counter()
+        # The lists and sets that belong to code which isn't converted, and so can't hold `Rows`.
+        self.foreign: set[int] = set()
         self._watched: list[tuple[Any, list[Any]]] = []
         self._assignments = session.assignments
         self._outside = [look() for look, _ in session.probes]
@@ -86,14 +93,14 @@ class Heap:
             if id(x) not in self.met:
                 self.met[id(x)] = x
                 parts = self._parts(x)
-                if not _ATOMS.issuperset(map(type, parts)):
-                    waiting += [(part, id(x) not in dead) for part in parts[::-1] if type(part) not in _ATOMS]
+                if not ATOMS.issuperset(map(type, parts)):
+                    waiting += [(part, id(x) not in dead) for part in parts[::-1] if type(part) not in ATOMS]
 
     def unwrapped(self, x: Any) -> Any:
         """The holder that a stand-in's changes go to."""
         if type(x) in (TracedList, TracedSet):
             return x.items
-        if type(x) is CellType or isinstance(x, Tracer) or type(x) in _ATOMS:
+        if type(x) is CellType or isinstance(x, Tracer) or type(x) in ATOMS:
             return x
         if type(x) in (list, set, deque):
             return self.session.stand_ins.get(id(x), (x, x))[1]
@@ -107,10 +114,11 @@ class Heap:
         """Whether it is an object with attributes, which the function made."""
         if id(x) in self.session.made:
             return not isinstance(x, (*CONTAINERS, tuple, np.ndarray, Iterator)) and not is_stateless(x)
-        is_outside = id(x) in self.session.stand_ins or id(x) in self.session.originals
         has_attributes = type(x).__dictoffset__ or _slots(x.__class__)
         return bool(has_attributes) and not (
-            is_outside or is_stateless(x) or isinstance(x, (*CONTAINERS, tuple, *_CALLABLES, Iterator))
+            self._is_outside(x)
+            or is_stateless(x)
+            or isinstance(x, (*CONTAINERS, tuple, *_CALLABLES, Iterator))
         )
 
     def _parts(self, x: Any) -> list[Any]:
@@ -124,23 +132,42 @@ class Heap:
             return list(x)
         if type(x) is FunctionType:
             if type(x.__globals__) is Globals:
-                return [*(x.__closure__ or ()), *(x.__defaults__ or ())]
+                return [*(x.__closure__ or ()), *(x.__defaults__ or ()), x.__kwdefaults__, vars(x)]
             is_ours = x.__module__.startswith(__name__.rpartition(".")[0]) if x.__module__ else False
             return [items_of(cell)[0] for cell in x.__closure__ or ()] if is_ours else []
         if isinstance(x, _CALLABLES):
             return gc.get_referents(x)
-        if (state := _hidden_state(real := original(x))) is not None:
-            self._watched.append((real, state))
-            return [each for each in gc.get_referents(x) if isinstance(each, (Iterator, *CONTAINERS, tuple))]
-        if isinstance(x, CONTAINERS) or self.is_own_object(x):
-            self.before[id(x)] = items_of(x)
-            if id(x) in self.session.made:
-                # Reading a list through a stand-in may copy it, and the changes would go to that copy.
-                for item in self.before[id(x)]:
-                    if type(item) in (list, set, deque):
-                        rebound(item, made=True)
-            return self.before[id(x)]
-        return []
+        is_holder = isinstance(x, CONTAINERS) or self.is_own_object(x)
+        return [*(self._noted(x) if is_holder else ()), *self._watch(original(x), is_holder)]
+
+    def _noted(self, holder: Any) -> list[Any]:
+        items = self.before[id(holder)] = items_of(holder)
+        if id(holder) in self.session.made:
+            # Reading a list through a stand-in may copy it, and the changes would go to that copy.
+            for item in items:
+                if type(item) in (list, set, deque):
+                    rebound(item, made=True)
+        if isinstance(holder, (*CONTAINERS, SimpleNamespace)):
+            return items
+        kind = type(holder)
+        if origin_of(kind, self.session.package) is not Origin.USER or issubclass(kind, UserList | Queue):
+            self.foreign.update(map(id, items))
+        return [*items, kind]
+
+    def _watch(self, x: Any, is_holder: bool) -> list[Any]:
+        """Keeps the state that no holder has, and gives the holders that are part of it."""
+        if not watching.is_drawn_from(x):
+            is_whole = is_holder and not (isinstance(x, CONTAINERS) and type(x).__dictoffset__)
+            if is_whole or self._is_outside(x) or not watching.may_change(x):
+                return []
+        self._watched.append((x, watching.hidden_state(x)))
+        parts = [each for each in watching.held_inside(x) if isinstance(each, (Iterator, *CONTAINERS, tuple))]
+        self.foreign.update(map(id, parts))
+        return parts
+
+    def _is_outside(self, x: Any) -> bool:
+        session = self.session
+        return id(x) not in session.made and (id(x) in session.stand_ins or id(x) in session.originals)
 
     def changes(self) -> Changes:
         now = ((key, items_of(self.met[key])) for key in self.before)
@@ -162,29 +189,9 @@ class Heap:
         ):
             return "changes something outside the function"
         for x, state in self._watched:
-            if _hidden_state(x) != state:
+            if watching.hidden_state(x) != state:
                 return f"takes from or changes a {type(x).__name__}"
         return None
 
 
 _CALLABLES = (FunctionType, MethodType, BuiltinMethodType, partial)
-
-
-def _hidden_state(x: Any) -> list[Any] | None:
-    """Something that differs once an object without attributes has been used; None for any other object."""
-    if isinstance(x, random.Random) or type(x).__module__.startswith("numpy.random"):
-        return None if callable(x) else [pickle.dumps(x)]
-    if isinstance(x, bytearray) or (type(x) is np.ndarray and x.flags.writeable):
-        return [hash(bytes(x) if isinstance(x, bytearray) else x.tobytes())]
-    if not issubclass(type(x), Iterator) or type(x).__dictoffset__:
-        return None
-    state = [
-        operator.length_hint(x, -1),
-        *(each if type(each) in _ATOMS else id(each) for each in gc.get_referents(x)),
-    ]
-    if isinstance(x, GeneratorType):
-        return [*state, x.gi_frame and x.gi_frame.f_lasti]
-    with suppress(TypeError), warnings.catch_warnings(action="ignore"):
-        parts: Any = x.__reduce__()
-        state += [n for part in parts for n in (part if type(part) is tuple else [part]) if type(n) is int]
-    return state

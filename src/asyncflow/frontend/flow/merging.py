@@ -214,6 +214,11 @@ class Merge:
         if isinstance(first, set) or (
             isinstance(first, list) and (lengths_differ or any(map(has_rows, present)))
         ):
+            if type(first) not in (list, set) or not self.heap.foreign.isdisjoint(map(id, holders)):
+                raise Explained(
+                    f"a traced value decides the length of a {type(first).__name__} whose class or owner "
+                    "can't follow that. Use a plain list or set"
+                )
             return self._rows(path, each)
         if isinstance(first, tuple | list | deque):
             if lengths_differ:

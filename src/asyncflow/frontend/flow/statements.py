@@ -31,9 +31,8 @@ class Frame(Variables):
         self, items: Any, body: Callable[[Any], Any], orelse: Block | None, live: Collection[str]
     ) -> None:
         counted = indexed(items)
-        (Iterated(self, live, items, body) if counted is None else Counted(self, live, counted, body)).run(
-            orelse
-        )
+        loop = Iterated(self, live, items, body) if counted is None else Counted(self, live, counted, body)
+        loop.run(orelse)
 
     def finish(self) -> Any:
         return returned(self.result.cell_contents, sys._getframe(2))

@@ -83,7 +83,7 @@ def with_gradient(outputs: Sequence[Any], inputs: Sequence[Any], rule: Callable[
     outer = active_tracing()
     tracing = Tracing(f"{outer.builder.name}_gradient", outer)
     with tracing.active():
-        found = rule(*(tracing.parameter(_type_in(outer, output)) for output in outputs))
+        found = rule(*(tracing.parameter(outer.value_of(output).type) for output in outputs))
         graph = tracing.finish([_checked(*pair) for pair in zip(found, inputs, strict=True)])
     captured = [Tracer(outer, value) for value in tracing.captures]
     return _marked(outputs, [*inputs, *captured], {GRADIENT: graph})
@@ -97,14 +97,10 @@ def without_gradient(value: Any, sources: Sequence[Any], reason: str) -> Any:
     return _marked([value], sources, {NO_GRADIENT: reason})[0]
 
 
-def _type_in(tracing: Tracing, value: Any) -> Any:
-    return tracing.value_of(value).type
-
-
 def _marked(values: Sequence[Any], others: Sequence[Any], attributes: Attributes) -> list[Any]:
     outer = active_tracing()
     tracing = Tracing(f"{outer.builder.name}_identity", outer)
-    parameters = [tracing.parameter(_type_in(outer, value)) for value in (*values, *others)]
+    parameters = [tracing.parameter(outer.value_of(value).type) for value in (*values, *others)]
     results = ops.call(*values, *others, function=tracing.finish(parameters[: len(values)], attributes))
     return [
         Tracer(outer, result.value, weak=True) if isinstance(value, Tracer) and value.weak else result

@@ -186,7 +186,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> An
 
 
 def _filler(number: int, dtype: Any) -> Any:
-    return np.full((), number, dtype) if as_dtype(dtype) != STRING else b"1" * number
+    return np.full((), number, as_dtype(dtype)) if as_dtype(dtype) != STRING else b"1" * number
 
 
 def _cleared(empty: Callable[..., Any]) -> Callable[..., Any]:
@@ -201,19 +201,6 @@ def _cleared(empty: Callable[..., Any]) -> Callable[..., Any]:
     return cleared
 
 
-@implements(np.empty, memory="view", native=_cleared(np.empty))
-@implements(np.zeros, memory="view")
-def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Any:
-    dtype = as_dtype(dtype)
-    return full(shape, _filler(0, dtype), dtype, order)
-
-
-@implements(np.ones, memory="view")
-def ones(shape: Any, dtype: Any = None, order: str = "C") -> Any:
-    dtype = as_dtype(dtype)
-    return full(shape, _filler(1, dtype), dtype, order)
-
-
 @implements(np.full_like, memory="view")
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
     a = as_operand(a)
@@ -223,19 +210,25 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, s
     return _new(full(a.shape if shape is None else shape, value), _kept_layout(a, order))
 
 
-@implements(np.empty_like, memory="view", native=_cleared(np.empty_like))
-@implements(np.zeros_like, memory="view")
-def zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
-    return full_like(
-        a, _filler(0, dtype_of(a) if dtype is None else as_dtype(dtype)), dtype, order, shape=shape
-    )
+def _filled(number: int) -> Callable[..., Any]:
+    return lambda shape, dtype=None, order="C": full(shape, _filler(number, dtype), as_dtype(dtype), order)
 
 
-@implements(np.ones_like, memory="view")
-def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
-    return full_like(
-        a, _filler(1, dtype_of(a) if dtype is None else as_dtype(dtype)), dtype, order, shape=shape
-    )
+def _filled_like(number: int) -> Callable[..., Any]:
+    def filled(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
+        return full_like(
+            a, _filler(number, dtype_of(a) if dtype is None else dtype), dtype, order, shape=shape
+        )
+
+    return filled
+
+
+implements(np.zeros, memory="view")(_filled(0))
+implements(np.ones, memory="view")(_filled(1))
+implements(np.empty, memory="view", native=_cleared(np.empty))(_filled(0))
+implements(np.zeros_like, memory="view")(_filled_like(0))
+implements(np.ones_like, memory="view")(_filled_like(1))
+implements(np.empty_like, memory="view", native=_cleared(np.empty_like))(_filled_like(0))
 
 
 @implements(np.arange)

@@ -46,7 +46,7 @@ _TRANSPARENT = {
     "builtins", "types", "collections", "functools", "operator", "array", "datetime", "zoneinfo", "re",
     "_struct", "_thread", "numpy",
 }  # fmt: skip
-_IS_HEAP_TYPE = 1 << 9
+IS_HEAP_TYPE = 1 << 9
 
 
 def is_stateless(x: Any) -> bool:
@@ -75,7 +75,7 @@ def hides_state(x: Any) -> bool:
 
 def _is_native(kind: type) -> bool:
     """A class that Python code defines has a size that its base and its slots account for."""
-    if kind.__base__ is None or not kind.__flags__ & _IS_HEAP_TYPE:
+    if kind.__base__ is None or not kind.__flags__ & IS_HEAP_TYPE:
         return True
     slots = sum(type(member) is MemberDescriptorType for member in vars(kind).values())
     extras = {"__dict__", "__weakref__"} & vars(kind).keys()

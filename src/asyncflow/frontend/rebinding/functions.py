@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+from collections.abc import Mapping
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -51,14 +52,8 @@ class Globals(dict[str, Any]):
             raise KeyError(name)
         return value
 
-    def __contains__(self, name: Any) -> bool:
-        return self.get(name, MISSING) is not MISSING
-
-    def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            return default
+    # These are written in terms of `__missing__`.
+    get, __contains__ = Mapping.get, Mapping.__contains__  # type: ignore[assignment]
 
     def _write_back(self, session: Session) -> None:
         for name in [name for name in self if not _is_special(name)]:

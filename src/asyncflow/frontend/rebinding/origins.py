@@ -6,9 +6,8 @@ from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from asyncflow.frontend.outside.states import IS_HEAP_TYPE
 from asyncflow.frontend.trace.locations import is_installed, is_standard
-
-_HEAP_TYPE = 1 << 9
 
 
 class Origin(enum.Enum):
@@ -33,7 +32,7 @@ def origin_of(x: Any, own_package: str) -> Origin:
         name = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None)
         module = x if isinstance(x, ModuleType) else sys.modules.get(name or "builtins")
         file = getattr(module, "__file__", None) or ""
-        if name == "builtins" and isinstance(x, type) and x.__flags__ & _HEAP_TYPE:
+        if name == "builtins" and isinstance(x, type) and x.__flags__ & IS_HEAP_TYPE:
             return Origin.USER  # It was defined by `exec`.
     if str(name).startswith("numpy.polynomial"):
         return Origin.LIBRARY  # It is plain Python, over the rest of NumPy.

@@ -119,10 +119,7 @@ def sharing(x: Tracer) -> list[Tracer]:
 
 def _is_in_reach(root: Tracer) -> bool:
     """Not if it belongs to another branch, or to one that is over."""
-    tracing = current_tracing()
-    while tracing is not None and tracing is not root.home:
-        tracing = tracing.parent
-    return tracing is not None
+    return (tracing := current_tracing()) is not None and root.home in tracing.lineage()
 
 
 def make_rivals(root: Tracer, others: Iterable[Tracer]) -> None:

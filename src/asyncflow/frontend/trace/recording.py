@@ -127,7 +127,7 @@ class Tracing:
 
     def text_class(self, known: type | None) -> type:
         """Whether a traced string stands for a `str` or for `bytes`: as the arguments' strings are."""
-        *_, outermost = self._lineage()
+        *_, outermost = self.lineage()
         self.asked.add(TEXT)
         classes = {known} if known else outermost.text_classes or {str}
         if len({issubclass(each, bytes) for each in classes}) > 1:
@@ -211,14 +211,14 @@ class Tracing:
     def _local_size(self, size: Dim) -> Dim:
         """A file names each of a function's sizes, and holds no expressions."""
         if size not in self.local_sizes:
-            lineage = list(self._lineage())
+            lineage = list(self.lineage())
             name = size.name or f"_{len(lineage) - 1}_{len(self.local_sizes)}"
             while size.name is None and any(name in tracing._size_names for tracing in lineage):
                 name += "_"
             self.local_sizes[size] = dims.symbol(name)
         return self.local_sizes[size]
 
-    def _lineage(self) -> Iterator[Tracing]:
+    def lineage(self) -> Iterator[Tracing]:
         tracing: Tracing | None = self
         while tracing is not None:
             yield tracing

@@ -173,6 +173,7 @@ class _Function:
             return []
         if isinstance(node, ast.FunctionDef):
             _Function(node, self.variables)
+            expressions.convert_defaults(node.args)
             return [node]
         if isinstance(node, ast.ClassDef | ast.AsyncFunctionDef):
             for method in node.body if isinstance(node, ast.ClassDef) else ():
@@ -201,6 +202,8 @@ class _Function:
         node.target, node.value = self.expressions.visit(node.target), self.expressions.visit(node.value)
         if isinstance(node.op, ast.Add):
             node.value = call(FLOW, "held", node.value, node.value)
+        if not isinstance(node.target, ast.Name):
+            node.target.value = call(FLOW, "Updated", node, node.target.value)
         if not isinstance(node.target, ast.Name) or node.target.id not in self.variables:
             return [node]
         read = call(FLOW, "read", node, placed(load(node.target.id), node))

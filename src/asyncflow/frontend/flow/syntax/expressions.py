@@ -193,7 +193,12 @@ class Expressions(ast.NodeTransformer):
         node.value = self.held(node.value)
         return self._read(node)
 
+    def convert_defaults(self, node: ast.arguments) -> None:
+        node.defaults = list(map(self.held, node.defaults))
+        node.kw_defaults = [x and self.held(x) for x in node.kw_defaults]
+
     def visit_Lambda(self, node: ast.Lambda) -> Any:
+        self.convert_defaults(node.args)
         node.body = call(FLOW, "returned", node.body, self.held(node.body))
         return node
 

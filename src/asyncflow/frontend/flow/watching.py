@@ -1,0 +1,83 @@
+"""Notices a change to an object that a branch can't put back, such as an iterator, a buffer or a class."""
+
+import gc
+import io
+import operator
+import pickle
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FunctionType, GeneratorType
+from typing import Any
+
+import numpy as np
+
+from asyncflow.frontend.outside.states import is_stateless
+
+ATOMS = {bool, int, float, complex, str, bytes, type(None)}
+# How the standard library's native objects tell what they hold.
+_QUESTIONS = ("digest", "getvalue", "qsize")
+
+
+def is_local_class(x: Any) -> bool:
+    return issubclass(type(x), type) and "<locals>" in x.__qualname__
+
+
+def is_drawn_from(x: Any) -> bool:
+    """Whether mere use changes it, or it is memory; so that it is watched even if it is from outside."""
+    is_native_iterator = issubclass(type(x), Iterator) and not type(x).__dictoffset__
+    return is_native_iterator or _is_random(x) or issubclass(type(x), np.ndarray | bytearray)
+
+
+def may_change(x: Any) -> bool:
+    return is_local_class(x) or issubclass(type(x), io.StringIO | io.BytesIO) or not is_stateless(x)
+
+
+def _is_random(x: Any) -> bool:
+    is_generator = issubclass(type(x), random.Random) or type(x).__module__.startswith("numpy.random")
+    return is_generator and not callable(x)
+
+
+def held_inside(x: Any) -> list[Any]:
+    attributes = list(getattr(x, "__dict__", {}).values())  # First, as Python may make that dict only now.
+    return attributes if issubclass(type(x), type | list | dict | set) else attributes + gc.get_referents(x)
+
+
+def hidden_state(x: Any) -> list[Any]:
+    """Something that differs once the object has changed."""
+    if _is_random(x):
+        return [pickle.dumps(x)]
+    if issubclass(type(x), np.ndarray):
+        return [x.flags.writeable and hash(np.ndarray.tobytes(x))]
+    state = [each if type(each) in ATOMS else id(each) for each in held_inside(x)]
+    if type(x) is GeneratorType:
+        return [*state, x.gi_frame and x.gi_frame.f_lasti]
+    # Python's methods may be the user's, and keep their state in attributes anyway.
+    if any(type(member) is FunctionType for member in vars(type(x)).values()) or issubclass(type(x), type):
+        return state
+    for ask in (_buffer, _position, *map(operator.methodcaller, _QUESTIONS)):
+        with (
+            suppress(TypeError, AttributeError, ValueError, BufferError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            state.append(ask(x))
+    return state
+
+
+def _buffer(x: Any) -> int:
+    with memoryview(x) as memory:
+        return hash(memory.tobytes())
+
+
+def _position(x: Any, depth: int = 0) -> list[Any]:
+    """The numbers from which `pickle` would rebuild an iterator."""
+    if not issubclass(type(x), Iterator) or depth > 1:
+        return [x] if type(x) is int else []
+    found = [operator.length_hint(x, -1), getattr(x, "iterindex", None)]
+    with suppress(TypeError):
+        parts: Any = x.__reduce__()
+        found += [
+            _position(each, depth + 1) for part in parts for each in (part if type(part) is tuple else [part])
+        ]
+    return found
