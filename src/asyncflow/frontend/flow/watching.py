@@ -56,7 +56,8 @@ def hidden_state(x: Any) -> list[Any]:
     # Python's methods may be the user's, and keep their state in attributes anyway.
     if any(type(member) is FunctionType for member in vars(type(x)).values()) or issubclass(type(x), type):
         return state
-    for ask in (_buffer, _position, *map(operator.methodcaller, _QUESTIONS)):
+    questions: list[Any] = [_buffer, _position, *map(operator.methodcaller, _QUESTIONS)]
+    for ask in questions:
         with (
             suppress(TypeError, AttributeError, ValueError, BufferError),
             warnings.catch_warnings(action="ignore"),

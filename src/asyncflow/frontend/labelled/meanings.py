@@ -139,7 +139,7 @@ def _column_by_column(again: Any, args: Any) -> Any:
     frame = next(filter(_is_mixed, args))
     columns = {name: again(*(x.by_name[name] if _is_mixed(x) else x for x in args)) for name in frame.by_name}
     if len({each.dtype for each in columns.values()}) == 1:
-        return Labelled(np.stack([each.plain for each in columns.values()], axis=1), frame.labels)
+        return _with(frame, np.stack([each.plain for each in columns.values()], axis=1))
     return frame_of_columns(frame.labels.kind, frame.labels.columns, frame.is_whole, columns)
 
 

@@ -119,7 +119,8 @@ def sharing(x: Tracer) -> list[Tracer]:
 
 def _is_in_reach(root: Tracer) -> bool:
     """Not if it belongs to another branch, or to one that is over."""
-    return (tracing := current_tracing()) is not None and root.home in tracing.lineage()
+    tracing: Any = current_tracing()
+    return tracing is not None and root.home in tracing.lineage()
 
 
 def make_rivals(root: Tracer, others: Iterable[Tracer]) -> None:
