@@ -77,14 +77,16 @@ def encode_weights(program: Program, products: Container[str], encode: Encode) -
             freed = 0
 
 
+def _is_worth_encoding(array: Array, is_transposed: bool) -> bool:
+    # Floats that are whole numbers may be a quantised model's, which has kernels of its own.
+    is_quantised = array.dtype == FLOAT32 and are_whole(array)
+    return not is_quantised and array.shape[0 if is_transposed else -1] >= MIN_COLUMNS
+
+
 def _replace(makers: list[Op], is_transposed: bool, users: list[Op], encode: Encode) -> int:
     """Returns the bytes that the program has let go of."""
-    held = makers[0].attributes
-    # Floats that are whole numbers may be a quantised model's, which has kernels of its own.
-    is_quantised = held["value"].dtype == FLOAT32 and are_whole(held["value"])
-    if is_quantised or held["value"].shape[0 if is_transposed else -1] < MIN_COLUMNS:
+    if not _is_worth_encoding(makers[0].attributes["value"], is_transposed):
         return 0
-    del held
     array = _taken_from(makers)
     form = encode(array.T if is_transposed else array, users)
     kept = None if form else sealed(array) if array.flags.writeable else array

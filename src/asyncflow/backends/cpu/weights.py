@@ -112,15 +112,19 @@ def _weights_bytes(graph: Graph) -> int:
     return sum(array.nbytes for array in known if array is not None and array.size >= MIN_ELEMENTS)
 
 
+def _still_suits(form: Panels | IntegerPanels | Transformed, op: Op) -> bool:
+    """A function that calls a model may fix its sizes, and so call for another kernel."""
+    cpu = current_processor()
+    if isinstance(form, IntegerPanels):
+        return form.cpu == cpu
+    transform = form.transform if isinstance(form, Transformed) else None
+    return form.words.shape[-1] == panel_width(cpu, FLOAT32) and transform is _transform_for(op)
+
+
 @RULES.rule(*(each.name for each in PACKED.values()), accepts=lambda op: RULES.supports(unpacked(op)))
 def _packed_product(lowering: Lowering, packed: Op) -> View | Sequence[View]:
-    form, op, cpu = packed.attributes["weights"], unpacked(packed), current_processor()
-    suits = (
-        form.words.shape[-1] == panel_width(cpu, FLOAT32)
-        and getattr(form, "cpu", cpu) == cpu
-        and getattr(form, "transform", None) is _transform_for(op)
-    )
-    if not suits:  # A function that calls a model may fix its sizes, and so call for another kernel.
+    form, op = packed.attributes["weights"], unpacked(packed)
+    if not _still_suits(form, op):
         op.operands[1].constant = frozen(form.widened())
         return RULES[op.name].lower(lowering, op)
     if op.name == "integer_matmul":
