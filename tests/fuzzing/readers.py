@@ -8,6 +8,7 @@ import math
 import random
 import shutil
 import struct
+import traceback
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +18,6 @@ from unittest import mock
 
 import numpy as np
 import onnx
-import pyarrow as pa
 import trio
 
 import asyncflow as af
@@ -66,7 +66,7 @@ def ran_out_of_memory(error):
     while error is not None and not isinstance(error, MemoryError):
         error = error.__cause__ or error.__context__
     # pyarrow reserves whatever length a damaged file claims, but fills only as much as the file has.
-    return error is not None and not isinstance(error, pa.ArrowMemoryError)
+    return error is not None and "pyarrow/" not in "".join(traceback.format_tb(error.__traceback__))
 
 
 def asks_for_much(module):

@@ -55,5 +55,7 @@ def reading(file: object, kind: type[Error]) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise kind(f"can't read {file}: {error}. If it is in another encoding, give --encoding") from error
+    except MemoryError as error:
+        raise kind(f"can't read {file}: either it is damaged, or the process needs more memory") from error
     except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
         raise kind(f"can't read {file}: {getattr(error, 'strerror', None) or error}") from error
