@@ -12,6 +12,7 @@ import os
 import pickle
 import sys
 import threading
+import weakref
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
@@ -370,3 +371,63 @@ def test_an_extension_that_hides_its_state_is_asked_again():
     assert padded(1) == 4 and len(traces) == count
     message.name = "longer"
     assert padded(0) == 8
+
+
+def test_a_call_sees_a_replaced_member_of_a_class_or_a_default():
+    class Layer:
+        def __init__(self):
+            self.bias = 0.0
+
+        def __call__(self, x):
+            return x * self.scale + Layer().bias
+
+        @property
+        def scale(self):
+            return 1.0
+
+    def shifted(x, *, by=1.0):
+        return x + by
+
+    def f(x, power=1):
+        return shifted(layer(x)) ** power
+
+    layer, compiled = Layer(), af.function(f, jit=False)
+    for owner, name, value in [
+        (Layer, "scale", property(lambda self: 2.0)),
+        (Layer, "__init__", lambda self: setattr(self, "bias", 3.0)),
+        (Layer, "__call__", lambda self, x: -x),
+        (shifted, "__kwdefaults__", {"by": 5.0}),
+        (f, "__defaults__", (2,)),
+    ]:
+        compiled(X)
+        setattr(owner, name, value)
+        assert_same(compiled(X), f(X))
+
+
+def test_a_call_sees_changes_behind_enums_records_and_weak_references():
+    class Preset(enum.Enum):
+        SMALL = [1.0]  # noqa: RUF012
+
+    class Config:
+        scale = 1.0
+
+    config, record, Preset.SMALL.scale = Config(), np.ones(1, [("scale", float)])[0], 1.0
+    reference, proxy = weakref.ref(config), weakref.proxy(config)
+    for f, change in [
+        on(Preset, lambda each: each.SMALL.value[0], lambda each, key, x: put(each.SMALL.value, 0, x)),
+        on(Preset.SMALL, lambda each: each.scale),
+        on(record, lambda each: float(each["scale"]), put),
+        on(config, lambda _: reference().scale),
+        on(proxy, lambda each: each.scale),
+    ]:
+        compiled = af.function(f, jit=False)
+        for value in (2.0, 3.0):
+            change(value)
+            assert_same(compiled(X), X * value)
+
+
+def test_the_text_of_a_dataclass_has_the_numbers_of_this_call():
+    config = dataclasses.make_dataclass("Config", ["scale"])(1.0)
+    compiled = af.function(lambda x: x * len(repr(config)), jit=False)
+    for config.scale in (1.0, 10.0, 100.0):
+        assert_same(compiled(X), X * len(repr(config)))

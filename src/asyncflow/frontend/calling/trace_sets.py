@@ -105,6 +105,7 @@ class TraceSet:
             # Another thread may have made the trace meanwhile.
             if (fitted := self._existing(args, kwargs, stale)) is not None:
                 return fitted
+            self.signature = inspect.signature(self.python)  # A notebook may have swapped its defaults.
             given = fitting.bind_names(stale[0].trace.parameters, args, kwargs) if stale else {}
             outdated = [each for each in stale if self._note_changes(each, given)]
             registered = next((each for each in stale if each.is_registered), None)
@@ -113,7 +114,9 @@ class TraceSet:
                 self.keep(traced)
             else:
                 arguments = replace(registered.request.arguments, statics=registered.statics(given))
-                traced = self._traced(replace(registered.request, arguments=arguments), True)
+                traced = self._traced(
+                    replace(registered.request, arguments=arguments, signature=self.signature), True
+                )
                 at = self.all.index(registered)
                 self.all = [*self.all[:at], traced, *self.all[at:]]
                 outdated += [each for each in stale if each.is_registered][MAX_VARIANTS - 1 :]

@@ -57,7 +57,8 @@ def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.
     waiting = list(objects)
     while waiting and len(noted.walked) <= most_objects:
         x = waiting.pop()
-        if not is_stateless(x) and id(x) not in noted.walked:
+        # A member of an enum may hold a list, and a record is a view of its array.
+        if (issubclass(type(x), enum.Enum | np.void) or not is_stateless(x)) and id(x) not in noted.walked:
             noted.pinned.add(id(x))
             noted.walked[id(x)] = x
             waiting += _note_own_state(noted, x)
@@ -94,6 +95,12 @@ def _note_own_state(noted: Reads, x: Any) -> Iterator[Any]:
     """Yields what `x` holds."""
     if isinstance(x, np.ndarray):
         noted.note_array(x)
+    elif isinstance(x, np.void):
+        noted.note(reads.called, x, x.tobytes, x.tobytes())
+    elif isinstance(x, enum.Enum):
+        yield x.value
+        for name in [name for name in vars(x) if not name.startswith("_")]:
+            yield noted.note(reads.attribute, x, name, getattr(x, name)).value
     elif isinstance(x, FunctionType):
         for cell in (x.__closure__ or ()) if is_users_file(x.__code__.co_filename) else ():
             with suppress(ValueError):  # It is empty.

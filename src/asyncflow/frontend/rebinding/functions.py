@@ -93,9 +93,9 @@ def copied(real: FunctionType, origin: Origin, session: Session) -> Any:
     if is_users:
         session.codes.append(real.__code__)
         # A notebook's autoreload swaps the code and defaults of a function in place.
-        session.reads.note(reads.attribute, real, "__code__", real.__code__)
-        if real.__defaults__:
-            session.reads.note(reads.attribute, real, "__defaults__", real.__defaults__)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            if value := getattr(real, name):
+                session.reads.note(reads.attribute, real, name, value)
     unseen = [cell for cell in real.__closure__ or () if id(cell) not in session.stand_ins]
     for cell in unseen:
         session.remember(cell, CellType())
@@ -109,8 +109,11 @@ def copied(real: FunctionType, origin: Origin, session: Session) -> Any:
     # Python reads a function's attributes past the methods of any stand-in for a dict.
     function.__dict__ = containers.container(real.__dict__, session) if is_users else real.__dict__
     function.__defaults__ = real.__defaults__ and tuple(map(rules.rebound, real.__defaults__))
-    keywords = real.__kwdefaults__
-    function.__kwdefaults__ = keywords and {name: rules.rebound(value) for name, value in keywords.items()}
+    if keywords := real.__kwdefaults__:
+        see: Any = (
+            functools.partial(rules.seen, reads.item, keywords) if is_users else lambda _, x: rules.rebound(x)
+        )
+        function.__kwdefaults__ = {name: see(name, value) for name, value in keywords.items()}
     for name, cell, own in zip(real.__code__.co_freevars, real.__closure__ or (), cells):
         if any(cell is other for other in unseen):
             _fill(own, cell, name, session)

@@ -13,6 +13,7 @@ import numpy as np
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import MISSING
 from asyncflow.frontend.rebinding import libraries, rules
+from asyncflow.frontend.rebinding.origins import Origin, origin_of
 from asyncflow.frontend.rebinding.session import (
     SESSION,
     carried_state,
@@ -38,6 +39,12 @@ def _real(proxy: Any) -> Any:
     return object.__getattribute__(proxy, "real")
 
 
+def note_member(kind: type, name: str) -> None:
+    """For what Python looks up on the class alone, which a test or a notebook may replace there."""
+    if (session := SESSION.get()) is not None and origin_of(kind, session.package) is Origin.USER:
+        session.reads.note(reads.attribute, kind, name, getattr(kind, name, MISSING))
+
+
 class Proxy:
     """Its methods run with the proxy as `self`, so `self.table` is rebound too."""
 
@@ -55,6 +62,7 @@ class Proxy:
             return rules.rebound(real.__class__) if asked else real.__class__
         declared = getattr_static(type(real), name, None)
         if type(declared) is property and declared.fget is not None:
+            note_member(type(real), name)
             return rules.rebound(declared.fget)(self)
         session = SESSION.get()
         made = session is not None and id(real) in session.made
@@ -133,6 +141,7 @@ def proxy_class(kind: type) -> type:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             bound = getattr(_real(self), name)
             if isinstance(bound, MethodType):
+                note_member(kind, name)
                 return rules.rebound(bound)(*args, **kwargs)
             handed = [] if name in _READ_NO_STATE else [_real(self)]
             if (session := SESSION.get()) is not None:

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import threading
+import weakref
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from types import (
@@ -41,7 +42,14 @@ from asyncflow.frontend.trace.tracer import Tracer
 
 PLAIN = {bool, int, float, complex, str, bytes, type(None), object, Tracer, Unknown}
 # Classes of Python and NumPy whose instances are there to hold other things.
-_HOLDERS = (SimpleNamespace, argparse.Namespace, MappingProxyType, threading.local, np.lib.npyio.NpzFile)
+_HOLDERS = (
+    SimpleNamespace,
+    argparse.Namespace,
+    MappingProxyType,
+    threading.local,
+    np.lib.npyio.NpzFile,
+    *weakref.ProxyTypes,
+)
 _LEFT_ALONE = (enum.Enum, BaseException, str, bytes, int, float, np.ndarray, np.generic, Tracer)
 _CACHED_FUNCTION = type(functools.cache(len))
 _SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -135,6 +143,9 @@ def _wrapper(x: Any, session: Session) -> Any:
         return getattr(rebound(x.__self__), x.__name__)
     if type(x) is functools.partial:
         return functools.partial(rebound(x.func), *rebound(x.args), **rebound(x.keywords))
+    if type(x) is weakref.ref:
+        follow = functools.partial(x)
+        return lambda: seen(reads.called, x, follow, x())
     if isinstance(x, _CACHED_FUNCTION):
         return libraries.library_function(x, x)
     if isinstance(x, FunctionType) and x.__code__ is _SINGLE_DISPATCH:
@@ -149,6 +160,7 @@ def _wrapper(x: Any, session: Session) -> Any:
 def _class(kind: type, session: Session) -> Any:
     if type(kind) in (type, ABCMeta) and not issubclass(kind, (*_LEFT_ALONE, *containers.KINDS)):
         return proxies.class_stand_in(kind, functools.partial(_instantiate, kind))
+    note_state(session.reads, kind if issubclass(kind, enum.Enum) else ())
     # It has no stand-in that could see which of its attributes are read.
     for name, value in vars(kind).items() if not issubclass(kind, enum.Enum) else ():
         if not name.startswith("_") and not hasattr(type(value), "__get__"):
@@ -163,6 +175,7 @@ def _instantiate(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (session := SESSION.get()) is not None and id(instance) not in session.reads.walked:
         session.made[id(instance)] = instance
     if isinstance(instance, kind):
+        proxies.note_member(type(instance), "__init__")
         written_in_python = isinstance(type(instance).__init__, FunctionType)
         receiver = rebound(instance) if written_in_python else instance
         rebound(type(instance).__init__)(receiver, *args, **kwargs)

@@ -34,7 +34,8 @@ _SILENT = logging.Logger("rehearsal", logging.CRITICAL + 1)
 def stand_in(x: Any, is_users: bool, session: Session) -> Any:
     """The stand-in for a source or a log, and None for anything else."""
     if not callable(x):
-        if isinstance(x, Iterator | queue.Queue | queue.SimpleQueue):
+        # Every weak proxy has `__next__`, so this goes by the class that it claims.
+        if issubclass(x.__class__, Iterator | queue.Queue | queue.SimpleQueue):
             is_own = id(x) in session.made or (isinstance(x, io.IOBase) and not x.closed and not x.readable())
             return None if is_users or is_own else _Drawn(x)
         if isinstance(x, ContextVar):

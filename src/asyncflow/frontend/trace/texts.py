@@ -19,6 +19,15 @@ from asyncflow.scopes import setting
 PLACEHOLDER = "<traced "
 _LINE = re.compile(r"<traced [^>]* at line (\d+)>")
 
+# These modules make text for their callers.
+_FORMATTERS = (
+    "json",
+    "string",
+    "collections",
+    "dataclasses",
+    "reprlib",
+    "asyncflow.frontend.rebinding.proxies",
+)
 # By line, the code that made a description which no log has had yet.
 _UNLOGGED: ContextVar[dict[int, CodeType] | None] = ContextVar("unlogged", default=None)
 # Where a `raise` may want the values in its message: each one that has been described, with its format.
@@ -28,7 +37,7 @@ NUMBERED = re.compile(r"<traced ([^>]*) #(\d+) at line \d+>")
 
 def described(what: Any, asker: FrameType, value: Any = None, spec: str = "") -> str:
     unlogged = _UNLOGGED.get()
-    while asker.f_back and str(asker.f_globals.get("__name__")).startswith(("json", "string")):
+    while asker.f_back and _only_formats(asker):
         asker = asker.f_back
     if unlogged is None or not asker.f_globals.get(REBOUND):
         return f"{PLACEHOLDER}{what}>"
@@ -37,6 +46,11 @@ def described(what: Any, asker: FrameType, value: Any = None, spec: str = "") ->
         what = f"{what} #{len(shown)}"
         shown.append((value, spec))
     return f"{PLACEHOLDER}{what} at line {asker.f_lineno}>"
+
+
+def _only_formats(frame: FrameType) -> bool:
+    is_generated = frame.f_code.co_qualname.startswith("__create_fn__")  # A dataclass's `__repr__`.
+    return is_generated or str(frame.f_globals.get("__name__")).startswith(_FORMATTERS)
 
 
 def logged(values: Iterable[Any]) -> None:
