@@ -170,7 +170,7 @@ def unpacked(op: Op) -> Op:
     """The product that one of `PACKED` stands for, with weights whose elements aren't known."""
     (x, *others), attributes = op.operands, dict(op.attributes)
     operands = x, _stand_in(attributes.pop("weights")), *others
-    return replace(op, name=op.name.removeprefix("packed_"), operands=operands, attributes=attributes)
+    return replace(op, name=attributes.pop("op"), operands=operands, attributes=attributes)
 
 
 def _packed(product: ops.OpDef) -> ops.OpDef:
@@ -178,21 +178,22 @@ def _packed(product: ops.OpDef) -> ops.OpDef:
     assert cost is not None
     return define_internal(
         f"packed_{product.name}",
-        lambda x, *others, weights, **how: product.infer(x, _stand_in(weights), *others, **how),
-        lambda x, *others, weights, **how: product.kernel(x, weights.widened(), *others, **how),
+        lambda x, *others, weights, op, **how: product.infer(x, _stand_in(weights), *others, **how),
+        lambda x, *others, weights, op, **how: product.kernel(x, weights.widened(), *others, **how),
         cost=lambda op: cost(unpacked(op)),
         traits=product.traits,
     )
 
 
 # By a product's name: the same op, with the form of its weights as an attribute in their place.
+# Its errors go by the name in its attribute `op`.
 PACKED = {each.name: _packed(each) for each in (ops.matmul, ops.conv, ops.integer_matmul, ops.integer_conv)}
 
 
 def _multiply(rewriter: Rewriter, op: Op) -> Any:
     x, weights, *others = op.operands
     form = encoded_form(rewriter, weights)
-    return form and PACKED[op.name](x, *others, weights=form, **op.attributes)
+    return form and PACKED[op.name](x, *others, weights=form, op=op.name, **op.attributes)
 
 
 def _look_up(rewriter: Rewriter, op: Op) -> Any:

@@ -129,6 +129,14 @@ def test_numpy_a_gradient_and_other_sizes_get_the_filters(tmp_path):
     np.testing.assert_array_equal(loaded(x), layer(x))
 
 
+def test_an_error_names_the_models_own_op(tmp_path):
+    filters = af.constant(random(1, 1, 512, 64))
+    loaded = reloaded(lambda x: convolve(x, filters, {}), tmp_path, spec(1, 2, 2, "c"))
+    assert forms(loaded) == ["Panels"]
+    with pytest.raises(af.OpError, match=r"^conv failed.*don't fit the channels"):
+        loaded(random(1, 2, 2, 3))
+
+
 def test_filters_are_packed_only_if_one_form_suits_all_their_uses(tmp_path):
     filters, x = af.constant(random(3, 3, 64, 64) / 24), random(1, 16, 16, 64)
     for second, wanted in ((SAME, ["Transformed"]), ({"strides": (2, 2)}, [])):
