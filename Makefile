@@ -37,7 +37,8 @@ test-installation: .venv/test.stamp
 	$(BIN)/pytest --quiet -m installation tests/test_installation.py
 
 test-aarch64: | .venv/pip.stamp
-	PYTHON=$(BIN)/python tests/backends/cpu/under_qemu.sh --quiet tests/backends/cpu/products tests/backends/cpu/windows
+	PYTHON=$(BIN)/python tests/backends/cpu/under_qemu.sh --quiet tests/backends/cpu/products tests/backends/cpu/windows \
+		tests/backends/cpu/test_weights.py
 
 # These two need an NVIDIA GPU, with a driver for CUDA 13.
 test-gpu: .venv/test.stamp
