@@ -213,3 +213,16 @@ def test_a_call_that_works_first_works_after_other_sizes_and_after_a_load(f, tmp
         function = function or reloaded(compiled, tmp_path)
         for size in sizes:
             assert_same(function(np.arange(float(size))), f(np.arange(float(size))))
+
+
+def test_keys_that_are_equal_but_of_another_class_get_their_own_trace(tmp_path):
+    def weighted(terms):
+        return [np.asarray(weight) * x for weight, x in terms.items()]
+
+    compiled, flags = af.function(weighted, jit=False), np.array([True, False])
+    compiled({1: flags})
+    with pytest.raises(af.SignatureError, match=r"should have the keys \[1\], not \[1.0\]"):
+        reloaded(compiled, tmp_path)({1.0: flags})
+    for key in [1, 1.0, True, (1, 1), (1.0, 1)] * 2:
+        assert_same(compiled({key: flags}), weighted({key: flags}))
+    assert len(traces_of(compiled)) == 5

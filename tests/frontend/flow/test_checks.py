@@ -1,5 +1,7 @@
 """`assert` and `raise` fail the call with the user's message, and what follows them doesn't happen."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -102,6 +104,42 @@ def test_an_integer_that_is_chosen_over_a_float_never_loses_digits(latest):
     assert function(np.int64([5, 2**53])) == 2**53
     with pytest.raises(af.OpError, match="would lose digits"):
         function(np.int64([2**53 + 1, 5]))
+
+
+def least_by_branch(costs):
+    best = sys.maxsize
+    for cost in costs[costs > 0]:
+        if cost > 1 and cost < best:
+            best = cost
+    return best
+
+
+def least_by_min(costs):
+    best = sys.maxsize
+    for cost in costs:
+        if cost > 1:
+            best = min(best, cost)
+    return best
+
+
+@pytest.mark.parametrize("f", [least_by_branch, least_by_min, lambda x: 2**53 + 1 if x[0] > 0 else 0.5])
+def test_a_long_constant_that_a_branch_chooses_over_a_float_keeps_its_digits(f):
+    function = af.function(f, jit=False)
+    for x in np.array([[0.5, 3.5, 2.5], [0.5, 0.5, 0.5], [-1, -1, -1]]):
+        assert np.asarray(function(x)).item() == f(x)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: min(2**53 + 1, x),
+        lambda x: [2**53 + 1, 0.5][int(x < 0)],
+        lambda x: (2**53 + 1 if x else 0.5) - 1,
+    ],
+)
+def test_a_long_constant_that_would_become_a_float_fails_the_call(f):
+    with pytest.raises(af.OpError, match="would lose digits"):
+        af.function(f, jit=False)(np.float64(1e300))
 
 
 @pytest.mark.parametrize("choose", [min, max])

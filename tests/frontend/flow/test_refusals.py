@@ -3,6 +3,7 @@
 import array
 import collections
 import dataclasses
+import functools
 import hashlib
 import importlib
 import io
@@ -35,6 +36,24 @@ def a_key_on_one_path(x):
     if x[0] > 0:  # refused: the keys
         found["positive"] = 1
     return found
+
+
+def fills_its_own_cache(x):
+    misses = []
+    load = functools.cache(lambda key: misses.append(key))
+    if x[0] > 0:  # refused: fills the functools.cache
+        load(1)
+    load(1)
+    return len(misses)
+
+
+def reads_a_group_twice(x):
+    return [sum(run) + len(list(run)) for _, run in itertools.groupby(x)]  # refused: only once
+
+
+def groups_by_a_list_of_traced_length(x):
+    kept = [each for each in x if each > 0]
+    return len(list(itertools.groupby([(kept,), ([1.0, 3.0],)])))  # refused: length is traced
 
 
 def goes_through_a_set(x):

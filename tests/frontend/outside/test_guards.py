@@ -431,3 +431,51 @@ def test_the_text_of_a_dataclass_has_the_numbers_of_this_call():
     compiled = af.function(lambda x: x * len(repr(config)), jit=False)
     for config.scale in (1.0, 10.0, 100.0):
         assert_same(compiled(X), X * len(repr(config)))
+
+
+@pytest.mark.parametrize("name", ["abs", "sum"])
+def test_a_call_sees_a_global_that_now_hides_a_builtin(name, monkeypatch):
+    def f(x):
+        return abs(x) + sum(x)
+
+    compiled = af.function(f, jit=False)
+    compiled(X)
+    monkeypatch.setitem(globals(), name, np.negative)
+    assert_same(compiled(X), f(X))
+
+
+@pytest.mark.parametrize("base", [float, int, str, np.float64, Exception])
+def test_a_call_sees_the_attributes_of_a_number_or_a_string(base):
+    class Unit(base):
+        offset = 0.0
+
+    class Length(Unit):
+        pass
+
+    def made(scale):
+        made = Length(1)
+        made.scale = scale
+        return made
+
+    length = made(1.0)
+    closed = af.function(lambda x: x * length.scale + length.offset, jit=False)
+    static = af.function(lambda x, by: x * by.scale + by.offset, static="by", jit=False)
+    for length.scale, Unit.offset in [(1.0, 0.0), (2.0, 0.0), (2.0, 5.0)]:
+        assert_same([closed(X), static(X, length)], [X * length.scale + Unit.offset] * 2)
+    length = made(7.0)
+    assert_same([closed(X), static(X, length)], [X * 7 + 5] * 2)
+
+
+def test_a_call_sees_that_an_object_has_another_class():
+    first, second = (type("State", (), {"__call__": lambda self, k=k: k}) for k in (1, 0))
+    state = first()
+    for read in [
+        lambda: isinstance(state, first),
+        lambda: type(state) is first,
+        lambda: state.__class__ is first,
+        lambda: state(),
+    ]:
+        state.__class__, compiled = first, af.function(lambda x, read=read: x * read(), jit=False)
+        assert_same(compiled(X), X)
+        state.__class__ = second
+        assert_same(compiled(X), X * 0)

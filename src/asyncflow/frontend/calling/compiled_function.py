@@ -161,7 +161,10 @@ class Function:
     ) -> tuple[Compiled, Sequence[Any]]:
         """The trace for a call, and the arguments of its graph."""
         form, leaves = remembered_calls.form_of(args, kwargs)
-        if form is not None and (checked := self._checked.get(form)) is not None:
+        if form is not None and (
+            checked := self._checked.get(form)
+            or self._checked.get(form := remembered_calls.with_spelled_keys(form))
+        ):
             compiled, route = checked
             if route is None:
                 return compiled, leaves

@@ -7,6 +7,7 @@ made for, and fits another call only if they agree in the aspects that it *minds
 import enum
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,9 @@ SAME = "identity"
 UNREMEMBERED = frozenset([LAYOUT, SAME])
 # A frame that is one array has its columns by position; one that is several, by name.
 PLACES = "column order"
-ALWAYS_MINDED = frozenset([CLASS, LABELS, PLACES])
+# A dict takes 1, 1.0 and True for one key, but code that reads the key does not.
+KEYS = "keys"
+ALWAYS_MINDED = frozenset([CLASS, LABELS, PLACES, KEYS])
 # The attribute of a trace's graph that holds (aspect, node, fact) as text, for a file.
 EXPECTS = "expects"
 # A loaded function can't trace again. It refuses a call that differs in these, and only prefers the others.
@@ -33,10 +36,13 @@ _REFUSED = {
     KIND: "it tells lists, tuples and named tuples apart",
     LAYOUT: "it depends on how the elements lie in memory (np.ascontiguousarray gives C order)",
     SAME: "it tests with `is` whether two arguments are one array",
+    KEYS: "it holds them as constants",
     PLACES: "it has the columns by position",
     COLUMNS: "it uses the frame as a whole",
     INDEX: "it takes a label for a position",
 }
+
+_WITH_TWINS = (int, tuple, Number, np.bool_)
 
 # By aspect and node.
 Facts = dict[tuple[str, str], Any]
@@ -129,7 +135,15 @@ def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
                 facts[KIND, path] = kind
             elif isinstance(value, dict) and len(value) > 1:
                 facts[ORDER, path] = tuple(value)
+            if isinstance(value, dict) and (keys := keys_with_twins(value)):
+                facts[KEYS, path] = tuple(sorted(map(str, keys)))
+                facts[CLASS, f"{path}.keys()"] = tuple(sorted(map(repr, keys)))
     return facts
+
+
+def keys_with_twins(keys: Iterable[Any]) -> list[Any]:
+    """Those that may equal a key of another class or sign."""
+    return [key for key in keys if type(key) is not str and isinstance(key, _WITH_TWINS)]
 
 
 def differences(expected: Facts, found: Facts) -> set[str]:

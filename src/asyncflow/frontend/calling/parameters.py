@@ -15,6 +15,7 @@ from asyncflow.errors import SignatureError
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting, looks
 from asyncflow.frontend.labelled import frame_of_columns
+from asyncflow.frontend.outside.reads import has_attributes
 from asyncflow.frontend.spec import Spec, type_of_spec
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Fixed, Parameter, TensorType, Tree, Type
@@ -100,7 +101,8 @@ def flattened(
                 "Pass arrays and numbers, or name a hashable constant in @af.function(static=...)"
             ) from None
         leaves += own
-        if fixed and tree != OMITTED and not isinstance(value, int | float | complex | str | bytes | None):
+        is_plain = isinstance(value, int | float | complex | str | bytes | None) and not has_attributes(value)
+        if fixed and tree != OMITTED and not is_plain:
             statics[name] = value
         default = _default(declared, tree)
         if default is not None and type(tree) is not Fixed and isinstance(declared.default, _MUTABLE):

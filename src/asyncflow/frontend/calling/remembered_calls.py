@@ -4,12 +4,14 @@ Checking a call takes far longer than running a small function, so a function re
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from asyncflow.frontend import nests
 from asyncflow.frontend.calling import fitting
+from asyncflow.frontend.calling.looks import keys_with_twins
 from asyncflow.ir import Array, Trace
 
 # From a call's leaves to its graph's arguments; or to None, if the trace no longer holds.
@@ -30,6 +32,12 @@ def form_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...
     leaves: list[Array] = []
     is_plain = _describe((*args, *kwargs.values()) if kwargs else args, form, leaves)
     return tuple(form) if is_plain else None, leaves
+
+
+def with_spelled_keys(form: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A form in which the keys 1, 1.0 and True differ. Calls whose keys are all text never pay for it."""
+    keys = [after for each, after in pairwise(form) if each is dict and keys_with_twins(after)]
+    return (*form, repr(keys)) if keys else form
 
 
 def _describe(values: Iterable[Any], form: list[Any], leaves: list[Array]) -> bool:

@@ -9,11 +9,12 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.flow.merging import Merge
 from asyncflow.frontend.flow.regions import Region, Side
-from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.frontend.numpy.dispatch import astype, is_too_long
 from asyncflow.frontend.trace.hooks import hooked, unhooked
 from asyncflow.frontend.trace.locations import located
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.varying.choices import Choice
 from asyncflow.ops.registry import NO_EFFECTS, effects_of
 
 Block = Callable[[], Any]
@@ -79,3 +80,14 @@ def _fail_if(condition: Any, side: Side, outer: Tracing) -> None:
             control.record_switch(
                 astype(condition, np.int64), [other, side.tracing], [other.finish([]), graph]
             )
+
+
+def has_long_option(x: Any) -> bool:
+    """As `best` has after `best = sys.maxsize`, if floats take its place."""
+    return type(x) is Choice and any(map(is_too_long, x.options))
+
+
+def by_long_option(x: Choice, use: Callable[..., Any], *rest: Any) -> Any:
+    """For a comparison, which that integer needn't become a float for."""
+    at = list(map(is_too_long, x.options)).index(True)
+    return branch(x.index == at, lambda: use(x.options[at], *rest), lambda: use(x.without({at}), *rest))

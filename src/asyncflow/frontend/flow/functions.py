@@ -10,7 +10,8 @@ import numpy as np
 
 from asyncflow.frontend import nests
 from asyncflow.frontend.flow import statements
-from asyncflow.frontend.flow.branches import branch
+from asyncflow.frontend.flow.branches import branch, by_long_option, has_long_option
+from asyncflow.frontend.flow.iterables import grouped
 from asyncflow.frontend.numpy.dispatch import check
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.trace.locations import trace_error
@@ -18,7 +19,7 @@ from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.frontend.varying import columns
 from asyncflow.frontend.varying.lists import TracedList, one_form, spliced
 from asyncflow.frontend.varying.ranges import TracedRange
-from asyncflow.frontend.varying.reading import as_traced, held, is_traced
+from asyncflow.frontend.varying.reading import as_traced, held, is_traced, read
 from asyncflow.ir import Leaf
 
 
@@ -55,6 +56,11 @@ def sorted_list(items: Any, /, *, key: Any = None, reverse: bool = False) -> lis
 
 
 def _extreme(rebound: Callable[..., Any], is_max: bool, /, *args: Any, **options: Any) -> Any:
+    for at, x in enumerate(args):
+        if has_long_option(x):
+            rest = partial(_extreme, rebound, is_max, *args[:at], **options)
+            return by_long_option(x, rest, *args[at + 1 :])
+    args = tuple(map(read, args))
     key, is_array = options.get("key"), len(args) == 1 and isinstance(args[0], Tracer)
     if not options and (is_array or (len(args) > 1 and all(map(columns.is_data, args)))):
         return rebound(*args)
@@ -105,6 +111,7 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     bool: lambda x=False: statements.truth(x),
     list: listed,
     sorted: sorted_list,
+    itertools.groupby: grouped,
     **{real: partial(_with_callback, real) for real in (map, filter, reduce, *_FILTERS)},
     itertools.chain: lambda *parts: _chained(parts),
     itertools.chain.from_iterable: _chained,

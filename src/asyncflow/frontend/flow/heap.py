@@ -83,6 +83,7 @@ class Heap:
         # The lists and sets that belong to code which isn't converted, and so can't hold `Rows`.
         self.foreign: set[int] = set()
         self._watched: list[tuple[Any, list[Any]]] = []
+        self._caches: list[tuple[Any, int]] = []
         self._assignments = session.assignments
         self._outside = [look() for look, _ in session.probes]
         waiting = [(x, True) for x in starts][::-1]
@@ -135,6 +136,9 @@ class Heap:
                 return [*(x.__closure__ or ()), *(x.__defaults__ or ()), x.__kwdefaults__, vars(x)]
             is_ours = x.__module__.startswith(__name__.rpartition(".")[0]) if x.__module__ else False
             return [items_of(cell)[0] for cell in x.__closure__ or ()] if is_ours else []
+        if self.session.is_own_cache(x):
+            self._caches.append((x, x.cache_info().misses))
+            return [x.__wrapped__]
         if isinstance(x, _CALLABLES):
             return gc.get_referents(x)
         is_holder = isinstance(x, CONTAINERS) or self.is_own_object(x)
@@ -191,6 +195,9 @@ class Heap:
         for x, state in self._watched:
             if watching.hidden_state(x) != state:
                 return f"takes from or changes a {type(x).__name__}"
+        for cached, misses in self._caches:
+            if cached.cache_info().misses != misses:
+                return f"fills the functools.cache of '{cached.__name__}'"
         return None
 
 

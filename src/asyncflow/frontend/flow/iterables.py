@@ -13,11 +13,12 @@ import numpy as np
 from asyncflow.frontend.nests import has_rows
 from asyncflow.frontend.numpy.dispatch import as_number, check, dtype_of, is_static, larger, smaller
 from asyncflow.frontend.rebinding import original
+from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, rank_of
 from asyncflow.frontend.varying.columns import is_data
 from asyncflow.frontend.varying.lists import TracedList
 from asyncflow.frontend.varying.ranges import TracedRange
-from asyncflow.frontend.varying.reading import read
+from asyncflow.frontend.varying.reading import read, without_rows
 
 # More steps than any loop will take.
 ENDLESS = 2**62
@@ -152,10 +153,19 @@ def _count(start: Any = 0, step: Any = 1) -> Any:
     return _steps(start, step, ENDLESS) if are_whole else itertools.count(start, step)
 
 
-def _groupby(iterable: Any, key: Any = None) -> Any:
+def grouped(iterable: Any, key: Any = None) -> Any:
+    """Python compares the keys itself, and would take `Rows` for one item."""
+    return itertools.groupby(iterable, lambda x: without_rows(x if key is None else key(read(x))))
+
+
+def _groupby(iterable: Any, key: Any = None, *, rereads: bool = False) -> Any:
     x = iterable.as_array() if type(iterable) is TracedList else iterable
     if key is not None or not isinstance(x, Tracer) or x.known is not None or x.ndim != 1:
-        return itertools.groupby(iterable, key)
+        return grouped(iterable, key)
+    if rereads:
+        raise trace_error(
+            "a group of itertools.groupby can be read only once. Start with `items = list(group)`"
+        )
     starts = np.flatnonzero(np.concatenate([np.ones_like(x[:1], bool), x[1:] != x[:-1]]))
     ends, count = np.append(starts[1:], x.shape[0]), starts.shape[0]
     return Indexed(lambda: count, lambda at: (iterable[starts[at]], iterable[starts[at] : ends[at]]))
@@ -172,10 +182,10 @@ _FORMS: dict[int, Callable[..., Any]] = {
 }
 
 
-def iterating(function: Any) -> Any:
-    """What a `for` calls in place of `enumerate` and its kin."""
+def iterating(function: Any, rereads: bool) -> Any:
+    """What a `for` calls in place of `enumerate` and its kin. `rereads` is about its last variable."""
     if (form := _FORMS.get(id(original(function)))) is not None:
-        return form
+        return partial(_groupby, rereads=rereads) if form is _groupby else form
     return lambda *args, **kwargs: read(
         function(*(iter(x) if type(x) is Indexed else x for x in args), **kwargs)
     )

@@ -22,6 +22,7 @@ from asyncflow.frontend.flow.regions import Region, Side
 from asyncflow.frontend.flow.slots import NO_ROWS, Held, can_share_slot
 from asyncflow.frontend.labelled import Labelled
 from asyncflow.frontend.nests import Rows, has_rows
+from asyncflow.frontend.numpy.dispatch import is_too_long
 from asyncflow.frontend.outside.reads import same
 from asyncflow.frontend.rebinding import rebound
 from asyncflow.frontend.trace.locations import current_location, trace_error
@@ -165,7 +166,9 @@ class Merge:
         }
         # Python allows None where a loop has found nothing.
         unlikely = frozenset(
-            at for at, group in enumerate(groups) if at not in likely and _present(group)[0] is not None
+            at
+            for at, group in enumerate(map(_present, groups))
+            if at not in likely and group[0] is not None and not _is_long_constant(group)
         )
         return lambda: Choice(
             index(), tuple(self._as_seen(make(), ()) for make in makers), unlikely, path[0], self.location
@@ -184,7 +187,7 @@ class Merge:
     def _fits(self, others: list[Any], x: Any) -> bool:
         other = others[0]
         if isinstance(x, dict) and isinstance(other, dict):
-            return list(x) == list(other)
+            return list(x) == list(other) and list(map(type, x)) == list(map(type, other))
         if type(x) is not type(other):
             return False
         if type(x) is Held:
@@ -197,6 +200,8 @@ class Merge:
         present = _present(values)
         first = present[0]
         if type(first) is Held:
+            if _is_long_constant(present):
+                return lambda: first.contents
             return self._arrays.add(path, values)
         if not self.heap.has_parts(first) or self._are_one(present):
             return lambda: first
@@ -261,6 +266,14 @@ class _Attribute(str):
 
 def _present(values: list[Any]) -> list[Any]:
     return [x for x in values if x is not UNUSED]
+
+
+def _is_long_constant(group: list[Any]) -> bool:
+    """It stays a constant, by which later merges know to keep it apart from floats."""
+    return all(
+        type(x) is Held and not x.is_array and is_too_long(x.contents) and x.contents == group[0].contents
+        for x in group
+    )
 
 
 def _options(x: Any) -> Sequence[Any]:

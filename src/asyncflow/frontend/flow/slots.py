@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.frontend.numpy.dispatch import astype, check_digits_kept
+from asyncflow.frontend.numpy.dispatch import as_common, is_too_long
 from asyncflow.frontend.trace.aliasing import is_scalar, layout_of, sharing
 from asyncflow.frontend.trace.recording import Tracing
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak, snapshot, type_of
@@ -75,6 +75,8 @@ def can_share_slot(values: list[Held]) -> bool:
                     np.asarray(each.contents, dtype)
     except (columns.Mismatch, OverflowError, FloatingPointError):
         return False
+    if dtype == np.float64 and any(is_too_long(each.contents) for each in values):
+        return False
     return len({(each.shape is None or len(each.shape), each.is_sequence) for each in values}) == 1
 
 
@@ -112,8 +114,7 @@ class Slot:
         if type(held := self.sides[at]) is Held:
             if self.is_sequence:
                 return held.contents
-            check_digits_kept(held.contents, self.dtype)
-            return astype(held.contents, self.dtype)
+            return as_common(held.contents, self.dtype)
         if self.is_sequence:
             return sequences.sequence(item=tensor(self.shape, self.dtype), optional=False)
         sizes = [0 if size is None else outer.size(size) for size in self.shape or ()]

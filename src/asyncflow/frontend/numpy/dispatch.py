@@ -93,12 +93,30 @@ def _check_range(number: Tracer, dtype: DType) -> None:
 def check_digits_kept(x: Any, dtype: DType, is_unchosen: Any = False) -> None:
     """For an integer that a branch, `min` or `max` chose over a float. Python would keep it as it is."""
     if isinstance(x, Tracer) and x.dtype in (np.int64, np.uint64) and dtype == np.float64 and not is_size(x):
-        fits = (x <= 2**53) if x.dtype.kind == "u" else (x >= -(2**53)) & (x <= 2**53)
-        message = (
-            "an integer over 2**53 would lose digits, as its alternative is a float. "
-            "Make both integers, or use float() on it"
-        )
-        check(fits if is_unchosen is False else fits | is_unchosen, message)
+        rounded = astype(x, dtype)
+        fits = (rounded < float(np.iinfo(x.dtype).max)) & (astype(rounded, x.dtype) == x)
+    elif dtype == np.float64 and is_too_long(x):
+        fits = False
+    else:
+        return
+    ops.check(
+        fits if is_unchosen is False else fits | is_unchosen,
+        message="an integer over 2**53 would lose digits, as its alternative is a float. "
+        "Make both integers, or use float() on it",
+    )
+
+
+def as_common(x: Any, dtype: DType) -> Any:
+    """`astype`, for a value that Python would keep as it is beside the others."""
+    check_digits_kept(x, dtype)
+    return astype(x, dtype)
+
+
+def is_too_long(x: Any) -> bool:
+    """Whether it is a constant with an integer in it that a float can't hold."""
+    if not isinstance(x, int | np.integer | np.ndarray) or (x := np.asarray(x)).dtype.kind not in "iu":
+        return False
+    return any(float(each) != each for each in x[(x > 2**53) | (x < -(2**53))].tolist())
 
 
 def check(condition: Any, message: str) -> None:

@@ -90,6 +90,8 @@ class _Source:
             self._require(
                 f"not has_bytes({array}, {before})" if is_large else f"{array}.tobytes() != {before}"
             )
+        elif read.fetch is reads.item and value is MISSING and type(read.owner) is dict:
+            self._require(f"{self._constant(read.key)} in {self._name(read.owner)}")
         elif read in self._numbers:
             self._assign(read, read)
         elif id(value) in self._locals:

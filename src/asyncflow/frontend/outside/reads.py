@@ -70,6 +70,19 @@ def dict_values(owner: Any, _: None) -> Snapshot:
     return Snapshot(dict.values(owner))
 
 
+def has_attributes(x: Any) -> bool:
+    """Whether it is a number or text of a subclass that lets it hold more than its value."""
+    is_value = issubclass(type(x), int | float | complex | str | bytes | np.generic)
+    return is_value and bool(type(x).__dictoffset__ or getattr(x, "__slots__", ()))
+
+
+def attributes(owner: Any, _: None = None) -> Snapshot:
+    """Names alternate with values."""
+    state: Any = object.__getstate__(owner)
+    parts = state if type(state) is tuple else [state]  # With slots, it is a pair of dicts.
+    return Snapshot(each for part in parts if part for pair in part.items() for each in pair)
+
+
 def called(_: Any, function: Callable[[], Any]) -> Any:
     return function()
 
@@ -121,6 +134,8 @@ def same(now: Any, before: Any) -> bool:
         )
     if type(now) is float:
         return math.copysign(1, now) == math.copysign(1, before) and (now == before or now != now != before)
+    if has_attributes(now) and not same(attributes(now), attributes(before)):
+        return False
     if isinstance(now, np.generic | complex):
         return repr(now) == repr(before)
     return isinstance(now, _VALUES) and bool(now == before) and _zone(now) == _zone(before)

@@ -58,7 +58,8 @@ def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.
     while waiting and len(noted.walked) <= most_objects:
         x = waiting.pop()
         # A member of an enum may hold a list, and a record is a view of its array.
-        if (issubclass(type(x), enum.Enum | np.void) or not is_stateless(x)) and id(x) not in noted.walked:
+        holds_more = issubclass(type(x), enum.Enum | np.void) or reads.has_attributes(x)
+        if (holds_more or not is_stateless(x)) and id(x) not in noted.walked:
             noted.pinned.add(id(x))
             noted.walked[id(x)] = x
             waiting += _note_own_state(noted, x)
@@ -101,6 +102,8 @@ def _note_own_state(noted: Reads, x: Any) -> Iterator[Any]:
         yield x.value
         for name in [name for name in vars(x) if not name.startswith("_")]:
             yield noted.note(reads.attribute, x, name, getattr(x, name)).value
+    elif reads.has_attributes(x):
+        yield from noted.note_whole(reads.attributes, x)
     elif isinstance(x, FunctionType):
         for cell in (x.__closure__ or ()) if is_users_file(x.__code__.co_filename) else ():
             with suppress(ValueError):  # It is empty.

@@ -42,8 +42,8 @@ class Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         value = self.real.get(name, MISSING)
-        # Each read costs every call a little, and these don't change.
-        if value is MISSING and name in vars(builtins):
+        # Each read costs every call a little, and a library's own names don't change.
+        if not self[REBOUND] and value is MISSING and name in vars(builtins):
             raise KeyError(name)
         if not self[REBOUND] and (callable(value) or isinstance(value, ModuleType)):
             return rules.rebound(value)

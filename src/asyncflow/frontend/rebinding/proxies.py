@@ -19,6 +19,7 @@ from asyncflow.frontend.rebinding.session import (
     carried_state,
     class_of,
     is_traced,
+    note_class,
     original,
     originals,
     settled,
@@ -39,8 +40,9 @@ def _real(proxy: Any) -> Any:
     return object.__getattribute__(proxy, "real")
 
 
-def note_member(kind: type, name: str) -> None:
+def note_member(x: Any, name: str) -> None:
     """For what Python looks up on the class alone, which a test or a notebook may replace there."""
+    kind = class_of(x)
     if (session := SESSION.get()) is not None and origin_of(kind, session.package) is Origin.USER:
         session.reads.note(reads.attribute, kind, name, getattr(kind, name, MISSING))
 
@@ -59,10 +61,12 @@ class Proxy:
             # For `self.__class__(...)`, but not for `isinstance`.
             caller = sys._getframe(1)
             asked = REBOUND in caller.f_globals and name in caller.f_code.co_names
+            if asked:
+                note_class(self)
             return rules.rebound(real.__class__) if asked else real.__class__
         declared = getattr_static(type(real), name, None)
         if type(declared) is property and declared.fget is not None:
-            note_member(type(real), name)
+            note_member(self, name)
             return rules.rebound(declared.fget)(self)
         session = SESSION.get()
         made = session is not None and id(real) in session.made
@@ -141,7 +145,7 @@ def proxy_class(kind: type) -> type:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             bound = getattr(_real(self), name)
             if isinstance(bound, MethodType):
-                note_member(kind, name)
+                note_member(self, name)
                 return rules.rebound(bound)(*args, **kwargs)
             handed = [] if name in _READ_NO_STATE else [_real(self)]
             if (session := SESSION.get()) is not None:

@@ -12,11 +12,25 @@ import numpy as np
 
 from asyncflow import ops
 from asyncflow.frontend.numpy.calls import call
-from asyncflow.frontend.numpy.dispatch import as_python_int, astype, check_digits_kept, promoted, result_type
+from asyncflow.frontend.numpy.dispatch import (
+    as_python_int,
+    astype,
+    check_digits_kept,
+    is_too_long,
+    promoted,
+    result_type,
+)
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import proxies, rules
-from asyncflow.frontend.rebinding.session import class_of, is_traced, original, originals, unknown_class
+from asyncflow.frontend.rebinding.session import (
+    class_of,
+    is_traced,
+    note_class,
+    original,
+    originals,
+    unknown_class,
+)
 from asyncflow.frontend.trace.aliasing import is_scalar
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, possible_classes, python_class, weakened
@@ -44,6 +58,7 @@ def _isinstance(x: Any, classes: Any, /) -> bool:
         return answer
     if isinstance(x, TracedRange | TracedList | TracedSet):
         return issubclass(class_of(x), _classes(classes))
+    note_class(x)
     return isinstance(original(x), _classes(classes))
 
 
@@ -156,7 +171,9 @@ def _extreme(native: Callable[..., Any], beats: np.ufunc, reduce: np.ufunc) -> C
             else:
                 best = ops.where(beats(other, best), other, best)  # Python keeps the first beside a NaN.
         for item, rounded in zip(items, converted):
-            if isinstance(item, Tracer) and item.dtype.kind in "iu" and best.dtype.kind == "f":
+            if (
+                is_too_long(item) or (isinstance(item, Tracer) and item.dtype.kind in "iu")
+            ) and best.dtype.kind == "f":
                 check_digits_kept(item, best.dtype, rounded != best)
         return weakened(best) if all(map(is_weak, items)) else best
 

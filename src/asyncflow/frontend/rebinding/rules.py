@@ -36,7 +36,7 @@ from asyncflow.frontend.rebinding import (
     sources,
 )
 from asyncflow.frontend.rebinding.origins import Origin, origin_of
-from asyncflow.frontend.rebinding.session import SESSION, Session, class_of
+from asyncflow.frontend.rebinding.session import CACHED_FUNCTION, SESSION, Session, class_of
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 
@@ -51,7 +51,6 @@ _HOLDERS = (
     *weakref.ProxyTypes,
 )
 _LEFT_ALONE = (enum.Enum, BaseException, str, bytes, int, float, np.ndarray, np.generic, Tracer)
-_CACHED_FUNCTION = type(functools.cache(len))
 _SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__
 
@@ -130,6 +129,8 @@ def _stand_in(x: Any, session: Session) -> Any:
 def _as_it_is(x: Any, session: Session) -> Any:
     if id(x) not in session.made:
         note_state(session.reads, [x])
+    if not isinstance(x, enum.Enum) and origin_of(type(x), session.package) is Origin.USER:
+        rebound(type(x))  # For the attributes that it inherits.
     return x
 
 
@@ -146,8 +147,8 @@ def _wrapper(x: Any, session: Session) -> Any:
     if type(x) is weakref.ref:
         follow = functools.partial(x)
         return lambda: seen(reads.called, x, follow, x())
-    if isinstance(x, _CACHED_FUNCTION):
-        return libraries.library_function(x, x)
+    if isinstance(x, CACHED_FUNCTION):
+        return x if session.is_own_cache(x) else libraries.library_function(x, x)
     if isinstance(x, FunctionType) and x.__code__ is _SINGLE_DISPATCH:
         return _single_dispatch(x)
     if isinstance(x, FunctionType) and x.__code__ is _CONTEXT_MANAGER:
@@ -162,7 +163,9 @@ def _class(kind: type, session: Session) -> Any:
         return proxies.class_stand_in(kind, functools.partial(_instantiate, kind))
     note_state(session.reads, kind if issubclass(kind, enum.Enum) else ())
     # It has no stand-in that could see which of its attributes are read.
-    for name, value in vars(kind).items() if not issubclass(kind, enum.Enum) else ():
+    bases = [base for base in kind.__mro__[::-1] if origin_of(base, session.package) is Origin.USER]
+    members = {name: value for base in bases for name, value in vars(base).items()}
+    for name, value in members.items() if not issubclass(kind, enum.Enum) else ():
         if not name.startswith("_") and not hasattr(type(value), "__get__"):
             note_state(session.reads, [session.reads.note(reads.attribute, kind, name, value).value])
     is_container = type(kind) in (type, ABCMeta) and issubclass(kind, containers.KINDS)
@@ -175,7 +178,7 @@ def _instantiate(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (session := SESSION.get()) is not None and id(instance) not in session.reads.walked:
         session.made[id(instance)] = instance
     if isinstance(instance, kind):
-        proxies.note_member(type(instance), "__init__")
+        proxies.note_member(instance, "__init__")
         written_in_python = isinstance(type(instance).__init__, FunctionType)
         receiver = rebound(instance) if written_in_python else instance
         rebound(type(instance).__init__)(receiver, *args, **kwargs)

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property
 from types import CodeType
 from typing import Any, Protocol
 
 import numpy as np
 
-from asyncflow.frontend.outside.reads import Path, Reads, Treatment
-from asyncflow.frontend.outside.states import note_state
+from asyncflow.frontend.outside.reads import Path, Reads, Treatment, attribute
+from asyncflow.frontend.outside.states import IS_HEAP_TYPE, note_state
 from asyncflow.frontend.outside.watch import Watch
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.locations import trace_error
@@ -23,6 +23,8 @@ from asyncflow.frontend.varying.ranges import TracedRange
 from asyncflow.frontend.varying.sets import TracedSet
 from asyncflow.ir import Value
 from asyncflow.scopes import setting
+
+CACHED_FUNCTION: Any = type(cache(len))
 
 
 class Converter(Protocol):
@@ -103,6 +105,11 @@ class Session:
             self.originals.pop(id(real), None)
         return stand_in
 
+    def is_own_cache(self, x: Any) -> bool:
+        """Whether the function has wrapped something in `functools.cache` during this run."""
+        scope = getattr(x.__wrapped__, "__globals__", None) if type(x) is CACHED_FUNCTION else None
+        return scope is not None and any(scope is each for each in self.scopes.values())
+
     def probe(self, look: Callable[[], list[Any]]) -> None:
         if self.converter is not None:
             self.probes.append((look, look()))
@@ -168,7 +175,16 @@ def class_of(x: Any) -> type:
         return kind
     if type(x) in (TracedList, TracedSet):
         return type(x.items)
+    note_class(x)
     return range if type(x) is TracedRange else original(type(original(x)))
+
+
+def note_class(x: Any) -> None:
+    """For code that goes by the class of an object from outside, as `__class__` can be assigned."""
+    real, session = original(x), SESSION.get()
+    may_change = real is not x and type(real).__flags__ & IS_HEAP_TYPE and not isinstance(real, type)
+    if may_change and session is not None and id(real) not in session.made:
+        session.reads.note(attribute, real, "__class__", real.__class__)
 
 
 def unknown_class() -> Exception:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from asyncflow import ops
 from asyncflow.errors import Location
 from asyncflow.frontend import control, nests
-from asyncflow.frontend.numpy.dispatch import astype, hook
+from asyncflow.frontend.numpy.dispatch import as_common, hook
 from asyncflow.frontend.trace.aliasing import make_rivals, sharing
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.tracer import Tracer, is_weak, type_of, weakened
@@ -115,7 +115,7 @@ class Choice(_Unusable):
             raise self.refusal() from None
         like = (0, *(size if type(size) is int else 0 for size in getattr(full[0], "shape", ())[1:]))
         sides = [
-            partial(ops.broadcast_to, dtype.type(0), *like) if _is_empty(x) else partial(astype, x, dtype)
+            partial(ops.broadcast_to, dtype.type(0), *like) if _is_empty(x) else partial(as_common, x, dtype)
             for x in self.options
         ]
         result = control.switch(self.index, sides)

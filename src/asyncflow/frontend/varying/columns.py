@@ -17,7 +17,7 @@ from asyncflow.errors import Location
 from asyncflow.frontend import nests
 from asyncflow.frontend.holders import contents_of
 from asyncflow.frontend.nests import Rows
-from asyncflow.frontend.numpy.dispatch import astype, dtype_of
+from asyncflow.frontend.numpy.dispatch import as_common, dtype_of
 from asyncflow.frontend.trace.aliasing import is_scalar, make_rivals, sharing
 from asyncflow.frontend.trace.locations import NeedsConversion, current_location, trace_error
 from asyncflow.frontend.trace.recording import active_tracing, current_tracing
@@ -162,7 +162,7 @@ def _joined(parts: Sequence[Any], weak: Sequence[bool]) -> Tracer:
     if len(set(map(len, shapes))) > 1:
         raise Mismatch("items of different ranks")
     if len(shapes) == len(parts) and len(set(shapes)) == 1:
-        return _like(ops.concatenate(*(astype(part, dtype) for part in parts), axis=0), parts)
+        return _like(ops.concatenate(*(as_common(part, dtype) for part in parts), axis=0), parts)
     whole = as_sequence(parts[0])
     for part in parts[1:]:
         if is_sequence(part) or isinstance(part.shape[0], Tracer) or dtype_of(part) != item_dtype(whole):
@@ -199,11 +199,11 @@ def with_item(rows: Rows, index: Any, item: Any) -> Rows:
     tree, columns = common_tree([rows.tree, one.tree]), []
     for column, row, *leaves in zip(rows.columns, one.columns, *map(nests.leaves_in, (rows.tree, one.tree))):
         dtype = common_dtype((item_dtype(x), leaf.weak) for x, leaf in zip((column, row), leaves))
-        value = ops.take(astype(row, dtype), 0, axis=0)
+        value = ops.take(as_common(row, dtype), 0, axis=0)
         if is_sequence(column) or type_of(column).shape[1:] != type_of(value).shape:  # type: ignore[union-attr,index]
             changed = sequences.sequence_set(as_sequence(column), index, value)
         else:
-            changed = ops.scatter(astype(column, dtype), value, index, combine="set")
+            changed = ops.scatter(as_common(column, dtype), value, index, combine="set")
         columns.append(_like(changed, [column, row]))
     return Rows(tree, tuple(columns))
 

@@ -230,7 +230,8 @@ class _Function:
         if isinstance(node, ast.For):
             item = unpacked(call(FLOW, "read", node, load(ITEM)), node.target)
             first = placed(ast.Assign([expressions.visit(node.target)], item), node)
-            name, source, body = "each", expressions.iterable(node.iter), self._nested(new, node.body, first)
+            source = expressions.iterable(node.iter, node.target, *node.body)
+            name, body = "each", self._nested(new, node.body, first)
         else:
             is_endless = isinstance(node.test, ast.Constant) and node.test.value
             tests = [] if is_endless else [placed(ast.Return(expressions.test(node.test)), node)]

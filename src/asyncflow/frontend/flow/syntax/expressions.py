@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from asyncflow.frontend.flow.syntax.liveness import consumed_generator
+from asyncflow.frontend.flow.syntax.liveness import consumed_generator, times_read
 
 # The global by which converted code reaches that module.
 FLOW = "__asyncflow__"
@@ -82,7 +82,7 @@ class Expressions(ast.NodeTransformer):
             return call(FLOW, "negation", node, self.test(node.operand))
         return call(FLOW, "truth", node, self.held(node))
 
-    def iterable(self, node: ast.expr) -> ast.expr:
+    def iterable(self, node: ast.expr, target: ast.expr, *body: ast.AST) -> ast.expr:
         """For what a `for` goes through."""
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name | ast.Attribute):
             return self.visit(node)  # type: ignore[no-any-return]
@@ -91,8 +91,11 @@ class Expressions(ast.NodeTransformer):
             name != "count" or len(node.args) > 2
         ):
             return self.visit(node)  # type: ignore[no-any-return]
-        node.func = call(FLOW, "iterating", node, self.visit(node.func))
-        node.args, node.keywords = list(map(self.iterable, node.args)), list(map(self.visit, node.keywords))
+        names = [each.id for each in ast.walk(target) if isinstance(each, ast.Name)]
+        rereads = name == "groupby" and len(names) > 1 and times_read(names[-1], *body) > 1
+        node.func = call(FLOW, "iterating", node, self.visit(node.func), ast.Constant(rereads))
+        node.args = [self.iterable(each, target, *body) for each in node.args]
+        node.keywords = list(map(self.visit, node.keywords))
         return node
 
     def _read(self, node: Any) -> Any:
@@ -139,7 +142,8 @@ class Expressions(ast.NodeTransformer):
                 node.args[0] = ast.copy_location(ast.ListComp(generator.elt, generator.generators), generator)
             elif len(node.args) == 1:
                 return self._search(function, generator, name == "any")
-        node.args, node.keywords = list(map(self.visit, node.args)), list(map(self.visit, node.keywords))
+        argument = self.held if name in ("min", "max") else self.visit
+        node.args, node.keywords = list(map(argument, node.args)), list(map(self.visit, node.keywords))
         if isinstance(function, ast.Attribute):
             function.value = self.visit(function.value)
             if function.attr in _METHODS:
@@ -218,7 +222,9 @@ class Expressions(ast.NodeTransformer):
             if clause.ifs:
                 test = self.test(_joined(ast.And(), clause.ifs))
                 body = call(FLOW, "conditional", node, test, _later(body), _later(placed(skipped, node)))
-            body = call(FLOW, loop, node, self.iterable(clause.iter), _for_item(clause, body))
+            body = call(
+                FLOW, loop, node, self.iterable(clause.iter, clause.target, body), _for_item(clause, body)
+            )
         return body
 
     def _search(self, function: ast.expr, node: ast.GeneratorExp, wanted: bool) -> ast.expr:

@@ -36,6 +36,21 @@ def names_read(*nodes: ast.AST | None) -> Names:
     )
 
 
+def times_read(name: str, *nodes: ast.AST) -> int:
+    """At most, on one path through these and until the name is assigned."""
+    count = 0
+    for node in nodes:
+        if isinstance(node, ast.If):
+            count += times_read(name, node.test) + max(times_read(name, *x) for x in (node.body, node.orelse))
+        elif isinstance(node, ast.Name):
+            count += node.id == name and isinstance(node.ctx, ast.Load)
+        else:
+            count += times_read(name, *ast.iter_child_nodes(node))
+        if isinstance(node, ast.Assign) and name in names_bound([node]):
+            break
+    return count
+
+
 def names_bound(statements: Sequence[ast.AST]) -> set[str]:
     """What these assign to in their own scope."""
     nodes = [node for statement in statements for node in own_nodes(statement)]
