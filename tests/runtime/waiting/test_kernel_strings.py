@@ -4,6 +4,7 @@ import pickle
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import asyncflow as af
@@ -11,6 +12,9 @@ import asyncflow as af
 BLOCKED = {"crypto", "café"}
 SCORES = {"crypto": 1, "café": 1}
 SETTINGS = types.SimpleNamespace(lists=types.SimpleNamespace(blocked=BLOCKED))
+NESTED = {"en": {"words": BLOCKED}}
+BY_LANGUAGE = [{}, SCORES]
+FRAME = pd.DataFrame({"score": SCORES})
 
 TESTS = {
     "==": lambda m: [x == "crypto" or "café" == x for x in m],  # noqa: SIM300
@@ -20,6 +24,15 @@ TESTS = {
     "in a literal set": lambda m: [x in {"crypto", "café"} for x in m],
     "in a global set": lambda m: [x in BLOCKED for x in m],
     "in an attribute": lambda m: [x in SETTINGS.lists.blocked for x in m],
+    "in a nested dict": lambda m: [x in NESTED["en"]["words"] for x in m],
+    "in a list's dict": lambda m: [x in BY_LANGUAGE[1] for x in m],
+    "in an Index": lambda m: [x in FRAME.index for x in m],
+    "Series.get": lambda m: [bool(FRAME.score.get(x)) for x in m],
+    "Series.map": lambda m: pd.Series(m).map(FRAME.score).notna().to_numpy(),
+    "Series.map of a dict": lambda m: pd.Series(m).map(SCORES).notna().to_numpy(),
+    "Series.isin": lambda m: pd.Series(m).isin(["crypto", "café"]).to_numpy(),
+    "reindex": lambda m: FRAME.reindex(m).score.notna().to_numpy(),
+    "merge": lambda m: pd.DataFrame({"index": m}).merge(FRAME.reset_index(), "left").score.notna().to_numpy(),
     "dict.get": lambda m: [bool(SCORES.get(x, 0)) for x in m],
     "a set of them": lambda m: [bool(set(m.tolist()) & BLOCKED)],
     "array ==": lambda m: (m == "crypto") | (m == "café"),
@@ -66,6 +79,9 @@ def test_a_kernel_that_expects_bytes_still_gets_them():
         return [table[x] and x.decode() in BLOCKED and x == "café".encode() for x in m]
 
     assert compiled(test)(np.array(["café"])).tolist() == [True]
+    assert compiled(lambda m: pd.Series(m).map(table).notna().to_numpy())(np.array(["café"])).tolist() == [
+        True
+    ]
     assert compiled(lambda m: [x in table for x in m])(np.array(["café", "é"])).tolist() == [True, False]
 
 

@@ -7,6 +7,7 @@ and dicts find those too. Other text can't share a hash with its bytes, so that 
 
 import sys
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -15,12 +16,15 @@ import numpy as np
 from asyncflow.ir import Array
 
 REMEDY = "A kernel gets strings as bytes. For str, declare it with @af.op(text=True)"
-# How many attributes deep a table is looked for, as in `self.words.stop`.
-_MAX_DEPTH = 2
+# How many attributes or items deep a table is looked for, as in `self.words["stop"]`.
+_MAX_DEPTH = 3
+# Each lookup searches these many of a container's items for tables.
+_MAX_ITEMS = 16
+_PANDAS_LOOKUPS = frozenset(["pandas.core", "pandas.core.indexes", "pandas.core.reshape"])
 
 
-class MixedStrings(TypeError):
-    pass
+class MixedStrings(Exception):
+    """Not a TypeError, which libraries take to mean that a key can't be hashed."""
 
 
 class KernelBytes(bytes):
@@ -33,7 +37,12 @@ class KernelBytes(bytes):
         return _text(self) != other if isinstance(other, str) else bytes.__ne__(self, other)
 
     def __hash__(self) -> int:
-        if not self.isascii() and _is_text_key(_text(self), sys._getframe(1)):
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__package__") in _PANDAS_LOOKUPS and _seeks_in_text(frame):
+            if frame.f_code.co_name == "isin":  # It would swallow the error, and it does compare values.
+                return hash(_text(self))
+            raise MixedStrings(f"it has pandas look for bytes among str. {REMEDY}")
+        if not self.isascii() and _is_text_key(_text(self), frame):
             raise MixedStrings(f"it looks up bytes in a set or dict of str. {REMEDY}")
         return bytes.__hash__(self)
 
@@ -79,5 +88,17 @@ def _tables(values: list[Any], names: tuple[str, ...], depth: int) -> Iterator[A
     for value in values:
         if isinstance(value, dict | set | frozenset):
             yield value
-        elif depth and (attributes := getattr(value, "__dict__", None)):
+        if not depth:
+            continue
+        if isinstance(value, dict | list | tuple):
+            items = [*islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS)]
+            yield from _tables([x for x in items if isinstance(x, dict | set | frozenset)], names, depth - 1)
+        elif attributes := getattr(value, "__dict__", None):
             yield from _tables([*map(attributes.get, names)], names, depth - 1)
+
+
+def _seeks_in_text(frame: FrameType) -> bool:
+    """pandas compares types first, so it misses ASCII too. These are its names for what it searches."""
+    kinds = np.ndarray, sys.modules["pandas"].Index
+    tables = (frame.f_locals.get(name) for name in ("self", "values", "lk", "rk"))
+    return any(isinstance(x, kinds) and x.ndim == 1 and len(x) and isinstance(x[0], str) for x in tables)
