@@ -226,3 +226,16 @@ def test_keys_that_are_equal_but_of_another_class_get_their_own_trace(tmp_path):
     for key in [1, 1.0, True, (1, 1), (1.0, 1)] * 2:
         assert_same(compiled({key: flags}), weighted({key: flags}))
     assert len(traces_of(compiled)) == 5
+
+
+@pytest.mark.parametrize("base", [float, str])
+def test_an_argument_of_a_subclass_keeps_its_class_and_refuses_its_attributes(base):
+    class Length(base):
+        pass
+
+    length = Length(2)
+    length.scale = 3
+    is_length = af.function(lambda x: isinstance(x, Length), jit=False)
+    assert [bool(is_length(x)) for x in (np.array(base(2))[()], length, base(2))] == [False, True, False]
+    with pytest.raises(af.TraceError, match=r"no \.scale.*static"):
+        af.function(lambda x: getattr(x, "scale", 1), jit=False)(length)

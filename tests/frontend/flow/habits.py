@@ -682,3 +682,16 @@ def state_in_functions_and_classes(x, k):
             count.last = best = each
             insert(1, float(count()))
     return Shared.totals, count.last, kept, (lambda is_none=best is None: is_none)()
+
+
+@habit
+def the_first_item_of_a_generator(x, k):
+    at = next((i for i, each in enumerate(x[k:]) if each > 0.5), None)
+    pair = next(((i, j) for i in range(k) for j in range(i) if x[i] < x[j]), (-1, -1))
+    return at, pair, next(each for each in x if each >= x.mean()), next(f for f in (None, np.sin) if f)(x)
+
+
+@habit
+def a_pair_as_the_key_of_a_dict(x, k):
+    merges, tokens = {(0, 1): 2, (1, 1): 3, (1, 0): 4}, (x[k:] > 0).astype(int).tolist()
+    return [merges.get(pair, -1) for pair in zip(tokens, tokens[::-1])], merges[1, tokens[0]]

@@ -14,6 +14,7 @@ import numpy as np
 
 from asyncflow.frontend import nests
 from asyncflow.frontend.labelled import COLUMNS, INDEX, POSITIONS, Labels, labels_of
+from asyncflow.frontend.outside.reads import has_attributes
 from asyncflow.frontend.trace.recording import AXISLESS, TEXT
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak
 from asyncflow.ir import Container, Graph, Leaf, Parameter, Tree
@@ -98,7 +99,7 @@ def _text_class(leaf: Any) -> type | None:
             if leaf.dtype.kind in "SU"
             else type(leaf.flat[0] if leaf.size else "")
         )
-    return type(leaf) if isinstance(leaf, str | bytes) else None
+    return type(leaf) if isinstance(leaf, str | bytes) or has_attributes(leaf) else None
 
 
 def nodes_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Iterator[tuple[str, Tree, Any]]:
@@ -120,7 +121,9 @@ def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
             labels = labels_of(value, indexes)
             facts[LABELS, path] = labels and labels[:2]
             facts[INDEX, path] = labels and ("0, 1, 2..." if labels.rows == POSITIONS else "other labels")
-            facts[CLASS, path] = type(value) if isinstance(value, enum.Enum) else None
+            facts[CLASS, path] = (
+                type(value) if isinstance(value, enum.Enum) or has_attributes(value) else None
+            )
             facts[LAYOUT, path] = "another order" if _is_permuted(value) else "C order"
             facts[SAME, path] = firsts.setdefault(id(value), path) if isinstance(value, np.ndarray) else path
             facts[TEXT, path] = _text_class(value)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 from asyncflow import ops
@@ -85,7 +86,9 @@ class Run:
 
     def go(self, rearranged: Callable[[Any], Any] = lambda value: value) -> Run:
         request, session = self.request, self.session
-        self.tracing.text_classes = {each.text for each in request.arguments.samples if each.text}
+        self.tracing.text_classes = {
+            each.text for each in request.arguments.samples if each.text and not issubclass(each.text, Number)
+        }
         with (
             texts.only_for_logs(),
             handlers.following_exceptions() as self.handlers,

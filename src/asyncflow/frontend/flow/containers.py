@@ -104,16 +104,24 @@ class _Sequence(_Container):
         held(self._real)[:] = sorted_list(self._real, key=key, reverse=reverse)
 
 
+def _is_traced_key(key: Any) -> bool:
+    return isinstance(key, Tracer) or (type(key) is tuple and is_traced(key))
+
+
 class _Mapping(_Container):
     def __getitem__(self, key: Any) -> Any:
-        return self._looked_up(key, _MISSING) if isinstance(key, Tracer) else self._real[key]
+        return self._looked_up(key, _MISSING) if _is_traced_key(key) else self._real[key]
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self._looked_up(key, default) if isinstance(key, Tracer) else self._real.get(key, default)
+        return self._looked_up(key, default) if _is_traced_key(key) else self._real.get(key, default)
 
-    def _looked_up(self, key: Tracer, default: Any) -> Any:
+    def _looked_up(self, key: Any, default: Any) -> Any:
         keys, values = list(self._real), list(self._real.values())
-        if key.ndim or not keys or not all(map(columns.is_data, keys)):
+        if type(key) is tuple:
+            fits = all(type(each) is tuple and len(each) == len(key) for each in keys)
+        else:
+            fits = not key.ndim and all(map(columns.is_data, keys))
+        if not keys or not fits:
             return self._real[key]
         _refuse_to_stack_weights(values)
         matches = TracedList(keys).matches(key, is_hashed=True)

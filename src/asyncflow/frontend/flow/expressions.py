@@ -14,9 +14,18 @@ from asyncflow.frontend.flow.branches import Block, branch, by_long_option, has_
 from asyncflow.frontend.flow.containers import container, contains
 from asyncflow.frontend.flow.functions import callee, spread
 from asyncflow.frontend.flow.iterables import iterating
-from asyncflow.frontend.flow.statements import Frame, collected, exists, for_each_option, returned, truth
+from asyncflow.frontend.flow.statements import (
+    Frame,
+    collected,
+    exists,
+    first,
+    for_each_option,
+    returned,
+    truth,
+)
 from asyncflow.frontend.flow.tables import Table
 from asyncflow.frontend.nests import has_rows
+from asyncflow.frontend.numpy.dispatch import check
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.aliasing import is_scalar, sharing
@@ -29,8 +38,8 @@ from asyncflow.frontend.varying.sets import TracedSet
 
 __all__ = [
     "Frame", "Table", "Updated", "and_", "assigned", "both", "callee", "collected", "compare", "conditional",
-    "container", "either", "exists", "extended", "formatted", "held", "iterating", "negation", "or_", "read",
-    "returned", "searched", "spread", "truth", "without_rows",
+    "container", "either", "exists", "extended", "first", "formatted", "held", "iterating", "negation", "or_",
+    "read", "returned", "searched", "spread", "taken", "truth", "without_rows",
 ]  # fmt: skip
 
 _SPECIFIER = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)([a-zA-Z%])")
@@ -101,6 +110,16 @@ def searched(function: Any, found: Any) -> Any:
     if original(function) not in (any, all):
         raise trace_error("this module has its own `any` or `all`; give it a list, not a generator")
     return found if original(function) is any else negation(found)
+
+
+def taken(function: Any, found: list[Any], *default: Any) -> Any:
+    """The answer of `next`, given a list of the generator's first item, if it has one."""
+    if original(function) is not next:
+        raise trace_error("this module has its own `next`; give it a generator that has a name")
+    if isinstance(has_one := truth(found), Tracer) and not default:
+        check(has_one, "StopIteration: the generator has no items. Give next() a default")
+        return read(found)[0]
+    return conditional(has_one, lambda: read(found)[0], lambda: next(iter(()), *default))
 
 
 def compare(names: str, left: Any, right: Any, *others: Block) -> Any:

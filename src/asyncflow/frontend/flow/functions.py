@@ -56,10 +56,10 @@ def sorted_list(items: Any, /, *, key: Any = None, reverse: bool = False) -> lis
 
 
 def _extreme(rebound: Callable[..., Any], is_max: bool, /, *args: Any, **options: Any) -> Any:
-    for at, x in enumerate(args):
+    for place, x in enumerate(args):
         if has_long_option(x):
-            rest = partial(_extreme, rebound, is_max, *args[:at], **options)
-            return by_long_option(x, rest, *args[at + 1 :])
+            rest = partial(_extreme, rebound, is_max, *args[:place], **options)
+            return by_long_option(x, rest, *args[place + 1 :])
     args = tuple(map(read, args))
     key, is_array = options.get("key"), len(args) == 1 and isinstance(args[0], Tracer)
     if not options and (is_array or (len(args) > 1 and all(map(columns.is_data, args)))):

@@ -82,15 +82,19 @@ def collected(items: Any, part: Callable[[Any], list[Any]]) -> list[Any]:
     return whole
 
 
-def exists(items: Any, test: Callable[[Any], Any]) -> Any:
-    """`any` of a generator."""
-    found = False
+def first(items: Any, part: Callable[[Any], Any], empty: type = list) -> Any:
+    """The first true thing that `part` gives: a list of one item for `next`, or a flag for `any`."""
+    found = empty()
 
     def search(item: Any) -> None:
         nonlocal found
-        found = test(held(item))
-        frame.branch(found, lambda: frame.leave(Way.BREAK), None, ())
+        found = held(part(held(item)))
+        frame.branch(truth(found), lambda: frame.leave(Way.BREAK), None, ())
 
-    frame = Frame(lambda: (found, test))
+    frame = Frame(lambda: (found, part))
     frame.each(items, search, None, ())
     return found
+
+
+def exists(items: Any, test: Callable[[Any], Any]) -> Any:
+    return first(items, test, bool)

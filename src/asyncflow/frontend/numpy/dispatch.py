@@ -114,9 +114,9 @@ def as_common(x: Any, dtype: DType) -> Any:
 
 def is_too_long(x: Any) -> bool:
     """Whether it is a constant with an integer in it that a float can't hold."""
-    if not isinstance(x, int | np.integer | np.ndarray) or (x := np.asarray(x)).dtype.kind not in "iu":
+    if not isinstance(x, int | np.integer | np.ndarray) or (array := np.asarray(x)).dtype.kind not in "iu":
         return False
-    return any(float(each) != each for each in x[(x > 2**53) | (x < -(2**53))].tolist())
+    return any(float(each) != each for each in array[(array > 2**53) | (array < -(2**53))].tolist())
 
 
 def check(condition: Any, message: str) -> None:

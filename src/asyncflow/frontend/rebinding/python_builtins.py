@@ -33,7 +33,7 @@ from asyncflow.frontend.rebinding.session import (
 )
 from asyncflow.frontend.trace.aliasing import is_scalar
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Tracer, is_weak, possible_classes, python_class, weakened
+from asyncflow.frontend.trace.tracer import Tracer, has_attribute, is_weak, possible_classes, weakened
 from asyncflow.frontend.varying.choices import UNBOUND, Choice
 from asyncflow.frontend.varying.lists import TracedList
 from asyncflow.frontend.varying.ranges import TracedRange
@@ -64,7 +64,7 @@ def _isinstance(x: Any, classes: Any, /) -> bool:
 
 def _hasattr(x: Any, name: str, /) -> Any:
     if isinstance(x, Tracer):
-        return hasattr(python_class(x), name)
+        return has_attribute(x, name)
     value = getattr(x, name, UNBOUND)
     return value.is_assigned() if _may_be_absent(x, name, value) else value is not UNBOUND
 

@@ -245,7 +245,7 @@ class Tracer(Forwarding):
             return METHODS[name].__get__(self)
         if not name.startswith("_") and self.dtype.hasobject and hasattr(str, name):
             raise trace_error(f"a traced string has no .{name}; use np.strings", MissingAttribute)
-        if name.startswith("_") or not (hasattr(np.ndarray, name) or hasattr(python_class(self), name)):
+        if name.startswith("_") or not (hasattr(np.ndarray, name) or has_attribute(self, name)):
             raise AttributeError(f"a traced array has no attribute '{name}'")
         if self.known is not None:
             return getattr(self.known, name)
@@ -322,6 +322,16 @@ def python_class(x: Tracer) -> type:
     if x.labels is None and x.dtype.hasobject:
         return x.tracing.text_class(x.stands_for)
     return x.stands_for or (type(x.dtype.type(0).item()) if x.weak else x.dtype.type)
+
+
+def has_attribute(x: Tracer, name: str) -> bool:
+    kind = python_class(x)
+    if x.labels is None and kind.__dictoffset__ and not hasattr(kind, name):
+        raise trace_error(
+            f"a traced {kind.__name__} has only its value, and no .{name}. Pass that as another argument, "
+            "or name this one in @af.function(static=...)"
+        )
+    return hasattr(kind, name)
 
 
 def possible_classes(x: Tracer) -> set[type]:

@@ -138,6 +138,10 @@ class Expressions(ast.NodeTransformer):
                 added = placed(ast.Call(load(_ADD), [self.held(generator.elt)], []), generator)
                 fill = _later(self._collected(generator, added), _ADD)
                 return call(FLOW, "extended", node, self.visit(function.value), fill)
+            if name == "next":
+                item = placed(ast.List([self.held(generator.elt)], ast.Load()), node)
+                found = self._clauses(generator, "first", item, ast.List([], ast.Load()))
+                return self._read(call(FLOW, "taken", node, function, found, *map(self.held, node.args[1:])))
             if name not in ("any", "all"):
                 node.args[0] = ast.copy_location(ast.ListComp(generator.elt, generator.generators), generator)
             elif len(node.args) == 1:

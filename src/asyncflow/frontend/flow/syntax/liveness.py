@@ -13,7 +13,7 @@ Names = frozenset[str]
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # These use up a generator at once.
-_CONSUMERS = {"sum", "min", "max", "list", "sorted", "tuple", "any", "all", "join", "extend"}
+_CONSUMERS = {"sum", "min", "max", "list", "sorted", "tuple", "any", "all", "next", "join", "extend"}
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
