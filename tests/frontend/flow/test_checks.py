@@ -101,9 +101,10 @@ def latest_by_branch(times):
 @pytest.mark.parametrize("latest", [latest_by_branch, lambda times: max(-np.inf, times[0], times[1])])
 def test_an_integer_that_is_chosen_over_a_float_never_loses_digits(latest):
     function = af.function(latest, jit=False)
-    assert function(np.int64([5, 2**53])) == 2**53
-    with pytest.raises(af.OpError, match="would lose digits"):
-        function(np.int64([2**53 + 1, 5]))
+    assert function(np.int64([5, 2**53, 7])) == 2**53
+    for times in ([2**53 + 1, 5, 5], [2**60, 2**60 + 1, 5]):
+        with pytest.raises(af.OpError, match="would lose digits"):
+            function(np.int64(times))
 
 
 def least_by_branch(costs):

@@ -9,7 +9,8 @@ from asyncflow import ops
 from asyncflow.frontend import control
 from asyncflow.frontend.flow.merging import Merge
 from asyncflow.frontend.flow.regions import Region, Side
-from asyncflow.frontend.numpy.dispatch import astype, is_too_long
+from asyncflow.frontend.numpy.dispatch import astype
+from asyncflow.frontend.rebinding.python_builtins import is_number
 from asyncflow.frontend.trace.hooks import hooked, unhooked
 from asyncflow.frontend.trace.locations import located
 from asyncflow.frontend.trace.recording import Tracing
@@ -82,12 +83,13 @@ def _fail_if(condition: Any, side: Side, outer: Tracing) -> None:
             )
 
 
-def has_long_option(x: Any) -> bool:
-    """As `best` has after `best = sys.maxsize`, if floats take its place."""
-    return type(x) is Choice and any(map(is_too_long, x.options))
+def is_one_of_numbers(x: Any) -> bool:
+    """As `best` is after `best = sys.maxsize` and floats, or after `best = -np.inf` and integers."""
+    options = [each for each in x.options if each is not None] if type(x) is Choice else []
+    return len(options) > 1 and all(map(is_number, options))
 
 
-def by_long_option(x: Choice, use: Callable[..., Any], *rest: Any) -> Any:
-    """For a comparison, which that integer needn't become a float for."""
-    at = list(map(is_too_long, x.options)).index(True)
-    return branch(x.index == at, lambda: use(x.options[at], *rest), lambda: use(x.without({at}), *rest))
+def by_option(x: Choice, use: Callable[..., Any], *rest: Any) -> Any:
+    """For a comparison, which needs no common dtype."""
+    x = x.without({at for at, option in enumerate(x.options) if option is None})
+    return branch(x.index == 0, lambda: use(x.options[0], *rest), lambda: use(x.without({0}), *rest))

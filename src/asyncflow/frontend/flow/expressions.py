@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.flow.branches import Block, branch, by_long_option, has_long_option
+from asyncflow.frontend.flow.branches import Block, branch, by_option, is_one_of_numbers
 from asyncflow.frontend.flow.containers import container, contains
 from asyncflow.frontend.flow.functions import callee, spread
 from asyncflow.frontend.flow.iterables import iterating
@@ -172,10 +172,10 @@ def _is_unequal(a: Any, b: Any) -> Any:
 
 def _comparing(test: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def compared(a: Any, b: Any) -> Any:
-        if has_long_option(a):
-            return by_long_option(a, compared, b)
-        if has_long_option(b):
-            return by_long_option(b, partial(compared, a))
+        if is_one_of_numbers(a):
+            return by_option(a, compared, b)
+        if is_one_of_numbers(b):
+            return by_option(b, partial(compared, a))
         a, b = read(a), read(b)
         # An object's order is its own converted code, and an array takes a list as an array.
         is_deep = test in (operator.eq, operator.ne) or isinstance(a, list | tuple)

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncflow.frontend import nests
 from asyncflow.frontend.flow import statements
-from asyncflow.frontend.flow.branches import branch, by_long_option, has_long_option
+from asyncflow.frontend.flow.branches import branch, by_option, is_one_of_numbers
 from asyncflow.frontend.flow.iterables import grouped
 from asyncflow.frontend.numpy.dispatch import check
 from asyncflow.frontend.rebinding import original
@@ -57,9 +57,9 @@ def sorted_list(items: Any, /, *, key: Any = None, reverse: bool = False) -> lis
 
 def _extreme(rebound: Callable[..., Any], is_max: bool, /, *args: Any, **options: Any) -> Any:
     for place, x in enumerate(args):
-        if has_long_option(x):
+        if is_one_of_numbers(x):
             rest = partial(_extreme, rebound, is_max, *args[:place], **options)
-            return by_long_option(x, rest, *args[place + 1 :])
+            return by_option(x, rest, *args[place + 1 :])
     args = tuple(map(read, args))
     key, is_array = options.get("key"), len(args) == 1 and isinstance(args[0], Tracer)
     if not options and (is_array or (len(args) > 1 and all(map(columns.is_data, args)))):

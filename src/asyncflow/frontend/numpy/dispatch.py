@@ -93,8 +93,11 @@ def _check_range(number: Tracer, dtype: DType) -> None:
 def check_digits_kept(x: Any, dtype: DType, is_unchosen: Any = False) -> None:
     """For an integer that a branch, `min` or `max` chose over a float. Python would keep it as it is."""
     if isinstance(x, Tracer) and x.dtype in (np.int64, np.uint64) and dtype == np.float64 and not is_size(x):
-        rounded = astype(x, dtype)
-        fits = (rounded < float(np.iinfo(x.dtype).max)) & (astype(rounded, x.dtype) == x)
+        if x.ndim:  # A list may be filled with a round number, such as 10**18, until floats replace it.
+            rounded = astype(x, dtype)
+            fits = (rounded < float(np.iinfo(x.dtype).max)) & (astype(rounded, x.dtype) == x)
+        else:
+            fits = (x <= 2**53) if x.dtype.kind == "u" else (x >= -(2**53)) & (x <= 2**53)
     elif dtype == np.float64 and is_too_long(x):
         fits = False
     else:
