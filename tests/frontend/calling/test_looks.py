@@ -40,6 +40,8 @@ def first_of_ravel(x):
 
 # A function, and two calls that it tells apart.
 TOLD_APART = {
+    "a field that is there": (lambda p: getattr(p, "lon", p[0]), [LatLon(A, B)], [(A, B)]),
+    "a field that is not": (lambda p: p[hasattr(p, "lon")], [(A, B)], [LatLon(A, B)]),
     "keys": (lambda d: np.stack([*d.values()]), [{"a": A, "b": B}], [{"b": B, "a": A}]),
     "the middle key": (lambda d: [*d.values()][1], [{"a": A, "b": B, "c": C}], [{"b": B, "a": A, "c": C}]),
     "nested keys": (lambda d: next(iter(d[0].values())), [[{"a": A, "b": B}]], [[{"b": B, "a": A}]]),

@@ -15,7 +15,7 @@ import numpy as np
 from asyncflow.frontend import nests
 from asyncflow.frontend.labelled import COLUMNS, INDEX, POSITIONS, Labels, labels_of
 from asyncflow.frontend.outside.reads import has_attributes
-from asyncflow.frontend.trace.recording import AXISLESS, TEXT
+from asyncflow.frontend.trace.recording import AXISLESS, FIELDS, TEXT
 from asyncflow.frontend.trace.tracer import Layout, Tracer, is_weak
 from asyncflow.ir import Container, Graph, Leaf, Parameter, Tree
 
@@ -35,6 +35,7 @@ EXPECTS = "expects"
 _REFUSED = {
     ORDER: "it goes through the keys in order",
     KIND: "it tells lists, tuples and named tuples apart",
+    FIELDS: "it asks whether a field is there",
     LAYOUT: "it depends on how the elements lie in memory (np.ascontiguousarray gives C order)",
     SAME: "it tests with `is` whether two arguments are one array",
     KEYS: "it holds them as constants",
@@ -135,7 +136,7 @@ def facts_of(parameters: Iterable[Parameter], given: dict[str, Any]) -> Facts:
             if getattr(value, "default_factory", None) is not None:
                 facts[CLASS, path] = kind, value.default_factory
             if tree.kind != "dict":
-                facts[KIND, path] = kind
+                facts[KIND, path], facts[FIELDS, path] = kind, getattr(kind, "_fields", ())
             elif isinstance(value, dict) and len(value) > 1:
                 facts[ORDER, path] = tuple(value)
             if isinstance(value, dict) and (keys := keys_with_twins(value)):

@@ -33,6 +33,7 @@ from asyncflow.frontend.rebinding.session import (
 )
 from asyncflow.frontend.trace.aliasing import is_scalar
 from asyncflow.frontend.trace.locations import trace_error
+from asyncflow.frontend.trace.recording import FIELDS, current_tracing
 from asyncflow.frontend.trace.tracer import Tracer, has_attribute, is_weak, possible_classes, weakened
 from asyncflow.frontend.varying.choices import UNBOUND, Choice
 from asyncflow.frontend.varying.lists import TracedList
@@ -65,8 +66,15 @@ def _isinstance(x: Any, classes: Any, /) -> bool:
 def _hasattr(x: Any, name: str, /) -> Any:
     if isinstance(x, Tracer):
         return has_attribute(x, name)
+    _note_fields(x)
     value = getattr(x, name, UNBOUND)
     return value.is_assigned() if _may_be_absent(x, name, value) else value is not UNBOUND
+
+
+def _note_fields(x: Any) -> None:
+    """A saved function otherwise takes a plain tuple for a named one."""
+    if isinstance(x, list | tuple) and (tracing := current_tracing()):
+        tracing.asked.add(FIELDS)
 
 
 def _may_be_absent(x: Any, name: str, value: Any) -> bool:
@@ -80,6 +88,8 @@ def _may_be_absent(x: Any, name: str, value: Any) -> bool:
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
     if default and isinstance(x, Tracer):
         return getattr(x, name) if _hasattr(x, name) else default[0]
+    if default:
+        _note_fields(x)
     value = getattr(x, name, *default)
     if default and _may_be_absent(x, name, value):
         return replace(

@@ -42,6 +42,8 @@ MAX_REPEATED_ELEMENTS = 1024
 TEXT = "text"
 # Whether an argument without axes is an array, which `+=` writes to, or a scalar, which it replaces.
 AXISLESS = "kind of scalar"
+# Which names a tuple has for its items, if any.
+FIELDS = "fields"
 
 _ARGUMENT = (
     "this writes to an argument, or to a view of one, which a function given to af.grad, af.while_loop or "
