@@ -67,3 +67,11 @@ def test_stated_another_way(share, restate):
         return onnx_backend.run_model(*getattr(standard_cases, restate)(model, inputs), jit=False)
 
     assert_all_pass(share, run)
+
+
+@pytest.mark.parametrize("restate", ["all_constant", "sizes_unknown", "rank_unknown"])
+def test_a_written_out_log_softmax_keeps_its_digits_however_it_is_stated(restate):
+    case = node_cases()["test_logsoftmax_small_log_probability_float32_axis_1_expanded"]
+    ((inputs, outputs),) = case.data_sets
+    got = onnx_backend.run_model(*getattr(standard_cases, restate)(case.model, list(inputs)), jit=False)
+    assert_matches(list(got), list(outputs), case.rtol, case.atol)

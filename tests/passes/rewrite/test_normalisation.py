@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from asyncflow.passes.rewrite.normalisation import NORMALISATION
+import asyncflow as af
+from asyncflow.passes.rewrite.normalisation import NORMALISATION, log_sum_exp_from_peak
 from asyncflow.passes.rewrite.rewriter import rewritten
 from tests.passes.rewrite.checking import check, evaluated, traced
 
@@ -19,7 +20,7 @@ def test_ties_infinities_and_nan_give_the_same_results(dtype, tolerance, keepdim
     counts = check(
         NORMALISATION, lambda x: log_softmax(x, keepdims=keepdims), ROWS.astype(dtype), tolerance=tolerance
     )
-    assert (counts["log"], counts["log1p"]) == (0, 1)
+    assert counts["log1p"] == 1
 
 
 def test_a_dominant_term_leaves_the_others_their_digits():
@@ -36,5 +37,11 @@ def test_a_dominant_term_leaves_the_others_their_digits():
         lambda x: np.log(np.exp(x - (x + 100).max(axis=-1, keepdims=True)).sum(axis=-1)),
     ],
 )
-def test_a_sum_that_may_have_no_term_of_one_is_left(function):
-    assert check(NORMALISATION, function, ROWS[:2])["log"] == 1
+def test_a_sum_that_may_have_no_term_of_one_is_right_too(function):
+    assert check(NORMALISATION, function, ROWS[:2])["log1p"] == 1
+
+
+def test_a_term_of_one_keeps_its_gradient():
+    x = np.array([0.0, -1.0, 2.0])
+    gradient = af.function(af.grad(lambda x: log_sum_exp_from_peak(x, None, keepdims=False)), jit=False)
+    np.testing.assert_allclose(gradient(x), np.exp(x) / np.exp(x).sum())

@@ -16,10 +16,11 @@ import onnx
 from onnx import AttributeProto
 
 from asyncflow.errors import Error, FormatError, Location, UnsupportedError
+from asyncflow.frontend import control
 from asyncflow.frontend.trace.recording import located
 from asyncflow.frontend.trace.tracer import Tracer, type_of
 from asyncflow.importers.common import layers
-from asyncflow.importers.common.folding import Constant, metered
+from asyncflow.importers.common.folding import Constant, metered, stored
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.importers.common.operands import astype
 from asyncflow.importers.common.ordering import dependency_order
@@ -100,12 +101,15 @@ def trace_graph(graph: onnx.GraphProto, outer: Scope, given: dict[str, Any]) -> 
 
 
 def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope) -> list[Any]:
+    summed = {name for node in nodes if node.op_type == "ReduceSum" for name in node.input}
     for node in _in_order(nodes):
         name = scope.caller or f"{node.op_type} {node.name or next(iter(node.output), '')}"
         location = Location(scope.file, 0, name)
         try:
             with located(location):
                 inputs = [_value(input, scope) if input else None for input in node.input]
+                if node.op_type == "Exp" and summed.intersection(node.output):
+                    inputs = list(map(_unfolded, inputs))
                 results = _trace_node(node, inputs, scope, name)
             if any(node.output[len(results) :]):
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.output)}")
@@ -117,6 +121,11 @@ def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope:
             raise kind(reason if reason.startswith(scope.file) else f"{location}: {reason}") from error
         scope.values.update(zip(node.output, results))
     return [_value(name, scope) for name in outputs]
+
+
+def _unfolded(value: Any) -> Any:
+    """The rewrite that keeps a log-softmax's digits must see its steps, even if they are on constants."""
+    return control.constant(stored(value)) if isinstance(value, np.ndarray) else value
 
 
 def _value(name: str, scope: Scope) -> Any:
