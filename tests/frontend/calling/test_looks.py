@@ -40,6 +40,7 @@ def first_of_ravel(x):
 
 # A function, and two calls that it tells apart.
 TOLD_APART = {
+    "a named tuple as an index": (lambda x, at: x[at], [GRID, LatLon(0, 1)], [GRID, [0, 1]]),
     "a field that is there": (lambda p: getattr(p, "lon", p[0]), [LatLon(A, B)], [(A, B)]),
     "a field that is not": (lambda p: p[hasattr(p, "lon")], [(A, B)], [LatLon(A, B)]),
     "keys": (lambda d: np.stack([*d.values()]), [{"a": A, "b": B}], [{"b": B, "a": A}]),
@@ -71,6 +72,13 @@ def test_each_call_gets_its_own_answer_or_a_loaded_function_refuses(name, tmp_pa
         function = function or reloaded(compiled, tmp_path)
         for args in (second, first) * 2:
             assert_same(function(*args), f(*args))
+
+
+def test_a_loaded_function_takes_the_items_of_a_named_tuple_by_place(tmp_path):
+    compiled = af.function(lambda p: p.lat - p.lon, jit=False)
+    compiled(LatLon(B, C))
+    for given in ((B, C), [B, C]):
+        assert_same(reloaded(compiled, tmp_path)(given), B - C)
 
 
 def test_the_order_of_keywords_counts_where_the_code_sees_it(tmp_path):

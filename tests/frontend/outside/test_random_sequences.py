@@ -103,6 +103,11 @@ def compare(function, python, args, outcomes):
     except (af.TraceError, af.SignatureError):
         outcomes["refused"] += 1
         return
+    except af.OpError as error:
+        # Python makes a float of such a power, and a loaded function can't trace again to do so.
+        assert "negative integer powers" in str(error) and not hasattr(function, "trace")
+        outcomes["refused"] += 1
+        return
     expected = python(*args)
     assert_same((actual.astype(float), own[-1]), (expected.astype(float), args[-1]), 1e-6)
     outcomes["answered"] += 1

@@ -16,6 +16,7 @@ from asyncflow.frontend.calling.runs import Request
 from asyncflow.frontend.outside.checker import checker, values_as_read
 from asyncflow.frontend.outside.reads import Treatment, array_type
 from asyncflow.frontend.trace.outlines import outline_of
+from asyncflow.frontend.trace.recording import FIELDS
 from asyncflow.ir import Fixed, Trace, Tree
 from asyncflow.passes.precision import narrowed
 from asyncflow.runtime import Options
@@ -70,12 +71,17 @@ class Traced(Compiled):
             if self.writes is not None or self.check() is None:
                 return Effect.ANSWER
             own, effect = outline_of(self._as_traced, self._names, self.trace.results), Effect.NONE
+            has_names = any(fact for (own, _), fact in self.request.arguments.facts.items() if own == FIELDS)
             for rearrangement in _REARRANGEMENTS[aspect]:
+                if rearrangement in _UNNAMED and not has_names:
+                    continue
                 try:
                     other = rehearsals.rehearsed(
                         self.request, self.treatment, None, _everywhere(rearrangement)
                     ).outline
-                except Exception:
+                except Exception as error:
+                    if rearrangement in _UNNAMED and isinstance(error, AttributeError):
+                        continue  # Python has no answer without the names, so the places may stand for them.
                     other = None
                 if other is None or other.computation != own.computation:
                     effect = Effect.ANSWER
@@ -153,7 +159,12 @@ def _of_another_kind(value: Any) -> Any:
     return tuple(value) if type(value) is list else list(value) if type(value) is tuple else value
 
 
+def _unnamed(kind: type) -> Callable[[Any], Any]:
+    return lambda value: kind(value) if hasattr(type(value), "_fields") else value
+
+
+_UNNAMED = [_unnamed(tuple), _unnamed(list)]
 _REARRANGEMENTS: dict[str, list[Callable[[Any], Any]]] = {
     looks.ORDER: [_reordered(lambda keys: keys[::-1]), _reordered(lambda keys: keys[1:] + keys[:1])],
-    looks.KIND: [_of_another_kind],
+    looks.KIND: [_of_another_kind, *_UNNAMED],
 }
