@@ -105,7 +105,7 @@ def compare(function, python, args, outcomes):
         return
     except af.OpError as error:
         # Python makes a float of such a power, and a loaded function can't trace again to do so.
-        assert "negative integer powers" in str(error) and not hasattr(function, "trace")
+        assert "negative integer powers" in str(error) and type(function) is af.Function
         outcomes["refused"] += 1
         return
     expected = python(*args)
