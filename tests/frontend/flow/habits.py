@@ -233,6 +233,18 @@ def runs_of_equal_items(x, k):
 
 
 @habit
+def groups_that_are_read_once(x, k):
+    total = 0.0
+    for at, (sign, run) in enumerate(itertools.groupby(x > k)):
+        if sign:
+            total += sum(1 for _ in run)
+        else:
+            items = list(run)
+            total += at * len(items) + len(items)
+    return total
+
+
+@habit
 def text_that_grows(x, k):
     text = ""
     for value in x[k:]:

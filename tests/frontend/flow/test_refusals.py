@@ -51,6 +51,38 @@ def reads_a_group_twice(x):
     return [sum(run) + len(list(run)) for _, run in itertools.groupby(x)]  # refused: only once
 
 
+def keeps_its_groups(x):
+    runs = [run for _, run in itertools.groupby(x)]  # refused: only once
+    return len(list(runs[0]))
+
+
+def reads_a_group_after_its_loop(x):
+    for _, run in itertools.groupby(x):  # noqa: B007  # refused: only once
+        pass
+    return len(list(run))
+
+
+def reads_a_group_in_an_inner_loop(x):
+    total = 0.0
+    for _, run in itertools.groupby(x):  # refused: only once
+        for _ in range(2):
+            total += sum(run)  # noqa: B031
+    return total
+
+
+def hands_a_group_on(x):
+    mean = lambda items: sum(items) + len(list(items))  # noqa: E731
+    return [mean(run) for _, run in itertools.groupby(x)]  # refused: only once
+
+
+def reads_a_zipped_group_twice(x):
+    return [sum(run) + sum(run) + y for (_, run), y in zip(itertools.groupby(x), x)]  # refused: only once
+
+
+def reads_a_group_in_a_pair(x):
+    return [sum(pair[1]) + sum(pair[1]) for pair in itertools.groupby(x)]  # refused: only once
+
+
 def groups_by_a_list_of_traced_length(x):
     kept = [each for each in x if each > 0]
     return len(list(itertools.groupby([(kept,), ([1.0, 3.0],)])))  # refused: length is traced

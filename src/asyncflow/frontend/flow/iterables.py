@@ -164,7 +164,8 @@ def _groupby(iterable: Any, key: Any = None, *, rereads: bool = False) -> Any:
         return grouped(iterable, key)
     if rereads:
         raise trace_error(
-            "a group of itertools.groupby can be read only once. Start with `items = list(group)`"
+            "a group of itertools.groupby can be read only once, and only in its own iteration. Write "
+            "`for key, group in groupby(x)`, and use nothing but `list(group)`"
         )
     starts = np.flatnonzero(np.concatenate([np.ones_like(x[:1], bool), x[1:] != x[:-1]]))
     ends, count = np.append(starts[1:], x.shape[0]), starts.shape[0]
@@ -183,7 +184,7 @@ _FORMS: dict[int, Callable[..., Any]] = {
 
 
 def iterating(function: Any, rereads: bool) -> Any:
-    """What a `for` calls in place of `enumerate` and its kin. `rereads` is about its last variable."""
+    """What a `for` calls in place of `enumerate` and its kin. For `rereads`, see `syntax/groups.py`."""
     if (form := _FORMS.get(id(original(function)))) is not None:
         return partial(_groupby, rereads=rereads) if form is _groupby else form
     return lambda *args, **kwargs: read(

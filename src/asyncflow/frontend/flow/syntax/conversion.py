@@ -34,6 +34,7 @@ from asyncflow.frontend.flow.syntax.expressions import (
     placed,
     unpacked,
 )
+from asyncflow.frontend.flow.syntax.groups import groupings_read_once
 from asyncflow.frontend.flow.syntax.liveness import (
     Liveness,
     jumps_in,
@@ -113,7 +114,9 @@ class _Function:
         self.variables = (outer | own | inner) - self.globals - {"__class__"}
         positional = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
         is_method = "__class__" in outer and positional
-        self.expressions = Expressions(self.variables, positional[0] if is_method else None)
+        self.expressions = Expressions(
+            self.variables, positional[0] if is_method else None, groupings_read_once(node.body)
+        )
         self.numbers = itertools.count()
         self.is_plain = _keeps_its_statements(nodes)
         private = _names(own - names_captured(node.body))
@@ -230,7 +233,7 @@ class _Function:
         if isinstance(node, ast.For):
             item = unpacked(call(FLOW, "read", node, load(ITEM)), node.target)
             first = placed(ast.Assign([expressions.visit(node.target)], item), node)
-            source = expressions.iterable(node.iter, node.target, *node.body)
+            source = expressions.iterable(node.iter)
             name, body = "each", self._nested(new, node.body, first)
         else:
             is_endless = isinstance(node.test, ast.Constant) and node.test.value

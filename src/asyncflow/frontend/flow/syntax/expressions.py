@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from asyncflow.frontend.flow.syntax.liveness import consumed_generator, times_read
+from asyncflow.frontend.flow.syntax.liveness import consumed_generator
 
 # The global by which converted code reaches that module.
 FLOW = "__asyncflow__"
@@ -51,9 +51,9 @@ def _contains(kinds: tuple[type, ...], *nodes: ast.AST) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    def __init__(self, variables: set[str], receiver: str | None) -> None:
+    def __init__(self, variables: set[str], receiver: str | None, read_once: set[ast.expr]) -> None:
         """`receiver` is the first parameter, which `super()` can't find from a nested function."""
-        self.variables, self.receiver = variables, receiver
+        self.variables, self.receiver, self._groupings_read_once = variables, receiver, read_once
 
     def held(self, node: ast.expr) -> ast.expr:
         """For a value that is only passed on, and so may stay a `Choice`."""
@@ -82,7 +82,7 @@ class Expressions(ast.NodeTransformer):
             return call(FLOW, "negation", node, self.test(node.operand))
         return call(FLOW, "truth", node, self.held(node))
 
-    def iterable(self, node: ast.expr, target: ast.expr, *body: ast.AST) -> ast.expr:
+    def iterable(self, node: ast.expr) -> ast.expr:
         """For what a `for` goes through."""
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name | ast.Attribute):
             return self.visit(node)  # type: ignore[no-any-return]
@@ -91,10 +91,9 @@ class Expressions(ast.NodeTransformer):
             name != "count" or len(node.args) > 2
         ):
             return self.visit(node)  # type: ignore[no-any-return]
-        names = [each.id for each in ast.walk(target) if isinstance(each, ast.Name)]
-        rereads = name == "groupby" and len(names) > 1 and times_read(names[-1], *body) > 1
+        rereads = node not in self._groupings_read_once
         node.func = call(FLOW, "iterating", node, self.visit(node.func), ast.Constant(rereads))
-        node.args = [self.iterable(each, target, *body) for each in node.args]
+        node.args = list(map(self.iterable, node.args))
         node.keywords = list(map(self.visit, node.keywords))
         return node
 
@@ -226,9 +225,7 @@ class Expressions(ast.NodeTransformer):
             if clause.ifs:
                 test = self.test(_joined(ast.And(), clause.ifs))
                 body = call(FLOW, "conditional", node, test, _later(body), _later(placed(skipped, node)))
-            body = call(
-                FLOW, loop, node, self.iterable(clause.iter, clause.target, body), _for_item(clause, body)
-            )
+            body = call(FLOW, loop, node, self.iterable(clause.iter), _for_item(clause, body))
         return body
 
     def _search(self, function: ast.expr, node: ast.GeneratorExp, wanted: bool) -> ast.expr:

@@ -13,7 +13,7 @@ Names = frozenset[str]
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # These use up a generator at once.
-_CONSUMERS = {"sum", "min", "max", "list", "sorted", "tuple", "any", "all", "next", "join", "extend"}
+CONSUMERS = {"sum", "min", "max", "list", "sorted", "tuple", "any", "all", "next", "join", "extend"}
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -34,21 +34,6 @@ def names_read(*nodes: ast.AST | None) -> Names:
         for each in parts
         if isinstance(each, ast.Name) and (not isinstance(each.ctx, ast.Store) or each in updated)
     )
-
-
-def times_read(name: str, *nodes: ast.AST) -> int:
-    """At most, on one path through these and until the name is assigned."""
-    count = 0
-    for node in nodes:
-        if isinstance(node, ast.If):
-            count += times_read(name, node.test) + max(times_read(name, *x) for x in (node.body, node.orelse))
-        elif isinstance(node, ast.Name):
-            count += node.id == name and isinstance(node.ctx, ast.Load)
-        else:
-            count += times_read(name, *ast.iter_child_nodes(node))
-        if isinstance(node, ast.Assign) and name in names_bound([node]):
-            break
-    return count
 
 
 def names_bound(statements: Sequence[ast.AST]) -> set[str]:
@@ -72,7 +57,7 @@ def consumed_generator(node: ast.AST) -> ast.GeneratorExp | None:
         return None
     name = node.func.id if isinstance(node.func, ast.Name) else getattr(node.func, "attr", None)
     is_method = isinstance(node.func, ast.Attribute)
-    return node.args[0] if name in _CONSUMERS and is_method == (name in ("join", "extend")) else None
+    return node.args[0] if name in CONSUMERS and is_method == (name in ("join", "extend")) else None
 
 
 def names_captured(statements: Sequence[ast.stmt]) -> set[str]:
