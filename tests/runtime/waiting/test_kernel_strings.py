@@ -1,11 +1,15 @@
 """A kernel that passes its unit test on `str` gives the same answer in a function, or names `text=True`."""
 
+import collections
+import contextlib
 import pickle
 import types
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.preprocessing import MultiLabelBinarizer
 
 import asyncflow as af
 
@@ -15,8 +19,24 @@ SETTINGS = types.SimpleNamespace(lists=types.SimpleNamespace(blocked=BLOCKED))
 NESTED = {"en": {"words": BLOCKED}}
 BY_LANGUAGE = [{}, SCORES]
 FRAME = pd.DataFrame({"score": SCORES})
+WORDS, FROZEN, SCORE_OF = ["crypto", "café"], types.MappingProxyType(SCORES), SCORES.get
+PAIRS = {(word, 1) for word in WORDS}
+VECTORIZER, BINARIZER = DictVectorizer(sparse=False).fit([SCORES]), MultiLabelBinarizer().fit([WORDS])
+
+
+def blocked():
+    return set(WORDS)
+
 
 TESTS = {
+    "in a set that it makes": lambda m: [x in set(WORDS) for x in m],
+    "in a helper's set": lambda m: [x in blocked() for x in m],
+    "in a mapping proxy": lambda m: [x in FROZEN for x in m],
+    "a bound method": lambda m: [bool(SCORE_OF(x)) for x in m],
+    "in a pair": lambda m: [(x, 1) in PAIRS for x in m],
+    "text in a table of them": lambda m: [any(collections.Counter(m)[word] for word in WORDS)],
+    "a vectorizer": lambda m: VECTORIZER.transform([{x: 1} for x in m]).any(axis=1),
+    "a binarizer": lambda m: BINARIZER.transform([list(m)]).any(axis=1),
     "==": lambda m: [x == "crypto" or "café" == x for x in m],  # noqa: SIM300
     "!=": lambda m: [x != "crypto" and x != "café" for x in m],
     "in a tuple": lambda m: [x in ("crypto", "café") for x in m],
@@ -52,6 +72,7 @@ def compiled(test, **options):
     return af.function(lambda m: kernel(m))
 
 
+@pytest.mark.filterwarnings("ignore:unknown class")
 @pytest.mark.parametrize("name", TESTS)
 def test_bytes_are_never_quietly_unequal_to_their_text(name):
     plain, text = compiled(TESTS[name]), compiled(TESTS[name], text=True)
@@ -94,3 +115,22 @@ async def test_text_keeps_bytes_that_are_not_utf_8(count):
 
     result = await af.function(lambda m: shout(m)).acall(np.array([[b"\xff", "é".encode()]] * count, object))
     assert result.tolist() == [[b"\xff!", "é!".encode()]] * count
+
+
+def test_a_table_is_found_in_what_a_kernel_needs_and_after_it_grows():
+    @af.op(returns=lambda m: af.Spec(m.shape, "bool"), needs=lambda: contextlib.nullcontext(VECTORIZER))
+    def is_known(vectorizer, m):
+        return vectorizer.transform([{x: 1} for x in m]).any(axis=1)
+
+    table = set()
+    growing = compiled(lambda m: [x in table for x in m])
+    assert not growing(np.array(["café"]))
+    table.add("café")
+    for function in af.function(lambda m: is_known(m)), growing:
+        with pytest.raises(af.OpError, match="text=True"):
+            function(np.array(["café"]))
+
+
+def test_text_that_a_kernel_also_holds_as_bytes_is_found_as_bytes():
+    both = types.SimpleNamespace(words=WORDS, ids={word.encode(): at for at, word in enumerate(WORDS)})
+    assert compiled(lambda m: [*map(set(both.ids).__contains__, m)])(np.array(WORDS)).all()

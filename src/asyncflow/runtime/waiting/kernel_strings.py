@@ -2,18 +2,21 @@
 
 `b"a" == "a"` is quietly False, so a kernel that passed its unit test on `str` would give other answers in a
 function. These bytes equal the text that they spell. Python hashes ASCII text and its bytes alike, so sets
-and dicts find those too. Other text can't share a hash with its bytes, so that lookup is refused if seen.
+and dicts find those too. Other text can't share a hash with its bytes, so hashing it is refused if the
+kernel holds that text as `str`.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
+from traceback import walk_stack
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from asyncflow.ir import Array
+from asyncflow.runtime.waiting.held_texts import texts_held
 
 REMEDY = "A kernel gets strings as bytes. For str, declare it with @af.op(text=True)"
 # How many attributes or items deep a table is looked for, as in `self.words["stop"]`.
@@ -29,6 +32,9 @@ class MixedStrings(Exception):
 
 class KernelBytes(bytes):
     __slots__ = ()
+    # Each kernel has a subclass. Its texts are searched for once, as that may take long.
+    kernel: ClassVar[Any]
+    texts: ClassVar[set[bytes] | None] = None
 
     def __eq__(self, other: object) -> Any:
         return _text(self) == other if isinstance(other, str) else bytes.__eq__(self, other)
@@ -42,20 +48,29 @@ class KernelBytes(bytes):
             if frame.f_code.co_name == "isin":  # It would swallow the error, and it does compare values.
                 return hash(_text(self))
             raise MixedStrings(f"it has pandas look for bytes among str. {REMEDY}")
-        if not self.isascii() and _is_text_key(_text(self), frame):
+        if not self.isascii() and (bytes(self) in self._texts(frame) or _is_text_key(_text(self), frame)):
             raise MixedStrings(f"it looks up bytes in a set or dict of str. {REMEDY}")
         return bytes.__hash__(self)
+
+    @classmethod
+    def _texts(cls, frame: FrameType) -> set[bytes]:
+        if cls.texts is None:
+            # Its frame has the value that it `needs`.
+            code = getattr(cls.kernel, "__code__", None)
+            own = (each.f_locals.values() for each, _ in walk_stack(frame) if each.f_code is code)
+            cls.texts = texts_held(cls.kernel, next(own, ()))
+        return cls.texts
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bytes, (bytes(self),)
 
 
 def _keeping_kind(method: Callable[..., Any]) -> Callable[..., Any]:
-    def derived(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+    def derived(self: KernelBytes, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
         if isinstance(result, list | tuple):
-            return type(result)(map(KernelBytes, result))
-        return KernelBytes(result) if type(result) is bytes else result
+            return type(result)(map(type(self), result))
+        return type(self)(result) if type(result) is bytes else result
 
     return derived
 
@@ -66,9 +81,12 @@ for _method in _DERIVING.split():
     setattr(KernelBytes, _method, _keeping_kind(getattr(bytes, _method)))
 
 
-def for_kernel(strings: Array, as_text: bool) -> Array:
-    items = map(_text if as_text else KernelBytes, strings.flat)
-    return np.fromiter(items, object, strings.size).reshape(strings.shape)
+def converter(kernel: Callable[..., Any], as_text: bool) -> Callable[[Array], Array]:
+    members = {"__slots__": (), "kernel": staticmethod(kernel)}
+    convert = _text if as_text else type(KernelBytes.__name__, (KernelBytes,), members)
+    return lambda strings: np.fromiter(map(convert, strings.flat), object, strings.size).reshape(
+        strings.shape
+    )
 
 
 def _text(data: bytes) -> str:
@@ -76,7 +94,10 @@ def _text(data: bytes) -> str:
 
 
 def _is_text_key(text: str, frame: FrameType) -> bool:
-    """Whether the code that is running names a table with this key, and never decodes anything."""
+    """Whether the code that is running names a table with this key, and never decodes anything.
+
+    This finds a table that has been loaded, or has grown, since the kernel's texts were searched for.
+    """
     names = frame.f_code.co_names
     if "decode" in names or "str" in names:
         return False

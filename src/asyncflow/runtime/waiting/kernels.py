@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from asyncflow.errors import Error
-from asyncflow.ir import STRING, Dim, Graph, Op, SequenceType, TensorType, Type
+from asyncflow.ir import STRING, Array, Dim, Graph, Op, SequenceType, TensorType, Type
 from asyncflow.ir.dtypes import conformed
 from asyncflow.ops.registry import Form, definition_of
 from asyncflow.runtime.results import exported
@@ -40,6 +41,10 @@ class RegisteredKernel:
     @property
     def needs_event_loop(self) -> bool:
         return self.runs_on != "caller" or self.limit is not None
+
+    @cached_property
+    def convert_strings(self) -> Callable[[Array], Array]:
+        return kernel_strings.converter(self.function, self.text)
 
 
 class KernelName(str):
@@ -137,7 +142,7 @@ class KernelUse:
     def _converted(self, strings: Any) -> Any:
         if not isinstance(strings, np.ndarray):
             return strings and [self._converted(item) for item in strings]
-        strings = kernel_strings.for_kernel(strings, self.kernel.text)
+        strings = self.kernel.convert_strings(strings)
         strings.flags.writeable = False
         return strings
 
