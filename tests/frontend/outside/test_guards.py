@@ -6,8 +6,12 @@ import contextlib
 import contextvars
 import cProfile
 import dataclasses
+import decimal
 import enum
 import functools
+import gc
+import hashlib
+import hmac
 import os
 import pickle
 import sys
@@ -19,6 +23,7 @@ import numpy as np
 import onnx
 import pandas as pd
 import pytest
+import sklearn
 from sklearn.preprocessing import StandardScaler
 
 import asyncflow as af
@@ -479,3 +484,95 @@ def test_a_call_sees_that_an_object_has_another_class():
         assert_same(compiled(X), X)
         state.__class__ = second
         assert_same(compiled(X), X * 0)
+
+
+def keyed(base):
+    (own := base.copy()).update(b"key")
+    return own.digest()[0]
+
+
+def has_second_size(message):
+    try:
+        return message.dims[1]
+    except IndexError:
+        return -1
+
+
+NATIVE = {
+    "a digest": (hashlib.sha256, lambda x: x.digest()[0], lambda x: x.update(b"a")),
+    "a digest of any length": (hashlib.shake_128, lambda x: x.digest(4)[0], lambda x: x.update(b"a")),
+    "a copy of a digest": (hashlib.blake2b, keyed, lambda x: x.update(b"a")),
+    "an HMAC": (lambda: hmac.new(b"secret", digestmod="sha1"), keyed, lambda x: x.update(b"a")),
+    "a decimal context": (decimal.Context, lambda x: x.prec, lambda x: setattr(x, "prec", 3)),
+    "a sequence's end": (
+        lambda: onnx.TensorProto(dims=[1]),
+        lambda x: sum(x.dims),
+        lambda x: x.dims.append(4),
+    ),
+    "a caught error": (lambda: onnx.TensorProto(dims=[1]), has_second_size, lambda x: x.dims.append(4)),
+    "an object in an answer": (
+        lambda: onnx.GraphProto(node=[onnx.NodeProto(name="a")]),
+        lambda x: len(x.node[:][0].name),
+        lambda x: setattr(x.node[0], "name", "longer"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_call_sees_a_change_inside_a_native_object(name):
+    make, read, change = NATIVE[name]
+    native = make()
+    compiled, before = af.function(lambda x: x * read(native), jit=False), read(native)
+    assert_same(compiled(X), X * before)
+    change(native)
+    assert read(native) != before
+    assert_same(compiled(X), X * read(native))
+
+
+def test_a_call_sees_a_setting_of_a_library_or_of_the_process(tmp_path):
+    for read, changed in [
+        (lambda: sklearn.get_config()["working_memory"], sklearn.config_context(working_memory=7)),
+        (lambda: decimal.getcontext().prec, decimal.localcontext(prec=5)),
+        (lambda: os.getcwd() == str(tmp_path), contextlib.chdir(tmp_path)),
+    ]:
+        compiled, before = af.function(lambda x, read=read: x * read(), jit=False), read()
+        assert_same(compiled(X), X * before)
+        with changed:
+            assert read() != before
+            assert_same(compiled(X), X * read())
+
+
+def test_a_call_sees_a_global_that_now_hides_a_builtin_from_a_class_body(monkeypatch):
+    def f(x):
+        class Local:
+            scale = abs(2.0)
+
+        return x * Local.scale
+
+    compiled = af.function(f, jit=False)
+    assert_same(compiled(X), X * 2)
+    monkeypatch.setitem(globals(), "abs", np.negative)
+    assert_same(compiled(X), X * -2)
+
+
+def test_the_finalisers_of_other_garbage_are_no_part_of_a_trace():
+    pool = []
+
+    class Buffer:
+        def __del__(self):
+            pool.append(1)
+
+    def collects(x):
+        gc.collect()
+        return x * 2
+
+    garbage, compiled = Buffer(), af.function(collects, jit=False)
+    garbage.cycle = garbage
+    gc.collect()  # So that only a full collection frees it.
+    del garbage
+    assert_same(compiled(X), X * 2)
+    (first,) = compiled._compiled
+    assert pool == [1]
+    pool.append(2)
+    assert_same(compiled(X), X * 2)
+    assert list(compiled._compiled) == [first]

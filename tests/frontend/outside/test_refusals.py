@@ -3,14 +3,18 @@
 import datetime
 import functools
 import gc
+import io
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import queue
 import sqlite3
+import threading
 import time
 import uuid
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,6 +44,13 @@ def read_with_open():
         return json.load(file)
 
 
+def load_or_default():
+    try:
+        return np.load("absent.npy")
+    except FileNotFoundError:
+        return 1
+
+
 UNSTEADY = {
     "a coarse clock": lambda: time.time() // 10**9,
     "a test of the clock": lambda: 1 if time.monotonic() > 0 else 2,
@@ -62,6 +73,11 @@ UNSTEADY = {
     "an iterator's method": itertools.repeat(1).__next__,
     "a loop over a generator": lambda numbers=(1 for _ in range(9)): sum(numbers),
     "a queue": lambda waiting=queue.Queue(): waiting.qsize(),  # noqa: B008
+    "a file in memory": lambda file=io.StringIO(): len(file.getvalue()),  # noqa: B008
+    "a compressor": lambda stream=zlib.compressobj(): len(stream.copy().flush()),  # noqa: B008
+    "a lock": lambda lock=threading.Lock(): lock.locked(),  # noqa: B008
+    "another process's flag": lambda flag=multiprocessing.Event(): flag.is_set(),  # noqa: B008
+    "a file that may come": load_or_default,
 }
 
 

@@ -11,6 +11,7 @@ import numbers
 import os
 import re
 import struct
+import sys
 import threading
 import weakref
 from collections import deque
@@ -71,8 +72,21 @@ def hides_state(x: Any) -> bool:
     if package == "ctypes":
         return True
     native = next(kind for kind in type(x).__mro__ if _is_native(kind))
-    is_transparent = native.__module__.partition(".")[0] in _TRANSPARENT or hasattr(type(x), "__array__")
-    return not is_transparent
+    shows_it = hasattr(type(x), "__array__") or _is_hash(x)
+    return not (shows_it or native.__module__.partition(".")[0] in _TRANSPARENT)
+
+
+def _is_hash(x: Any) -> bool:
+    return hasattr(type(x), "hexdigest") and type(x).__module__ in sys.stdlib_module_names
+
+
+def _digest(owner: Any, _: None) -> Any:
+    return owner.digest() if owner.digest_size else owner.digest(32)  # SHAKE has no size of its own.
+
+
+def _settings(context: Any, _: None) -> Snapshot:
+    """Without the flags, which arithmetic sets."""
+    return Snapshot(getattr(context, name, None) for name in ("prec", "rounding", "Emin", "Emax", "clamp"))
 
 
 def _is_native(kind: type) -> bool:
@@ -117,6 +131,10 @@ def _note_own_state(noted: Reads, x: Any) -> Iterator[Any]:
         yield from x
     elif isinstance(x, list | set | deque):
         yield from noted.note_whole(reads.members, x)
+    elif _is_hash(x):
+        noted.note_whole(_digest, x)
+    elif type(x).__module__ == "decimal":
+        noted.note_whole(_settings, x)
     elif type(x).__module__.startswith("pandas") and hasattr(x, "equals"):
         # Its insides change whenever a view of it is taken.
         noted.note(reads.called, x, functools.partial(x.equals, x.copy()), True)

@@ -34,7 +34,7 @@ _NPZ = np.lib.npyio.NpzFile.__getitem__.__code__
 _LOGGING_NAMES = {"print", "log", "debug", "info", "warn", "warning", "error", "write"}
 _CLOCKS = {"time", "time_ns", "monotonic", "perf_counter", "now", "today", "utcnow"}
 _READS = {"read", "readline", "readlines", "readinto", "recv", "recv_into", "fetchone", "fetchall", "execute"}
-_WATCHED = {*_CLOCKS, *_READS, "open", "listdir", "scandir", "stat", "write"}
+_WATCHED = {*_CLOCKS, *_READS, "open", "listdir", "scandir", "stat", "write", "locked"}
 _TESTS_OF_KIND = {"exists", "isfile", "isdir", "is_file", "is_dir"}
 _TESTS_OF_FILES = {*_TESTS_OF_KIND, "getmtime", "getsize", "stat"}
 
@@ -51,6 +51,12 @@ def _file_state(path: Any, kind_alone: bool) -> Any:
     return stat.S_IFMT(found.st_mode) if kind_alone else (found.st_mtime_ns, found.st_size)
 
 
+def _on_collection(phase: str, _: Any) -> None:
+    """The collector runs at any moment, and with it the finalisers of objects that the run never touched."""
+    if (hook := HOOK.get()) is not None:
+        hook.__self__.is_paused = phase == "start"
+
+
 class Watch:
     def __init__(self, noted: Reads) -> None:
         self._noted = noted
@@ -58,12 +64,15 @@ class Watch:
         self.unsteady: list[str] = []
         # Whether a library has looked at the clock, which it may do only to show progress.
         self.saw_clock = False
+        self.is_paused = False
         self._collected: list[set[str]] = []
         self._muted_by: Any = None
         self._actions: dict[int, tuple[CodeType, Callable[[FrameType], None] | None]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        if _on_collection not in gc.callbacks:
+            gc.callbacks.append(_on_collection)
         before: Any = sys.getprofile()
         sys.setprofile(hook := self._on_event)
         try:
@@ -92,6 +101,8 @@ class Watch:
         if self._muted_by is not None:
             if frame is self._muted_by and event == "return":
                 self._muted_by = None
+        elif self.is_paused:
+            return
         elif event == "c_call":
             if argument.__name__ in _WATCHED:
                 self._on_builtin(frame, argument)
@@ -106,7 +117,7 @@ class Watch:
     def _action_for(self, frame: FrameType) -> Callable[[FrameType], None] | None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        # A monitor may time the collector, which runs at any moment.
+        # A monitor that times the collector may come before or after `_on_collection`.
         is_collectors = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
         if code is _NPZ or package in _MUTED or is_collectors:
             return self._mute
@@ -175,6 +186,9 @@ class Watch:
                 self.saw_clock = True
                 if (self._collected or _is_users(frame)) and (name != "time" or module == "time"):
                     self.saw(CLOCK)
+        elif name == "locked":
+            if _is_users(frame):
+                self.saw("tests a lock")
         elif name == "open":
             if function is open and is_for_reading(frame.f_locals.get("mode")):
                 self.saw(FILE)

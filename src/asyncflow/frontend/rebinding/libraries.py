@@ -1,11 +1,13 @@
 """Calls of other packages' functions, which get real objects whenever they can."""
 
 import functools
+import pickle
 import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,7 +71,7 @@ def unwatched(
         return Unknown()
     before = _state_of(session, handed)
     with session.watch.collecting() as used:
-        result = function()
+        result = _outcome(function)
     if not _ABOUT_TIME.search(name.rpartition(".")[2]):
         used.discard(watch.CLOCK)
     if sources.means_now(given):
@@ -78,12 +80,8 @@ def unwatched(
         used.add(f"is given over {MAX_OBJECTS:,} objects, too many to check on each call")
     elif next(before.changed(), None) is not None:
         used.add("changes what it is given")
-    elif not used and (answer := _as_data(result)) is not None and _is_hidden(session, before):
-        ask = functools.partial(_asked, plain or function)
-        if reads.same(unhooked(ask), answer):
-            session.reads.note(reads.called, ask, ask, answer)
-        else:
-            used.add("gives another answer each time")
+    elif not used and (_is_hidden(session, before) or _is_setting(given, handed, result)):
+        used.update(unhooked(_ask_on_each_call, session, plain or function, result))
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
         texts.logged(given)
@@ -91,7 +89,40 @@ def unwatched(
         note_state(session.reads, handed)
     elif session.is_rehearsal:
         return Unknown()
+    if type(result) is _Failure:
+        raise result.error
     return result
+
+
+class _Failure(NamedTuple):
+    """It is an answer too, if the function catches it, or if it ends a loop over a sequence."""
+
+    error: Exception
+
+
+def _outcome(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except Error:
+        raise
+    except Exception as error:
+        return _Failure(error)
+
+
+def _ask_on_each_call(session: Session, function: Callable[[], Any], result: Any) -> list[str]:
+    """Returns what stands in the way."""
+
+    def ask() -> Any:
+        return _as_data(_outcome(function))
+
+    if result is None:
+        return ["may change what it is given"]
+    if (answer := _as_data(result)) is None:
+        return ["gives an object that can't be compared with its next answer"]
+    if not reads.same(ask(), answer):
+        return ["gives another answer each time"]
+    session.reads.note(reads.called, ask, ask, answer)
+    return []
 
 
 def _is_hidden(session: Session, state: reads.Reads) -> bool:
@@ -99,19 +130,32 @@ def _is_hidden(session: Session, state: reads.Reads) -> bool:
     return session.made.keys().isdisjoint(state.walked) and any(map(hides_state, state.walked.values()))
 
 
-def _asked(function: Callable[[], Any]) -> Any:
-    return _as_data(function())
+def _is_setting(given: list[Any], handed: list[Any], result: Any) -> bool:
+    """A function that is given nothing and answers with plain data, as `sklearn.get_config` does."""
+    has_nothing = not given and all(x is None or isinstance(x, ModuleType) for x in handed)
+    return has_nothing and type(result) is not _Failure and _as_data(result, lambda _: None) is not None
 
 
-def _as_data(result: Any) -> Any:
+def _pickled(result: Any) -> Any:
+    try:
+        return _as_data(np.asarray(result)) if hasattr(type(result), "__array__") else pickle.dumps(result)
+    except Exception:
+        return None
+
+
+def _as_data(result: Any, for_objects: Callable[[Any], Any] = _pickled) -> Any:
     """A form that `reads.same` compares by value, or None if it has none."""
     result = result.known if isinstance(result, Tracer) else result
+    if type(result) is _Failure:
+        return type(result.error)
     if type(result) is np.ndarray:
         return reads.Snapshot((reads.array_type(result, None), reads.contents(result, None)))
     if isinstance(result, list | tuple | dict):
-        items = [*map(_as_data, result.items() if isinstance(result, dict) else result)]
-        return None if None in items else reads.Snapshot(items)
-    return result if isinstance(result, int | float | complex | str | bytes | np.generic) else None
+        parts = result.items() if isinstance(result, dict) else result
+        items = [type(None) if each is None else _as_data(each, for_objects) for each in parts]
+        return None if any(each is None for each in items) else reads.Snapshot(items)
+    is_plain = isinstance(result, int | float | complex | str | bytes | np.generic)
+    return result if is_plain else for_objects(result)
 
 
 def _state_of(session: Session, handed: list[Any]) -> reads.Reads | None:

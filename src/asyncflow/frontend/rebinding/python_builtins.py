@@ -103,6 +103,9 @@ def _type(*args: Any) -> Any:
 
 
 def _build_class(body: Any, name: str, /, *bases: Any, **options: Any) -> Any:
+    # A class's body goes straight to the built-ins, so nothing else sees that no global hides them.
+    for each in vars(builtins).keys() & body.__code__.co_names:
+        body.__globals__.get(each)
     return builtins.__build_class__(body, name, *map(original, bases), **options)
 
 

@@ -6,6 +6,7 @@ import functools
 import io
 import logging
 import queue
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,7 +27,13 @@ _NOW = ("now", "today", "utcnow")
 # Given this many arguments, these convert a time and don't read one.
 _CONVERSIONS = {"asctime": 1, "ctime": 1, "gmtime": 1, "localtime": 1, "strftime": 2}
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
-_DRAWS = {"send", "read", "readline", "readlines", "readinto", "get", "get_nowait", "qsize", "empty"}
+_DRAWS = {
+    "send", "read", "readline", "readlines", "readinto", "getvalue", "getbuffer", "tell", "get", "get_nowait",
+    "qsize", "empty", "full", "is_set", "compress", "decompress", "copy",
+}  # fmt: skip
+# Their objects are streams, whose state nothing shows.
+_COMPRESSORS = ("zlib", "_bz2", "_lzma")
+_SETTINGS = ("getcwd", "getpid", "cpu_count", "getcontext", "getlocale", "getrecursionlimit")
 _LOGS = {"debug", "info", "warning", "error", "exception", "critical", "log"}
 _SILENT = logging.Logger("rehearsal", logging.CRITICAL + 1)
 
@@ -35,7 +42,9 @@ def stand_in(x: Any, is_users: bool, session: Session) -> Any:
     """The stand-in for a source or a log, and None for anything else."""
     if not callable(x):
         # Every weak proxy has `__next__`, so this goes by the class that it claims.
-        if issubclass(x.__class__, Iterator | queue.Queue | queue.SimpleQueue):
+        is_stream = issubclass(x.__class__, Iterator | queue.Queue | queue.SimpleQueue)
+        is_shared_flag = type(x).__module__ == "multiprocessing.synchronize" and hasattr(x, "is_set")
+        if is_stream or is_shared_flag or type(x).__module__ in _COMPRESSORS:
             is_own = id(x) in session.made or (isinstance(x, io.IOBase) and not x.closed and not x.readable())
             return None if is_users or is_own else _Drawn(x)
         if isinstance(x, ContextVar):
@@ -61,6 +70,8 @@ def stand_in(x: Any, is_users: bool, session: Session) -> Any:
         return functools.partial(_drawn, f"uses uuid.{name}", x)
     if name in _NOW and isinstance(owner, type) and issubclass(owner, datetime.date):
         return functools.partial(_drawn, f"uses {owner.__name__}.{name}", x)
+    if name in _SETTINGS and module in sys.stdlib_module_names:
+        return functools.partial(_setting, x)
     if x is logging.getLogger:
         return lambda name=None: rules.rebound(x(name))
     if module == "logging" and name in _LOGS and session.is_rehearsal:
@@ -68,6 +79,11 @@ def stand_in(x: Any, is_users: bool, session: Session) -> Any:
     if module == "logging" and name in _LOGS and session.converter is not None:
         return functools.partial(_log, x, name)
     return None
+
+
+def _setting(getter: Callable[..., Any], /, *args: Any) -> Any:
+    ask = functools.partial(getter, *args)
+    return rules.seen(reads.called, getter, ask, ask(), (id(getter), *args))
 
 
 def _is_silent() -> bool:
