@@ -77,3 +77,8 @@ def test_a_function_that_is_one_native_call_gives_results_of_its_own_and_still_f
     twice = af.function(lambda x: (np.tanh(x),) * 2)
     twice(A)
     assert not np.shares_memory(*twice(A))
+
+
+def test_a_numpy_key_is_not_compared_with_the_items_of_a_tuple_key():
+    total = af.function(lambda items: sum(items.values()), jit=False)
+    assert [total({key: 2.0}) for key in (np.int8(1), (1, 2), (1,))] == [2, 2, 2]

@@ -44,6 +44,12 @@ class Container:
     # The user's named tuple class. A file keeps only the fields.
     factory: Any = field(default=None, compare=False, repr=False)
 
+    def __eq__(self, other: object) -> bool:
+        # Hashes first, as NumPy would compare a key such as `np.int8(1)` with each item of a tuple.
+        if type(other) is not Container or hash(self.keys) != hash(other.keys):
+            return False
+        return (self.kind, self.keys, self.children) == (other.kind, other.keys, other.children)
+
 
 Tree: TypeAlias = Leaf | Fixed | Container
 RESULT_KINDS = ("rows", "choice", "writes", "argument", "scalar", "text")
