@@ -33,7 +33,7 @@ from asyncflow.ir import (
 from asyncflow.ir.graph import reachable
 from asyncflow.ir.program import count_leaves
 from asyncflow.ops.flow import emission
-from asyncflow.ops.registry import effects_of, graph_effects
+from asyncflow.ops.registry import graph_effects
 from asyncflow.passes.rows import optimistic_form, prove_rows
 from asyncflow.runtime.waiting.kernels import python_ops
 
@@ -133,15 +133,6 @@ class Interface:
             resource for each in signature.traces for resource in graph_effects(each.graph).writes
         )
         self.has_effects = bool(self.writes)
-        # What it reads and then sets, and so would lose another call's update in between.
-        reads = {resource for each in signature.traces for resource in graph_effects(each.graph).reads}
-        self.overwrites = reads & {
-            op.attributes["resource"]
-            for graph in graphs
-            for op in graph.ops
-            if op.attributes.get("combine", "set") == "set" and "resource" in op.attributes
-            if effects_of(op).writes
-        }
         self._built = {self._function._compiled[0]}
 
         self._flat_arguments = all(

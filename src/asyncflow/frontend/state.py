@@ -1,6 +1,7 @@
 """`af.Variable` and `af.Table`: state that functions share, and that is saved with them."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from asyncflow.frontend.trace.tracer import Tracer, snapshot
 from asyncflow.ir import STRING, Array, DType, Resource, TensorType
 from asyncflow.ir.dtypes import as_array, conformed, dtype_name, frozen, is_float
 from asyncflow.ops.builder import RULE_ERRORS
+from asyncflow.runtime import turns
 
 
 class Variable:
@@ -35,13 +37,16 @@ class Variable:
 
     def assign(self, value: Any) -> Any:
         """Replaces the value, and returns the new one."""
-        value = _converted(value, self.dtype, "the variable")
-        return _apply(ops.variable_assign, value, resource=self._resource, combine="set")
+        return self._update(value, "set")
 
     def assign_add(self, value: Any) -> Any:
         """Adds to the value, and returns the sum."""
+        return self._update(value, "add")
+
+    def _update(self, value: Any, combine: str) -> Any:
         value = _converted(value, self.dtype, "the variable")
-        return _apply(ops.variable_assign, value, resource=self._resource, combine="add")
+        update = partial(_apply, ops.variable_assign, value, resource=self._resource, combine=combine)
+        return turns.updated(self._resource, update) if current_tracing() is None else update()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if current_tracing() is not None:

@@ -15,6 +15,7 @@ from asyncflow.runtime.outlet import Outlet, emitting_to
 from asyncflow.runtime.plan import Plan
 from asyncflow.runtime.profiling import new_timeline
 from asyncflow.runtime.segments.segment import Segment
+from asyncflow.runtime.turns import Claim
 from asyncflow.runtime.values import AsyncValue
 from asyncflow.runtime.waiting import event_loops
 from asyncflow.runtime.waiting.awaiting import compute_on_thread, raise_ungrouped
@@ -49,14 +50,22 @@ async def _collect(plan: Plan, arguments: Sequence[Any]) -> list[Any]:
 
 @asynccontextmanager
 async def started(
-    plan: Plan, arguments: Sequence[Any], types: Sequence[Type], outlet: Outlet
+    plan: Plan, arguments: Sequence[Any], types: Sequence[Type], outlet: Outlet, claim: Claim
 ) -> AsyncIterator[list[AsyncValue]]:
     """Runs the call beside the block. If the block raises, the call is cancelled."""
     results = [AsyncValue(type, outlet) for type in types]
 
+    unresolved = set(range(len(results)))
+
+    def resolve(at: int, value: Any) -> None:
+        unresolved.discard(at)
+        if not unresolved:
+            claim.leave()  # The block may go on for long, and make other calls.
+        results[at].future.set_result(value)
+
     async def work() -> None:
-        with emitting_to(outlet):
-            await execute(plan, arguments, lambda at, value: results[at].future.set_result(value))
+        with emitting_to(outlet), claim.depending():
+            await execute(plan, arguments, resolve)
 
     try:
         if event_loops.under_trio():

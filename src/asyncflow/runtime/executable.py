@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from asyncflow.ops.flow.checks import CHECKS_FIRST
 from asyncflow.ops.flow.emission import emits
 from asyncflow.ops.registry import definition_of
 from asyncflow.passes.lower import lower
+from asyncflow.runtime import turns
 from asyncflow.runtime.failures import first_failure
 from asyncflow.runtime.options import Options
 from asyncflow.runtime.outlet import OFFERED, Outlet, emitting_to
@@ -39,6 +40,7 @@ class Executable:
         # The whole function, if nothing in it needs an event loop.
         self._direct: Segment | None = None
         self._native: NativeCall | None = None
+        self._queues = turns.queues_of(graph)
 
     @property
     def lowered(self) -> Graph:
@@ -85,6 +87,13 @@ class Executable:
 
     def call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Runs to the end on this thread, or waits for it."""
+        if not self._queues:
+            return self._call(arguments)
+        if not self._prepared:
+            self.prepare()
+        return turns.in_turn(self._queues, self._calls_python, self._call, arguments)
+
+    def _call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._native is not None and PROFILE.get() is None:
             results = self._native(arguments)
             if results is not None:
@@ -104,10 +113,16 @@ class Executable:
     async def acall(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if not self._prepared:
             self.prepare()
-        if self._emits:
-            with emitting_to(OFFERED.get()):
-                return await self._await(arguments)
-        return await self._await(arguments)
+        if not (self._emits or self._queues):
+            return await self._await(arguments)
+        claim = turns.Claim()
+        try:
+            with emitting_to(OFFERED.get()) if self._emits else nullcontext():
+                await claim.take(self._queues)
+                with claim.depending() if self._calls_python else nullcontext():
+                    return await self._await(arguments)
+        finally:
+            claim.leave()
 
     async def _await(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """A function that is one segment needs no scheduling."""
@@ -118,7 +133,7 @@ class Executable:
             results = await calls.run_on_thread(direct, arguments, self.options.share)
         else:
             await calls.yield_to_trio()
-            return self._run(arguments) if self._native is None else self.call(arguments)
+            return self._run(arguments) if self._native is None else self._call(arguments)
         return self._outcome(results, arguments)
 
     @asynccontextmanager
@@ -126,8 +141,14 @@ class Executable:
         self.prepare()
         plan = self.plan(_claim_pending(arguments), separate_results=True)
         types = [value.type for value in self.lowered.results]
-        async with _calls().started(plan, arguments, types, outlet) as values:
-            yield values[: len(self._types)]
+        claim = turns.Claim()
+        try:
+            await claim.take(self._queues)
+            async with _calls().started(plan, arguments, types, outlet, claim) as values:
+                with claim.depending() if self._emits else nullcontext():
+                    yield values[: len(self._types)]
+        finally:
+            claim.leave()
         # One error may reach several results and chains. Whoever saw it once has dealt with it.
         outcomes = [(value.future.result(), value.observed) for value in values]
         seen = {id(outcome) for outcome, observed in outcomes if observed}

@@ -83,6 +83,10 @@ def under_trio() -> bool:
     return trio.lowlevel.in_trio_task()
 
 
+def on_shared_loop() -> bool:
+    return threading.current_thread() in _SHARED[-1].threads
+
+
 def current_task() -> object:
     return trio.lowlevel.current_task() if under_trio() else asyncio.current_task()
 
@@ -155,7 +159,7 @@ def with_trio(work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
 
 def run_blocking(work: Callable[[], Awaitable[T]]) -> T:
     """Runs async work from plain code. Ctrl-C cancels it, and a second one stops waiting for that."""
-    if threading.current_thread() in _SHARED[-1].threads:
+    if on_shared_loop():
         raise Error(
             "a kernel on the event loop can't wait for a function that needs that loop: "
             "use `await f.acall(...)` in an async kernel, or declare this one blocking=True"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import time
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -68,21 +68,16 @@ class Batcher:
         settings: Settings,
         shared: Facilities,
         statistics: Statistics,
-        turn: asyncio.Lock | None = None,
     ) -> None:
         self.interface, self.merges = interface, merged is not None
         self.is_optimistic = merged not in (None, interface)
         self._call_alone, self._call_merged = _caller(interface, shared), _caller(merged or interface, shared)
-        if turn is not None:
-            self._call_alone = partial(_in_turn, turn, self._call_alone)
         self._apart_until = 0.0
         self._model, self._settings, self._budget = model, settings, shared.requests
         self._failures = Failures(model, interface.kernels, metrics := shared.metrics)
         self._statistics = statistics
         self._building = asyncio.Lock()
-        self._concurrency = (
-            1 if turn else settings.concurrency or _default_concurrency(interface, self.merges)
-        )
+        self._concurrency = settings.concurrency or _default_concurrency(interface, self.merges)
         self._loop = asyncio.get_running_loop()
         # The inner dicts are ordered sets, so that a cancelled ticket leaves at once.
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}
@@ -325,19 +320,6 @@ def _caller(interface: Interface, shared: Facilities) -> Callable[[Tensors], Awa
     if shared.guest is not None and interface.needs_trio:
         return partial(shared.guest.run, interface.acall)
     return interface.acall
-
-
-def turns_of(interfaces: Mapping[str, Interface]) -> dict[str, asyncio.Lock]:
-    """One lock for the signatures whose calls could undo each other's updates of a variable or a table."""
-    contested, turn = {each for face in interfaces.values() for each in face.overwrites}, asyncio.Lock()
-    return {name: turn for name, face in interfaces.items() if face.writes & contested}
-
-
-async def _in_turn(
-    turn: asyncio.Lock, call: Callable[[Tensors], Awaitable[Tensors]], inputs: Tensors
-) -> Tensors:
-    async with turn:
-        return await call(inputs)
 
 
 def _default_concurrency(interface: Interface, merges: bool) -> int:

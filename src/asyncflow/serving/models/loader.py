@@ -13,7 +13,7 @@ from asyncflow.serving import logs
 from asyncflow.serving.children import LIGHT, Children
 from asyncflow.serving.facilities import Facilities
 from asyncflow.serving.models import compiling
-from asyncflow.serving.models.batching import Batcher, turns_of
+from asyncflow.serving.models.batching import Batcher
 from asyncflow.serving.models.candidates import Candidate
 from asyncflow.serving.models.contract import Contract, Ports
 from asyncflow.serving.models.ensembles import ensemble, reshaped
@@ -97,10 +97,9 @@ class Loader:
                 await asyncio.to_thread(compiling.try_out, name, forms)
             await self._open_connections(scope)
 
-            statistics, turns = Statistics(), turns_of({each: forms[each][0] for each in forms})
+            statistics = Statistics()
             batchers = {
-                each: Batcher(name, *forms[each], settings, self.facilities, statistics, turns.get(each))
-                for each in forms
+                each: Batcher(name, *forms[each], settings, self.facilities, statistics) for each in forms
             }
             ports = {each: Ports.of(each, forms[each][0]) for each in forms}
             refused = {} if config.signature else getattr(functions, "refused", {})
