@@ -103,26 +103,101 @@ def test_calls_that_only_add_still_overlap():
 def test_a_kernel_that_would_wait_for_its_own_call_fails():
     total = af.Variable(0)
     meddle = af.op(lambda x: total.assign_add(1), returns=lambda x: x, name="meddle", blocking=True)
-    with pytest.raises(af.OpError, match="waiting for this code"):
+    with pytest.raises(af.OpError, match="one of its kernels"):
         stepping(total, meddle)(1)
     assert total.assign_add(1) == 1
 
 
-async def test_a_write_that_would_stop_the_loop_or_the_reader_fails(autojump_clock):
-    step = stepping(total := af.Variable(0), later)
+async def test_a_write_that_would_stop_the_loop_fails(autojump_clock):
+    step = stepping(af.Variable(0), later)
     async with step.start(1):
         with pytest.raises(af.Error, match="acall"):
             step(1)
+
+
+async def test_a_short_call_is_never_in_the_way_of_another_task():
+    step = stepping(total := af.Variable(0), np.positive)
+
+    async def plainly():
+        total.assign_add(1)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(20):
+            nursery.start_soon(step.acall, 1)
+            nursery.start_soon(plainly)
+    assert total.read() == 40
+
+
+async def test_a_flag_that_a_loop_polls_can_be_raised_meanwhile(autojump_clock):
+    stop = af.Variable(False)
+
+    @af.function
+    def spins(x):
+        stop.assign(False)
+        while not stop.read():
+            x = later(x) + 1
+        return x
+
+    with trio.fail_after(1):
+        async with spins.start(np.int64(0)) as call:
+            await trio.sleep(0.01)
+            stop.assign(True)
+            assert await call.results > 5
+
+
+async def test_the_reader_of_a_stream_may_wait_for_its_turn():
+    step = stepping(total := af.Variable(0), later)
 
     @af.function
     def counts(n):
         for _ in range(n):
             af.emit(total.assign(total.read() + 1))
 
-    async with counts.start(20) as call:
-        with pytest.raises(af.Error, match="reads what it emits"):
-            await step.acall(1)
-        assert [int(each) async for each in call.emitted] == [*range(2, 22)]
+    async with counts.start(20) as first, counts.start(20) as second:
+        assert await step.acall(1) == 41
+        assert [int(each) for call in (first, second) async for each in call.emitted] == [*range(1, 41)]
+
+
+def test_a_kernel_may_write_another_variable_while_a_call_waits_for_both():
+    state, hits, entered = af.Variable(0), af.Variable(0), threading.Event()
+
+    @af.op(returns=lambda x: x)
+    def counted(x):
+        entered.set()
+        time.sleep(0.05)
+        hits.assign_add(1)
+        return x
+
+    both = af.function(lambda: (hits.assign(hits.read() * 2), state.assign(state.read() * 2))).trace()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(stepping(state, counted), 3)
+        entered.wait()
+        assert both() == (2, 6)
+
+
+def test_of_two_kernels_that_would_wait_for_each_others_call_one_fails():
+    a, b, meeting = af.Variable(0), af.Variable(0), threading.Barrier(2, timeout=30)
+
+    def crossing(own, other):
+        kernel = af.op(lambda x: other.assign_add(meeting.wait() * 0), returns=lambda x: x, name="cross")
+        return stepping(own, kernel)
+
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(crossing(*pair), 1) for pair in [(a, b), (b, a)]]
+    assert sorted("can't end first" in str(call.exception()) for call in calls) == [False, True]
+
+
+def test_an_async_kernel_waits_for_a_call_that_needs_no_loop():
+    total = af.Variable(0)
+
+    @af.op(returns=lambda x: x)
+    async def counts(x):
+        return total.assign_add(x)
+
+    calls = [af.function(lambda x: counts(x)).trace(ONE), stepping(total, after_a_pause)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda f: f(1), calls * 50))
+    assert total.read() == 100
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

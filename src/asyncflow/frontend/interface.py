@@ -35,6 +35,7 @@ from asyncflow.ir.program import count_leaves
 from asyncflow.ops.flow import emission
 from asyncflow.ops.registry import graph_effects
 from asyncflow.passes.rows import optimistic_form, prove_rows
+from asyncflow.runtime.turns import access_of
 from asyncflow.runtime.waiting.kernels import python_ops
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -133,6 +134,8 @@ class Interface:
             resource for each in signature.traces for resource in graph_effects(each.graph).writes
         )
         self.has_effects = bool(self.writes)
+        accesses = (access_of(each.graph) for each in signature.traces)
+        self.takes_turns = any(each and each.overwrites for each in accesses)
         self._built = {self._function._compiled[0]}
 
         self._flat_arguments = all(

@@ -46,7 +46,9 @@ class Variable:
     def _update(self, value: Any, combine: str) -> Any:
         value = _converted(value, self.dtype, "the variable")
         update = partial(_apply, ops.variable_assign, value, resource=self._resource, combine=combine)
-        return turns.updated(self._resource, update) if current_tracing() is None else update()
+        if current_tracing() is not None:
+            return update()
+        return turns.Claim(turns.Access(frozenset([self._resource]))).run(False, update)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if current_tracing() is not None:

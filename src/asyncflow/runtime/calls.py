@@ -64,7 +64,7 @@ async def started(
         results[at].future.set_result(value)
 
     async def work() -> None:
-        with emitting_to(outlet), claim.depending():
+        with emitting_to(outlet), claim.running_kernels():
             await execute(plan, arguments, resolve)
 
     try:

@@ -40,7 +40,7 @@ class Executable:
         # The whole function, if nothing in it needs an event loop.
         self._direct: Segment | None = None
         self._native: NativeCall | None = None
-        self._queues = turns.queues_of(graph)
+        self._access = turns.access_of(graph)
 
     @property
     def lowered(self) -> Graph:
@@ -87,11 +87,11 @@ class Executable:
 
     def call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Runs to the end on this thread, or waits for it."""
-        if not self._queues:
+        if self._access is None:
             return self._call(arguments)
         if not self._prepared:
             self.prepare()
-        return turns.in_turn(self._queues, self._calls_python, self._call, arguments)
+        return turns.Claim(self._access, self._direct is None).run(self._calls_python, self._call, arguments)
 
     def _call(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._native is not None and PROFILE.get() is None:
@@ -113,26 +113,31 @@ class Executable:
     async def acall(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if not self._prepared:
             self.prepare()
-        if not (self._emits or self._queues):
+        if not (self._emits or self._access):
             return await self._await(arguments)
-        claim = turns.Claim()
+        outlet = OFFERED.get() if self._emits else None
+        claim = turns.Claim(self._access, self._calls_python or self._direct is None, outlet)
         try:
-            with emitting_to(OFFERED.get()) if self._emits else nullcontext():
-                await claim.take(self._queues)
-                with claim.depending() if self._calls_python else nullcontext():
-                    return await self._await(arguments)
+            with emitting_to(outlet) if self._emits else nullcontext(), claim.running_kernels():
+                return await self._await(arguments, claim)
         finally:
             claim.leave()
 
-    async def _await(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    async def _await(self, arguments: Sequence[Any], claim: turns.Claim | None = None) -> Sequence[Any]:
         """A function that is one segment needs no scheduling."""
         pending, direct, calls = _claim_pending(arguments), self._direct, _calls()
-        if direct is None or pending or (self._native is None and self._calls_python):
+        if pending or (self._native is None and self._calls_python):
+            direct = None
+        is_inline = direct is not None and not direct.cost.deserves_thread(arguments)
+        if is_inline:
+            await calls.yield_to_trio()  # Before its turn, so that no other task finds it in the way.
+        if claim is not None:
+            await claim.take()
+        if direct is None:
             results = await calls.run(self.plan(pending), arguments, self._needs_trio)
-        elif direct.cost.deserves_thread(arguments):
+        elif not is_inline:
             results = await calls.run_on_thread(direct, arguments, self.options.share)
         else:
-            await calls.yield_to_trio()
             return self._run(arguments) if self._native is None else self._call(arguments)
         return self._outcome(results, arguments)
 
@@ -141,12 +146,11 @@ class Executable:
         self.prepare()
         plan = self.plan(_claim_pending(arguments), separate_results=True)
         types = [value.type for value in self.lowered.results]
-        claim = turns.Claim()
+        claim = turns.Claim(self._access, True, outlet)
         try:
-            await claim.take(self._queues)
+            await claim.take()
             async with _calls().started(plan, arguments, types, outlet, claim) as values:
-                with claim.depending() if self._emits else nullcontext():
-                    yield values[: len(self._types)]
+                yield values[: len(self._types)]
         finally:
             claim.leave()
         # One error may reach several results and chains. Whoever saw it once has dealt with it.

@@ -25,6 +25,8 @@ from asyncflow.scopes import setting
 
 # How far a function may run ahead of its reader. A few values spare it a wait for each hand-over.
 CAPACITY = 4
+# The same, while another call waits for it to end. A small value counts as a kibibyte.
+HURRIED_BYTES = 64 << 20
 
 # The outlet for the next call that emits. A call that one of its kernels makes in turn doesn't get it.
 OFFERED: ContextVar[Outlet | None] = ContextVar("offered outlet", default=None)
@@ -39,7 +41,7 @@ class Outlet:
         self._values: deque[tuple[Tree, list[Array]]] = deque()
         self._arrival: Future[None] | None = None
         self._room = threading.Event()
-        self._has_ended = self._is_closed = self._has_dropped = False
+        self._has_ended = self._is_closed = self._has_dropped = self._is_hurried = False
         # The task of each `async for` in progress, and the tasks that are waiting for a result.
         self._readers: weakref.WeakKeyDictionary[_Reader, object] = weakref.WeakKeyDictionary()
         self._waiters: list[object] = []
@@ -53,6 +55,10 @@ class Outlet:
             self._values.append((tree, copies))
         self._wake_readers()
         idle_while(self._is_full, self._room)
+
+    def hurry(self) -> None:
+        self._is_hurried = True
+        self._room.set()
 
     def end(self) -> None:
         """No more values will come."""
@@ -110,7 +116,10 @@ class Outlet:
     def _is_full(self) -> bool:
         with self._lock:
             will_be_read = not self._waiters or any(x not in self._waiters for x in self._readers.values())
-            return will_be_read and len(self._values) >= CAPACITY
+            if not will_be_read or len(self._values) < CAPACITY:
+                return False
+            size = max(1024, sum(array.nbytes for array in self._values[-1][1]))
+            return not self._is_hurried or len(self._values) * size >= HURRIED_BYTES
 
 
 class _Reader:

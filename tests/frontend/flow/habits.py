@@ -241,7 +241,8 @@ def groups_that_are_read_once(x, k):
         else:
             items = list(run)
             total += at * len(items) + len(items)
-    return total
+    total += sum(len(list(run)) for _, run in itertools.groupby(x > k))
+    return total, [pair[0] + len(list(pair[1])) for pair in itertools.groupby(x > k)]
 
 
 @habit

@@ -21,7 +21,9 @@ from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
 import sklearn
 from sklearn.preprocessing import StandardScaler
@@ -126,6 +128,14 @@ def in_frame():
     return (lambda x: x * frame["scale"].to_numpy()), lambda value: put(frame.loc, (1, "scale"), value)
 
 
+def in_arrow_table():
+    shared = np.ones(3)
+    table = pa.table({"scale": shared, "name": ["a", None, "c"]})
+    return (
+        lambda x: x * table["scale"].to_numpy() * len([each.name for each in table.schema])
+    ), functools.partial(put, shared, 1)
+
+
 def in_context():
     variable = contextvars.ContextVar("scale")
     return (lambda x: x * variable.get()), variable.set
@@ -179,6 +189,7 @@ PLACES = {
     "a cached loader": in_cache,
     "an estimator": in_scaler,
     "a frame": in_frame,
+    "an Arrow table": in_arrow_table,
     "a context variable": in_context,
 }
 
@@ -576,3 +587,11 @@ def test_the_finalisers_of_other_garbage_are_no_part_of_a_trace():
     pool.append(2)
     assert_same(compiled(X), X * 2)
     assert list(compiled._compiled) == [first]
+
+
+def test_a_native_record_that_doesnt_pickle_is_compared_by_its_fields():
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[3, 1] x) => (float[3, 1] y) { y = Neg(x) }'
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert_same(af.function(lambda x: x.reshape(session.get_inputs()[0].shape), jit=False)(X), X[:, None])

@@ -35,7 +35,7 @@ def may_change(x: Any) -> bool:
 
 
 def _is_random(x: Any) -> bool:
-    is_generator = issubclass(type(x), random.Random) or type(x).__module__.startswith("numpy.random")
+    is_generator = issubclass(type(x), random.Random) or str(type(x).__module__).startswith("numpy.random")
     return is_generator and not callable(x)
 
 

@@ -50,8 +50,12 @@ _TRANSPARENT = {
 IS_HEAP_TYPE = 1 << 9
 
 
+def _module_of(x: Any) -> str:
+    return str(type(x).__module__)  # Cython's own classes have a descriptor there.
+
+
 def is_stateless(x: Any) -> bool:
-    return issubclass(type(x), _STATELESS) or type(x).__module__.startswith(("asyncflow.", "typing"))
+    return issubclass(type(x), _STATELESS) or _module_of(x).startswith(("asyncflow.", "typing"))
 
 
 def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.inf) -> None:
@@ -68,20 +72,28 @@ def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.
 
 def hides_state(x: Any) -> bool:
     """Whether it is an extension's object, or a pointer to one, whose own memory `note_state` can't see."""
-    package = type(x).__module__.partition(".")[0]
+    package = _module_of(x).partition(".")[0]
     if package == "ctypes":
         return True
     native = next(kind for kind in type(x).__mro__ if _is_native(kind))
     shows_it = hasattr(type(x), "__array__") or _is_hash(x)
-    return not (shows_it or native.__module__.partition(".")[0] in _TRANSPARENT)
+    return not (shows_it or str(native.__module__).partition(".")[0] in _TRANSPARENT)
 
 
 def _is_hash(x: Any) -> bool:
-    return hasattr(type(x), "hexdigest") and type(x).__module__ in sys.stdlib_module_names
+    return hasattr(type(x), "hexdigest") and _module_of(x) in sys.stdlib_module_names
 
 
 def _digest(owner: Any, _: None) -> Any:
     return owner.digest() if owner.digest_size else owner.digest(32)  # SHAKE has no size of its own.
+
+
+def _arrow_buffers(data: Any, _: None) -> Snapshot:
+    """They may share a NumPy array's memory. Converting a column of text to compare it would take seconds."""
+    arrays = (
+        array for column in getattr(data, "columns", [data]) for array in getattr(column, "chunks", [column])
+    )
+    return Snapshot(bytes(buffer) for array in arrays for buffer in array.buffers() if buffer is not None)
 
 
 def _settings(context: Any, _: None) -> Snapshot:
@@ -133,9 +145,11 @@ def _note_own_state(noted: Reads, x: Any) -> Iterator[Any]:
         yield from noted.note_whole(reads.members, x)
     elif _is_hash(x):
         noted.note_whole(_digest, x)
-    elif type(x).__module__ == "decimal":
+    elif _module_of(x) == "pyarrow.lib" and hasattr(type(x), "__array__") and hasattr(x, "nbytes"):
+        noted.note_whole(_arrow_buffers, x)
+    elif _module_of(x) == "decimal":
         noted.note_whole(_settings, x)
-    elif type(x).__module__.startswith("pandas") and hasattr(x, "equals"):
+    elif _module_of(x).startswith("pandas") and hasattr(x, "equals"):
         # Its insides change whenever a view of it is taken.
         noted.note(reads.called, x, functools.partial(x.equals, x.copy()), True)
     else:

@@ -26,6 +26,7 @@ from asyncflow.frontend.trace.tracer import Tracer
 
 # Other functions look at the clock too, to time themselves.
 _ABOUT_TIME = re.compile(r"now|today|time|date|clock")
+_GETTER = re.compile(r"get|is_|current_|.*_(count|enabled)$")
 # A framework's object, such as pytest's configuration, can lead to the whole heap.
 MAX_OBJECTS = 20_000
 
@@ -80,7 +81,7 @@ def unwatched(
         used.add(f"is given over {MAX_OBJECTS:,} objects, too many to check on each call")
     elif next(before.changed(), None) is not None:
         used.add("changes what it is given")
-    elif not used and (_is_hidden(session, before) or _is_setting(given, handed, result)):
+    elif not used and (_is_hidden(session, before) or _is_setting(name, given, handed, result)):
         used.update(unhooked(_ask_on_each_call, session, plain or function, result))
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
@@ -130,15 +131,25 @@ def _is_hidden(session: Session, state: reads.Reads) -> bool:
     return session.made.keys().isdisjoint(state.walked) and any(map(hides_state, state.walked.values()))
 
 
-def _is_setting(given: list[Any], handed: list[Any], result: Any) -> bool:
-    """A function that is given nothing and answers with plain data, as `sklearn.get_config` does."""
+def _is_setting(name: str, given: list[Any], handed: list[Any], result: Any) -> bool:
+    """A getter that is given nothing and answers with plain data, as `sklearn.get_config` does."""
     has_nothing = not given and all(x is None or isinstance(x, ModuleType) for x in handed)
-    return has_nothing and type(result) is not _Failure and _as_data(result, lambda _: None) is not None
+    is_getter = _GETTER.match(name.rpartition(".")[2]) and not isinstance(result, _Failure | np.ndarray)
+    return bool(has_nothing and is_getter) and _as_data(result, lambda _: None) is not None
 
 
 def _pickled(result: Any) -> Any:
     try:
         return _as_data(np.asarray(result)) if hasattr(type(result), "__array__") else pickle.dumps(result)
+    except Exception:
+        return _fields(result)
+
+
+def _fields(record: Any) -> Any:
+    """For an object that is no more than its attributes, such as the description of a model's input."""
+    try:
+        names = vars(record) if getattr(record, "__dict__", None) else (x for x in dir(record) if x[0] != "_")
+        return _as_data({name: getattr(record, name) for name in names}, lambda _: None) or None
     except Exception:
         return None
 

@@ -5,6 +5,7 @@ import functools
 import gc
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from itertools import compress, filterfalse, islice
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -20,7 +21,9 @@ import numpy as np
 
 # Enough for a vocabulary inside a pipeline of estimators. A client may lead to the whole process.
 _MAX_DEPTH = 10
-_MAX_OBJECTS = 2_000_000
+# The search holds up the kernel. Strings and numbers are sifted quickly, and don't count.
+_MAX_HOLDERS = 10_000
+_PLAIN = {str, np.str_, bytes, int, float, bool, type(None)}
 # Of Python's own objects, the others are machinery, such as loggers and event loops.
 _HOLDERS = (
     Collection, SimpleNamespace, CellType, MethodType, BuiltinFunctionType, functools.partial,
@@ -35,17 +38,21 @@ def texts_held(kernel: Any, others: Iterable[Any]) -> set[bytes]:
     texts, raw, names = set[bytes](), set[bytes](), {"__call__"}
     level, seen = [kernel, *others], dict[int, Any]()
     for _ in range(_MAX_DEPTH):
+        kinds = list(map(type, level))
+        strings = _of_kinds({str, np.str_}, level, kinds)
+        texts.update(x.encode("utf-8", "replace") for x in filterfalse(str.isascii, strings))
+        raw.update(filterfalse(bytes.isascii, _of_kinds({bytes}, level, kinds)))
         below: list[Any] = []
-        for x in level:
-            if issubclass(type(x), str):
-                texts.update(() if x.isascii() else [x.encode("utf-8", "replace")])
-            elif type(x) is bytes:
-                raw.add(x)
-            elif type(x) not in (int, float) and id(x) not in seen and len(seen) + len(below) < _MAX_OBJECTS:
+        for x in islice(_of_kinds(set(kinds) - _PLAIN, level, kinds), _MAX_HOLDERS - len(seen)):
+            if id(x) not in seen:
                 seen[id(x)] = x
                 below += _held_by(x, package, names)
         level = below
     return set() if names & {"decode", "encode", "str"} else texts - raw
+
+
+def _of_kinds(wanted: set[Any], values: list[Any], kinds: list[type]) -> Iterator[Any]:
+    return compress(values, map(wanted.__contains__, kinds)) if not wanted.isdisjoint(kinds) else iter(())
 
 
 def _held_by(x: Any, package: str, names: set[str]) -> Iterable[Any]:

@@ -49,7 +49,9 @@ class KernelBytes(bytes):
                 return hash(_text(self))
             raise MixedStrings(f"it has pandas look for bytes among str. {REMEDY}")
         if not self.isascii() and (bytes(self) in self._texts(frame) or _is_text_key(_text(self), frame)):
-            raise MixedStrings(f"it looks up bytes in a set or dict of str. {REMEDY}")
+            raise MixedStrings(
+                f"it holds this text as str, which a set or dict can't match with bytes. {REMEDY}"
+            )
         return bytes.__hash__(self)
 
     @classmethod

@@ -78,6 +78,8 @@ class Batcher:
         self._statistics = statistics
         self._building = asyncio.Lock()
         self._concurrency = settings.concurrency or _default_concurrency(interface, self.merges)
+        if interface.takes_turns:
+            self._concurrency = 1  # The others wait here, where they are counted and can be refused.
         self._loop = asyncio.get_running_loop()
         # The inner dicts are ordered sets, so that a cancelled ticket leaves at once.
         self._waiting: dict[Hashable, dict[_Ticket, None]] = {}

@@ -32,7 +32,7 @@ def merge_key(interface: Interface, inputs: Tensors, context: Context) -> frozen
         parts += [
             (variable, _Value(value))
             for variable, value in context.items()
-            if variable is not logs.REQUEST and not type(value).__module__.startswith(_TRACERS)
+            if variable is not logs.REQUEST and not str(type(value).__module__).startswith(_TRACERS)
         ]
     return frozenset(parts)
 

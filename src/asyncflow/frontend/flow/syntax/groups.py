@@ -33,7 +33,9 @@ def groupings_read_once(body: Sequence[ast.stmt]) -> set[ast.expr]:
             for grouping, name in _groupings(node.iter, node.target):
                 is_replaced = any(_assigns(each, name) for each in node.body)
                 later = live_after().get(node, frozenset([name])) | names_read(*node.orelse)
-                if _reads(name, *node.body) < _MANY and (is_replaced or name not in later):
+                if _reads(name, *node.body) < _MANY and (
+                    is_replaced or name not in later or not _is_read_outside(name, node, body)
+                ):
                     found.add(grouping)
         elif isinstance(node, ast.ListComp | ast.GeneratorExp):
             for at, clause in enumerate(node.generators):
@@ -50,15 +52,33 @@ def _called(node: ast.AST) -> str | None:
 
 
 def _groupings(source: ast.expr, target: ast.expr) -> Iterator[tuple[ast.expr, str]]:
-    """Each call of `groupby` in a loop's head, with the variable that gets its groups."""
+    """Each call of `groupby` in a loop's head, with the variable that gets its groups or its pairs."""
     match _called(source), source, target:
-        case "groupby", _, ast.Tuple([_, ast.Name(name)]):
+        case "groupby", _, ast.Name(name) | ast.Tuple(
+            [_, ast.Name(name) | ast.Starred(ast.Name("_" as name))]
+        ) | ast.List([_, ast.Name(name)]):
             yield source, name
         case "enumerate", ast.Call(args=[inner, *_]), ast.Tuple([_, item]):
             yield from _groupings(inner, item)
         case "zip", ast.Call(args=sources), ast.Tuple(items):
             for inner, item in zip(sources, items):
                 yield from _groupings(inner, item)
+
+
+def _is_read_outside(name: str, loop: ast.For, body: Sequence[ast.stmt]) -> bool:
+    """A comprehension's own variable of that name doesn't count."""
+    nodes = [each for statement in body for each in ast.walk(statement)]
+    inside = {each for statement in loop.body for each in ast.walk(statement)}
+    for node in nodes:
+        if isinstance(node, ast.ListComp | ast.GeneratorExp) and name in names_bound(
+            [node.generators[0].target]
+        ):
+            inside |= set(ast.walk(node)) - set(ast.walk(node.generators[0].iter))
+    return any(isinstance(x, ast.Name) and name in names_read(x) for x in nodes if x not in inside)
+
+
+def _is_item(node: ast.AST, name: str, at: int) -> bool:
+    return isinstance(node, ast.Subscript) and ast.unparse(node) == f"{name}[{at}]"
 
 
 def _assigns(node: ast.AST, name: str) -> bool:
@@ -71,6 +91,8 @@ def _reads(name: str, *nodes: ast.AST) -> int:
     for node in nodes:
         if isinstance(node, ast.Name):
             count += _MANY * (node.id == name and isinstance(node.ctx, ast.Load))
+        elif _is_item(node, name, 0):
+            continue  # A pair's key.
         elif isinstance(node, ast.If):
             count += _reads(name, node.test) + max(_reads(name, *x) for x in (node.body, node.orelse))
         elif isinstance(node, ast.IfExp):
@@ -98,6 +120,8 @@ def _consumed(name: str, node: ast.expr) -> int:
     """The reads in an expression that is gone through at once."""
     if isinstance(node, ast.Name):
         return int(node.id == name)
+    if _is_item(node, name, 1):
+        return 1
     if isinstance(node, ast.GeneratorExp):
         return _reads_in_clauses(name, node.generators, node.elt)
     if isinstance(node, ast.Call) and _called(node) in _WRAPPERS:
