@@ -25,7 +25,7 @@ lint: .venv/test.stamp
 	$(BIN)/lint-imports
 
 test-slow: .venv/test.stamp
-	$(BIN)/pytest --quiet --numprocesses auto -m slow
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal -m slow
 
 # Needs Chromium or Chrome on the PATH.
 test-browser: .venv/test.stamp

@@ -207,7 +207,6 @@ def loop(
     # The state's types widen until the body keeps them: a number may become an array, a size may vary.
     while True:
         tracing = Tracing(f"{outer.builder.name}_loop", outer)
-        tracing.is_loop_body = True
         with tracing.active():
             state = [tracing.parameter(*slot) for slot in slots]
             before = [parameter.type for parameter in state]

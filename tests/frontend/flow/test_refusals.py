@@ -364,6 +364,32 @@ def test_a_sum_of_python_ints_does_not_wrap():
         total(np.full(3, 2**62))
 
 
+def counts_up(n, trips):
+    for _ in range(trips):
+        n += 1
+    return n
+
+
+def counts_down(n, trips):
+    return af.while_loop(lambda k, _: k < trips, lambda k, m: (k + 1, m - 2), (0, -n))[1]
+
+
+def steps_past_its_range(n, trips):
+    last = 0
+    for at in range(n - 1, n):
+        last = at + 1 if trips < 3 else at + 4
+    return last
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("count", [counts_up, counts_down, steps_past_its_range])
+def test_a_counter_does_not_wrap(count, jit):
+    compiled = af.function(count, jit=jit).trace(1, 1)
+    assert compiled(2**63 - 2, 1) == count(2**63 - 2, 1)
+    with pytest.raises(af.OpError, match="overflows 64 bits"):
+        compiled(2**63 - 2, 3)
+
+
 class Stack(list):
     pass
 

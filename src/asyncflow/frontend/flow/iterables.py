@@ -12,9 +12,10 @@ import numpy as np
 
 from asyncflow.frontend.nests import has_rows
 from asyncflow.frontend.numpy.dispatch import as_number, check, dtype_of, is_static, larger, smaller
+from asyncflow.frontend.numpy.operators import SMALL_STEP
 from asyncflow.frontend.rebinding import original
 from asyncflow.frontend.trace.locations import trace_error
-from asyncflow.frontend.trace.tracer import Tracer, is_weak, rank_of
+from asyncflow.frontend.trace.tracer import Tracer, is_size, is_weak, rank_of
 from asyncflow.frontend.varying.columns import is_data
 from asyncflow.frontend.varying.lists import TracedList
 from asyncflow.frontend.varying.ranges import TracedRange
@@ -77,11 +78,15 @@ def _item(items: Any, at: Any) -> Any:
     return items[at]
 
 
+def _is_small(x: Any) -> bool:
+    return (x.is_index or is_size(x)) if isinstance(x, Tracer) else abs(x) < SMALL_STEP
+
+
 def _steps(start: Any, step: Any, count: Any) -> Indexed:
     def at(position: Any) -> Any:
         distance = position if is_static(step, 1) else position * step
         number = distance if is_static(start, 0) else start + distance
-        if isinstance(number, Tracer) and type(step) is int:
+        if isinstance(number, Tracer) and type(step) is int and _is_small(step) and _is_small(start):
             number.is_index = True
         return number
 

@@ -216,7 +216,6 @@ class _Pass:
 
     def run(self) -> Any:
         loop, frame, tracing = self.loop, self.loop.frame, active_tracing()
-        tracing.is_loop_body = True
         if self.merge is not None:
             self.position = tracing.parameter(TensorType((), np.dtype(np.int64)), weak=True)
             self.parameters = [tracing.parameter(slot.type) for slot in self.merge.slots]

@@ -38,7 +38,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 }  # fmt: skip
 _KEEP_BOOLEANS = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, *COMPARISONS)
 # No loop runs long enough to count past 64 bits in steps this small.
-_SMALL_STEP = 2**20
+SMALL_STEP = 2**20
 # The powers of ten that a float holds exactly.
 _EXACT_POWERS = range(23)
 _OVERFLOW = "a Python integer overflows 64 bits; use floats"
@@ -116,8 +116,10 @@ def _is_boolean(x: Any) -> bool:
     return x.dtype == BOOL if isinstance(x, Tracer) else type(x) is bool
 
 
-def _is_counter(x: Any) -> bool:
-    return isinstance(x, Tracer) and (x.is_index or x.tracing.is_counter(x.value))
+def _check_step(ufunc: np.ufunc, x: Tracer, step: int) -> None:
+    """Loops are full of these, so it is one comparison."""
+    step = step if ufunc is np.add else -step
+    check(x <= 2**63 - 1 - step if step > 0 else x >= -(2**63) - step, _OVERFLOW)
 
 
 def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: Any) -> None:
@@ -129,10 +131,12 @@ def _check_as_python(ufunc: np.ufunc, is_users: bool, a: Any, b: Any, result: An
     if ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod):
         check(b != 0, "ZeroDivisionError: division of a Python number by zero")
     elif result.dtype == INT64 and ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
-        is_step = any(type(x) is int and abs(x) < _SMALL_STEP for x in (a, b))
-        counts = not is_users or any(map(_is_counter, (a, b)))
-        if ufunc in (np.add, np.subtract) and is_step and counts:
-            return
+        step, x = (a, b) if type(a) is int else (b, a)
+        if ufunc in (np.add, np.subtract) and type(step) is int and abs(step) < SMALL_STEP:
+            if not is_users or x.is_index:
+                return
+            if ufunc is np.add or x is a:
+                return _check_step(ufunc, x, step)
         a, b = astype(a, np.float64), astype(b, np.float64)
         check_unwrapped(result, a * np.exp2(b) if ufunc is np.left_shift else ufunc(a, b))
     elif ufunc is np.power and result.dtype.kind == "f" and dtype_of(b).kind == "f":

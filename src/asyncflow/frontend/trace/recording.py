@@ -75,7 +75,7 @@ class Tracing:
         self.builder = Builder(name)
         self.parent = parent
         self.depth: int = 0 if parent is None else parent.depth + 1
-        self.finished = self.is_loop_body = False
+        self.finished = False
         # Of a converted branch or loop body: by id, the state of each root from outside that it has written.
         self.journal: dict[int, Any] | None = None
         # Whether it is inside a converted branch or loop, where Python runs what a call may not.
@@ -200,10 +200,6 @@ class Tracing:
     def follows_from_sizes(self, value: Value) -> bool:
         """Whether a scalar is computed from sizes and constants alone."""
         return value.sizes is not None or value.constant is not None or value in self.made_from_sizes
-
-    def is_counter(self, value: Value) -> bool:
-        """Whether it is the state of a loop."""
-        return self.is_loop_body and value in self.builder.parameters and value not in self.captures.values()
 
     def _parameter(self, type: Type) -> Value:
         value = self.builder.parameter(map_dims(type, self._local_size) if self.parent else type)

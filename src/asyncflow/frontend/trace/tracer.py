@@ -63,7 +63,6 @@ class Home(Protocol):
     def known_value(self, array: Array) -> Value: ...
     def size(self, size: Size) -> int | Tracer: ...
     def follows_from_sizes(self, value: Value) -> bool: ...
-    def is_counter(self, value: Value) -> bool: ...
     def text_class(self, known: type | None) -> type: ...
 
 
@@ -118,7 +117,7 @@ class Tracer(Forwarding):
     labels: Any = None
     # Of an outside array that each call passes in: gives its contents as a constant instead.
     fold: Callable[[], Any] | None = None
-    # Of a loop's index, whose small steps can't overflow.
+    # Of a loop's index that starts small, so that its small steps can't overflow.
     is_index = False
     # Names the last write to a root. A view has the one after which it last read its parent.
     version = 0
