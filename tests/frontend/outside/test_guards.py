@@ -26,6 +26,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import sklearn
+from google.protobuf import struct_pb2
 from sklearn.preprocessing import StandardScaler
 
 import asyncflow as af
@@ -519,6 +520,16 @@ NATIVE = {
         lambda: onnx.TensorProto(dims=[1]),
         lambda x: sum(x.dims),
         lambda x: x.dims.append(4),
+    ),
+    "an iterator": (
+        struct_pb2.Struct,
+        lambda x: sum(1 for _ in x.fields),
+        lambda x: x.update({"a": 1}),
+    ),
+    "an answer of None": (
+        struct_pb2.Value,
+        lambda x: x.WhichOneof("kind") is None,
+        lambda x: setattr(x, "bool_value", True),
     ),
     "a caught error": (lambda: onnx.TensorProto(dims=[1]), has_second_size, lambda x: x.dims.append(4)),
     "an object in an answer": (

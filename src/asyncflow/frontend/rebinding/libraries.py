@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from asyncflow.frontend.trace.tracer import Tracer
 # Other functions look at the clock too, to time themselves.
 _ABOUT_TIME = re.compile(r"now|today|time|date|clock")
 _GETTER = re.compile(r"get|is_|current_|.*_(count|enabled)$")
+# From these, None is an answer. Any other function is called for its effect, which a call doesn't repeat.
+_QUERY = re.compile(r"^(get|find|search|match|lookup|which|__getitem__)|_to_id$|^id_to_", re.IGNORECASE)
 # A framework's object, such as pytest's configuration, can lead to the whole heap.
 MAX_OBJECTS = 20_000
 
@@ -82,7 +85,7 @@ def unwatched(
     elif next(before.changed(), None) is not None:
         used.add("changes what it is given")
     elif not used and (_is_hidden(session, before) or _is_setting(name, given, handed, result)):
-        used.update(unhooked(_ask_on_each_call, session, plain or function, result))
+        used.update(unhooked(_ask_on_each_call, session, name, plain or function, result))
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
         texts.logged(given)
@@ -110,15 +113,17 @@ def _outcome(function: Callable[[], Any]) -> Any:
         return _Failure(error)
 
 
-def _ask_on_each_call(session: Session, function: Callable[[], Any], result: Any) -> list[str]:
+def _ask_on_each_call(session: Session, name: str, function: Callable[[], Any], result: Any) -> list[str]:
     """Returns what stands in the way."""
 
     def ask() -> Any:
-        return _as_data(_outcome(function))
+        now = _outcome(function)
+        return _as_data([*islice(now, MAX_OBJECTS)] if isinstance(now, Iterator) else [now])
 
-    if result is None:
+    if result is None and not _QUERY.search(name.rpartition(".")[2]):
         return ["may change what it is given"]
-    if (answer := _as_data(result)) is None:
+    # The function has yet to read an iterator, so a second one stands for it.
+    if (answer := ask() if isinstance(result, Iterator) else _as_data([result])) is None:
         return ["gives an object that can't be compared with its next answer"]
     if not reads.same(ask(), answer):
         return ["gives another answer each time"]
