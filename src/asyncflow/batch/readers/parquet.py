@@ -1,8 +1,9 @@
 """Parquet files, alone or in a Delta table."""
 
+import io
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ class ParquetSource(TypedSource):
         """Of the chosen columns. A dictionary makes values smaller in the file than they will be."""
         names = set(self._outermost if self._delta is None else map(_stored_name, self._fields(parquet)))
         leaves = [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in names]
+        _check_footer(parquet.metadata, leaves)
         for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
             yield sum(
                 max(each.total_uncompressed_size, 4 * each.num_values) for each in map(group.column, leaves)
@@ -143,6 +145,31 @@ class ParquetSource(TypedSource):
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit=int96_unit or self._int96_unit,
             )
+
+
+class _Unread(io.RawIOBase):
+    """Stands for a file of any length, and stops a reader at its first read."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.tell()
+
+    def tell(self) -> int:
+        return 2**62
+
+    def read(self, size: int = -1) -> bytes:
+        raise EOFError
+
+
+def _check_footer(metadata: Any, leaves: list[int]) -> None:
+    """A damaged entry aborts the process in a row group's `column()`, but is an error to a reader."""
+    stream = pa.PythonFile(_Unread(), "r")
+    reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, buffer_size=1).reader
+    for group in range(metadata.num_row_groups):
+        with suppress(EOFError):
+            next(reader.iter_batches(1, [group], leaves, use_threads=False), None)
 
 
 def _without(batch: Any, deleted: Any, at: int) -> Any:
