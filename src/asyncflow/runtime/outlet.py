@@ -118,8 +118,10 @@ class Outlet:
             will_be_read = not self._waiters or any(x not in self._waiters for x in self._readers.values())
             if not will_be_read or len(self._values) < CAPACITY:
                 return False
+            if not self._is_hurried:
+                return True
             size = max(1024, sum(array.nbytes for array in self._values[-1][1]))
-            return not self._is_hurried or len(self._values) * size >= HURRIED_BYTES
+            return len(self._values) * size >= HURRIED_BYTES
 
 
 class _Reader:

@@ -4,7 +4,6 @@ import gc
 import io
 import operator
 import pickle
-import random
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncflow.frontend.outside.states import is_stateless
+from asyncflow.frontend.outside.states import is_random, is_stateless
 
 ATOMS = {bool, int, float, complex, str, bytes, type(None)}
 # How the standard library's native objects tell what they hold.
@@ -27,16 +26,15 @@ def is_local_class(x: Any) -> bool:
 def is_drawn_from(x: Any) -> bool:
     """Whether mere use changes it, or it is memory; so that it is watched even if it is from outside."""
     is_native_iterator = issubclass(type(x), Iterator) and not type(x).__dictoffset__
-    return is_native_iterator or _is_random(x) or issubclass(type(x), np.ndarray | bytearray)
+    return is_native_iterator or _is_generator(x) or issubclass(type(x), np.ndarray | bytearray)
 
 
 def may_change(x: Any) -> bool:
     return is_local_class(x) or issubclass(type(x), io.StringIO | io.BytesIO) or not is_stateless(x)
 
 
-def _is_random(x: Any) -> bool:
-    is_generator = issubclass(type(x), random.Random) or str(type(x).__module__).startswith("numpy.random")
-    return is_generator and not callable(x)
+def _is_generator(x: Any) -> bool:
+    return is_random(x) and not callable(x)
 
 
 def held_inside(x: Any) -> list[Any]:
@@ -46,7 +44,7 @@ def held_inside(x: Any) -> list[Any]:
 
 def hidden_state(x: Any) -> list[Any]:
     """Something that differs once the object has changed."""
-    if _is_random(x):
+    if _is_generator(x):
         return [pickle.dumps(x)]
     if issubclass(type(x), np.ndarray):
         return [x.flags.writeable and hash(np.ndarray.tobytes(x))]

@@ -9,6 +9,7 @@ import logging
 import math
 import numbers
 import os
+import random
 import re
 import struct
 import sys
@@ -52,6 +53,10 @@ IS_HEAP_TYPE = 1 << 9
 
 def _module_of(x: Any) -> str:
     return str(type(x).__module__)  # Cython's own classes have a descriptor there.
+
+
+def is_random(x: Any) -> bool:
+    return issubclass(type(x), random.Random) or _module_of(x).startswith("numpy.random")
 
 
 def is_stateless(x: Any) -> bool:

@@ -4,6 +4,7 @@ import random
 from typing import Any
 
 from asyncflow.frontend.numpy.calls import Arguments
+from asyncflow.frontend.outside.states import is_random
 from asyncflow.frontend.rebinding import proxies
 from asyncflow.frontend.rebinding.session import SESSION, originals
 from asyncflow.frontend.trace.aliasing import begin_write
@@ -18,7 +19,7 @@ _REMEDY = "Pass a seed as an argument and use af.random.uniform(seed, shape), af
 def stand_in(x: Any) -> Any:
     """A generator that the function seeds itself draws the same numbers on every call, so it may stay."""
     owner = getattr(x, "__self__", x) if callable(x) else x
-    if isinstance(owner, random.Random) or str(type(owner).__module__).startswith("numpy.random"):
+    if is_random(owner):
         return _refuse_to_draw if callable(x) else _Unseeded()
     module = str(getattr(x, "__module__", "")) if callable(x) else ""
     if not (module.startswith("numpy.random") or x is random.Random):

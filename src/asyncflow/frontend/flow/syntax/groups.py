@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from asyncflow.frontend.flow.syntax.liveness import CONSUMERS, Liveness, names_bound, names_read
+from asyncflow.frontend.flow.syntax.liveness import CONSUMERS, Liveness, name_called, names_bound, names_read
 
 # Besides the built-ins. Without its module, such a name may be the user's own function.
 _CONSUMERS = {
@@ -46,14 +46,9 @@ def groupings_read_once(body: Sequence[ast.stmt]) -> set[ast.expr]:
     return found
 
 
-def _called(node: ast.AST) -> str | None:
-    function = node.func if isinstance(node, ast.Call) else None
-    return function.id if isinstance(function, ast.Name) else getattr(function, "attr", None)
-
-
 def _groupings(source: ast.expr, target: ast.expr) -> Iterator[tuple[ast.expr, str]]:
     """Each call of `groupby` in a loop's head, with the variable that gets its groups or its pairs."""
-    match _called(source), source, target:
+    match name_called(source), source, target:
         case "groupby", _, ast.Name(name) | ast.Tuple(
             [_, ast.Name(name) | ast.Starred(ast.Name("_" as name))]
         ) | ast.List([_, ast.Name(name)]):
@@ -104,7 +99,7 @@ def _reads(name: str, *nodes: ast.AST) -> int:
         elif isinstance(node, ast.Starred):
             count += _consumed(name, node.value)
         elif isinstance(node, ast.Call) and (
-            _called(node) in CONSUMERS or ast.unparse(node.func) in _CONSUMERS
+            name_called(node) in CONSUMERS or ast.unparse(node.func) in _CONSUMERS
         ):
             count += _reads(name, node.func, *node.keywords) + sum(_consumed(name, x) for x in node.args)
         elif isinstance(node, ast.While | ast.Lambda | ast.FunctionDef | ast.GeneratorExp | ast.DictComp):
@@ -124,7 +119,7 @@ def _consumed(name: str, node: ast.expr) -> int:
         return 1
     if isinstance(node, ast.GeneratorExp):
         return _reads_in_clauses(name, node.generators, node.elt)
-    if isinstance(node, ast.Call) and _called(node) in _WRAPPERS:
+    if isinstance(node, ast.Call) and name_called(node) in _WRAPPERS:
         return _reads(name, *node.keywords) + sum(_consumed(name, x) for x in node.args)
     return _reads(name, node)
 

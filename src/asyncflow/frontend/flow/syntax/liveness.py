@@ -51,12 +51,17 @@ def names_bound(statements: Sequence[ast.AST]) -> set[str]:
     return {name for name in found if name is not None}
 
 
+def name_called(node: ast.AST) -> str | None:
+    """The `f` of `f(...)` or of `x.f(...)`."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return function.id if isinstance(function, ast.Name) else getattr(function, "attr", None)
+
+
 def consumed_generator(node: ast.AST) -> ast.GeneratorExp | None:
     """The argument in `sum(x for ...)` and the like."""
     if not isinstance(node, ast.Call) or not node.args or not isinstance(node.args[0], ast.GeneratorExp):
         return None
-    name = node.func.id if isinstance(node.func, ast.Name) else getattr(node.func, "attr", None)
-    is_method = isinstance(node.func, ast.Attribute)
+    name, is_method = name_called(node), isinstance(node.func, ast.Attribute)
     return node.args[0] if name in CONSUMERS and is_method == (name in ("join", "extend")) else None
 
 
