@@ -92,6 +92,8 @@ class _Source:
             )
         elif read.fetch is reads.item and value is MISSING and type(read.owner) is dict:
             self._require(f"{self._constant(read.key)} in {self._name(read.owner)}")
+        elif type(value) is reads.Snapshot:
+            self._require(f"not same({self._fetched(read)}, {self._constant(value)})")
         elif read in self._numbers:
             self._assign(read, read)
         elif id(value) in self._locals:

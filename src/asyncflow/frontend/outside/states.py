@@ -16,7 +16,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import (
     BuiltinFunctionType,
@@ -36,11 +36,14 @@ from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import Reads, Snapshot
 from asyncflow.frontend.trace.locations import is_users_file
 
+CACHED_FUNCTION: Any = type(functools.cache(len))
+# A framework's object, such as pytest's configuration, can lead to the whole heap.
+MAX_OBJECTS = 20_000
 # These have no state that a result could depend on, or it is watched in another way.
 _STATELESS = (
     type(None), int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc, enum.Enum, type, ModuleType,
     CodeType, FrameType, weakref.ref, logging.Filterer, logging.LoggerAdapter, io.IOBase, type(os.environ),
-    np.lib.npyio.NpzFile, os.PathLike, type(functools.cache(len)), numbers.Number, re.Pattern, range, slice,
+    np.lib.npyio.NpzFile, os.PathLike, CACHED_FUNCTION, numbers.Number, re.Pattern, range, slice,
     datetime.date, datetime.timedelta, type(...), type(threading.Lock()), type(threading.RLock()),
 )  # fmt: skip
 # These packages' native objects show all that they hold, or never change.
@@ -63,13 +66,18 @@ def is_stateless(x: Any) -> bool:
     return issubclass(type(x), _STATELESS) or _module_of(x).startswith(("asyncflow.", "typing"))
 
 
-def note_state(noted: Reads, objects: Iterable[Any], most_objects: float = math.inf) -> None:
+def note_state(
+    noted: Reads,
+    objects: Iterable[Any],
+    most_objects: float = math.inf,
+    follows: Callable[[Any], bool] = lambda _: True,
+) -> None:
     waiting = list(objects)
     while waiting and len(noted.walked) <= most_objects:
         x = waiting.pop()
         # A member of an enum may hold a list, and a record is a view of its array.
         holds_more = issubclass(type(x), enum.Enum | np.void) or reads.has_attributes(x)
-        if (holds_more or not is_stateless(x)) and id(x) not in noted.walked:
+        if (holds_more or not is_stateless(x)) and id(x) not in noted.walked and follows(x):
             noted.pinned.add(id(x))
             noted.walked[id(x)] = x
             waiting += _note_own_state(noted, x)

@@ -18,11 +18,18 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.outside import reads
+from asyncflow.frontend.outside.library_globals import LibraryGlobals
 from asyncflow.frontend.outside.reads import MISSING, Reads
 from asyncflow.frontend.outside.states import note_state
 from asyncflow.frontend.trace import handlers, texts
 from asyncflow.frontend.trace.hooks import HOOK
-from asyncflow.frontend.trace.locations import LIBRARY_FOLDERS, REBOUND, current_location, is_users_file
+from asyncflow.frontend.trace.locations import (
+    LIBRARY_FOLDERS,
+    REBOUND,
+    current_location,
+    is_library_file,
+    is_users_file,
+)
 from asyncflow.scopes import setting
 
 FILE, CLOCK = "reads a file or a connection", "uses a clock"
@@ -65,7 +72,8 @@ class Watch:
         # Whether a library has looked at the clock, which it may do only to show progress.
         self.saw_clock = False
         self.is_paused = False
-        self._collected: list[set[str]] = []
+        self.library_globals = LibraryGlobals()
+        self._collected: list[tuple[set[str], LibraryGlobals]] = []
         self._muted_by: Any = None
         self._actions: dict[int, tuple[CodeType, Callable[[FrameType], None] | None]] = {}
 
@@ -83,9 +91,9 @@ class Watch:
             before.enable() if hasattr(before, "enable") else sys.setprofile(before)
 
     @contextmanager
-    def collecting(self) -> Iterator[set[str]]:
-        """For a call whose result can be followed: the sources that it uses go to the set."""
-        self._collected.append(set())
+    def collecting(self) -> Iterator[tuple[set[str], LibraryGlobals]]:
+        """For a call whose result can be followed: the sources and the globals that it uses."""
+        self._collected.append((set(), LibraryGlobals()))
         try:
             yield self._collected[-1]
         finally:
@@ -93,7 +101,7 @@ class Watch:
 
     def saw(self, source: str) -> None:
         if self._collected:
-            self._collected[-1].add(source)
+            self._collected[-1][0].add(source)
         else:
             self.unsteady.append(f"{source} at {current_location()}")
 
@@ -129,7 +137,13 @@ class Watch:
             return self._on_environment
         if package in ("genericpath", "pathlib") and code.co_name in _TESTS_OF_FILES:
             return self._on_test_of_file
-        return None
+        return self._on_library_call if is_library_file(code.co_filename) else None
+
+    def _on_library_call(self, frame: FrameType) -> None:
+        if self._collected:
+            self._collected[-1][1].enter(frame)
+        elif _is_for_user(frame):
+            self.library_globals.enter(frame)
 
     def _mute(self, frame: FrameType) -> None:
         self._muted_by = frame
@@ -202,6 +216,15 @@ class Watch:
 
 def _is_users(frame: FrameType) -> bool:
     return bool(frame.f_globals.get(REBOUND)) or is_users_file(frame.f_code.co_filename)
+
+
+def _is_for_user(frame: FrameType) -> bool:
+    """Whether the user's code has led to this frame, and not the tracer's."""
+    while (
+        frame.f_back and not _is_users(frame) and not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS[0])
+    ):
+        frame = frame.f_back
+    return _is_users(frame)
 
 
 def _is_users_holder(x: ModuleType | type) -> bool:

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from types import ModuleType
+from types import GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from asyncflow.errors import Error, TraceError
 from asyncflow.frontend.numpy import scipy_special
 from asyncflow.frontend.numpy.calls import Arguments, call
 from asyncflow.frontend.outside import reads, watch
-from asyncflow.frontend.outside.states import hides_state, note_state
+from asyncflow.frontend.outside.library_globals import LibraryGlobals
+from asyncflow.frontend.outside.states import MAX_OBJECTS, hides_state, note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import rules, sources
 from asyncflow.frontend.rebinding.session import SESSION, Session, originals
@@ -30,8 +31,7 @@ _ABOUT_TIME = re.compile(r"now|today|time|date|clock")
 _GETTER = re.compile(r"get|is_|current_|.*_(count|enabled)$")
 # From these, None is an answer. Any other function is called for its effect, which a call doesn't repeat.
 _QUERY = re.compile(r"^(get|find|search|match|lookup|which|__getitem__)|_to_id$|^id_to_", re.IGNORECASE)
-# A framework's object, such as pytest's configuration, can lead to the whole heap.
-MAX_OBJECTS = 20_000
+_UNSTEADY = "gives another answer each time"
 
 
 def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +74,7 @@ def unwatched(
     if any(type(x) is Unknown for x in given):
         return Unknown()
     before = _state_of(session, handed)
-    with session.watch.collecting() as used:
+    with session.watch.collecting() as (used, own_globals):
         result = _outcome(function)
     if not _ABOUT_TIME.search(name.rpartition(".")[2]):
         used.discard(watch.CLOCK)
@@ -86,6 +86,8 @@ def unwatched(
         used.add("changes what it is given")
     elif not used and (_is_hidden(session, before) or _is_setting(name, given, handed, result)):
         used.update(unhooked(_ask_on_each_call, session, name, plain or function, result))
+    elif not used:
+        used.update(unhooked(_follow_globals, session, own_globals, name, plain or function, result))
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
         texts.logged(given)
@@ -120,14 +122,32 @@ def _ask_on_each_call(session: Session, name: str, function: Callable[[], Any], 
         now = _outcome(function)
         return _as_data([*islice(now, MAX_OBJECTS)] if isinstance(now, Iterator) else [now])
 
-    if result is None and not _QUERY.search(name.rpartition(".")[2]):
+    if _is_effect(name, result):
         return ["may change what it is given"]
     # The function has yet to read an iterator, so a second one stands for it.
     if (answer := ask() if isinstance(result, Iterator) else _as_data([result])) is None:
         return ["gives an object that can't be compared with its next answer"]
     if not reads.same(ask(), answer):
-        return ["gives another answer each time"]
+        return [_UNSTEADY]
     session.reads.note(reads.called, ask, ask, answer)
+    return []
+
+
+def _follow_globals(
+    session: Session, own: LibraryGlobals, name: str, function: Callable[[], Any], result: Any
+) -> list[str]:
+    """For a call that depends on its library's globals too. Returns what stands in the way."""
+    if isinstance(result, GeneratorType) and result.gi_frame is not None:
+        own.enter(result.gi_frame)  # None of it has run yet.
+    is_costly, is_changed = own.are_costly(session.reads), own.are_changed()
+    if (is_costly or is_changed) and _is_effect(name, result):
+        return []
+    if is_costly:
+        if not (obstacles := _ask_on_each_call(session, name, function, result)) or _is_plain(result):
+            return obstacles
+    elif is_changed and _is_plain(result) and not reads.same(_as_data(_outcome(function)), _as_data(result)):
+        return [_UNSTEADY]
+    session.watch.library_globals.join(own)
     return []
 
 
@@ -140,7 +160,15 @@ def _is_setting(name: str, given: list[Any], handed: list[Any], result: Any) -> 
     """A getter that is given nothing and answers with plain data, as `sklearn.get_config` does."""
     has_nothing = not given and all(x is None or isinstance(x, ModuleType) for x in handed)
     is_getter = _GETTER.match(name.rpartition(".")[2]) and not isinstance(result, _Failure | np.ndarray)
-    return bool(has_nothing and is_getter) and _as_data(result, lambda _: None) is not None
+    return bool(has_nothing and is_getter) and _is_plain(result)
+
+
+def _is_plain(result: Any) -> bool:
+    return _as_data(result, lambda _: None) is not None
+
+
+def _is_effect(name: str, result: Any) -> bool:
+    return result is None and not _QUERY.search(name.rpartition(".")[2])
 
 
 def _pickled(result: Any) -> Any:

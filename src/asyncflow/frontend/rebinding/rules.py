@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.outside import reads
-from asyncflow.frontend.outside.states import hides_state, note_state
+from asyncflow.frontend.outside.states import CACHED_FUNCTION, hides_state, note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import (
     containers,
@@ -36,7 +36,7 @@ from asyncflow.frontend.rebinding import (
     sources,
 )
 from asyncflow.frontend.rebinding.origins import Origin, origin_of
-from asyncflow.frontend.rebinding.session import CACHED_FUNCTION, SESSION, Session, class_of
+from asyncflow.frontend.rebinding.session import SESSION, Session, class_of
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cached_property
 from types import CodeType
 from typing import Any, Protocol
 
 import numpy as np
 
 from asyncflow.frontend.outside.reads import Path, Reads, Treatment, attribute
-from asyncflow.frontend.outside.states import IS_HEAP_TYPE, note_state
+from asyncflow.frontend.outside.states import CACHED_FUNCTION, IS_HEAP_TYPE, note_state
 from asyncflow.frontend.outside.watch import Watch
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.locations import trace_error
@@ -23,8 +23,6 @@ from asyncflow.frontend.varying.ranges import TracedRange
 from asyncflow.frontend.varying.sets import TracedSet
 from asyncflow.ir import Value
 from asyncflow.scopes import setting
-
-CACHED_FUNCTION: Any = type(cache(len))
 
 
 class Converter(Protocol):
@@ -86,6 +84,7 @@ class Session:
         try:
             with setting(SESSION, self), self.endings, self.watch.active():
                 yield
+            self.watch.library_globals.note(self.reads)
             self.carried = {
                 read.path
                 for read in (self.reads.changed() if self.written or self.touched else ())

@@ -75,6 +75,11 @@ def is_users_file(file: str) -> bool:
     return not (is_standard(file) or is_installed(file) or file.startswith(LIBRARY_FOLDERS))
 
 
+@lru_cache(maxsize=4096)
+def is_library_file(file: str) -> bool:
+    return is_installed(file) and not file.startswith(LIBRARY_FOLDERS)
+
+
 def trace_error(message: str, kind: type[TraceError] = TraceError) -> TraceError:
     location = current_location()
     error = kind(f"{location}: {message}" if location else message)

@@ -1,0 +1,160 @@
+"""A call sees a change to what an installed package's own code reads, with no storm of traces."""
+
+import importlib
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import asyncflow as af
+from tests.frontend.outside.test_guards import counted
+
+X = np.arange(3.0)
+PRICING = """
+import contextvars, functools, types
+import numpy as np
+from pricing import config
+
+SCALE = 3.0
+RATES = {"EUR": 2.0}
+LARGE = dict.fromkeys(range(50_000), 2.0)
+TABLE = np.ones((1000, 100))
+OPTIONS = types.SimpleNamespace(taxes={"EUR": [1.5]})
+FEE = contextvars.ContextVar("fee", default=1.0)
+LAZY = None
+CACHE = {}
+ISSUED = 0
+EVENTS = []
+
+class NotSetUp:
+    @property
+    def __class__(self):
+        raise RuntimeError("not set up")
+
+UNSET = NotSetUp()
+
+def scaled(x): return x * SCALE
+def rate(name): return RATES[name]
+def discount(name): return RATES.get(name)
+def nested(name): return rate(name) + 1
+def large(key): return LARGE[key]
+def cell(row): return TABLE[row, 0]
+def tax(name): return OPTIONS.taxes[name][0]
+def with_fee(x): return x + FEE.get()
+def with_margin(x): return x + config.MARGIN
+def record(name): return types.SimpleNamespace(rate=RATES[name])
+def beside_unset(x): return UNSET if x is None else x * SCALE
+def log(event): EVENTS.append(event)
+
+def imported_late(x):
+    from .config import MARGIN
+    return x + MARGIN
+
+def multiples(n):
+    for at in range(n):
+        yield at * SCALE
+
+@functools.cache
+def settings(): return {"rate": config.MARGIN}
+def from_settings(name): return settings()[name]
+
+def lazily(name):
+    global LAZY
+    LAZY = LAZY or {"EUR": 2.0}
+    return LAZY[name]
+
+def cached(key): return CACHE.setdefault(key, key * 2.0)
+
+def ticket(step):
+    global ISSUED
+    ISSUED += step
+    return ISSUED
+
+class Base:
+    factor = 2.0
+
+class Quote(Base):
+    made = 0
+    def __init__(self, name):
+        Quote.made += 1
+        self.rate = RATES[name]
+    def total(self, x): return x * self.factor
+    @classmethod
+    def setting(cls, name): return getattr(cls, name)
+"""
+CHANGES = {
+    "scaled(2.0)": "p.SCALE = 7.0",
+    "rate('EUR')": "p.RATES['EUR'] = 5.0",
+    "nested('EUR')": "p.RATES = {'EUR': 5.0}",
+    "discount('GBP') or 1": "p.RATES['GBP'] = 5.0",
+    "large(7)": "p.LARGE[7] = 5.0",
+    "cell(7)": "p.TABLE[7] = 5.0",
+    "tax('EUR')": "p.OPTIONS.taxes['EUR'][0] = 5.0",
+    "with_fee(1)": "p.FEE.set(5.0)",
+    "with_margin(1)": "p.config.MARGIN = 5.0",
+    "imported_late(1)": "p.config.MARGIN = 5.0",
+    "record('EUR').rate": "p.RATES['EUR'] = 5.0",
+    "beside_unset(2)": "p.SCALE = 7.0",
+    "config.MARGIN * sum(p.multiples(3))": "p.SCALE = 7.0",
+    "from_settings('rate')": "p.config.MARGIN = 5.0; p.settings.cache_clear()",
+    "lazily('EUR')": "p.LAZY['EUR'] = 5.0",
+    "Quote('EUR').rate": "p.RATES['EUR'] = 5.0",
+    "Quote('EUR').total(2)": "p.Base.factor = 5.0",
+    "Quote.setting('factor')": "p.Quote.factor = 5.0",
+}
+
+
+@pytest.fixture
+def pricing(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages" / "pricing"
+    folder.mkdir(parents=True)
+    (folder / "__init__.py").write_text(PRICING)
+    (folder / "config.py").write_text("MARGIN = 0.5")
+    monkeypatch.syspath_prepend(folder.parent)
+    yield importlib.import_module("pricing")
+    del sys.modules["pricing"], sys.modules["pricing.config"]
+
+
+@pytest.mark.parametrize("call", CHANGES)
+def test_a_call_sees_what_a_package_reads_of_its_own(pricing, call):
+    scope = {"p": pricing}
+    f = eval(f"lambda x: x * (p.{call})", scope)
+    compiled, runs = counted(f)
+    before, traced = compiled(X), len(runs)
+    np.testing.assert_array_equal(compiled(X), before)
+    assert len(runs) == traced
+    np.testing.assert_array_equal(before, f(X))
+    exec(CHANGES[call], scope)
+    after = compiled(X)
+    np.testing.assert_array_equal(after, f(X))
+    assert not np.array_equal(after, before)
+
+
+def test_a_package_that_counts_is_refused_only_if_the_count_reaches_a_result(pricing):
+    with pytest.raises(af.TraceError, match=r"pricing\.ticket, which gives another answer each time"):
+        af.function(lambda x: x + pricing.ticket(1))(X)
+    logged = af.function(lambda x: (print(pricing.ticket(1)), x + 1)[1])
+    np.testing.assert_array_equal(logged(X), X + 1)
+
+
+@pytest.mark.parametrize("call", ["cached(1)", "log('seen') or 2", "Quote('EUR').rate"])
+def test_a_cache_a_log_or_a_tally_that_others_add_to_makes_no_storm_of_traces(pricing, call):
+    compiled, runs = counted(eval(f"lambda x: x * (p.{call})", {"p": pricing}))
+    for turn in range(12):
+        if turn == 4:
+            runs.clear()
+        np.testing.assert_array_equal(compiled(X), X * 2)
+        pricing.cached(turn + 2), pricing.log(turn), pricing.Quote("EUR")
+    assert not runs
+
+
+def test_an_option_of_pandas_is_seen():
+    def f(x):
+        return x * len(pd.Series([1 / 3]).to_string())
+
+    compiled, before = af.function(f, jit=False), f(X)
+    np.testing.assert_array_equal(compiled(X), before)
+    with pd.option_context("display.precision", 2):
+        assert not np.array_equal(f(X), before)
+        np.testing.assert_array_equal(compiled(X), f(X))
