@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
+from sklearn.preprocessing import StandardScaler
 
 import asyncflow as af
 from tests.frontend.outside.test_guards import counted
@@ -158,3 +161,21 @@ def test_an_option_of_pandas_is_seen():
     with pd.option_context("display.precision", 2):
         assert not np.array_equal(f(X), before)
         np.testing.assert_array_equal(compiled(X), f(X))
+
+
+def test_a_setting_of_one_thread_is_seen_and_new_threads_share_a_trace():
+    def f(x):
+        return x * (2 if isinstance(StandardScaler().fit_transform(np.eye(2)), np.ndarray) else 3)
+
+    compiled, runs = counted(f)
+    with sklearn.config_context(transform_output="pandas"):
+        np.testing.assert_array_equal(compiled(X), X * 3)
+    for turn in range(8):
+        if turn == 2:
+            runs.clear()
+        with ThreadPoolExecutor() as new_thread:
+            np.testing.assert_array_equal(new_thread.submit(compiled, X).result(), X * 2)
+    assert not runs
+    with sklearn.config_context(transform_output="pandas"):
+        np.testing.assert_array_equal(compiled(X), X * 3)
+    np.testing.assert_array_equal(compiled(X), X * 2)

@@ -25,8 +25,10 @@ from asyncflow.frontend.trace.locations import is_library_file
 # Past this many items, it is usually quicker to call the library again than to compare them.
 MAX_ITEMS = 2000
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-# The last two change by themselves, and hold no settings.
-_NOT_DATA = (type, ModuleType, np.ufunc, threading.Thread, weakref.WeakSet)
+# The last three change as threads and objects come and go.
+_NOT_DATA = (type, ModuleType, np.ufunc, threading.Thread, threading.local, weakref.WeakSet)
+# What a library has put in its thread-local object, on a thread that had nothing there.
+_DEFAULTS: weakref.WeakKeyDictionary[threading.local, Any] = weakref.WeakKeyDictionary()
 
 
 class _Place(NamedTuple):
@@ -80,6 +82,8 @@ class LibraryGlobals:
     def note(self, noted: Reads) -> None:
         """As the run leaves them. What it has filled counts; what it keeps changing is a library's tally."""
         for place, before in self._places.values():
+            if place.fetch is _in_thread and before and before.all[0].value is None:
+                _DEFAULTS[place.owner] = place.value()
             if before is None or _was_empty(before) or not any(before.changed()):
                 place.note(noted)
 
@@ -88,6 +92,8 @@ def _places(frame: FrameType, receiver: Any) -> Iterator[_Place]:
     for place, value in _named(frame, receiver):
         if type(value) is ContextVar:
             yield _Place(_in_context, value)
+        elif issubclass(type(value), threading.local):
+            yield _Place(_in_thread, value)
         elif type(value) is CACHED_FUNCTION and _takes_nothing(value.__wrapped__):
             yield _Place(_loaded, value)
         elif _is_data(value):
@@ -117,6 +123,19 @@ def _in_context(variable: ContextVar[Any], _: None) -> Any:
         return variable.get()
     except LookupError:
         return MISSING
+
+
+def _in_thread(local: threading.local, _: None) -> Any:
+    """By value, so that threads share a trace."""
+    return reads.Snapshot(_atoms(vars(local), depth=6)) if vars(local) else _DEFAULTS.get(local)
+
+
+def _atoms(x: Any, depth: int) -> Iterator[Any]:
+    if depth and type(x) in _CONTAINERS:
+        for each in x.items() if type(x) is dict else x:
+            yield from _atoms(each, depth - 1)
+    else:
+        yield x if is_stateless(x) else type(x)
 
 
 def _loaded(loader: Any, _: None) -> Any:
