@@ -2,8 +2,17 @@
 
 import importlib
 import pkgutil
+import struct
 from collections.abc import Callable
 from typing import Any
+
+from asyncflow.errors import TraceError
+
+# What converters, type rules and kernels raise about a node whose operands or attributes make no sense.
+NODE_ERRORS = (
+    TraceError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError,
+    StopIteration, struct.error,
+)  # fmt: skip
 
 
 class Unsupported(Exception):

@@ -24,8 +24,9 @@ from asyncflow.importers.common.folding import Constant, metered, stored
 from asyncflow.importers.common.limits import spend_bytes, spend_steps
 from asyncflow.importers.common.operands import astype
 from asyncflow.importers.common.ordering import dependency_order
+from asyncflow.importers.common.registry import NODE_ERRORS
 from asyncflow.importers.onnx import tensors
-from asyncflow.importers.onnx.cases import MISFITS, at_any_rank
+from asyncflow.importers.onnx.cases import at_any_rank
 from asyncflow.importers.onnx.functions import (
     Functions,
     domain_of,
@@ -115,7 +116,7 @@ def _trace_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope:
                 raise ValueError(f"it gives {len(results)} outputs, not {len(node.output)}")
         except NodeError:
             raise
-        except (Error, *MISFITS, AttributeError) as error:
+        except (Error, *NODE_ERRORS) as error:
             kind = UnsupportedError if isinstance(error, UnsupportedError) else NodeError
             reason = str(error)
             raise kind(reason if reason.startswith(scope.file) else f"{location}: {reason}") from error

@@ -12,7 +12,7 @@ from asyncflow.errors import TraceError
 from asyncflow.frontend.trace.recording import current_tracing, located
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.importers.common.limits import spend_steps
-from asyncflow.importers.common.registry import Unsupported
+from asyncflow.importers.common.registry import NODE_ERRORS, Unsupported
 from asyncflow.importers.stablehlo.module import Block, Module, Operation
 from asyncflow.importers.stablehlo.registry import Converter, all_converters, dtype_of
 from asyncflow.importers.stablehlo.values import Value, agree, broadcast, elementwise
@@ -105,8 +105,8 @@ class Conversion:
                 return self._converted(operation, tuple(map(self.local, operands)), scope)
             except _Refusal:
                 raise
-            except (Unsupported, TraceError, ValueError, TypeError, LookupError, ArithmeticError) as error:
-                # jaxlib has verified the module, so this is no sign of damage.
+            except (Unsupported, *NODE_ERRORS) as error:
+                # Where jaxlib has verified the module, this is no sign of damage.
                 reason = error.__cause__ if isinstance(error, TraceError) and error.__cause__ else error
                 place = operation.location
                 at = f"line {place.line}" if place.line else f"'{place.name}'"

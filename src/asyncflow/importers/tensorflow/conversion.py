@@ -14,7 +14,7 @@ from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import metered
 from asyncflow.importers.common.limits import spend_steps
 from asyncflow.importers.common.operands import is_unranked
-from asyncflow.importers.common.registry import Unsupported
+from asyncflow.importers.common.registry import NODE_ERRORS, Unsupported
 from asyncflow.importers.tensorflow.dataflow_branches import with_if_nodes
 from asyncflow.importers.tensorflow.dataflow_loops import EXITS, MERGES, with_while_nodes
 from asyncflow.importers.tensorflow.embedding_bags import with_embedding_bags
@@ -31,17 +31,6 @@ if TYPE_CHECKING:
 
 # Calls are inlined, by recursion.
 MAX_CALL_DEPTH = 40
-
-# What converters, type rules and kernels raise about a node that makes no sense.
-_NODE_ERRORS = (
-    TraceError,
-    ValueError,
-    TypeError,
-    LookupError,
-    ArithmeticError,
-    AttributeError,
-    AssertionError,
-)
 
 
 class BadNode(FormatError):
@@ -152,7 +141,7 @@ class Conversion:
                         *(inputs if converter.access else map(dereferenced, inputs)), **keywords
                     )
                 )
-            except _NODE_ERRORS as error:
+            except NODE_ERRORS as error:
                 # Then the node may well be sound.
                 if any(map(is_unranked, inputs)):
                     raise Unsupported(f"{UNKNOWN_RANK} ({error.__cause__ or error})") from error
@@ -168,7 +157,7 @@ class Conversion:
             yield
         except Unsupported as error:
             raise UnsupportedError(f"{self.file}: {subject}: {error}") from None
-        except _NODE_ERRORS as error:
+        except NODE_ERRORS as error:
             reason = error.__cause__ if isinstance(error, TraceError) and error.__cause__ else error
             bad = BadNode(f"{self.file}: {subject} is not valid, or not in a supported form: {reason}")
             bad.reason = f"{subject}: {reason}"

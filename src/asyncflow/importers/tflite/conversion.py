@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from asyncflow import ops
-from asyncflow.errors import FormatError, Location, TraceError, UnsupportedError
+from asyncflow.errors import FormatError, Location, UnsupportedError
 from asyncflow.frontend.trace.recording import Tracing, located
 from asyncflow.frontend.trace.tracer import Tracer, as_operand
 from asyncflow.importers.common.folding import Constant, metered, stored, untraced
 from asyncflow.importers.common.limits import spend_steps
-from asyncflow.importers.common.registry import Unsupported
+from asyncflow.importers.common.registry import NODE_ERRORS, Unsupported
 from asyncflow.importers.common.signatures import imported_program, parameters_of
 from asyncflow.importers.tflite import quantisation
 from asyncflow.importers.tflite.flatbuffer import Damage
@@ -25,11 +24,6 @@ from asyncflow.importers.tflite.model import Entry, Model, Subgraph
 from asyncflow.importers.tflite.registry import BUILTINS, Builtin, Invocation, integer_form_of
 from asyncflow.importers.tflite.tensors import Tensor
 from asyncflow.ir import Container, Leaf, Program, Resource, Signature, TensorType, Trace
-
-# What a converter raises when an operator's operands or options make no sense.
-_MISFITS = (
-    TraceError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error,
-)  # fmt: skip
 
 
 class Conversion:
@@ -121,7 +115,7 @@ class Conversion:
                         ops.variable_assign(values[each], resource=self._variable(each), combine="set")
             except Unsupported as error:
                 raise self._unsupported(f"{place} ({error})") from error
-            except _MISFITS as error:
+            except NODE_ERRORS as error:
                 message = f"{self.path}: {place} is not valid, or not in a supported form: {error}"
                 raise FormatError(message) from error
         try:

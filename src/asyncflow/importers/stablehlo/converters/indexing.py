@@ -158,6 +158,8 @@ def scatter(
         return [cast(x.array, dtype) for x, dtype in zip(inputs, dtypes)]
     lengths = (updates[0].shape[axis] for axis in update_window_dims)
     gone = (*inserted_window_dims, *input_batching_dims)
+    if len(update_window_dims) + len(gone) != len(shape):
+        raise ValueError(f"its window, inserted and batching axes aren't the operand's {len(shape)} axes")
     sizes = [1 if axis in gone else next(lengths) for axis in range(len(shape))]
     batching = dict(zip(input_batching_dims, scatter_indices_batching_dims))
     windows = _Windows(
