@@ -178,10 +178,17 @@ def test_a_frozen_file_gives_the_same_answers():
     assert results["text"].tolist() == [b"tea cups", b" ".join([b"milk"] * 9)]
 
 
-def test_an_id_that_would_exhaust_memory_is_refused(make):
+@pytest.mark.parametrize("id", [2**20, 2**31 - 1])
+def test_an_id_that_would_take_far_more_memory_than_the_file_is_refused(make, id):
     model = definition()["model"]
     with pytest.raises(af.FormatError, match="id must be under"):
-        make(model=model | {"vocab": model["vocab"] | {"rare": 2**31 - 1}})
+        make(model=model | {"vocab": model["vocab"] | {"rare": id}})
+
+
+def test_ids_may_have_gaps(make):
+    model = definition()["model"]
+    tokenizer = make(model=model | {"vocab": model["vocab"] | {"rare": 60_000}})
+    assert tokenizer.encode(["rare"])["input_ids"].tolist() == [[1, 60_000, 2]]
 
 
 def test_a_loaded_tokenizer_is_parsed_before_any_kernel_starts_its_timeout(make, tmp_path, monkeypatch):

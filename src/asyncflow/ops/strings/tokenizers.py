@@ -23,7 +23,8 @@ from asyncflow.ops.strings.text import array_like, items_of, require_strings
 # combination of the parts that are cut from a pair.
 MAX_TEXT_BYTES = 2**20
 MAX_PAIR_PRODUCT = 2**32
-MAX_TOKENS = 2**22
+# The package keeps about 50 bytes for each id up to the highest, used or not.
+MAX_UNUSED_IDS = 2**16
 _WORD = np.dtype("<u4")
 _TOKEN_BYTES = 2 * _WORD.itemsize
 
@@ -51,10 +52,11 @@ def loaded(definition: Array, parsed: dict[str, Any] | None = None) -> Any:
 
 def _require_bounded(settings: dict[str, Any]) -> None:
     """The package allocates by these numbers, and ends the process if it can't."""
-    vocabulary = settings["model"].get("vocab")
+    vocabulary = settings["model"].get("vocab") or ()
     ids = [token["id"] for token in settings.get("added_tokens") or ()]
-    ids += vocabulary.values() if isinstance(vocabulary, dict) else ()
-    require(max(ids, default=0) < MAX_TOKENS, f"a token's id must be under {MAX_TOKENS:,}")
+    ids += vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
+    limit = 2 * len(ids) + MAX_UNUSED_IDS
+    require(max(ids, default=0) < limit, f"with {len(ids):,} tokens, an id must be under {limit:,}")
     require(not settings.get("padding"), "a stored tokenizer may not pad")
 
 
