@@ -15,7 +15,7 @@ from tests.frontend.outside.test_guards import counted
 
 X = np.arange(3.0)
 PRICING = """
-import contextvars, functools, types
+import contextvars, functools, sys, types
 import numpy as np
 from pricing import config
 
@@ -49,6 +49,41 @@ def with_margin(x): return x + config.MARGIN
 def record(name): return types.SimpleNamespace(rate=RATES[name])
 def beside_unset(x): return UNSET if x is None else x * SCALE
 def log(event): EVENTS.append(event)
+def by_name(name): return globals()[name.upper()]
+def of_module(name): return getattr(sys.modules[__name__], name)
+def of_config(name): return getattr(config, name)
+def of_class(name): return vars(Base)[name]
+def by_default(name, rates=RATES): return rates[name]
+def by_method(name): return look_up(name)
+def by_strategy(x): return STRATEGY(x)
+def by_attribute(x): return x * by_attribute.rate
+def by_closure(x): return current(x)
+def of_instance(x): return x * USUAL.factor
+
+look_up = RATES.get
+STRATEGY = scaled
+by_attribute.rate = 2.0
+
+def closures():
+    rate = 2.0
+    def current(x): return x * rate
+    def change(to):
+        nonlocal rate
+        rate = to
+    return current, change
+
+current, change = closures()
+
+def with_fees(fees):
+    def decorate(function):
+        @functools.wraps(function)
+        def wrapper(name): return function(name) + fees[name]
+        wrapper.fees = fees
+        return wrapper
+    return decorate
+
+@with_fees({"EUR": 0.25})
+def charged(name): return 1.0
 
 def imported_late(x):
     from .config import MARGIN
@@ -76,6 +111,9 @@ def ticket(step):
 
 class Base:
     factor = 2.0
+    def named(self, name): return getattr(self, name)
+
+USUAL = Base()
 
 class Quote(Base):
     made = 0
@@ -105,6 +143,19 @@ CHANGES = {
     "Quote('EUR').rate": "p.RATES['EUR'] = 5.0",
     "Quote('EUR').total(2)": "p.Base.factor = 5.0",
     "Quote.setting('factor')": "p.Quote.factor = 5.0",
+    "by_name('scale')": "p.SCALE = 7.0",
+    "of_module('SCALE')": "p.SCALE = 7.0",
+    "of_config('MARGIN')": "p.config.MARGIN = 5.0",
+    "of_class('factor')": "p.Base.factor = 5.0",
+    "of_instance(2)": "p.Base.factor = 5.0",
+    "USUAL.named('factor')": "p.Base.factor = 5.0",
+    "by_default('EUR')": "p.RATES['EUR'] = 5.0",
+    "by_method('EUR')": "p.RATES['EUR'] = 5.0",
+    "by_strategy(2)": "p.STRATEGY = p.with_fee",
+    "nested('EUR') + 1": "p.rate = len",
+    "by_attribute(2)": "p.by_attribute.rate = 5.0",
+    "by_closure(2)": "p.change(5.0)",
+    "charged('EUR')": "p.charged.fees['EUR'] = 5.0",
 }
 
 

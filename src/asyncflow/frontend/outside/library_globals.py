@@ -1,6 +1,7 @@
 """The globals and class attributes that installed packages' own code may have read during a run.
 
-That code runs as it is, so each name in a function that is entered counts as read, if it leads to data.
+That code runs as it is, so each name in a function that is entered counts as read, if it leads to data or to
+a function that is entered too. So do those functions' defaults and closed-over variables.
 """
 
 import gc
@@ -9,10 +10,10 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from types import FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ MAX_ITEMS = 2000
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 # The last three change as threads and objects come and go.
 _NOT_DATA = (type, ModuleType, np.ufunc, threading.Thread, threading.local, weakref.WeakSet)
+# With these, code can read an attribute or a global whose name it works out.
+_LOOKUPS = frozenset({"getattr", "vars", "__dict__", "globals", "attrgetter"})
 # What a library has put in its thread-local object, on a thread that had nothing there.
 _DEFAULTS: weakref.WeakKeyDictionary[threading.local, Any] = weakref.WeakKeyDictionary()
 
@@ -51,17 +54,43 @@ class LibraryGlobals:
         self._entered: set[Hashable] = set()
         # Each with what it held when it was first met, unless that is a lot to compare.
         self._places: dict[Hashable, tuple[_Place, Reads | None]] = {}
+        # A frame doesn't show its function, so each that is named waits here, with its place, to be entered.
+        self._expected: dict[CodeType, list[tuple[FunctionType, _Place | None]]] = {}
+
+    def expect(self, called: Any, place: _Place | None = None) -> None:
+        function = called.__func__ if type(called) in (MethodType, classmethod, staticmethod) else called
+        if type(function) is FunctionType and is_library_file(function.__code__.co_filename):
+            self._expected.setdefault(function.__code__, []).append((function, place))
 
     def enter(self, frame: FrameType) -> None:
         code = frame.f_code
+        for function, place in self._expected.pop(code, ()):
+            self._meet(_held_by(function))
+            if place is not None:
+                self._add(place)
         has_receiver = code.co_varnames[:1] in (("self",), ("cls",))
         receiver = frame.f_locals.get(code.co_varnames[0]) if has_receiver else None
-        visit = (code, id(receiver if issubclass(type(receiver), type) else type(receiver)))
+        visit = (code, id(_class_of(receiver)))
         if visit not in self._entered:
             self._entered.add(visit)
-            for place in _places(frame, receiver):
-                if (identity := (id(place.owner), place.key)) not in self._places:
-                    self._places[identity] = place, place.note(Reads()) if _is_small(place.value()) else None
+            self._meet(_named(frame, receiver))
+
+    def _meet(self, named: Iterable[tuple[_Place, Any]]) -> None:
+        for place, value in named:
+            if type(value) is ContextVar:
+                self._add(_Place(_in_context, value))
+            elif issubclass(type(value), threading.local):
+                self._add(_Place(_in_thread, value))
+            elif type(value) is CACHED_FUNCTION and _takes_nothing(value.__wrapped__):
+                self._add(_Place(_loaded, value))
+            elif _is_data(value):
+                self._add(place)
+            else:
+                self.expect(value, place)
+
+    def _add(self, place: _Place) -> None:
+        if (identity := (id(place.owner), place.key)) not in self._places:
+            self._places[identity] = place, place.note(Reads()) if _is_small(place.value()) else None
 
     def join(self, other: "LibraryGlobals") -> None:
         self._places = other._places | self._places
@@ -88,34 +117,57 @@ class LibraryGlobals:
                 place.note(noted)
 
 
-def _places(frame: FrameType, receiver: Any) -> Iterator[_Place]:
-    for place, value in _named(frame, receiver):
-        if type(value) is ContextVar:
-            yield _Place(_in_context, value)
-        elif issubclass(type(value), threading.local):
-            yield _Place(_in_thread, value)
-        elif type(value) is CACHED_FUNCTION and _takes_nothing(value.__wrapped__):
-            yield _Place(_loaded, value)
-        elif _is_data(value):
-            yield place
+def _held_by(function: FunctionType) -> Iterator[tuple[_Place, Any]]:
+    owners: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in function.__closure__ or ()]
+    owners += [(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+    for owner, name in owners:
+        with suppress(ValueError):  # The cell is empty.
+            yield _Place(reads.attribute, owner, name), getattr(owner, name)
 
 
 def _named(frame: FrameType, receiver: Any) -> Iterator[tuple[_Place, Any]]:
-    """The function's names, looked up in its globals and in each module or class that it can reach."""
-    names = [name for name in frame.f_code.co_names if not name.startswith("__")]
-    scope = frame.f_globals
+    """The function's names, looked up in its globals and each module, class or function that it reaches."""
+    code, scope = frame.f_code, frame.f_globals
+    names = [name for name in code.co_names if not name.startswith("__")]
+    looks_up = not _LOOKUPS.isdisjoint(code.co_names)
     yield from ((_Place(reads.item, scope, name), scope[name]) for name in names if name in scope)
-    holders: list[Any] = [type(receiver), receiver, *map(scope.get, names), *map(sys.modules.get, names)]
-    holders += [sys.modules.get(f"{scope.get('__package__')}.{name}".rstrip(".")) for name in names]
-    for holder in (met := list({id(x): x for x in holders if _is_library_holder(x)}.values())):
+    reached: list[Any] = [receiver, *map(scope.get, names), *map(sys.modules.get, names)]
+    reached += [sys.modules.get(f"{scope.get('__package__')}.{name}".rstrip(".")) for name in names]
+    if looks_up and not {"globals", "modules"}.isdisjoint(names):
+        reached.append(sys.modules.get(scope.get("__name__", "")))
+    met: set[int] = set()
+    for holder in map(_holder_of, reached):
+        if holder is None or id(holder) in met:
+            continue
+        met.add(id(holder))
         layers = [vars(each) for each in (holder.__mro__ if issubclass(type(holder), type) else [holder])]
-        # A class method may look its settings up with `getattr`.
-        others = [name for each in layers for name in each if name[:1] != "_"] if holder is receiver else []
+        is_open = holder is receiver or (looks_up and _package_of(holder) == _top(scope.get("__name__")))
+        others = [name for each in layers for name in each if name[:1] != "_"] if is_open else []
         for name in (*names, *others):
             if (layer := next((each for each in layers if name in each), None)) is not None:
-                yield _Place(reads.attribute, holder, name), (value := layer[name])
-                if _is_library_holder(value) and not any(value is each for each in met):
-                    met.append(value)
+                yield _Place(reads.attribute, holder, name), layer[name]
+                if name in names:
+                    reached.append(layer[name])
+
+
+def _class_of(x: Any) -> type:
+    return x if issubclass(type(x), type) else type(x)
+
+
+def _holder_of(x: Any) -> Any:
+    """Where a package keeps the attributes of `x` that aren't an object's own state, if it does."""
+    holder = x if issubclass(type(x), ModuleType | FunctionType) else _class_of(x)
+    module = holder if issubclass(type(holder), ModuleType) else sys.modules.get(str(holder.__module__))
+    is_library = issubclass(type(module), ModuleType) and is_library_file(vars(module).get("__file__") or "")
+    return holder if is_library else None
+
+
+def _package_of(holder: Any) -> str:
+    return _top(holder.__name__ if issubclass(type(holder), ModuleType) else holder.__module__)
+
+
+def _top(module: Any) -> str:
+    return str(module).partition(".")[0]
 
 
 def _in_context(variable: ContextVar[Any], _: None) -> Any:
@@ -146,13 +198,9 @@ def _takes_nothing(function: Any) -> bool:
     return type(function) is FunctionType and not any(inspect.getargs(function.__code__))
 
 
-def _is_library_holder(x: Any) -> bool:
-    if issubclass(type(x), type):
-        x = sys.modules.get(str(x.__module__))
-    return issubclass(type(x), ModuleType) and is_library_file(vars(x).get("__file__") or "")
-
-
 def _is_data(x: Any) -> bool:
+    if type(x) in (MethodType, BuiltinFunctionType):
+        return x.__self__ is not None and _is_data(x.__self__)
     is_code = hasattr(type(x), "__get__") or (callable(x) and not type(x).__dictoffset__)
     return not (is_code or issubclass(type(x), _NOT_DATA) or type(x).__module__ == "typing")
 

@@ -75,6 +75,7 @@ def unwatched(
         return Unknown()
     before = _state_of(session, handed)
     with session.watch.collecting() as (used, own_globals):
+        own_globals.expect(getattr(plain, "func", None))
         result = _outcome(function)
     if not _ABOUT_TIME.search(name.rpartition(".")[2]):
         used.discard(watch.CLOCK)
