@@ -8,6 +8,7 @@ An object is expected to be the very one that was read, unless its place is vola
 class will do, and the reads of the old one are made of the new.
 """
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,11 +43,14 @@ def _has_bytes(array: Array, before: bytes) -> bool:
     return before.startswith(array.data) if array.flags.c_contiguous else array.tobytes() == before
 
 
+_HELPERS = {"same": reads.same, "is_": operator.is_, "asarray": np.asarray, "has_bytes": _has_bytes}
+
+
 class _Source:
     def __init__(self, noted: Reads) -> None:
         self._noted = noted
         self._lines: list[str] = []
-        self._scope: dict[str, Any] = {"same": reads.same, "asarray": np.asarray, "has_bytes": _has_bytes}
+        self._scope: dict[str, Any] = dict(_HELPERS)
         self._attributes: dict[str, str] = {}
         self._numbers = {each.source for each in noted.inputs if isinstance(each.source, Read)}
         # By id: the local variable that holds a number's read, or an object that may have been replaced.
@@ -93,7 +97,8 @@ class _Source:
         elif read.fetch is reads.item and value is MISSING and type(read.owner) is dict:
             self._require(f"{self._constant(read.key)} in {self._name(read.owner)}")
         elif type(value) is reads.Snapshot:
-            self._require(f"not same({self._fetched(read)}, {self._constant(value)})")
+            differs = f"not same({self._fetched(read)}, {self._constant(value)})"
+            self._require(self._unless_identical(read) + differs)
         elif read in self._numbers:
             self._assign(read, read)
         elif id(value) in self._locals:
@@ -107,6 +112,15 @@ class _Source:
             if not (is_fixed and isinstance(read.owner, tuple) and read.fetch in (reads.item, reads.length)):
                 now, before = self._fetched(read), self._constant(value)
                 self._require(f"{now} is not {before} and not same({now}, {before})")
+
+    def _unless_identical(self, read: Read) -> str:
+        """A library's settings are many small containers, whose items are quicker to compare in place."""
+        is_plain = type(read.owner) in (dict, list, set)
+        if not is_plain or read.fetch not in (reads.members, reads.dict_values):
+            return ""
+        owner, before = self._name(read.owner), self._constant(read.value)
+        items = owner + ".values()" * (read.fetch is reads.dict_values)
+        return f"(len({owner}) != {len(read.value)} or not all(map(is_, {items}, {before}))) and "
 
     def _is_input(self, array: Array) -> bool:
         return any(each.source is array for each in self._noted.inputs)
