@@ -38,7 +38,8 @@ def test_a_dominant_term_leaves_the_others_their_digits():
     ],
 )
 def test_a_sum_that_may_have_no_term_of_one_is_right_too(function):
-    assert check(NORMALISATION, function, ROWS[:2])["log1p"] == 1
+    # Without AVX-512, NumPy's own log1p(2) and log(3) differ in the last bit.
+    assert check(NORMALISATION, function, ROWS[:2], tolerance=np.finfo(float).eps)["log1p"] == 1
 
 
 def test_a_term_of_one_keeps_its_gradient():
