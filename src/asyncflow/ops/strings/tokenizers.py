@@ -23,7 +23,7 @@ from asyncflow.ops.strings.text import array_like, items_of, require_strings
 # combination of the parts that are cut from a pair.
 MAX_TEXT_BYTES = 2**20
 MAX_PAIR_PRODUCT = 2**32
-# The package keeps about 50 bytes for each id up to the highest, used or not.
+# The package allocates 16 bytes for each id up to the highest, used or not.
 MAX_UNUSED_IDS = 2**16
 _WORD = np.dtype("<u4")
 _TOKEN_BYTES = 2 * _WORD.itemsize
