@@ -70,9 +70,24 @@ def closures():
     def change(to):
         nonlocal rate
         rate = to
-    return current, change
+    class Meter:
+        @property
+        def reading(self): return rate
+        def __call__(self, x): return x * rate
+    return current, change, Meter()
 
-current, change = closures()
+current, change, METER = closures()
+REGISTRY = {"usual": current}
+
+class Pipeline:
+    def __init__(self, step): self.step = step
+    def run(self, x): return self.step(x)
+
+PIPELINE = Pipeline(current)
+
+def by_property(x): return x * METER.reading
+def by_special_method(x): return METER(x)
+def by_registry(x): return REGISTRY["usual"](x)
 
 def with_fees(fees):
     def decorate(function):
@@ -155,6 +170,11 @@ CHANGES = {
     "nested('EUR') + 1": "p.rate = len",
     "by_attribute(2)": "p.by_attribute.rate = 5.0",
     "by_closure(2)": "p.change(5.0)",
+    "by_property(2)": "p.change(5.0)",
+    "by_special_method(2)": "p.change(5.0)",
+    "by_registry(2)": "p.change(5.0)",
+    "METER.reading": "p.change(5.0)",
+    "PIPELINE.run(2)": "p.change(5.0)",
     "charged('EUR')": "p.charged.fees['EUR'] = 5.0",
 }
 

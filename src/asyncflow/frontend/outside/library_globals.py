@@ -58,19 +58,30 @@ class LibraryGlobals:
         self._expected: dict[CodeType, list[tuple[FunctionType, _Place | None]]] = {}
 
     def expect(self, called: Any, place: _Place | None = None) -> None:
+        called = called.fget if type(called) is property else called
         function = called.__func__ if type(called) in (MethodType, classmethod, staticmethod) else called
         if type(function) is FunctionType and is_library_file(function.__code__.co_filename):
             self._expected.setdefault(function.__code__, []).append((function, place))
 
+    def expect_within(self, state: Reads) -> None:
+        """For the functions that a registry or an object holds."""
+        for read in state.all:
+            for each in read.value if issubclass(type(read.value), tuple) else ():
+                self.expect(each)
+
     def enter(self, frame: FrameType) -> None:
         code = frame.f_code
+        has_receiver = code.co_varnames[:1] in (("self",), ("cls",))
+        receiver = frame.f_locals.get(code.co_varnames[0]) if has_receiver else None
+        visit = (code, id(_class_of(receiver)))
+        if has_receiver and visit not in self._entered:
+            # No code names a special method, or a property that the user reads.
+            for each in _class_of(receiver).__mro__:
+                self.expect(vars(each).get(code.co_name))
         for function, place in self._expected.pop(code, ()):
             self._meet(_held_by(function))
             if place is not None:
                 self._add(place)
-        has_receiver = code.co_varnames[:1] in (("self",), ("cls",))
-        receiver = frame.f_locals.get(code.co_varnames[0]) if has_receiver else None
-        visit = (code, id(_class_of(receiver)))
         if visit not in self._entered:
             self._entered.add(visit)
             self._meet(_named(frame, receiver))
@@ -90,7 +101,9 @@ class LibraryGlobals:
 
     def _add(self, place: _Place) -> None:
         if (identity := (id(place.owner), place.key)) not in self._places:
-            self._places[identity] = place, place.note(Reads()) if _is_small(place.value()) else None
+            before = place.note(Reads()) if _is_small(place.value()) else None
+            self._places[identity] = place, before
+            self.expect_within(before or Reads())
 
     def join(self, other: "LibraryGlobals") -> None:
         self._places = other._places | self._places

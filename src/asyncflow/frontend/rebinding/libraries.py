@@ -76,6 +76,7 @@ def unwatched(
     before = _state_of(session, handed)
     with session.watch.collecting() as (used, own_globals):
         own_globals.expect(getattr(plain, "func", None))
+        own_globals.expect_within(before or reads.Reads())
         result = _outcome(function)
     if not _ABOUT_TIME.search(name.rpartition(".")[2]):
         used.discard(watch.CLOCK)
