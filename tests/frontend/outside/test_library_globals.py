@@ -1,13 +1,21 @@
 """A call sees a change to what an installed package's own code reads, with no storm of traces."""
 
+import contextlib
+import decimal
 import importlib
+import io
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
+import scipy.linalg.blas
+import scipy.sparse
 import sklearn
+from PIL import _imaging
 from sklearn.preprocessing import StandardScaler
 
 import asyncflow as af
@@ -15,8 +23,9 @@ from tests.frontend.outside.test_guards import counted
 
 X = np.arange(3.0)
 PRICING = """
-import contextvars, functools, sys, types
+import contextvars, ctypes, decimal, functools, importlib, os, sys, types, weakref
 import numpy as np
+from PIL import _imaging
 from pricing import config
 
 SCALE = 3.0
@@ -25,6 +34,7 @@ LARGE = dict.fromkeys(range(50_000), 2.0)
 TABLE = np.ones((1000, 100))
 OPTIONS = types.SimpleNamespace(taxes={"EUR": [1.5]})
 FEE = contextvars.ContextVar("fee", default=1.0)
+CROWD = [types.SimpleNamespace(rate=2.0) for _ in range(1000)]
 LAZY = None
 CACHE = {}
 ISSUED = 0
@@ -88,6 +98,41 @@ PIPELINE = Pipeline(current)
 def by_property(x): return x * METER.reading
 def by_special_method(x): return METER(x)
 def by_registry(x): return REGISTRY["usual"](x)
+
+HELD = weakref.ref(current)
+def by_reference(x): return HELD()(x)
+def of_another(name): return getattr(importlib.import_module("rates"), name)
+def of_module_given(module, name): return getattr(module, name)
+def from_crowd(places): return CROWD[next(places)].rate + CROWD[-1].rate
+
+def aligned(x): return x * _imaging.get_alignment()
+def digits(x): return x * decimal.getcontext().prec
+def depth(x): return x * len(os.getcwd())
+def from_c(name): return LIBC.getenv(name) != 0
+def noise(n): return Noise(os.urandom(n))
+
+class Noise:
+    def __init__(self, data): self.data = data
+    def __array__(self, *_, **__): return np.frombuffer(self.data, np.uint8)
+
+def pop(items): return items.pop() * LARGE[1]
+def pop_inside(rows): return pop(rows[0])
+def total(items): return sum(items) * LARGE[1]
+def bump(target, key): target[key] += LARGE[1]; return 1.0
+def line(stream): return len(stream.readline()) * LARGE[1]
+def line_of(box): return line(box.stream)
+def draw(source): return source.random() * LARGE[1]
+class Filler:
+    def fill(self, target): np.asarray(target)[0] = 9
+
+def add(a, out): out += a * LARGE[1]; return 1
+def scale_all(arrays): return [each * LARGE[1] for each in arrays.values()]
+def empty(n): return noise(n)
+def fill(target): target[0] = LARGE[1]
+def wind(box): box.left = LARGE[1]
+def take(box): box.left -= 1; return LARGE[1]
+def peek(box): return box.left * LARGE[1]
+def apply(function): return function(LARGE[1])
 
 def with_fees(fees):
     def decorate(function):
@@ -175,6 +220,10 @@ CHANGES = {
     "by_registry(2)": "p.change(5.0)",
     "METER.reading": "p.change(5.0)",
     "PIPELINE.run(2)": "p.change(5.0)",
+    "by_reference(2)": "p.change(5.0)",
+    "of_another('USD')": "p.sys.modules['rates'].USD = 5.0",
+    "of_module_given(p.config, 'MARGIN')": "p.config.MARGIN = 5.0",
+    "from_crowd(iter([0]))": "p.CROWD[0].rate = 5.0",
     "charged('EUR')": "p.charged.fees['EUR'] = 5.0",
 }
 
@@ -185,9 +234,11 @@ def pricing(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     (folder / "__init__.py").write_text(PRICING)
     (folder / "config.py").write_text("MARGIN = 0.5")
+    (folder.parent / "rates.py").write_text("USD = 2.0")
     monkeypatch.syspath_prepend(folder.parent)
     yield importlib.import_module("pricing")
     del sys.modules["pricing"], sys.modules["pricing.config"]
+    sys.modules.pop("rates", None)
 
 
 @pytest.mark.parametrize("call", CHANGES)
@@ -203,6 +254,153 @@ def test_a_call_sees_what_a_package_reads_of_its_own(pricing, call):
     after = compiled(X)
     np.testing.assert_array_equal(after, f(X))
     assert not np.array_equal(after, before)
+
+
+@contextlib.contextmanager
+def changed(change, undo):
+    change()
+    try:
+        yield
+    finally:
+        undo()
+
+
+def registered_schema():
+    schema = onnx.defs.OpSchema("Price", "shop", 1)
+    return changed(
+        lambda: onnx.defs.register_schema(schema), lambda: onnx.defs.deregister_schema("Price", 1, "shop")
+    )
+
+
+SETTINGS = {
+    "p.aligned(2)": lambda: changed(lambda: _imaging.set_alignment(4), lambda: _imaging.set_alignment(1)),
+    "p.digits(2)": lambda: decimal.localcontext(prec=5),
+    "p.depth(2)": lambda: contextlib.chdir(os.sep),
+    "p.from_c(b'PRICING')": lambda: changed(
+        lambda: os.putenv("PRICING", "1"), lambda: os.unsetenv("PRICING")
+    ),
+    "onnx.defs.has('Price', 'shop')": registered_schema,
+}
+
+
+@pytest.mark.parametrize("call", SETTINGS)
+def test_a_call_sees_a_setting_that_native_code_keeps(pricing, call):
+    pricing.LIBC = pricing.ctypes.CDLL(None)
+    f = eval(f"lambda x: x * (1 + {call})", {"p": pricing, "onnx": onnx})
+    compiled, runs = counted(f)
+    before, traced = compiled(X), len(runs)
+    np.testing.assert_array_equal(compiled(X), f(X))
+    assert len(runs) == traced
+    with SETTINGS[call]():
+        assert not np.array_equal(f(X), before)
+        np.testing.assert_array_equal(compiled(X), f(X))
+
+
+def test_a_packages_own_random_array_isnt_frozen(pricing):
+    with pytest.raises(af.TraceError, match=r"pricing\.noise, which gives another answer each time"):
+        af.function(lambda x: x + np.asarray(pricing.noise(16))[:3])(X)
+
+
+@pytest.mark.parametrize("size", [2, 50_000])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = [1.0, 2.0, 3.0]; r = p.pop(q) + 10 * len(q)",
+        "q = [np.ones(3), np.zeros(3)]; p.pop(items=q); q[0] += x; r = sum(q)",
+        "q = ([1.0, 2.0], [3.0]); r = p.pop_inside(q) + 10 * len(q[0])",
+        "r = p.total(at for at in range(4))",
+        "v = np.ones(3); p.bump(v, 0); r = v",
+        "v = np.ones(3); r = p.total(v); v[0] = 5",
+        "v = np.ones(3); p.fill(v); r = v",
+        "box = p.Base(); p.wind(box); r = box.left",
+        "s = io.StringIO('a\\nbb\\ncccc'); r = p.line(s) + 10 * len(s.readline())",
+        "box = p.Base(); box.stream = io.StringIO('a\\nbb'); r = p.line_of(box) + 10 * p.line_of(box)",
+        "source = np.random.default_rng(0); r = p.draw(source) + 10 * p.draw(source)",
+        "v = np.ones(3); p.add(v, out=v); r = v",
+        "r = p.scale_all({'a': x})[0]",
+        "r = np.asarray(p.empty(16))[:3] * 0",
+        "d = {'n': 1}; d['all'] = [d]; p.bump(d, 'n'); r = d['n']",
+        "d = {'n': 1}; p.bump(d, 'n'); r = d['n']",
+        "box = p.Base(); box.left = 5; p.take(box); r = box.left",
+        "box = p.Base(); box.left = 5; r = p.peek(box); box.left = 1",
+        "seen = []; p.apply(lambda rate: seen.append(rate) or 1); r = len(seen)",
+    ],
+)
+def test_what_a_package_does_to_its_arguments_is_done_once(pricing, body, size):
+    pricing.LARGE, scope = dict.fromkeys(range(size), 2.0), {"p": pricing, "np": np, "io": io}
+    exec(f"def f(x): {body}; return x * r", scope)
+    compiled, runs = counted(scope["f"])
+    np.testing.assert_array_equal(compiled(X), scope["f"](X))
+    runs.clear()
+    np.testing.assert_array_equal(compiled(X), scope["f"](X))
+    assert not runs
+    pricing.LARGE[1] = 7.0
+    np.testing.assert_array_equal(compiled(X), scope["f"](X))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "scipy.linalg.blas.dscal(2.0, v)",
+        "StandardScaler(copy=False).fit_transform(v[:, None])",
+        "scipy.sparse.eye(1, 3).toarray(out=v[None])",
+        "s = pd.Series(v, copy=False); v[0] = 4; v = s.to_numpy()",
+        "if x[1] > 0: p.fill(v)",
+        "if x[1] > 0: p.fill(v[1:])\n    else: p.bump(v, 2)",
+        "total = x[0]\n    while total < 5 + x[1]: total = total + v[0]; p.bump(v, 0)",
+    ],
+)
+def test_a_package_writes_to_the_functions_own_array(pricing, body, tmp_path):
+    scope = {"p": pricing, "np": np, "pd": pd, "scipy": scipy, "StandardScaler": StandardScaler}
+    source = tmp_path / "own.py"
+    source.write_text(f"def f(x):\n    v = np.arange(3.0)\n    {body}\n    return (x + 1) * v")
+    exec(compile(source.read_text(), source, "exec"), scope)
+    compiled = af.function(scope["f"], jit=False)
+    for x in X, -X:
+        np.testing.assert_array_equal(compiled(x), scope["f"](x))
+
+
+def test_a_write_by_a_packages_object_that_cant_be_followed_is_refused(pricing):
+    outside = np.ones(3)
+
+    def to_outside(x):
+        pricing.Filler().fill(outside)
+        return x * outside
+
+    def in_branch(x):
+        own = np.ones(3)
+        if x[1] > 0:
+            pricing.Filler().fill(own)
+        return x * own
+
+    for f in to_outside, in_branch:
+        with pytest.raises(af.TraceError, match=r"test_library_globals\.py:\d+: a package writes to"):
+            af.function(f, jit=False)(X)
+    assert outside.tolist() == [1, 1, 1]
+
+
+def test_none_is_an_answer_wherever_it_is_used(pricing):
+    pricing.RATES.update(dict.fromkeys(range(50_000)))
+
+    def handed_on():
+        return pricing.discount("GBP")
+
+    compiled = af.function(lambda x: x * (handed_on() or 1), jit=False)
+    np.testing.assert_array_equal(compiled(X), X)
+    pricing.RATES["GBP"] = 5.0
+    np.testing.assert_array_equal(compiled(X), X * 5)
+
+
+def test_a_call_for_its_effect_isnt_repeated(pricing):
+    pricing.EVENTS.extend(range(50_000))
+
+    def f(x):
+        pricing.log("seen")
+        return x + 1
+
+    compiled = af.function(f, jit=False)
+    compiled(X), compiled(X)
+    assert pricing.EVENTS.count("seen") == 1
 
 
 def test_a_package_that_counts_is_refused_only_if_the_count_reaches_a_result(pricing):

@@ -1,9 +1,12 @@
 """The globals and class attributes that installed packages' own code may have read during a run.
 
 That code runs as it is, so each name in a function that is entered counts as read, if it leads to data or to
-a function that is entered too. So do those functions' defaults and closed-over variables.
+a function that is entered too. So do those functions' defaults and closed-over variables. A run that may have
+read more than that is opaque.
 """
 
+import dis
+import functools
 import gc
 import inspect
 import sys
@@ -20,7 +23,14 @@ import numpy as np
 
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.outside.reads import MISSING, Reads
-from asyncflow.frontend.outside.states import CACHED_FUNCTION, MAX_OBJECTS, is_stateless, note_state
+from asyncflow.frontend.outside.states import (
+    CACHED_FUNCTION,
+    hides_state,
+    is_native,
+    is_native_function,
+    is_stateless,
+    note_state,
+)
 from asyncflow.frontend.trace.locations import is_library_file
 
 # Past this many items, it is usually quicker to call the library again than to compare them.
@@ -30,6 +40,13 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _NOT_DATA = (type, ModuleType, np.ufunc, threading.Thread, threading.local, weakref.WeakSet)
 # With these, code can read an attribute or a global whose name it works out.
 _LOOKUPS = frozenset({"getattr", "vars", "__dict__", "globals", "attrgetter"})
+# These keep no setting in native code, nor where `_named` doesn't look.
+_STEADY = frozenset({
+    "numpy", "scipy", "uarray", "pandas", "pyarrow", "sklearn", "narwhals", "pybind11_builtins", "builtins",
+    "abc", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum", "fractions",
+    "functools", "heapq", "itertools", "json", "logging", "math", "numbers", "operator", "re", "statistics",
+    "string", "struct", "types", "typing", "warnings",
+})  # fmt: skip
 # What a library has put in its thread-local object, on a thread that had nothing there.
 _DEFAULTS: weakref.WeakKeyDictionary[threading.local, Any] = weakref.WeakKeyDictionary()
 
@@ -45,7 +62,7 @@ class _Place(NamedTuple):
     def note(self, noted: Reads) -> Reads:
         value = noted.note(*self, self.value()).value
         with suppress(Exception):  # A lazy object may fail until it is set up.
-            note_state(noted, [value], len(noted.walked) + MAX_OBJECTS, _is_data)
+            note_state(noted, [value], follows=_is_data)
         return noted
 
 
@@ -56,18 +73,30 @@ class LibraryGlobals:
         self._places: dict[Hashable, tuple[_Place, Reads | None]] = {}
         # A frame doesn't show its function, so each that is named waits here, with its place, to be entered.
         self._expected: dict[CodeType, list[tuple[FunctionType, _Place | None]]] = {}
+        # The code whose closure and defaults are known, or were made during the run.
+        self._accounted: set[int] = set()
+        self.is_opaque = False
 
     def expect(self, called: Any, place: _Place | None = None) -> None:
         called = called.fget if type(called) is property else called
         function = called.__func__ if type(called) in (MethodType, classmethod, staticmethod) else called
         if type(function) is FunctionType and is_library_file(function.__code__.co_filename):
             self._expected.setdefault(function.__code__, []).append((function, place))
+            self._accounted.add(id(function.__code__))
+        elif type(function) is functools.partial:
+            self.expect(function.func)
+
+    def expect_call(self, called: Any) -> None:
+        self.expect(called)
+        self.is_opaque |= _is_unseen(called)
 
     def expect_within(self, state: Reads) -> None:
         """For the functions that a registry or an object holds."""
+        self.is_opaque |= any(hides_state(x) and _is_unseen(x) for x in state.walked.values())
         for read in state.all:
             for each in read.value if issubclass(type(read.value), tuple) else ():
-                self.expect(each)
+                if callable(each):
+                    self.expect_call(each)
 
     def enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -84,7 +113,11 @@ class LibraryGlobals:
                 self._add(place)
         if visit not in self._entered:
             self._entered.add(visit)
-            self._meet(_named(frame, receiver))
+            named = list(_named(frame, receiver))
+            self._meet(named)
+            self._accounted.update(map(id, code.co_consts))
+            if not self.is_opaque and _top(frame.f_globals.get("__name__")) not in _STEADY:
+                self.is_opaque = id(code) not in self._accounted or _reads_more(code, named)
 
     def _meet(self, named: Iterable[tuple[_Place, Any]]) -> None:
         for place, value in named:
@@ -161,6 +194,35 @@ def _named(frame: FrameType, receiver: Any) -> Iterator[tuple[_Place, Any]]:
                 yield _Place(reads.attribute, holder, name), layer[name]
                 if name in names:
                     reached.append(layer[name])
+
+
+def _reads_more(code: CodeType, named: list[tuple[_Place, Any]]) -> bool:
+    imported = (
+        sys.modules.get(step.argval) for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"
+    )
+    code_used = [value for _, value in named if callable(value) or not _is_data(value)]
+    return not _LOOKUPS.isdisjoint(code.co_names) or any(map(_is_unseen, (*imported, *code_used)))
+
+
+def _is_unseen(x: Any) -> bool:
+    """Whether it is from an extension or Python's library, and so may read settings that no name shows."""
+    if issubclass(type(x), ModuleType):
+        name, is_python = x.__name__, str(vars(x).get("__file__")).endswith((".py", ".pyc"))
+    elif type(x) is FunctionType:
+        name, is_python = x.__globals__.get("__name__"), True
+    elif type(x) in (MethodType, classmethod, staticmethod):
+        return _is_unseen(x.__func__)
+    elif type(x) is functools.partial:
+        return _is_unseen(x.func)
+    elif type(x) is BuiltinFunctionType and x.__module__ is None and x.__self__ is not None:
+        return _is_unseen(x.__self__)
+    elif is_native_function(x):
+        name, is_python = x.__module__, False
+    else:
+        kind = _class_of(x)
+        name, is_python = kind.__module__, not any(map(is_native, kind.__mro__[:-1]))
+    package = _top(name).lstrip("_")
+    return package not in _STEADY and (not is_python or package in sys.stdlib_module_names)
 
 
 def _class_of(x: Any) -> type:

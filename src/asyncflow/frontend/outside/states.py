@@ -52,6 +52,8 @@ _TRANSPARENT = {
     "_struct", "_thread", "numpy",
 }  # fmt: skip
 IS_HEAP_TYPE = 1 << 9
+# Cython's and nanobind's, which have no class that can be imported.
+_NATIVE_FUNCTIONS = {"cython_function_or_method", "fused_cython_function", "nb_func", "nb_bound_method"}
 
 
 def _module_of(x: Any) -> str:
@@ -60,6 +62,10 @@ def _module_of(x: Any) -> str:
 
 def is_random(x: Any) -> bool:
     return issubclass(type(x), random.Random) or _module_of(x).startswith("numpy.random")
+
+
+def is_native_function(x: Any) -> bool:
+    return type(x) is BuiltinFunctionType or type(x).__name__ in _NATIVE_FUNCTIONS
 
 
 def is_stateless(x: Any) -> bool:
@@ -88,7 +94,7 @@ def hides_state(x: Any) -> bool:
     package = _module_of(x).partition(".")[0]
     if package == "ctypes":
         return True
-    native = next(kind for kind in type(x).__mro__ if _is_native(kind))
+    native = next(kind for kind in type(x).__mro__ if is_native(kind))
     shows_it = hasattr(type(x), "__array__") or _is_hash(x)
     return not (shows_it or str(native.__module__).partition(".")[0] in _TRANSPARENT)
 
@@ -114,7 +120,7 @@ def _settings(context: Any, _: None) -> Snapshot:
     return Snapshot(getattr(context, name, None) for name in ("prec", "rounding", "Emin", "Emax", "clamp"))
 
 
-def _is_native(kind: type) -> bool:
+def is_native(kind: type) -> bool:
     """A class that Python code defines has a size that its base and its slots account for."""
     if kind.__base__ is None or not kind.__flags__ & IS_HEAP_TYPE:
         return True

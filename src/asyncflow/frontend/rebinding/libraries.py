@@ -1,14 +1,14 @@
 """Calls of other packages' functions, which get real objects whenever they can."""
 
+import dis
 import functools
-import pickle
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
-from types import GeneratorType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, GeneratorType, ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -20,18 +20,20 @@ from asyncflow.frontend.outside.library_globals import LibraryGlobals
 from asyncflow.frontend.outside.states import MAX_OBJECTS, hides_state, note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import rules, sources
+from asyncflow.frontend.rebinding.lending import lent
+from asyncflow.frontend.rebinding.questions import UNSTEADY, Failure, Question, is_plain, outcome
 from asyncflow.frontend.rebinding.session import SESSION, Session, originals
 from asyncflow.frontend.trace import texts
 from asyncflow.frontend.trace.hooks import unhooked
 from asyncflow.frontend.trace.locations import REBOUND, trace_error, uncatchable_errors
-from asyncflow.frontend.trace.tracer import Tracer
+from asyncflow.frontend.trace.recording import current_tracing
 
 # Other functions look at the clock too, to time themselves.
 _ABOUT_TIME = re.compile(r"now|today|time|date|clock")
 _GETTER = re.compile(r"get|is_|current_|.*_(count|enabled)$")
-# From these, None is an answer. Any other function is called for its effect, which a call doesn't repeat.
-_QUERY = re.compile(r"^(get|find|search|match|lookup|which|__getitem__)|_to_id$|^id_to_", re.IGNORECASE)
-_UNSTEADY = "gives another answer each time"
+
+# Such an array holds whatever its memory held.
+_EMPTY = re.compile(r"\.(new_)?empty\w*$")
 
 
 def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,10 +46,12 @@ def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any
         handed = [getattr(real, "__self__", None)]
         arguments = Arguments(originals(args, handed), {k: originals(x, handed) for k, x in kwargs.items()})
         if not arguments.traced:
-            if hasattr(real, "cache_info"):
-                return _cached(functools.partial(real, *arguments.args, **arguments.kwargs), handed)
             plain = functools.partial(real, *arguments.args, **arguments.kwargs)
-            return unwatched(name, lambda: arguments.pass_to(real), handed, [*args, *kwargs.values()], plain)
+            if hasattr(real, "cache_info"):
+                return _cached(plain, handed)
+            given = [*args, *kwargs.values()]
+            with lent(given, arguments):
+                return unwatched(name, lambda: arguments.pass_to(real), handed, given, plain)
         if name in scipy_special.FUNCTIONS:
             return call(name, real, scipy_special.FUNCTIONS[name], "new", args, kwargs)
         with _blaming(name):
@@ -62,7 +66,7 @@ def unwatched(
     function: Callable[[], Any],
     handed: list[Any],
     given: list[Any],
-    plain: Callable[[], Any] | None = None,
+    plain: functools.partial[Any] | None = None,
 ) -> Any:
     """Calls code whose reads can't be seen. Its result depends on the whole state of what it is `handed`.
 
@@ -74,10 +78,14 @@ def unwatched(
     if any(type(x) is Unknown for x in given):
         return Unknown()
     before = _state_of(session, handed)
+    outside = [x for x in handed if id(x) not in session.made]
+    question = unhooked(Question, plain or functools.partial(function), outside)
+    recorded = _ops_recorded()
     with session.watch.collecting() as (used, own_globals):
-        own_globals.expect(getattr(plain, "func", None))
+        own_globals.expect_call(plain.func if plain else None)
         own_globals.expect_within(before or reads.Reads())
-        result = _outcome(function)
+        result = outcome(function)
+    is_effect = result is None and unhooked(lambda: _is_for_effect(name) and not question.has_written())
     if not _ABOUT_TIME.search(name.rpartition(".")[2]):
         used.discard(watch.CLOCK)
     if sources.means_now(given):
@@ -87,9 +95,15 @@ def unwatched(
     elif next(before.changed(), None) is not None:
         used.add("changes what it is given")
     elif not used and (_is_hidden(session, before) or _is_setting(name, given, handed, result)):
-        used.update(unhooked(_ask_on_each_call, session, name, plain or function, result))
+        used.update(["may change what it is given"] if is_effect else unhooked(question.try_out, result))
+        if not used:
+            question.note(session.reads)
+    elif not used and is_effect:
+        unhooked(_follow_effect, session, own_globals)
+    elif not used and (plain is None or _ops_recorded() != recorded):
+        session.watch.library_globals.join(own_globals)  # It handles tracers, so can't run after tracing.
     elif not used:
-        used.update(unhooked(_follow_globals, session, own_globals, name, plain or function, result))
+        used.update(unhooked(_follow_globals, session, own_globals, question, name, result))
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
         texts.logged(given)
@@ -97,59 +111,43 @@ def unwatched(
         note_state(session.reads, handed)
     elif session.is_rehearsal:
         return Unknown()
-    if type(result) is _Failure:
+    if type(result) is Failure:
         raise result.error
     return result
 
 
-class _Failure(NamedTuple):
-    """It is an answer too, if the function catches it, or if it ends a loop over a sequence."""
-
-    error: Exception
-
-
-def _outcome(function: Callable[[], Any]) -> Any:
-    try:
-        return function()
-    except Error:
-        raise
-    except Exception as error:
-        return _Failure(error)
+def _ops_recorded() -> int:
+    tracing = current_tracing()
+    return 0 if tracing is None else len(tracing.builder.ops)
 
 
-def _ask_on_each_call(session: Session, name: str, function: Callable[[], Any], result: Any) -> list[str]:
-    """Returns what stands in the way."""
-
-    def ask() -> Any:
-        now = _outcome(function)
-        return _as_data([*islice(now, MAX_OBJECTS)] if isinstance(now, Iterator) else [now])
-
-    if _is_effect(name, result):
-        return ["may change what it is given"]
-    # The function has yet to read an iterator, so a second one stands for it.
-    if (answer := ask() if isinstance(result, Iterator) else _as_data([result])) is None:
-        return ["gives an object that can't be compared with its next answer"]
-    if not reads.same(ask(), answer):
-        return [_UNSTEADY]
-    session.reads.note(reads.called, ask, ask, answer)
-    return []
+def _follow_effect(session: Session, own: LibraryGlobals) -> None:
+    """Not for a log, which keeps changing."""
+    if not (own.are_costly(session.reads) or own.are_changed()):
+        session.watch.library_globals.join(own)
 
 
 def _follow_globals(
-    session: Session, own: LibraryGlobals, name: str, function: Callable[[], Any], result: Any
+    session: Session, own: LibraryGlobals, question: Question, name: str, result: Any
 ) -> list[str]:
     """For a call that depends on its library's globals too. Returns what stands in the way."""
     if isinstance(result, GeneratorType) and result.gi_frame is not None:
         own.enter(result.gi_frame)  # None of it has run yet.
-    is_costly, is_changed = own.are_costly(session.reads), own.are_changed()
-    if (is_costly or is_changed) and _is_effect(name, result):
-        return []
-    if is_costly:
-        if not (obstacles := _ask_on_each_call(session, name, function, result)) or _is_plain(result):
+    prefers_asking = own.is_opaque or own.are_costly(session.reads)
+    compare_globals = functools.partial(session.watch.library_globals.join, own)
+    is_unfilled = _EMPTY.search(name) and hasattr(type(result), "__array__")
+    can_ask = not (is_unfilled or question.shares_native_objects())
+    if can_ask and (prefers_asking or (own.are_changed() and is_plain(result))):
+        obstacles = question.try_out(result)
+        if UNSTEADY in obstacles and is_plain(result):
             return obstacles
-    elif is_changed and _is_plain(result) and not reads.same(_as_data(_outcome(function)), _as_data(result)):
-        return [_UNSTEADY]
-    session.watch.library_globals.join(own)
+        if prefers_asking and not obstacles:
+            # The function may yet change an object that it gave.
+            session.at_end(
+                lambda: compare_globals() if question.is_spoilt() else question.note(session.reads)
+            )
+            return []
+    compare_globals()
     return []
 
 
@@ -161,47 +159,23 @@ def _is_hidden(session: Session, state: reads.Reads) -> bool:
 def _is_setting(name: str, given: list[Any], handed: list[Any], result: Any) -> bool:
     """A getter that is given nothing and answers with plain data, as `sklearn.get_config` does."""
     has_nothing = not given and all(x is None or isinstance(x, ModuleType) for x in handed)
-    is_getter = _GETTER.match(name.rpartition(".")[2]) and not isinstance(result, _Failure | np.ndarray)
-    return bool(has_nothing and is_getter) and _is_plain(result)
+    is_getter = _GETTER.match(name.rpartition(".")[2]) and not isinstance(result, Failure | np.ndarray)
+    return bool(has_nothing and is_getter) and result is not None and is_plain(result)
 
 
-def _is_plain(result: Any) -> bool:
-    return _as_data(result, lambda _: None) is not None
+def _is_for_effect(name: str) -> bool:
+    """Whether the user's code drops the result of the call that is being made. If not, None is an answer."""
+    if name.startswith("__") and name not in ("__call__", "__getitem__"):
+        return True
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if REBOUND in frame.f_globals and (then := _next_step(frame.f_code, frame.f_lasti)) != "RETURN_VALUE":
+            return then == "POP_TOP"
+    return True
 
 
-def _is_effect(name: str, result: Any) -> bool:
-    return result is None and not _QUERY.search(name.rpartition(".")[2])
-
-
-def _pickled(result: Any) -> Any:
-    try:
-        return _as_data(np.asarray(result)) if hasattr(type(result), "__array__") else pickle.dumps(result)
-    except Exception:
-        return _fields(result)
-
-
-def _fields(record: Any) -> Any:
-    """For an object that is no more than its attributes, such as the description of a model's input."""
-    try:
-        names = vars(record) if getattr(record, "__dict__", None) else (x for x in dir(record) if x[0] != "_")
-        return _as_data({name: getattr(record, name) for name in names}, lambda _: None) or None
-    except Exception:
-        return None
-
-
-def _as_data(result: Any, for_objects: Callable[[Any], Any] = _pickled) -> Any:
-    """A form that `reads.same` compares by value, or None if it has none."""
-    result = result.known if isinstance(result, Tracer) else result
-    if type(result) is _Failure:
-        return type(result.error)
-    if type(result) is np.ndarray:
-        return reads.Snapshot((reads.array_type(result, None), reads.contents(result, None)))
-    if isinstance(result, list | tuple | dict):
-        parts = result.items() if isinstance(result, dict) else result
-        items = [type(None) if each is None else _as_data(each, for_objects) for each in parts]
-        return None if any(each is None for each in items) else reads.Snapshot(items)
-    is_plain = isinstance(result, int | float | complex | str | bytes | np.generic)
-    return result if is_plain else for_objects(result)
+@functools.lru_cache(maxsize=1024)
+def _next_step(code: CodeType, offset: int) -> str:
+    return next((step.opname for step in dis.get_instructions(code) if step.offset > offset), "")
 
 
 def _state_of(session: Session, handed: list[Any]) -> reads.Reads | None:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from inspect import getattr_static
 from types import MemberDescriptorType, MethodType
 from typing import Any
@@ -151,8 +151,8 @@ def proxy_class(kind: type) -> type:
             if (session := SESSION.get()) is not None:
                 session.reads.pinned.add(id(_real(self)))
                 handed = [x for x in handed if id(x) not in session.made]
-            given = originals(args, handed)
-            result = libraries.unwatched(name, lambda: bound(*given, **kwargs), handed, list(args))
+            plain = partial(bound, *originals(args, handed), **kwargs)
+            result = libraries.unwatched(name, plain, handed, list(args), plain)
             return rules.rebound(result, made=True)
 
         return method

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from asyncflow.frontend.outside import reads
-from asyncflow.frontend.outside.states import CACHED_FUNCTION, hides_state, note_state
+from asyncflow.frontend.outside.states import CACHED_FUNCTION, hides_state, is_native_function, note_state
 from asyncflow.frontend.outside.unknown import Unknown
 from asyncflow.frontend.rebinding import (
     containers,
@@ -96,7 +96,7 @@ def _stand_in(x: Any, session: Session) -> Any:
     if isinstance(x, containers.KINDS):
         session.reads.replaceable.add(id(x))
         return dicts.watched(x) if type(x) is dict else containers.container(x, session)
-    named = isinstance(x, FunctionType | BuiltinFunctionType | ModuleType | type)
+    named = isinstance(x, FunctionType | BuiltinFunctionType | ModuleType | type) or is_native_function(x)
     origin = origin_of(x if named else type(x), session.package)
     special = namespaces.stand_in(x)
     if special is None:

@@ -21,7 +21,7 @@ from asyncflow.frontend.trace.tracer import Tracer, possible_classes
 from asyncflow.frontend.varying.lists import TracedList
 from asyncflow.frontend.varying.ranges import TracedRange
 from asyncflow.frontend.varying.sets import TracedSet
-from asyncflow.ir import Value
+from asyncflow.ir import Array, Value
 from asyncflow.scopes import setting
 
 
@@ -59,6 +59,8 @@ class Session:
         self.made: dict[int, Any] = {}
         # Objects that hold too many others for their state to be noted.
         self.vast: dict[int, Any] = {}
+        # The tracers that a package has got a copy of, each with that copy and what it held.
+        self.lent: dict[int, tuple[Tracer, Array, Array]] = {}
         self.reads = Reads(treatment)
         self.watch = Watch(self.reads)
         # What it assigned to, by the owner's id and the key; and the containers that it changed.

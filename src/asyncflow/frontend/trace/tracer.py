@@ -303,7 +303,7 @@ class Tracer(Forwarding):
         np.ndarray.__index__,
         f"but a real int is needed here. Index an array, or loop with `for`. {_UNCONVERTED}. {_STATIC}",
     )
-    __array__ = _needs_value(
+    _as_copy = _needs_value(
         np.array,
         "but it has reached NumPy code that the tracer can't see into. If it indexes an array or is stored "
         "in one, wrap that array in af.constant(...). If it is passed to a library, call that in an @af.op. "
@@ -312,6 +312,12 @@ class Tracer(Forwarding):
     )
     __int__, __float__ = _conversion(int, "int"), _conversion(float, "float")
     __complex__ = _conversion(complex, "complex")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self.known
+        if array is None or copy or (dtype is not None and dtype != array.dtype):
+            return self._as_copy(dtype)
+        return METHODS["<lend>"](self, array)
 
 
 def python_class(x: Tracer) -> type:
