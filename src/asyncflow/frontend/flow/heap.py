@@ -162,6 +162,8 @@ class Heap:
         """Keeps the state that no holder has, and gives the holders that are part of it."""
         if not watching.is_drawn_from(x):
             is_whole = is_holder and not (isinstance(x, CONTAINERS) and type(x).__dictoffset__)
+            if watching.is_array_like(x) and origin_of(type(x), self.session.package) is not Origin.USER:
+                is_whole = False
             if is_whole or self._is_outside(x) or not watching.may_change(x):
                 return []
         self._watched.append((x, watching.hidden_state(x)))

@@ -10,7 +10,7 @@ from typing import Any
 from asyncflow.frontend.flow.regions import Region, Side
 from asyncflow.frontend.flow.slots import Held, Slot, can_share_slot
 from asyncflow.frontend.nests import Rows, leaves_in
-from asyncflow.frontend.trace import aliasing
+from asyncflow.frontend.trace import aliasing, loans
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.frontend.varying.choices import UNUSED, describe
 from asyncflow.frontend.varying.columns import Mismatch, as_sequence, is_data
@@ -103,6 +103,7 @@ class MergedArrays:
             elif isinstance(outcome, list):
                 aliasing.fall_behind(root, outcome)
             else:
+                loans.check_not_kept(root)
                 aliasing.claim(root)
                 root.held, root.behind = root.home.value_of(tracers[outcome]), ()
 

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from asyncflow.frontend.nests import is_pandas
 from asyncflow.frontend.outside.states import is_random, is_stateless
 
 ATOMS = {bool, int, float, complex, str, bytes, type(None)}
 # How the standard library's native objects tell what they hold.
 _QUESTIONS = ("digest", "getvalue", "qsize")
+_OF_ARRAY_LIKES = ("__array__", "__setitem__")
 
 
 def is_local_class(x: Any) -> bool:
@@ -27,6 +29,18 @@ def is_drawn_from(x: Any) -> bool:
     """Whether mere use changes it, or it is memory; so that it is watched even if it is from outside."""
     is_native_iterator = issubclass(type(x), Iterator) and not type(x).__dictoffset__
     return is_native_iterator or _is_generator(x) or issubclass(type(x), np.ndarray | bytearray)
+
+
+def is_array_like(x: Any) -> bool:
+    """Such as a DataFrame or a tensor, whose elements aren't among its attributes."""
+    return not issubclass(type(x), np.ndarray) and all(hasattr(type(x), name) for name in _OF_ARRAY_LIKES)
+
+
+def _elements(x: Any) -> list[Any]:
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        arrays = map(np.asarray, [x, *(x.axes if is_pandas(x) else ())])
+        return [hash(repr(each.tolist()) if each.dtype.hasobject else each.tobytes()) for each in arrays]
+    return []
 
 
 def may_change(x: Any) -> bool:
@@ -48,6 +62,8 @@ def hidden_state(x: Any) -> list[Any]:
         return [pickle.dumps(x)]
     if issubclass(type(x), np.ndarray):
         return [x.flags.writeable and hash(np.ndarray.tobytes(x))]
+    if is_array_like(x):
+        return _elements(x)
     state = [each if type(each) in ATOMS else id(each) for each in held_inside(x)]
     if type(x) is GeneratorType:
         return [*state, x.gi_frame and x.gi_frame.f_lasti]

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from array import ArrayType
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,16 +13,18 @@ import numpy as np
 
 from asyncflow.errors import Error
 from asyncflow.frontend.nests import has_rows, is_pandas
-from asyncflow.frontend.trace import aliasing, handlers
+from asyncflow.frontend.trace import aliasing, handlers, loans
 from asyncflow.frontend.trace.forwarding import METHODS
 from asyncflow.frontend.trace.hooks import is_hooked, unhooked
 from asyncflow.frontend.trace.locations import trace_error
 from asyncflow.frontend.trace.tracer import Layout, Tracer, as_operand, holds_tracer, rank_of
+from asyncflow.ir import Array
 from asyncflow.ops.builder import RULE_ERRORS
 
 # What a function does with memory. It returns a new array, in any order or in that of its arguments;
 # or it may return a view of its first argument, or views of all of them; or it writes to the first.
 Memory: TypeAlias = Literal["new", "ordered", "view", "views", "writes"]
+_BUFFERS = (bytearray, memoryview, ArrayType)
 _JOINS = ("np.stack", "np.concatenate", "np.vstack", "np.hstack", "np.column_stack", "np.block")
 
 
@@ -37,6 +40,8 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.known: list[Tracer] = []
+        self._loans: dict[int, tuple[Array, Array]] = {}
+        self._has_others_memory = False
         self.traced = False
         self.layout = Layout.CONTIGUOUS
         self.args = [self._lowered(argument) for argument in args]
@@ -59,16 +64,49 @@ class Arguments:
             return (tuple if isinstance(x, tuple) else list)(map(self._lowered, x))
         elif type(x) is slice:
             return slice(*map(self._lowered, (x.start, x.stop, x.step)))
+        elif issubclass(type(x), _BUFFERS) or (hasattr(type(x), "__array__") and not np.isscalar(x)):
+            self._has_others_memory = True
         if aliasing.layout_of(x) is Layout.UNKNOWN and x.ndim > 1:
             self.layout = Layout.UNKNOWN
         return x
+
+    def lend(self) -> None:
+        """For a call that may keep its arguments."""
+        arrays = ((x, x.array) for x in self.known if x.array is not None)
+        self._loans = {id(array): (array, loans.lend(x, array)) for x, array in arrays}
+        if self._loans:
+            self.args = self._on_loan(self.args)
+            self.kwargs = {name: self._on_loan(argument) for name, argument in self.kwargs.items()}
+
+    def _on_loan(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self._on_loan, x))
+        return self._loans[id(x)][1] if id(x) in self._loans else x
 
     def pass_to(self, function: Callable[..., Any]) -> Any:
         """Calls NumPy itself, or other code that takes real arrays."""
         return each_result(function(*self.args, **self.kwargs), self._lifted)
 
     def _lifted(self, result: Any) -> Any:
-        return aliasing.known_result(result, self.known) if type(result) is np.ndarray else result
+        if type(result) is np.ndarray:
+            lifted = aliasing.known_result(self._off_loan(result), self.known)
+            is_new = isinstance(lifted, Tracer) and lifted.root.array is result
+            if self._has_others_memory and is_new and all(lifted is not x for x in self.known):
+                loans.borrow(lifted, result)
+            return lifted
+        for x in self.known if issubclass(type(result), np.ndarray) else ():
+            if np.may_share_memory(result, x.array):
+                loans.note_keeper(x, result)
+        return result
+
+    def _off_loan(self, result: Array) -> Array:
+        """A view that becomes a tracer sees every write, so it mustn't count as keeping the loan."""
+        for array, loan in self._loans.values():
+            if result is loan:
+                return array
+            if loan is not array and result.base is not None and np.may_share_memory(result, loan):
+                return loans.rebased(result, array)
+        return result
 
 
 def each_result(result: Any, change: Callable[[Any], Any]) -> Any:
@@ -107,6 +145,8 @@ def call(
         for target in (*targets, *args[: memory == "writes"]):
             if isinstance(target, Tracer):
                 aliasing.begin_write(target)
+        if traced is None or isinstance(native, type):
+            arguments.lend()
         return arguments.pass_to(native)
     if traced is None:
         raise trace_error(f"{name} can't be traced. Use other NumPy functions, or call it in an @af.op")

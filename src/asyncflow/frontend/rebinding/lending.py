@@ -1,20 +1,18 @@
 """The function's lists and arrays in the hands of a package, which may write to them unseen."""
 
-import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from asyncflow.errors import Location
 from asyncflow.frontend.numpy.calls import Arguments
 from asyncflow.frontend.outside import reads
 from asyncflow.frontend.rebinding.session import SESSION
+from asyncflow.frontend.trace import loans
 from asyncflow.frontend.trace.aliasing import begin_write
 from asyncflow.frontend.trace.forwarding import METHODS
-from asyncflow.frontend.trace.locations import REBOUND, located, trace_error
+from asyncflow.frontend.trace.locations import located, trace_error, traced_line
 from asyncflow.frontend.trace.recording import current_tracing
 from asyncflow.frontend.trace.tracer import Tracer
 from asyncflow.ir import Array
@@ -40,7 +38,7 @@ def lent(given: Iterable[Any], arguments: Arguments) -> Iterator[None]:
         for _, array, _, old in written:
             array[...] = old
         for x, *_ in written:
-            begin_write(x)
+            begin_write(x, is_on_loan=True)
         for _, array, new, _ in written:
             array[...] = new
 
@@ -66,17 +64,16 @@ def _as_array(x: Tracer, array: Array) -> Array:
     """For code that isn't wrapped, such as a method of an object that the function has made."""
     session = SESSION.get()
     if x.root.refusal is None and not _needs_claim(x):
-        return array
+        return loans.lend(x, array)
     if session is None:
         return np.array(array)
     if id(x) in session.lent:
         _, lent_copy, lent_from = session.lent[id(x)]
         if lent_from is array or _is_same(array, lent_from):
-            return lent_copy
+            return loans.lend(x, lent_copy)
     copy, before = np.array(array), np.array(array) if array.flags.writeable else array
     session.lent[id(x)] = x, copy, before
-    users = (each for each in traceback.walk_stack(sys._getframe()) if each[0].f_globals.get(REBOUND))
-    location = next((Location(frame.f_code.co_filename, line) for frame, line in users), None)
+    location = traced_line()
 
     def check() -> None:
         if not _is_same(copy, before):
@@ -87,7 +84,7 @@ def _as_array(x: Tracer, array: Array) -> Array:
                 )
 
     session.at_end(check)
-    return copy
+    return loans.lend(x, copy)
 
 
 METHODS["<lend>"] = _as_array

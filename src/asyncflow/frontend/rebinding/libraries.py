@@ -46,9 +46,10 @@ def library_function(real: Any, traced: Callable[..., Any]) -> Callable[..., Any
         handed = [getattr(real, "__self__", None)]
         arguments = Arguments(originals(args, handed), {k: originals(x, handed) for k, x in kwargs.items()})
         if not arguments.traced:
-            plain = functools.partial(real, *arguments.args, **arguments.kwargs)
             if hasattr(real, "cache_info"):
-                return _cached(plain, handed)
+                return _cached(functools.partial(real, *arguments.args, **arguments.kwargs), handed)
+            arguments.lend()
+            plain = functools.partial(real, *arguments.args, **arguments.kwargs)
             given = [*args, *kwargs.values()]
             with lent(given, arguments):
                 return unwatched(name, lambda: arguments.pass_to(real), handed, given, plain)
@@ -104,6 +105,7 @@ def unwatched(
         session.watch.library_globals.join(own_globals)  # It handles tracers, so can't run after tracing.
     elif not used:
         used.update(unhooked(_follow_globals, session, own_globals, question, name, result))
+    question.let_go()
     session.doubts += [f"calls {name}, which {what}" for what in sorted(used)]
     if result is None:
         texts.logged(given)

@@ -115,6 +115,8 @@ def _array(
 
 def _helper_class(real: type, traced: Callable[..., Any]) -> Any:
     def construct(*args: Any, **kwargs: Any) -> Any:
+        if real is np.ndenumerate and args and isinstance(args[0], Tracer) and args[0].root.refusal is None:
+            return traced(*args, **kwargs)  # The loop over it may write traced values to the array.
         return call(f"np.{real.__name__}", real, traced, "new", args, kwargs)
 
     return proxies.class_stand_in(real, construct)

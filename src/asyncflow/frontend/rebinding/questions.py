@@ -88,6 +88,10 @@ class Question:
         is_same = reads.same(self._data_in(self._given), self._data_in(self._arguments))
         return not is_same or any(self._shared.changed())
 
+    def let_go(self) -> None:
+        """Of the call's own arguments, as an array that is kept can't take a traced write."""
+        self._given = (), {}
+
     def is_spoilt(self) -> bool:
         """Whether an object that it shares has changed, or may be used up."""
         return self._is_single_use or any(self._shared.changed())

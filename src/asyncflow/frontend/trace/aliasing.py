@@ -22,6 +22,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from asyncflow import ops
+from asyncflow.frontend.trace import loans
 from asyncflow.frontend.trace.forwarding import METHODS
 from asyncflow.frontend.trace.locations import current_location, trace_error
 from asyncflow.frontend.trace.recording import Tracing, current_tracing
@@ -185,7 +186,7 @@ def _positions(view: Array, root: Tracer) -> Array:
     return laid_like(view).copy()
 
 
-def begin_write(target: Any) -> None:
+def begin_write(target: Any, is_on_loan: bool = False) -> None:
     """Checks that `target` may be written here, and makes its views stale."""
     if not isinstance(target, Tracer):
         raise trace_error(
@@ -201,6 +202,8 @@ def begin_write(target: Any) -> None:
         if isinstance(step.alias.write, str):
             raise trace_error(f"{step.alias.write}; write to a .copy() of it")
         step = step.alias.parent
+    if root.home is not current_tracing() and not is_on_loan:
+        loans.check_not_kept(root)
     catch_up(root)
     for rival in root.rivals:
         if rival.spoiled is not None or not _is_in_reach(rival):
@@ -244,6 +247,7 @@ METHODS["<catch up>"] = catch_up
 
 
 def spoil(root: Tracer, why: str) -> None:
+    loans.check_not_kept(root)
     _journal(root)
     root.spoiled = why
 
@@ -281,6 +285,7 @@ def overwrite(target: Any, contents: Any) -> None:
         chain.append(chain[-1].alias.parent)
     before = [snapshot(parent) for parent in chain[1:]]
     begin_write(target)
+    loans.check_not_kept(chain[-1])
     for view, parent in zip(chain, before):
         contents = view.alias.write(parent, contents)
     chain[-1].held = chain[-1].home.value_of(contents)

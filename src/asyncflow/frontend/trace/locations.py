@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -55,6 +56,12 @@ def current_location() -> Location | None:
     while frame is not None and (frame.f_code.co_filename.startswith(LIBRARY_FOLDERS) or _is_borrowed(frame)):
         frame = frame.f_back
     return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def traced_line() -> Location | None:
+    """The innermost line of the function being traced or its helpers, and not of a package that it calls."""
+    frames = (each for each in traceback.walk_stack(sys._getframe()) if each[0].f_globals.get(REBOUND))
+    return next((Location(frame.f_code.co_filename, line) for frame, line in frames), None)
 
 
 def _is_borrowed(frame: FrameType) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
 from types import FrameType
@@ -131,6 +131,10 @@ class Tracer(Forwarding):
     behind: tuple[Tracer, ...] = ()
     # Of a root: whether a view of it would have been a copy, had its elements not been in C order.
     is_taken_as_contiguous = False
+    # Of a root: what keeps its memory, weakly, by where that was made and its id.
+    keepers: Mapping[tuple[Any, int], Any] = {}
+    # Of a root: the array whose memory it has, if an object may have that too; and where it took it.
+    borrowed: tuple[Array, Any] | None = None
 
     def __init__(self, tracing: Home, value: Value | None, weak: bool = False) -> None:
         self.home = tracing
@@ -247,7 +251,7 @@ class Tracer(Forwarding):
         if name.startswith("_") or not (hasattr(np.ndarray, name) or has_attribute(self, name)):
             raise AttributeError(f"a traced array has no attribute '{name}'")
         if self.known is not None:
-            return getattr(self.known, name)
+            return getattr(self.__array__() if name in ("data", "ctypes") else self.known, name)
         raise trace_error(f".{name} can't be traced; do that step in an @af.op", MissingAttribute)
 
     def __repr__(self) -> str:
