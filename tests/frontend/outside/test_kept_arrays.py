@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import scipy.linalg
 import scipy.sparse
-from sklearn.neighbors import KNeighborsRegressor
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array
 
@@ -20,7 +20,7 @@ PACKAGES = {
     "pd": pd,
     "scipy": scipy,
     "check_array": check_array,
-    "Neighbors": KNeighborsRegressor,
+    "KernelRidge": KernelRidge,
     "Scaler": StandardScaler,
 }
 TRACED_WRITES = ["v[:] = x", "v[1:][0] = x[0]", "if x[0] > 0: v[:] = 7", "for _ in range(int(x[0])): v += 1"]
@@ -30,7 +30,7 @@ KEEPERS = {
     "pd.DataFrame({'a': v}, copy=False)": "k['a'].sum()",
     "pa.array(v)": "sum(k.to_pylist())",
     "scipy.sparse.csr_matrix((v, np.arange(3), np.arange(4)))": "k.sum()",
-    "Neighbors(1, algorithm='brute').fit(np.eye(3), v)": "k.predict(np.eye(3)).sum()",
+    "KernelRidge().fit(v[:, None], np.ones(3))": "k.predict(np.ones((1, 1))).sum()",
     "np.ma.array(v)": "k.sum()",
     "v.view(np.recarray)": "k[1]",
     "v.data": "k[1]",
